@@ -1,0 +1,1 @@
+"""Train many reinforcement-learning agents in one batched call."""

@@ -1,0 +1,1 @@
+"""One file for each algorithm: settings, state, phases and their order."""

@@ -1,0 +1,1 @@
+"""The `fnrl` command: parsing and printing only."""

@@ -1,0 +1,1 @@
+"""Pytrees, random streams, settings, spaces and errors."""

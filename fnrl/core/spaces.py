@@ -1,0 +1,63 @@
+"""What an algorithm needs to know of Gymnasium spaces.
+
+Algorithms see an observation as one flat float vector. They give a discrete action as an index
+from 0, and a continuous one as a flat vector in [-1, 1]. `fnrl.envs` does the translating.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from fnrl.core.errors import FnrlError
+
+LARGEST_BOUND = 1e18  # wider bounds stand for "unbounded", and their range overflows when squared
+
+
+class Actions(NamedTuple):
+    """`size` is the number of choices if `discrete`, and otherwise of entries."""
+
+    size: int
+    discrete: bool
+
+
+def observation_leaves(
+    space: spaces.Space, path: tuple[str | int, ...] = ()
+) -> Iterator[tuple[tuple[str | int, ...], spaces.Space]]:
+    """The parts of a nested space with their paths, in the order of the flat vector."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for name, part in parts:
+            yield from observation_leaves(part, (*path, name))
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        yield path, space
+    else:
+        place = "observation" + "".join(f"[{name!r}]" for name in path)
+        raise FnrlError(
+            f"{place} is a {type(space).__name__} space, which has no fixed-size encoding; "
+            "wrap the environment to give Box, Discrete, MultiDiscrete or MultiBinary values"
+        )
+
+
+def observation_size(space: spaces.Space) -> int:
+    """The length of the flat vector: Box entries as they are, and discrete values one-hot."""
+    return sum(int(spaces.flatdim(leaf)) for _, leaf in observation_leaves(space))
+
+
+def describe_actions(space: spaces.Space) -> Actions:
+    """The kind and size of a Discrete or bounded Box action space. Others are refused."""
+    if isinstance(space, spaces.Discrete):
+        return Actions(int(space.n), discrete=True)
+    if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+        raise FnrlError(
+            f"the action space {space} is not supported; "
+            "wrap the environment to take Discrete or floating-point Box actions"
+        )
+    if not np.all(np.abs([space.low, space.high], dtype=np.float64) < LARGEST_BOUND):
+        raise FnrlError(
+            f"the action space {space} is unbounded, but actions are scaled from [-1, 1] to its "
+            "bounds; give the environment finite bounds"
+        )
+    return Actions(math.prod(space.shape), discrete=False)

@@ -1,0 +1,98 @@
+"""Pytrees: tensors nested in named tuples, dicts, tuples and registered nodes."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Generic, TypeVar
+
+import optree
+import torch
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.torch_private import register_torch_node
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)
+Structure = optree.PyTreeSpec
+NAMESPACE = "fnrl"
+
+
+def node(*static: str) -> Callable[[type[T]], type[T]]:
+    """Make a dataclass a pytree node. The fields named in `static` belong to its structure."""
+
+    def register(cls: Any) -> Any:
+        children = tuple(field.name for field in fields(cls) if field.name not in static)
+
+        def split(value: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(value, n) for n in children], tuple(getattr(value, n) for n in static)
+
+        def join(fixed: Any, parts: Any) -> Any:
+            return cls(**dict(zip(children + static, (*parts, *fixed), strict=True)))
+
+        optree.register_pytree_node(
+            cls, lambda value: (*split(value), children), join, namespace=NAMESPACE
+        )
+        register_torch_node(cls, split, lambda parts, fixed: join(fixed, parts))
+        return cls
+
+    return register
+
+
+@node("value")
+@dataclass(frozen=True)
+class Static(Generic[H]):
+    """A hashable value carried in a tree's structure. Each value compiles separately."""
+
+    value: H
+
+
+def flatten(tree: Any) -> tuple[list[Tensor], Structure]:
+    """The leaves, with dict keys in sorted order, and what `structure.unflatten` rebuilds from."""
+    return optree.tree_flatten(tree, namespace=NAMESPACE)
+
+
+def leaves(tree: Any) -> list[Tensor]:
+    return optree.tree_leaves(tree, namespace=NAMESPACE)
+
+
+def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
+    """Apply `function` to the matching leaves of trees with one structure."""
+    return optree.tree_map(function, tree, *others, namespace=NAMESPACE)  # type: ignore[arg-type, return-value]
+
+
+def stack(trees: Sequence[T], dim: int = 0) -> T:
+    """One tree whose leaves hold those of `trees` along a new axis."""
+    return tree_map(lambda *parts: torch.stack(parts, dim), *trees)
+
+
+def take(tree: T, index: int | slice | Tensor) -> T:
+    """Index the first axis of every leaf: one member of an ensemble, or rows of a batch."""
+    return tree_map(lambda leaf: leaf[index], tree)
+
+
+def select(condition: Tensor, if_true: T, if_false: T) -> T:
+    """`where` over two trees. `condition` covers the leading axes of every leaf."""
+
+    def choose(a: Tensor, b: Tensor) -> Tensor:
+        if a is b:
+            return a
+        return torch.where(condition[(..., *[None] * (a.ndim - condition.ndim))], a, b)
+
+    return tree_map(choose, if_true, if_false)
+
+
+def named_leaves(tree: Any) -> dict[str, Tensor]:
+    """The leaves by dotted path, such as `actor.net.params.0.weight`."""
+    accessors, values, _ = optree.tree_flatten_with_accessor(tree, namespace=NAMESPACE)
+    return {
+        ".".join(str(getattr(entry, "field", entry.entry)) for entry in accessor): value
+        for accessor, value in zip(accessors, values, strict=True)
+    }
+
+
+def from_named(template: T, named: Mapping[str, Tensor]) -> T:
+    """The inverse of `named_leaves`: `template`'s structure, filled from `named`."""
+    paths = list(named_leaves(template))
+    if missing := [path for path in paths if path not in named]:
+        raise FnrlError(f"the stored state has no {missing[0]!r}; it belongs to other settings")
+    return flatten(template)[1].unflatten(named[path] for path in paths)  # type: ignore[return-value]

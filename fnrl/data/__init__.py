@@ -1,0 +1,1 @@
+"""Transitions, replay and running normalisers."""

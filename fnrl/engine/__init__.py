@@ -1,0 +1,1 @@
+"""Runs one member's pure functions for a whole ensemble."""

@@ -1,0 +1,52 @@
+"""The vmapped, uncompiled `Call`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.core.call import Carry, Out, Step, direct
+from fnrl.core.tree import flatten, tree_map
+
+
+def vmapped(function: Callable[..., Out], *args: Any) -> Out:
+    """`function` for every member of `args`, through `torch.func.vmap`."""
+    inputs, input_structure = flatten(args)
+    structures = []
+
+    def on_leaves(*member: Tensor) -> list[Tensor]:
+        outputs, structure = flatten(function(*input_structure.unflatten(member)))
+        structures.append(structure)
+        return outputs
+
+    outputs = torch.func.vmap(on_leaves)(*inputs)
+    return structures[0].unflatten(outputs)
+
+
+class Eager:
+    """Runs each phase under `vmap`, one torch operation at a time."""
+
+    def __call__(self, phase: Callable[..., Out], *args: Any) -> Out:
+        return tree_map(torch.clone, vmapped(phase, *args))
+
+    def step(
+        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Tensor | None = None
+    ) -> tuple[Carry, Out]:
+        return vmapped(lambda c, a, w: direct.step(phase, c, *a, where=w), carry, args, where)
+
+    def scan(
+        self,
+        phase: Step[Carry, Out],
+        carry: Carry,
+        xs: Any,
+        *args: Any,
+        where: Tensor | None = None,
+    ) -> tuple[Carry, Out]:
+        def member(carry: Carry, rows: Any, args: Any, where: Tensor | None) -> tuple[Carry, Out]:
+            return direct.scan(phase, carry, xs if rows is None else rows, *args, where=where)
+
+        return vmapped(member, carry, None if isinstance(xs, int) else xs, args, where)
+
+    def any(self, flag: Tensor) -> bool:
+        return direct.any(flag)

@@ -1,0 +1,1 @@
+"""Tensor environments, the Gymnasium bridge and space encodings."""

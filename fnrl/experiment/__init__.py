@@ -1,0 +1,1 @@
+"""Members, shards, run directories and results."""

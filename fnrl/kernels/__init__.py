@@ -1,0 +1,1 @@
+"""The maths: small pure functions of tensors."""

@@ -1,0 +1,1 @@
+"""Stateless networks over parameter pytrees."""

@@ -1,0 +1,1 @@
+"""Optimisers and their helpers, as pure functions."""

@@ -1,0 +1,1 @@
+"""Strategies and contract checks for update functions."""

@@ -1,0 +1,1 @@
+"""The loops: collect, then update."""
