@@ -14,6 +14,9 @@ from gymnasium import spaces
 from fnrl.core.errors import FnrlError
 
 LARGEST_BOUND = 1e18  # wider bounds stand for "unbounded", and their range overflows when squared
+LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+Path = tuple[str | int, ...]
 
 
 class Actions(NamedTuple):
@@ -23,21 +26,29 @@ class Actions(NamedTuple):
     discrete: bool
 
 
-def observation_leaves(
-    space: spaces.Space, path: tuple[str | int, ...] = ()
-) -> Iterator[tuple[tuple[str | int, ...], spaces.Space]]:
+def one_line(value: object) -> str:
+    """`str(value)` without line breaks, which NumPy puts into the bounds of a large space."""
+    return " ".join(str(value).split())
+
+
+def describe_place(path: Path) -> str:
+    """A part of an observation as a user would index it: `observation['inner'][0]`."""
+    return "observation" + "".join(f"[{name!r}]" for name in path)
+
+
+def observation_leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
     """The parts of a nested space with their paths, in the order of the flat vector."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for name, part in parts:
             yield from observation_leaves(part, (*path, name))
-    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+    elif isinstance(space, LEAF_SPACES):
         yield path, space
     else:
-        place = "observation" + "".join(f"[{name!r}]" for name in path)
         raise FnrlError(
-            f"{place} is a {type(space).__name__} space, which has no fixed-size encoding; "
-            "wrap the environment to give Box, Discrete, MultiDiscrete or MultiBinary values"
+            f"{describe_place(path)} is a {type(space).__name__} space, which has no fixed-size "
+            "encoding; wrap the environment to give Box, Discrete, MultiDiscrete or MultiBinary "
+            "values"
         )
 
 
@@ -52,12 +63,21 @@ def describe_actions(space: spaces.Space) -> Actions:
         return Actions(int(space.n), discrete=True)
     if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
         raise FnrlError(
-            f"the action space {space} is not supported; "
+            f"the action space {one_line(space)} is not supported; "
             "wrap the environment to take Discrete or floating-point Box actions"
         )
-    if not np.all(np.abs([space.low, space.high], dtype=np.float64) < LARGEST_BOUND):
+    if not np.all(np.abs(np.array([space.low, space.high], np.float64)) < LARGEST_BOUND):
         raise FnrlError(
-            f"the action space {space} is unbounded, but actions are scaled from [-1, 1] to its "
-            "bounds; give the environment finite bounds"
+            f"the action space {one_line(space)} is unbounded, but actions are scaled from "
+            "[-1, 1] to its bounds; give the environment finite bounds"
         )
     return Actions(math.prod(space.shape), discrete=False)
+
+
+def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """Refuse spaces that no algorithm can use. A Dict of actions suits multi-stage tasks."""
+    if observation_size(observation_space) == 0:
+        raise FnrlError("the observation space is empty; give it at least one entry")
+    is_dict = isinstance(action_space, spaces.Dict) and len(action_space) > 0
+    for part in action_space.values() if is_dict else [action_space]:  # type: ignore[attr-defined]
+        describe_actions(part)

@@ -1,0 +1,154 @@
+"""Translation between an environment's raw values and the flat ones that algorithms use.
+
+The same code serves tensors and NumPy arrays, with any leading batch axes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.spaces import Path, describe_actions, describe_place, observation_leaves
+
+Codec = Callable[[Any], Any]
+
+
+def encode_observation(space: spaces.Space, obs: Any) -> Tensor:
+    """`[..., features]` in torch's default dtype, from tensors nested as `space` is."""
+    return observation_encoder(space)(obs)
+
+
+def decode_action(space: spaces.Space, action: Any) -> Any:
+    """The member of `space`, `[..., *shape]`, for indices `[...]` or vectors `[..., size]`."""
+    return action_decoder(space)(action)
+
+
+def encode_numpy(space: spaces.Space, obs: Any) -> np.ndarray:
+    """`encode_observation` for what a Gymnasium environment returns, or a batch of that."""
+    return observation_encoder(space)(obs)
+
+
+def decode_numpy(space: spaces.Space, action: Any) -> Any:
+    """`decode_action` for NumPy arrays. The result can go straight to `env.step`."""
+    return action_decoder(space)(action)
+
+
+def observation_encoder(space: spaces.Space) -> Codec:
+    """The encoding as a function, for callers that use it many times.
+
+    Box and MultiBinary entries are flattened, and discrete values become one-hot. Parts are joined
+    in the order of the space. The result shares no memory with the observation.
+    """
+    parts = [(path, _leaf_encoder(path, leaf)) for path, leaf in observation_leaves(space)]
+    return lambda obs: _join([encode(part_at(obs, path)) for path, encode in parts])
+
+
+def action_decoder(space: spaces.Space) -> Codec:
+    """The decoding as a function, for callers that use it many times.
+
+    Discrete:  index + start
+    Box:       clip((low + high) / 2 + action * (high - low) / 2, low, high)
+    """
+    if isinstance(space, spaces.Dict):
+        parts = {name: action_decoder(part) for name, part in space.spaces.items()}
+        return lambda action: {name: decode(action[name]) for name, decode in parts.items()}
+    describe_actions(space)
+    if isinstance(space, spaces.Discrete):
+        start, dtype = int(space.start), np.dtype(space.dtype)
+        return lambda index: _cast(_array(index) + start, dtype)
+    assert isinstance(space, spaces.Box)
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    terms = [_Constant(x, space.dtype) for x in ((low + high) / 2, (high - low) / 2, low, high)]
+    return partial(_scale, space.shape, space.dtype, terms)
+
+
+def part_at(obs: Any, path: Path) -> Any:
+    """The leaf of a nested observation that `path` names."""
+    for name in path:
+        obs = obs[name]
+    return obs
+
+
+def numpy_float() -> type[np.floating]:
+    """The NumPy type for torch's default dtype."""
+    return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
+
+
+class _Constant:
+    """An array that can meet either kind of operand. Equal entries become one Python number."""
+
+    def __init__(self, values: np.ndarray, dtype: Any) -> None:
+        self.array = np.asarray(values, dtype)
+        self.entries = self.array.tolist()
+        self.number = self.array.flat[0].item() if len(np.unique(self.array)) == 1 else None
+
+    def beside(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return self.array
+        if self.number is not None:
+            return self.number
+        return torch.tensor(self.entries, dtype=x.dtype, device=x.device)
+
+
+def _scale(shape: tuple[int, ...], dtype: Any, terms: Sequence[_Constant], action: Any) -> Any:
+    action = _cast(_array(action), dtype)
+    action = action.reshape((*action.shape[:-1], *shape))
+    centre, radius, low, high = [term.beside(action) for term in terms]
+    raw = action * radius + centre
+    if isinstance(raw, Tensor):
+        return raw.clamp(min=low).clamp(max=high)
+    return np.asarray(np.minimum(np.maximum(raw, low), high))
+
+
+def _leaf_encoder(path: Path, leaf: Any) -> Codec:
+    shape, size = tuple(leaf.shape), math.prod(leaf.shape)
+
+    def flat(value: Any) -> Any:
+        value = _array(value)
+        batch_axes = value.ndim - len(shape)
+        if batch_axes < 0 or tuple(value.shape[batch_axes:]) != shape:
+            raise FnrlError(
+                f"{describe_place(path)} has shape {tuple(value.shape)}, but its space has {shape}"
+            )
+        return value.reshape((*value.shape[:batch_axes], size))
+
+    if isinstance(leaf, spaces.Box | spaces.MultiBinary):
+        return flat
+    counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    ranges = list(zip(np.ravel(leaf.start).tolist(), np.ravel(counts).tolist(), strict=True))
+
+    def one_hot(value: Any) -> Any:
+        value = flat(value)
+        arange: Any = np.arange
+        if isinstance(value, Tensor):
+            arange = partial(torch.arange, device=value.device)
+        return _join(
+            [
+                value[..., i : i + 1] == arange(start, start + n)
+                for i, (start, n) in enumerate(ranges)
+            ]
+        )
+
+    return one_hot
+
+
+def _array(value: Any) -> Any:
+    return value if isinstance(value, Tensor) else np.asarray(value)
+
+
+def _cast(value: Any, dtype: np.dtype) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(getattr(torch, dtype.name))
+    return value.astype(dtype, copy=False)
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.cat([part.to(torch.get_default_dtype()) for part in parts], -1)
+    return np.concatenate(parts, -1, dtype=numpy_float())

@@ -1,0 +1,214 @@
+"""Turns whatever a user passes as `env` into one checked description."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import torch
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
+
+from fnrl.core import random
+from fnrl.core.errors import FnrlError, missing_extra, unknown
+from fnrl.core.spaces import check_spaces, describe_actions, one_line
+from fnrl.envs.builtin import OWN_TASKS, TWINS
+from fnrl.envs.groups import Maker, failure, single_spaces
+from fnrl.envs.tensor import TensorBatch, TensorEnv
+
+
+@dataclass(frozen=True, eq=False)
+class EnvSource:
+    """An environment that any process can build.
+
+    Attributes:
+        name: the id, or else the name of the class.
+        observation_space: that of one environment.
+        action_space: that of one environment.
+        tensor: the tensor form, which training uses if there is one.
+        make: builds the Gymnasium form, if there is one.
+        id: the id that the user gave, if they gave one.
+        kwargs: the `env_kwargs`, which `make` and `tensor` already include.
+        origin: the object that the user gave.
+        max_steps: the time limit, if it is known.
+        vector_size: the number of sub-environments, if `make` gives a vector environment.
+    """
+
+    name: str
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    tensor: TensorEnv | None = None
+    make: Callable[[], Any] | None = None
+    id: str | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    origin: Any = None
+    max_steps: int | None = None
+    vector_size: int | None = None
+
+    def real(self) -> "EnvSource":
+        """The Gymnasium form of a twin. Any other source is its own real form."""
+        is_twin = self.tensor is not None and self.make is not None
+        return replace(self, tensor=None) if is_twin else self
+
+
+@dataclass(frozen=True, eq=False)
+class Tasks:
+    """Named environments that one agent learns together, as in `SharedPPO`.
+
+    Each is anything that `train` takes as an environment, and their spaces may differ.
+    """
+
+    envs: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.envs, Mapping) and all(isinstance(n, str) for n in self.envs)
+        if not named or not self.envs:
+            raise FnrlError("Tasks takes a dict of named environments: Tasks({'a': 'CartPole-v1'})")
+        object.__setattr__(self, "envs", dict(self.envs))
+
+
+def resolve(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
+    """Check an id, a factory, a class or a `TensorEnv`, and describe it.
+
+    An id with no `env_kwargs` gives its tensor twin if it has one.
+    """
+    if not isinstance(env_kwargs, Mapping | None):
+        raise FnrlError(f"env_kwargs must be a dict, not a {type(env_kwargs).__name__}")
+    kwargs = dict(env_kwargs or {})
+    if isinstance(env, EnvSource):
+        return env
+    if isinstance(env, str):
+        source = _from_id(env, kwargs)
+    elif isinstance(env, TensorEnv):
+        source = _from_tensor(env, kwargs)
+    elif isinstance(env, gym.Env | VectorEnv):
+        raise FnrlError(
+            "env is an environment object, but every member needs its own; pass its id, its class "
+            "or a factory such as `lambda: MyEnv()`"
+        )
+    elif callable(env):
+        source = _from_factory(partial(env, **kwargs))
+    else:
+        raise FnrlError(
+            f"env must be an id, a factory or a fnrl.TensorEnv, not a {type(env).__name__}"
+        )
+    return replace(source, kwargs=kwargs, origin=env)
+
+
+def constant_action(space: spaces.Space, batch: tuple[int, ...]) -> Any:
+    """A batch of valid actions in the algorithms' form: the first choice, or a Box's centre."""
+    if isinstance(space, spaces.Dict):
+        return {name: constant_action(part, batch) for name, part in space.items()}
+    size, discrete = describe_actions(space)
+    return torch.zeros(batch, dtype=torch.int64) if discrete else torch.zeros((*batch, size))
+
+
+def _from_id(env_id: str, kwargs: dict[str, Any]) -> EnvSource:
+    if env_id in OWN_TASKS:
+        return replace(_from_tensor(OWN_TASKS[env_id], kwargs), name=env_id, id=env_id)
+    spec = _find_spec(env_id)
+    make = partial(gym.make, _portable(spec), **kwargs)
+    if kwargs or not _has_twin(spec):
+        return replace(_from_factory(make), name=spec.id, id=env_id)
+    twin = TWINS[spec.id]
+    return replace(_describe_tensor(twin), name=spec.id, id=env_id, make=make)
+
+
+def _find_spec(env_id: str) -> EnvSpec:
+    """Look up `Name-v0`, or `module:Name-v0` after importing the module that registers it."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise failure(f"while {module!r} was imported", error) from error
+    if name not in gym.registry:
+        raise unknown("environment", name, [*gym.registry, *OWN_TASKS])
+    return gym.registry[name]
+
+
+def _has_twin(spec: EnvSpec) -> bool:
+    """Whether there is a twin, and the user has not registered something else under its id."""
+    return (
+        spec.id in TWINS
+        and str(spec.entry_point).startswith("gymnasium.envs.classic_control.")
+        and spec.max_episode_steps == TWINS[spec.id].max_steps
+        and not (spec.kwargs or spec.additional_wrappers)
+    )
+
+
+def _portable(spec: EnvSpec) -> EnvSpec:
+    """A spec that holds the class itself, and so works where the id was never registered."""
+    if not isinstance(spec.entry_point, str):
+        return spec
+    if spec.entry_point.startswith("gymnasium.envs.mujoco") and not _installed("mujoco"):
+        raise missing_extra(spec.id, "mujoco")
+    try:
+        return replace(spec, entry_point=load_env_creator(spec.entry_point))
+    except Exception as error:
+        raise FnrlError(f"{spec.id} cannot be loaded: {one_line(error)}") from error
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _from_factory(make: Callable[[], Any]) -> EnvSource:
+    with closing(Maker(make)) as maker:
+        env = maker.call()
+        if isinstance(env, TensorEnv):
+            return _from_tensor(env, {})
+        maker.adopt(env)
+        observation_space, action_space = single_spaces(env)
+        check_spaces(observation_space, action_space)
+        vector_size = env.num_envs if isinstance(env, VectorEnv) else None
+        maker.group(vector_size or 1)  # refuses a repeated object, and unsupported vectors
+        spec = env.spec
+        return EnvSource(
+            spec.id if spec else type(env.unwrapped).__name__,
+            observation_space,
+            action_space,
+            make=make,
+            max_steps=_time_limit(env),
+            vector_size=vector_size,
+        )
+
+
+def _time_limit(env: Any) -> int | None:
+    if isinstance(env, VectorEnv):
+        return env.spec.max_episode_steps if env.spec else None
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)  # `spec` has it only for registered environments
+        env = env.env
+    return min(limits, default=None)
+
+
+def _from_tensor(env: TensorEnv, kwargs: dict[str, Any]) -> EnvSource:
+    """Describe `env` after one trial step, so that a mistake shows before any compilation."""
+    source = _describe_tensor(env)
+    if kwargs:
+        raise FnrlError(f"{source.name} is already built, so it takes no env_kwargs")
+    batch = TensorBatch(env, num_envs=2)
+    try:
+        batch.step(batch.start(random.key(0)), constant_action(env.action_space, (2,)))
+    except FnrlError as error:
+        raise FnrlError(f"{source.name}: {error}") from error
+    except Exception as error:
+        raise failure(f"in a trial of {source.name} under vmap", error) from error
+    return source
+
+
+def _describe_tensor(env: TensorEnv) -> EnvSource:
+    name, max_steps = type(env).__name__, getattr(env, "max_steps", None)
+    if not isinstance(max_steps, int) or not 0 < max_steps < 2**31:
+        raise FnrlError(f"{name}.max_steps must be an int from 1 to 2**31 - 1, not {max_steps!r}")
+    observation_space, action_space = single_spaces(env)
+    check_spaces(observation_space, action_space)
+    return EnvSource(name, observation_space, action_space, tensor=env, max_steps=max_steps)
