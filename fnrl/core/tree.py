@@ -81,9 +81,9 @@ def select(condition: Tensor, if_true: T, if_false: T) -> T:
     return tree_map(choose, if_true, if_false)
 
 
-def named_leaves(tree: Any) -> dict[str, Tensor]:
-    """The leaves by dotted path, such as `actor.net.params.0.weight`."""
-    accessors, values, _ = optree.tree_flatten_with_accessor(tree, namespace=NAMESPACE)
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """The leaves by dotted path, such as `actor.params.weights.0.weight`."""
+    accessors, values, _ = optree.tree_flatten_with_accessor(tree, is_leaf, namespace=NAMESPACE)
     return {
         ".".join(str(getattr(entry, "field", entry.entry)) for entry in accessor): value
         for accessor, value in zip(accessors, values, strict=True)
@@ -91,8 +91,16 @@ def named_leaves(tree: Any) -> dict[str, Tensor]:
 
 
 def from_named(template: T, named: Mapping[str, Tensor]) -> T:
-    """The inverse of `named_leaves`: `template`'s structure, filled from `named`."""
-    paths = list(named_leaves(template))
-    if missing := [path for path in paths if path not in named]:
-        raise FnrlError(f"the stored state has no {missing[0]!r}; it belongs to other settings")
-    return flatten(template)[1].unflatten(named[path] for path in paths)  # type: ignore[return-value]
+    """The inverse of `named_leaves`: copies from `named`, in `template`'s structure and place."""
+    filled = []
+    for path, like in named_leaves(template).items():
+        if path not in named:
+            raise FnrlError(f"the stored state has no {path!r}; it belongs to other settings")
+        filled.append(named[path].to(like.device, copy=True))
+    return flatten(template)[1].unflatten(filled)  # type: ignore[return-value]
+
+
+def under(prefix: str, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The entries of `named` below the path `prefix`, with that part removed."""
+    start = prefix + "."
+    return {path.removeprefix(start): x for path, x in named.items() if path.startswith(start)}

@@ -1,0 +1,25 @@
+"""The names of `fnrl` itself. Each one is a promise."""
+
+from fnrl.algorithms.ppo import PPO
+from fnrl.algorithms.presets import preset
+from fnrl.algorithms.sac import SAC
+from fnrl.core import random
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import stack
+from fnrl.data.transition import Transition
+from fnrl.envs.source import Tasks
+from fnrl.envs.tensor import TensorEnv
+from fnrl.training.ensemble import ensemble
+
+__all__ = [
+    "PPO",
+    "SAC",
+    "FnrlError",
+    "Tasks",
+    "TensorEnv",
+    "Transition",
+    "ensemble",
+    "preset",
+    "random",
+    "stack",
+]

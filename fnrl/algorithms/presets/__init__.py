@@ -1,0 +1,40 @@
+"""Tuned settings, kept as data: one TOML file for each algorithm, one table for each environment.
+
+A table holds settings, and the `steps` that they were tuned for.
+"""
+
+import tomllib
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.table import algorithm_class
+from fnrl.core.errors import FnrlError
+
+
+class Preset(NamedTuple):
+    algo: Algorithm
+    steps: int
+
+
+def _tables(name: str) -> dict[str, dict[str, Any]]:
+    path = files(__name__) / f"{name.lower()}.toml"
+    return tomllib.loads(path.read_text("utf-8")) if path.is_file() else {}
+
+
+def find_preset(name: str, env_id: str) -> Preset | None:
+    cls = algorithm_class(name)
+    settings = _tables(name).get(env_id)
+    if settings is None:
+        return None
+    steps = settings.pop("steps")
+    return Preset(cls(**settings), steps)
+
+
+def preset(name: str, env_id: str) -> Algorithm:
+    """The named algorithm with the settings tuned for an environment. Change it with `replace`."""
+    found = find_preset(name, env_id)
+    if found is None:
+        there = ", ".join(_tables(name)) or "no environment"
+        raise FnrlError(f"{name} has no preset for {env_id!r}; it has presets for {there}")
+    return found.algo

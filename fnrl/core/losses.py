@@ -1,0 +1,67 @@
+"""How a loss that is passed as a setting gets called.
+
+Its first parameters take tensors. Any later one that is named like a swept setting receives
+that setting. A keyword-only one with a float default declares a new swept setting:
+
+    def my_loss(ratio, advantage, clip, *, beta=0.5): ...
+
+It returns a scalar, or a scalar and a dict of metrics.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError, unknown
+
+Metrics = dict[str, Tensor]
+Loss = Callable[..., Tensor | tuple[Tensor, Metrics]]
+
+
+def _later_parameters(loss: Loss, inputs: int) -> list[inspect.Parameter]:
+    """The parameters after the tensors, less those that a `partial` has already fixed."""
+    signature = inspect.signature(loss)
+    taken = {*signature.bind_partial(*range(inputs)).arguments}
+    taken |= {*loss.keywords} if isinstance(loss, partial) else set()
+    return [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.name not in taken
+        and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+
+
+def declared_settings(
+    name: str, loss: Loss, inputs: int, existing: Collection[str]
+) -> dict[str, float]:
+    """The swept settings that `loss` adds to `existing`, with their defaults."""
+    try:
+        parameters = _later_parameters(loss, inputs)
+    except (TypeError, ValueError) as error:
+        raise FnrlError(f"{name} must be a Python function of {inputs} tensors: {error}") from None
+    declared = {}
+    for parameter in parameters:
+        if parameter.name in existing:
+            continue
+        if parameter.default is parameter.empty:
+            raise unknown(f"swept setting, asked for by {name}:", parameter.name, existing)
+        if parameter.kind is parameter.KEYWORD_ONLY and isinstance(parameter.default, float):
+            declared[parameter.name] = parameter.default
+    return declared
+
+
+def call_loss(loss: Loss, settings: Mapping[str, Tensor], *inputs: Any) -> tuple[Tensor, Metrics]:
+    """The loss's value `[]` and its own metrics, if any."""
+    names = (parameter.name for parameter in _later_parameters(loss, len(inputs)))
+    result = loss(*inputs, **{name: settings[name] for name in names if name in settings})
+    value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    label = getattr(loss, "__name__", "a loss")
+    if not isinstance(value, Tensor) or value.ndim != 0:
+        got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise FnrlError(f"{label} must return a scalar tensor, such as a mean; got {got}")
+    if not isinstance(metrics, dict) or not all(isinstance(m, Tensor) for m in metrics.values()):
+        raise FnrlError(f"the metrics that {label} returns must be a dict of tensors")
+    return value, metrics

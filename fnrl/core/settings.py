@@ -1,0 +1,199 @@
+"""Declaring and checking settings.
+
+A swept setting is a number that enters kernels as a tensor: it may differ between members and
+never causes a compilation. Every other setting is static, and changes the graph or the loop.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.losses import declared_settings
+
+MAX_LAYERS = 64
+MAX_WIDTH = 65_536
+
+
+class Rule(NamedTuple):
+    """What a setting accepts, in words and as a test, and the form in which it is kept."""
+
+    expects: str
+    accepts: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda value: value
+    optional: bool = False
+    swept: bool = False
+    loss_inputs: int | None = None
+
+    def check(self, name: str, value: Any) -> Any:
+        if value is None and self.optional:
+            return None
+        if not self.accepts(value):
+            or_none = ", or None" if self.optional else ""
+            raise FnrlError(f"{name} must be {self.expects}{or_none}; got {value!r}")
+        return self.convert(value)
+
+    def field(self, default: Any) -> Any:
+        rule = self._replace(optional=self.optional or default is None)
+        return field(default=default, metadata={"rule": rule})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def number_rule(low: float = -math.inf, high: float = math.inf) -> Rule:
+    span = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}"
+    expects = "a finite number" + (span if low > -math.inf else "")
+    return Rule(expects, lambda value: _is_number(value) and low <= value <= high, float)
+
+
+def count_rule(low: int, high: int) -> Rule:
+    return Rule(
+        f"a whole number from {low:,} to {high:,}",
+        lambda value: _is_number(value) and value == int(value) and low <= value <= high,
+        int,
+    )
+
+
+def swept(
+    default: float | None, low: float = 0.0, high: float = math.inf, *, optional: bool = False
+) -> Any:
+    """A number that may differ between members. None, where allowed, is a static choice."""
+    return number_rule(low, high)._replace(swept=True, optional=optional).field(default)
+
+
+def positive(default: float | None) -> Any:
+    """A swept setting that must be above zero."""
+    rule = Rule("a number above 0", lambda value: _is_number(value) and value > 0, float)
+    return rule._replace(swept=True).field(default)
+
+
+def number(default: float | None, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A static number."""
+    return number_rule(low, high).field(default)
+
+
+def count(default: int | None, low: int = 1, high: int = 10**8) -> Any:
+    """A static whole number."""
+    return count_rule(low, high).field(default)
+
+
+def flag(default: bool) -> Any:
+    """A static switch."""
+    return Rule("True or False", lambda value: isinstance(value, bool | np.bool_), bool).field(
+        default
+    )
+
+
+def choice(default: str, *others: str, or_function: bool = False) -> Any:
+    """One of some names, in any letter case; or, if `or_function`, the user's own function."""
+    options = (default, *(other for other in others if other != default))
+
+    def accepts(value: Any) -> bool:
+        return (
+            value.lower() in options if isinstance(value, str) else or_function and callable(value)
+        )
+
+    expects = "one of " + ", ".join(options) + (", or a function" if or_function else "")
+    return Rule(expects, accepts, lambda v: v.lower() if isinstance(v, str) else v).field(default)
+
+
+def widths(default: tuple[int, ...]) -> Any:
+    """The sizes of hidden layers."""
+    width = count_rule(1, MAX_WIDTH)
+    return Rule(
+        f"a list of up to {MAX_LAYERS} layer widths from 1 to {MAX_WIDTH:,}, such as [64, 64]",
+        lambda value: (
+            isinstance(value, list | tuple)
+            and len(value) <= MAX_LAYERS
+            and all(map(width.accepts, value))
+        ),
+        lambda value: tuple(map(int, value)),
+    ).field(default)
+
+
+def function(default: Callable[..., Any] | None = None) -> Any:
+    """A user's function."""
+    return Rule("a function", callable).field(default)
+
+
+def loss(default: Callable[..., Any], inputs: int = 2) -> Any:
+    """A loss of `inputs` tensors, which may ask for settings as `fnrl.core.losses` describes."""
+    return Rule("a function", callable, loss_inputs=inputs).field(default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Configurable:
+    """A frozen dataclass whose fields are checked settings. A plain field is static."""
+
+    # Values given to the settings that the losses declare. Set them through `replace`.
+    loss_settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        names = [entry.name for entry in fields(cls)]
+        for name in settings:
+            if name not in names:
+                raise unknown(f"{cls.__name__} setting", name, names)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, rule in self._rules().items():
+            object.__setattr__(self, name, rule.check(name, getattr(self, name)))
+        declared = self._declared_by_losses()
+        given = {n: number_rule().check(n, v) for n, v in self.loss_settings if n in declared}
+        object.__setattr__(self, "loss_settings", tuple(sorted({**declared, **given}.items())))
+        self.check_settings()
+
+    def check_settings(self) -> None:
+        """Refuse combinations of settings. Each one is already known to be valid alone."""
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting by name, including those that the losses declare."""
+        own = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        declared = dict(own.pop("loss_settings"))
+        return own | declared
+
+    def swept_settings(self) -> dict[str, float]:
+        return self._own_swept() | dict(self.loss_settings)
+
+    def static_settings(self) -> dict[str, Any]:
+        """Members can be trained in one batched call when these are equal."""
+        swept_names = self.swept_settings()
+        return {name: value for name, value in self.settings().items() if name not in swept_names}
+
+    def replace(self, **settings: Any) -> Self:
+        """A copy with other values, for any of `settings()`."""
+        names = {entry.name for entry in fields(self)}
+        others = {name: settings.pop(name) for name in list(settings) if name not in names}
+        changed = replace(self, loss_settings=(*self.loss_settings, *others.items()), **settings)
+        for name in others:
+            if name not in changed.settings():
+                raise unknown(f"{type(self).__name__} setting", name, changed.settings())
+        return changed
+
+    def _rules(self) -> dict[str, Rule]:
+        return {entry.name: entry.metadata["rule"] for entry in fields(self) if entry.metadata}
+
+    def _own_swept(self) -> dict[str, float]:
+        values = {name: getattr(self, name) for name, rule in self._rules().items() if rule.swept}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _declared_by_losses(self) -> dict[str, float]:
+        declared: dict[str, float] = {}
+        for name, rule in self._rules().items():
+            if rule.loss_inputs is not None:
+                declared |= declared_settings(
+                    name, getattr(self, name), rule.loss_inputs, self._own_swept()
+                )
+        for entry in fields(self):
+            if entry.name in declared:
+                raise FnrlError(
+                    f"a loss declares {entry.name!r}, which is a static or unset setting of "
+                    f"{type(self).__name__}; rename the parameter"
+                )
+        return declared

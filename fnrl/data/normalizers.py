@@ -1,0 +1,87 @@
+"""Running statistics of what a member has seen, and the normalisation that they give."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnrl.data.transition import Transition
+from fnrl.kernels.returns import backward_recurrence
+
+LIMIT = 10.0
+
+
+class Moments(NamedTuple):
+    """The mean and population variance of `rows` values."""
+
+    rows: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def start(cls, *shape: int) -> "Moments":
+        return cls(torch.tensor(0), torch.zeros(shape), torch.ones(shape))
+
+    def including(self, x: Tensor) -> "Moments":
+        """After also seeing `x` `[..., *shape]` (Chan, Golub and LeVeque 1979)."""
+        x = x.reshape(-1, *self.mean.shape)
+        rows = self.rows + len(x)
+        share = len(x) / rows.to(x.dtype)
+        mean = x.mean(0)
+        shift = mean - self.mean
+        variance = (1 - share) * (self.variance + share * shift * shift)
+        return Moments(
+            rows, self.mean + share * shift, variance + share * (x - mean).square().mean(0)
+        )
+
+    def scale(self, x: Tensor) -> Tensor:
+        """`clamp(x / sqrt(variance + 1e-8), -10, 10)`."""
+        return (x * (self.variance + 1e-8).rsqrt()).clamp(-LIMIT, LIMIT)
+
+
+class Experience(NamedTuple):
+    """A summary of the steps that a member has taken. It is part of every state.
+
+    Attributes:
+        steps: environment steps so far.
+        moments: of `"obs"` and of the discounted `"return"`, each only if it is normalised.
+        discounted: `[E]`, each environment's discounted return in its current episode.
+    """
+
+    steps: Tensor
+    moments: dict[str, Moments]
+    discounted: Tensor
+
+    @classmethod
+    def start(cls, features: int, num_envs: int, obs: bool, reward: bool) -> "Experience":
+        moments = {"obs": Moments.start(features)} if obs else {}
+        moments |= {"return": Moments.start()} if reward else {}
+        return cls(torch.tensor(0), moments, torch.zeros(num_envs))
+
+    def including(self, rollout: Transition, gamma: Tensor) -> "Experience":
+        """After also seeing `rollout`, whose leading axes are `[T, E]`."""
+        moments, discounted = dict(self.moments), self.discounted
+        if "obs" in moments:
+            moments["obs"] = moments["obs"].including(rollout.obs)
+        if "return" in moments:
+            goes_on = (~(rollout.terminated | rollout.truncated)).to(discounted.dtype)
+            # R[t] = reward[t] + gamma R[t - 1] within an episode: the recurrence, time reversed.
+            offset = torch.cat([discounted[None], rollout.reward])
+            slope = gamma * torch.cat([torch.ones_like(offset[:2]), goes_on[:-1]])
+            returns = backward_recurrence(offset.flip(0), slope.flip(0))[:-1]
+            moments["return"] = moments["return"].including(returns)
+            discounted = returns[0] * goes_on[-1]
+        return Experience(self.steps + rollout.reward.numel(), moments, discounted)
+
+    def normalize_obs(self, obs: Tensor) -> Tensor:
+        moments = self.moments.get("obs")
+        return obs if moments is None else moments.scale(obs - moments.mean)
+
+    def normalize(self, batch: Transition) -> Transition:
+        """Standardise the observations. Rewards are scaled, but not centred."""
+        returns = self.moments.get("return")
+        return batch._replace(
+            obs=self.normalize_obs(batch.obs),
+            next_obs=self.normalize_obs(batch.next_obs),
+            reward=batch.reward if returns is None else returns.scale(batch.reward),
+        )

@@ -1,0 +1,93 @@
+"""Action distributions. Sampling takes its noise as an argument, so it is pure."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from fnrl.core import random
+from fnrl.core.shapes import same_shape
+from fnrl.core.spaces import Actions
+
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """`values[..., index]` for `[..., n]` and `[...]`. As a masked sum, it needs no scatter."""
+    same_shape(values=values[..., 0], index=index)
+    chosen = index[..., None] == torch.arange(values.shape[-1], device=index.device)
+    return torch.where(chosen, values, 0.0).sum(-1)
+
+
+class Categorical(NamedTuple):
+    """Over `n` choices, from `logits` `[..., n]`. Samples and log-probabilities are `[...]`."""
+
+    logits: Tensor
+
+    def sample(self, gumbel: Tensor) -> Tensor:
+        same_shape(logits=self.logits, noise=gumbel)
+        return (self.logits + gumbel).argmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def log_prob(self, sample: Tensor) -> Tensor:
+        return pick(self.logits.log_softmax(-1), sample)
+
+    def entropy(self) -> Tensor:
+        log_p = self.logits.log_softmax(-1)
+        return -(log_p.exp() * log_p).sum(-1)
+
+    def kl(self, other: "Categorical") -> Tensor:
+        """`KL(self, other) = sum p (log p - log q)`."""
+        log_p = self.logits.log_softmax(-1)
+        return (log_p.exp() * (log_p - other.logits.log_softmax(-1))).sum(-1)
+
+
+class Gaussian(NamedTuple):
+    """Diagonal. Both fields and samples are `[..., n]`; log-probabilities are `[...]`."""
+
+    mean: Tensor
+    log_std: Tensor
+
+    def sample(self, normal: Tensor) -> Tensor:
+        same_shape(mean=self.mean, noise=normal)
+        return self.mean + self.log_std.exp() * normal
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, sample: Tensor) -> Tensor:
+        """`sum(-((x - mean) / std)^2 / 2 - log std - log(2 pi) / 2)`."""
+        same_shape(mean=self.mean, sample=sample)
+        return self._log_prob_of_noise((sample - self.mean) * (-self.log_std).exp())
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum(-1)
+
+    def kl(self, other: "Gaussian") -> Tensor:
+        """`KL(self, other) = sum(log(s1 / s0) + (s0^2 + (m0 - m1)^2) / (2 s1^2) - 1/2)`."""
+        spread = (2 * self.log_std).exp() + (self.mean - other.mean).square()
+        scaled = 0.5 * spread * (-2 * other.log_std).exp()
+        return (other.log_std - self.log_std + scaled - 0.5).sum(-1)
+
+    def tanh_sample(self, normal: Tensor) -> tuple[Tensor, Tensor]:
+        """The action `tanh(u)` and its log-probability, both differentiable through `u`.
+
+        log pi = log N(u) - sum 2 (log 2 - u - softplus(-2 u)), which stays exact where tanh
+        has rounded to 1 (Haarnoja et al. 2018, appendix C).
+        """
+        u = self.sample(normal)
+        log_slope = 2 * (math.log(2) - u - softplus(-2 * u))
+        return u.tanh(), self._log_prob_of_noise(normal) - log_slope.sum(-1)
+
+    def _log_prob_of_noise(self, normal: Tensor) -> Tensor:
+        return (-0.5 * normal * normal - self.log_std - HALF_LOG_TWO_PI).sum(-1)
+
+
+def sampling_noise(key: Tensor, rows: int, actions: Actions) -> Tensor:
+    """`[rows, size]`: what `sample` takes for this kind of action."""
+    draw = random.gumbel if actions.discrete else random.normal
+    return draw(key, (rows, actions.size))

@@ -1,0 +1,59 @@
+"""Architectures that give a body's output its meaning: a value, an action or a distribution."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fnrl.core.spaces import Actions
+from fnrl.kernels.distributions import Categorical, Gaussian
+from fnrl.nets.net import Architecture, Weights
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A value or Q network: one output, so `[..., inputs]` gives `[...]`."""
+
+    body: Architecture
+
+    def init(self, key: Tensor) -> Weights:
+        return self.body.init(key)
+
+    def apply(self, weights: Weights, x: Tensor) -> Tensor:
+        return self.body.apply(weights, x).squeeze(-1)
+
+
+@dataclass(frozen=True)
+class Stochastic:
+    """A policy, whose output is a distribution over `actions`.
+
+    Attributes:
+        body: gives logits, or means followed by any state-dependent log-stds.
+        free_log_std: the first value of a `log_std` weight that ignores the state, or None.
+        log_std_range: where a state-dependent log-std is clamped.
+    """
+
+    body: Architecture
+    actions: Actions
+    free_log_std: float | None = None
+    log_std_range: tuple[float, float] = (-20.0, 2.0)
+
+    @staticmethod
+    def outputs(actions: Actions, free_log_std: float | None) -> int:
+        """How many outputs the body needs."""
+        return actions.size * (1 if actions.discrete or free_log_std is not None else 2)
+
+    def init(self, key: Tensor) -> Weights:
+        weights = self.body.init(key)
+        if self.actions.discrete or self.free_log_std is None:
+            return weights
+        return weights | {"log_std": torch.full((self.actions.size,), self.free_log_std)}
+
+    def apply(self, weights: Weights, x: Tensor) -> Categorical | Gaussian:
+        out = self.body.apply(weights, x)
+        if self.actions.discrete:
+            return Categorical(out)
+        if self.free_log_std is not None:
+            return Gaussian(out, weights["log_std"].expand_as(out))
+        mean, log_std = out.chunk(2, -1)
+        return Gaussian(mean, log_std.clamp(*self.log_std_range))

@@ -1,0 +1,48 @@
+"""A network: a dict of weights, and a static architecture that applies them."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fnrl.core.tree import named_leaves, node
+
+Weights = dict[str, Tensor]
+
+
+class Architecture(Protocol):
+    """A hashable init and apply pair. `apply` maps `[..., inputs]`, for any leading axes."""
+
+    def init(self, key: Tensor) -> Weights: ...
+
+    def apply(self, weights: Weights, x: Tensor) -> Any: ...
+
+
+@node("architecture")
+@dataclass(frozen=True)
+class Net:
+    """A pytree whose leaves are the weights, so its gradient and its target are `Net`s too."""
+
+    weights: Weights
+    architecture: Architecture
+
+    @classmethod
+    def init(cls, architecture: Architecture, key: Tensor) -> "Net":
+        return cls(architecture.init(key), architecture)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        """Apply the network to the inputs, joined along their last axis."""
+        x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
+        return self.architecture.apply(self.weights, x)
+
+
+def named_weights(state: Any) -> Weights:
+    """The weights of every network in `state`, under names such as `actor.0.weight`."""
+    parts = named_leaves(state, is_leaf=lambda part: isinstance(part, Net))
+    return {
+        ".".join([*(word for word in path.split(".") if word != "params"), name]): weight
+        for path, net in parts.items()
+        if isinstance(net, Net)
+        for name, weight in net.weights.items()
+    }

@@ -1,0 +1,58 @@
+"""`fnrl.ensemble`: one member's update, or any pure function, for stacked members."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import leaves, tree_map
+from fnrl.engine.calls import make_call
+
+
+def ensemble(
+    target: Algorithm | Callable[..., Any], *, compile: bool | str = True, donate: bool = False
+) -> Callable[..., Any]:
+    """The batched form of `target`. Every tensor in and out has a leading member axis.
+
+    Args:
+        target: an algorithm, which gives `update(state, batch, noise)`; or a pure function
+            of trees of tensors. It is compiled at its first call with each set of shapes.
+        compile: False runs the same code eagerly; "inductor" always uses `torch.compile`.
+        donate: let an algorithm's update overwrite the state that it is given, to save a copy.
+    """
+    if not isinstance(target, Algorithm) and (not callable(target) or isinstance(target, type)):
+        raise FnrlError(
+            f"ensemble takes an algorithm, such as PPO(), or a function; got {target!r}"
+        )
+    call_on = cache(partial(make_call, compile))
+    call_on(torch.device("cpu"))  # refuses a bad `compile` now
+
+    def batched(*args: Any) -> Any:
+        call = call_on(_shared_device(args))
+        if not isinstance(target, Algorithm):
+            return call(target, *args)
+        state, batch, noise = args
+        state = state if donate else tree_map(torch.clone, state)
+        return target.run_update(call, state, batch, noise)
+
+    return batched
+
+
+def _shared_device(args: Any) -> torch.device:
+    tensors = leaves(args)
+    for leaf in tensors:
+        if not isinstance(leaf, torch.Tensor):
+            raise FnrlError(
+                f"an ensemble takes trees of tensors, but got a {type(leaf).__name__}; "
+                "bind fixed values with functools.partial"
+            )
+    widths = {tuple(leaf.shape[:1]) for leaf in tensors}
+    if len(widths) != 1 or () in widths:
+        raise FnrlError(
+            "every tensor must lead with the same member axis, but the leading sizes are "
+            f"{sorted(map(list, widths))}; build the arguments with fnrl.stack"
+        )
+    return tensors[0].device

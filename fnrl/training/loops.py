@@ -1,0 +1,33 @@
+"""The loops, by the name that an algorithm gives in `loop`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core.call import Call
+from fnrl.training.on_policy import OnPolicyTrainer
+from fnrl.training.replay import ReplayTrainer
+from fnrl.training.trainer import Sources, Trainer
+
+LOOPS: dict[str, type[Trainer[Any]]] = {
+    "on_policy": OnPolicyTrainer,
+    "replay": ReplayTrainer,
+}
+
+
+def make_trainer(
+    members: Sequence[Algorithm],
+    seeds: Sequence[int],
+    env: Sources,
+    call: Call,
+    device: torch.device | str = "cpu",
+) -> Trainer[Any]:
+    """The loop for one shard. `members[i]` holds the swept settings that go with `seeds[i]`."""
+    return LOOPS[members[0].loop](members, seeds, env, call, torch.device(device))
+
+
+def iteration_steps(algo: Algorithm) -> int:
+    """The environment steps that one iteration adds for each member."""
+    return LOOPS[algo.loop].rollout_steps(algo) * algo.num_envs

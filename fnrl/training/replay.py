@@ -1,0 +1,57 @@
+"""The replay loop: store each rollout, then update from sampled rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import OffPolicy
+from fnrl.core import random
+from fnrl.core.spaces import observation_size
+from fnrl.core.tree import take, tree_map
+from fnrl.data.replay import Ring
+from fnrl.data.transition import Transition
+from fnrl.envs.source import EnvSource
+from fnrl.training.trainer import Sources, Trainer, next_key
+
+
+def example_row(algo: OffPolicy, state: Any, env: EnvSource) -> Transition:
+    """One transition with the shapes and dtypes that this member stores."""
+    obs = torch.zeros(algo.num_envs, observation_size(env.observation_space))
+    noise = algo.act_noise(state, random.key(0))
+    action, _, extras = algo.act(state, algo.new_carry(state), obs, noise)
+    reward, flag = torch.zeros(algo.num_envs), torch.zeros(algo.num_envs, dtype=torch.bool)
+    return take(Transition(obs, action, reward, obs, flag, flag, extras), 0)
+
+
+def as_rows(rollout: Transition) -> Transition:
+    """`[members, T, E, ...]` as `[members, T * E, ...]`."""
+    return tree_map(lambda x: x.flatten(1, 2), rollout)
+
+
+class ReplayTrainer(Trainer[OffPolicy]):
+    @staticmethod
+    def rollout_steps(algo: OffPolicy) -> int:
+        return algo.train_freq
+
+    @classmethod
+    def buffer_layout(cls, algo: OffPolicy, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
+        assert isinstance(env, EnvSource)
+        return {"replay": (example_row(algo, state, env), algo.buffer_size)}
+
+    def learn(self, rollout: Transition) -> None:
+        self.buffers["replay"].add(as_rows(rollout))
+        self.observe(rollout)
+        if self.steps <= self.algo.learning_starts:
+            return
+        collected = self.algo.train_freq * self.algo.num_envs
+        for _ in range(collected if self.algo.gradient_steps < 0 else self.algo.gradient_steps):
+            self.sampling, (batch, noise) = self.call.step(
+                self.sample, self.sampling, self.state, self.buffers["replay"].rings
+            )
+            self.update(batch, noise)
+
+    def sample(self, stream: Tensor, state: Any, ring: Ring) -> tuple[Tensor, tuple[Any, Any]]:
+        stream, key = next_key(stream)
+        batch = ring.sample(random.fold_in(key, "rows"), self.algo.batch_size)
+        return stream, (batch, self.algo.update_noise(state, key))

@@ -1,0 +1,176 @@
+"""What every loop shares: a shard's state, environments, health and log."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core import random
+from fnrl.core.call import Call, Masked
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import from_named, leaves, named_leaves, stack, tree_map, under
+from fnrl.data.replay import Replay
+from fnrl.envs.source import EnvSource
+from fnrl.nets.net import named_weights
+from fnrl.training.collectors import make_collector
+from fnrl.training.logbook import Log, Logbook
+
+A = TypeVar("A", bound=Algorithm)
+Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-task algorithm
+
+REVIEW_STEPS = 500  # about how often metrics are averaged and members are checked
+DIVERGED_WEIGHT = 1e4  # Adam moves a weight by about `lr` a step, so healthy ones stay far below
+NEVER = torch.iinfo(torch.int64).max
+
+
+def by_task(env: Sources) -> dict[str | None, EnvSource]:
+    return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
+
+
+def first_state(algo: Algorithm, seed: int, env: Sources) -> Any:
+    """One member's state before training. It refuses a pairing that cannot train."""
+    if isinstance(env, dict) != algo.multi_task:
+        needs = "fnrl.Tasks({...})" if algo.multi_task else "one environment, not fnrl.Tasks"
+        raise FnrlError(f"{type(algo).__name__} needs {needs}")
+    for source in by_task(env).values():
+        if source.vector_size not in (None, algo.num_envs):
+            raise FnrlError(
+                f"the factory gives {source.vector_size} environments but num_envs is "
+                f"{algo.num_envs}; make them equal"
+            )
+    observation_space: Any = tree_map(lambda source: source.observation_space, env)
+    action_space: Any = tree_map(lambda source: source.action_space, env)
+    return algo.init(random.fold_in(random.key(seed), "init"), observation_space, action_space)
+
+
+class Trainer(ABC, Generic[A]):
+    """Trains members whose static settings are equal, one iteration at a time.
+
+    Attributes:
+        state: the members' states, stacked. Iterations overwrite its tensors.
+        buffers: replay by name. It is not part of `snapshot`, so that only new rows get written.
+        diverged_at: `[members]` on the CPU, the step at which each was frozen, or `NEVER`.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[A],
+        seeds: Sequence[int],
+        env: Sources,
+        call: Call,
+        device: torch.device,
+    ) -> None:
+        self.algo, self.env, self.device = members[0], env, device
+        states = [first_state(algo, seed, env) for algo, seed in zip(members, seeds, strict=True)]
+        self.state = tree_map(lambda x: x.to(device), stack(states))
+        keys = torch.stack([random.key(seed) for seed in seeds]).to(device)
+        self.iterations = 0
+        self.diverged_at = torch.full((len(members),), NEVER)
+        self.alive = torch.ones(len(members), dtype=torch.bool, device=device)
+        self.call = Masked(call, self.alive)
+        self.sampling = random.fold_in(keys, "sample")
+        self.logbook = Logbook(self.algo.num_envs)
+        self.collectors = {
+            task: make_collector(
+                self.algo.for_task(task),
+                self.state,
+                keys if task is None else random.fold_in(keys, task),
+                call,
+                source,
+            )
+            for task, source in by_task(env).items()
+        }
+        self.buffers = {
+            name: Replay(row, len(members), capacity, device)
+            for name, (row, capacity) in self.buffer_layout(self.algo, states[0], env).items()
+        }
+
+    @staticmethod
+    @abstractmethod
+    def rollout_steps(algo: A) -> int:
+        """The steps that each environment takes in one iteration."""
+
+    @abstractmethod
+    def learn(self, rollout: Any) -> None:
+        """Move `state` by one iteration's rollout, or by a dict of the tasks' rollouts."""
+
+    @classmethod
+    def buffer_layout(cls, algo: A, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
+        """For each buffer of a member with this `state`: an example row, and the capacity."""
+        return {}
+
+    @property
+    def steps(self) -> int:
+        """Environment steps so far, for each member (and each task)."""
+        return self.iterations * self.rollout_steps(self.algo) * self.algo.num_envs
+
+    def iterate(self) -> None:
+        """Collect one rollout and learn from it."""
+        start, length = self.steps, self.rollout_steps(self.algo)
+        rollouts = {}
+        for task, collector in self.collectors.items():
+            rollouts[task], finished = collector.collect(self.state, length, self.alive)
+            self.logbook.add_episodes(task, start, finished)
+        self.iterations += 1
+        self.learn(rollouts.get(None, rollouts))
+        if self.steps // REVIEW_STEPS > start // REVIEW_STEPS:
+            self.logbook.close_window(self.steps)
+            self.freeze_diverged()
+
+    def observe(self, rollout: Any) -> None:
+        self.state, metrics = self.call.step(self.algo.observe, self.state, rollout)
+        self.logbook.add_metrics(metrics)
+
+    def update(self, batch: Any, noise: Any, call: Call | None = None) -> None:
+        self.state, metrics = self.algo.run_update(call or self.call, self.state, batch, noise)
+        self.logbook.add_metrics(metrics)
+
+    def freeze_diverged(self) -> None:
+        """Stop training the members whose state is no longer finite, or whose weights blew up."""
+        self.alive &= self.call(is_healthy, self.state)
+        self.diverged_at[~self.alive.cpu() & (self.diverged_at == NEVER)] = self.steps
+
+    def drain(self) -> Log:
+        """The episodes and metrics since the last call. Call it often enough to bound memory."""
+        return self.logbook.drain(self.diverged_at)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """With `buffers`, all that later iterations depend on. Write it before the next one."""
+        parts = {
+            "iterations": torch.tensor(self.iterations),
+            "logbook": self.logbook.snapshot(),
+            "collectors": [collector.snapshot() for collector in self.collectors.values()],
+        }
+        return named_leaves(parts | {name: getattr(self, name) for name in self.kept()})
+
+    def restore(self, stored: Mapping[str, Tensor]) -> None:
+        self.iterations = int(stored["iterations"])
+        self.logbook.restore(under("logbook", stored))
+        for index, collector in enumerate(self.collectors.values()):
+            collector.restore(under(f"collectors.{index}", stored))
+        template = {name: getattr(self, name) for name in self.kept()}
+        for name, value in from_named(template, stored).items():
+            setattr(self, name, value)
+        self.alive.copy_(self.diverged_at == NEVER)
+
+    def kept(self) -> tuple[str, ...]:
+        """The attributes, each a tree of tensors, that a snapshot holds."""
+        return "state", "sampling", "diverged_at"
+
+    def close(self) -> None:
+        for collector in self.collectors.values():
+            collector.close()
+
+
+def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
+    """The stream's next position, and a key to use now."""
+    return stream + 1, random.fold_in(stream, 0)
+
+
+def is_healthy(state: Any) -> Tensor:
+    finite = [leaf.isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
+    small = [(weight.abs() < DIVERGED_WEIGHT).all() for weight in named_weights(state).values()]
+    return torch.stack(finite + small).all()
