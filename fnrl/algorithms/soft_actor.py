@@ -57,7 +57,7 @@ class SoftActorCritic(OffPolicy):
     def improve_actor(
         self, state: Any, obs: Tensor, noise: Tensor, alpha: Tensor
     ) -> tuple[Learner, Tensor, Metrics]:
-        """Step the actor up `min Q - alpha log pi`. Also gives that value `[B]`, before the step."""
+        """Step the actor up `min Q - alpha log pi`. Also gives that value `[B]`, from before."""
 
         def objective(actor: Net) -> tuple[Tensor, tuple[Tensor, Metrics]]:
             action, log_prob = actor(obs).tanh_sample(noise)
