@@ -1,0 +1,1 @@
+"""Benchmarks of speed and learning. Run them from the repository root."""

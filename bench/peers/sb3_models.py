@@ -1,0 +1,68 @@
+"""Builds Stable-Baselines3 and sb3-contrib agents from settings under fnrl's names.
+
+With a list as `net_arch`, SB3 gives the actor and each critic a separate network of those sizes.
+Its `train_freq` counts vector steps, as fnrl's does, and its DQN is neither double nor duelling.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from sb3_contrib import TRPO
+from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+
+ALGORITHMS = {"ppo": PPO, "trpo": TRPO, "sac": SAC, "td3": TD3, "dqn": DQN}
+ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
+SB3_NAMES = {
+    "lr": "learning_rate",
+    "critic_lr": "learning_rate",
+    "rollout_steps": "n_steps",
+    "epochs": "n_epochs",
+    "lam": "gae_lambda",
+    "max_kl": "target_kl",
+    "damping": "cg_damping",
+    "cg_iters": "cg_max_steps",
+    "backtracks": "line_search_max_iter",
+    "backtrack_ratio": "line_search_shrinking_factor",
+    "critic_iters": "n_critic_updates",
+}
+
+
+def vector_env(env_id: str, num_envs: int) -> VecEnv:
+    """`num_envs` copies of a Gymnasium environment, stepped in this process."""
+    return DummyVecEnv([lambda: gymnasium.make(env_id)] * num_envs)
+
+
+def build(algorithm: str, env: VecEnv, settings: Mapping[str, Any], seed: int) -> BaseAlgorithm:
+    """An untrained agent on the CPU. A setting that SB3 does not know raises a `TypeError`."""
+    torch.distributions.Distribution.set_default_validate_args(False)  # faster, same results
+    rest = dict(settings)
+    del rest["num_envs"]
+    policy = {
+        "net_arch": list(rest.pop("hidden")),
+        "activation_fn": ACTIVATIONS[rest.pop("activation")],
+    }
+    if "log_std_init" in rest:
+        policy["log_std_init"] = rest.pop("log_std_init")
+    if "exploration_noise" in rest:
+        ones = np.ones(env.action_space.shape)
+        rest["action_noise"] = NormalActionNoise(0 * ones, rest.pop("exploration_noise") * ones)
+    norm_obs, norm_reward = rest.pop("normalize_obs", False), rest.pop("normalize_reward", False)
+    if norm_obs or norm_reward:
+        env = VecNormalize(env, norm_obs=norm_obs, norm_reward=norm_reward, gamma=rest["gamma"])
+    if algorithm == "trpo":
+        # `n_critic_updates` counts epochs, so one minibatch makes it count full-batch steps.
+        rest["batch_size"] = env.num_envs * rest["rollout_steps"]
+    if algorithm == "dqn":
+        # fnrl counts updates between target copies, and SB3 counts environment steps.
+        steps_per_update = env.num_envs * rest["train_freq"] // rest["gradient_steps"]
+        rest["target_update_interval"] = rest.pop("target_interval") * steps_per_update
+    arguments = {SB3_NAMES.get(name, name): value for name, value in rest.items()}
+    return ALGORITHMS[algorithm](
+        "MlpPolicy", env, policy_kwargs=policy, seed=seed, device="cpu", **arguments
+    )

@@ -1,0 +1,56 @@
+"""Measures one peer on one workload: `python -m bench.peers.speed PEER WORKLOAD`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from bench.peers.environments import python_for
+from bench.peers.protocol import Measurement, cores, launch, share
+from bench.workloads import WORKLOADS
+
+PEERS = ("rejax", "rejax-default", "sb3", "bare-env", "matmul")
+
+
+def measure(peer: str, workload: str, window: float, jax_cache: Path | None = None) -> Measurement:
+    """Gives `peer` every core that this process may use, for `window` seconds.
+
+    `rejax` divides the members among pinned processes, and `rejax-default` keeps them in one
+    unpinned process. `sb3` trains one member on each core. The rate of `matmul` is in FLOP/s, and
+    it ignores the workload. `jax_cache` is a directory that keeps rejax's compiled code: an empty
+    one, or none, gives a cold start.
+    """
+    members = WORKLOADS[workload].members
+    if peer != "matmul" and peer not in WORKLOADS[workload].peers:
+        raise ValueError(f"{workload} has no peer {peer}; use one of {WORKLOADS[workload].peers}")
+    one_each = [1] * len(cores())
+    if peer == "matmul":
+        return launch(sys.executable, "bench.peers.matmul_worker", workload, one_each, window)
+    if peer == "bare-env":
+        shares = share(members)
+        return launch(sys.executable, "bench.peers.bare_env_worker", workload, shares, window)
+    if peer == "sb3":
+        return launch(python_for("sb3"), "bench.peers.sb3_worker", workload, one_each, window)
+    env = {
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONWARNINGS": "ignore:Explicitly requested dtype",  # gymnax asks for int64 actions
+        "JAX_COMPILATION_CACHE_DIR": str(jax_cache.resolve()) if jax_cache else "",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    pinned = peer == "rejax"
+    shares = share(members) if pinned else [members]
+    module = "bench.peers.rejax_worker"
+    return launch(python_for("rejax"), module, workload, shares, window, pinned=pinned, env=env)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--window", type=float, default=3.0, help="seconds to time for")
+    parser.add_argument("--jax-cache", type=Path, help="a directory for rejax's compiled code")
+    arguments = parser.parse_args()
+    result = measure(**vars(arguments))
+    print(
+        f"{result.rate:,.0f} {'FLOP' if arguments.peer == 'matmul' else 'member-steps'}/s, "
+        f"start-up {result.startup_seconds:.1f} s, peak {result.peak_rss_mb:.0f} MB a process"
+    )
