@@ -41,9 +41,8 @@ class ActionLog:
         """`[M, E]`: how many actions can be replayed. That is all of an episode's, or none."""
         return np.where(self.length <= MAX_LOGGED_STEPS, self.length, 0)
 
-    def at(self, member: int, steps: np.ndarray) -> Any:
-        """One member's actions `[E, ...]`, from step `steps[e]` of each environment's episode."""
-        envs = np.arange(len(steps))
+    def at(self, member: int, envs: np.ndarray, steps: np.ndarray) -> Any:
+        """One member's actions: row `i` is that of environment `envs[i]` at step `steps[i]`."""
         parts = {name: array[member, envs, steps] for name, array in self._parts.items()}
         return parts if self._is_dict else parts[""]
 
@@ -51,7 +50,7 @@ class ActionLog:
         """The lengths, and the episodes' actions laid end to end."""
         used = self._used()
         actions = {f"actions{i}": array[used] for i, array in enumerate(self._parts.values())}
-        return {"length": self.length.copy(), **actions}
+        return {"length": self.length, **actions}
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         """The inverse of `dump`."""

@@ -10,10 +10,11 @@ from gymnasium import spaces
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import Path, check_spaces, observation_leaves
+from fnrl.core.spaces import check_spaces, observation_leaves
 from fnrl.envs.action_log import ActionLog
 from fnrl.envs.codecs import action_decoder, numpy_float, observation_encoder, part_at
-from fnrl.envs.groups import Maker, Rows, SameStepVector, failure, single_spaces
+from fnrl.envs.groups import Rows, SameStepVector
+from fnrl.envs.maker import Maker, failure, single_spaces
 from fnrl.envs.outcome import Outcome
 
 
@@ -54,7 +55,7 @@ class GymBatch:
         self._raw_obs = _empty_observations(observation_space, grid)
         self._reward = np.zeros(grid, numpy_float())
         self._terminated, self._truncated = np.zeros(grid, bool), np.zeros(grid, bool)
-        paths: list[Path] = [path for path, _ in observation_leaves(observation_space)]
+        paths = [path for path, _ in observation_leaves(observation_space)]
         self._rows = [
             Rows(
                 [(path, part_at(self._raw_obs, path)[member]) for path in paths],
@@ -95,15 +96,15 @@ class GymBatch:
 
     def snapshot(self) -> dict[str, Tensor]:
         """What `restore` needs. Its size grows with the length of the current episodes."""
-        arrays = {"episode": self._episode.copy(), "obs": self.obs.copy(), **self._log.dump()}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        arrays = {"episode": self._episode, "obs": self.obs, "reward": self._last_reward()}
+        return {name: torch.tensor(array) for name, array in (arrays | self._log.dump()).items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> np.ndarray:
         """Replay each episode up to the snapshot. The batch must have the same keys as it had.
 
         Returns:
-            `[M, E]` bool: the environments that did not come back to their stored observation.
-            They have started a new episode, with a warning.
+            `[M, E]` bool: the environments that did not come back to their stored observation
+            and last reward. They have started a new episode, with a warning.
         """
         arrays = {name: tensor.numpy(force=True) for name, tensor in snapshot.items()}
         if arrays["obs"].shape != self.obs.shape:
@@ -115,7 +116,7 @@ class GymBatch:
         self._log.load(arrays)
         lost = np.stack([self._replay(member) for member in range(len(self._groups))])
         self.obs = self._encode(self._raw_obs)
-        lost |= (self.obs != arrays["obs"]).any(-1)
+        lost |= (self.obs != arrays["obs"]).any(-1) | (self._last_reward() != arrays["reward"])
         if lost.any():
             warnings.warn(
                 f"{lost.sum()} of {lost.size} environments could not be restored by replaying "
@@ -131,11 +132,15 @@ class GymBatch:
     def close(self) -> None:
         self._maker.close()
 
+    def _last_reward(self) -> np.ndarray:
+        """Shows state that observations hide, such as that of a reward-normalising wrapper."""
+        return np.where(self._log.length > 0, self._reward, 0)
+
     def _replay(self, member: int) -> np.ndarray:
         """Repeat a member's episodes, and say `[E]` which of them could not be repeated.
 
         A vector steps all its environments together. So shorter episodes begin later, and all
-        arrive on the last step; until it begins, an environment idles on its first action.
+        arrive on the last step; until it begins, an environment copies the longest one.
         """
         length, rows = self._log.kept()[member], self._rows[member]
         if isinstance(self._groups[member], SameStepVector):
@@ -143,9 +148,11 @@ class GymBatch:
         lost = length != self._log.length[member]
         self._reset_member(member, range(len(length)))
         for remaining in range(length.max(), 0, -1):
-            self._step_member(member, self._log.at(member, np.maximum(length - remaining, 0)))
+            begun = length >= remaining
+            envs = np.where(begun, np.arange(len(length)), length.argmax())
+            self._step_member(member, self._log.at(member, envs, length[envs] - remaining))
             done = rows.terminated | rows.truncated
-            lost |= done & (length >= remaining)
+            lost |= done & begun
             if again := np.flatnonzero(done | (length == remaining - 1)).tolist():
                 self._reset_member(member, again)
         return lost

@@ -1,11 +1,11 @@
 """Turns whatever a user passes as `env` into one checked description."""
 
 import importlib
-import importlib.util
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -17,8 +17,10 @@ from gymnasium.vector import VectorEnv
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.spaces import check_spaces, describe_actions, one_line
+from fnrl.core.tree import tree_map
+from fnrl.envs.bridge import GymBatch
 from fnrl.envs.builtin import OWN_TASKS, TWINS
-from fnrl.envs.groups import Maker, failure, single_spaces
+from fnrl.envs.maker import Maker, failure, single_spaces
 from fnrl.envs.tensor import TensorBatch, TensorEnv
 
 
@@ -95,7 +97,7 @@ def resolve(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
         source = _from_factory(partial(env, **kwargs))
     else:
         raise FnrlError(
-            f"env must be an id, a factory or a fnrl.TensorEnv, not a {type(env).__name__}"
+            f"env must be an id, a factory or a fnrl.TensorEnv, not {one_line(env):.80}"
         )
     return replace(source, kwargs=kwargs, origin=env)
 
@@ -111,7 +113,7 @@ def constant_action(space: spaces.Space, batch: tuple[int, ...]) -> Any:
 def _from_id(env_id: str, kwargs: dict[str, Any]) -> EnvSource:
     if env_id in OWN_TASKS:
         return replace(_from_tensor(OWN_TASKS[env_id], kwargs), name=env_id, id=env_id)
-    spec = _find_spec(env_id)
+    spec = _look_up(env_id)
     make = partial(gym.make, _portable(spec), **kwargs)
     if kwargs or not _has_twin(spec):
         return replace(_from_factory(make), name=spec.id, id=env_id)
@@ -119,7 +121,7 @@ def _from_id(env_id: str, kwargs: dict[str, Any]) -> EnvSource:
     return replace(_describe_tensor(twin), name=spec.id, id=env_id, make=make)
 
 
-def _find_spec(env_id: str) -> EnvSpec:
+def _look_up(env_id: str) -> EnvSpec:
     """Look up `Name-v0`, or `module:Name-v0` after importing the module that registers it."""
     module, _, name = env_id.rpartition(":")
     if module:
@@ -146,37 +148,33 @@ def _portable(spec: EnvSpec) -> EnvSpec:
     """A spec that holds the class itself, and so works where the id was never registered."""
     if not isinstance(spec.entry_point, str):
         return spec
-    if spec.entry_point.startswith("gymnasium.envs.mujoco") and not _installed("mujoco"):
+    if spec.entry_point.startswith("gymnasium.envs.mujoco") and not find_spec("mujoco"):
         raise missing_extra(spec.id, "mujoco")
     try:
-        return replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
     except Exception as error:
         raise FnrlError(f"{spec.id} cannot be loaded: {one_line(error)}") from error
-
-
-def _installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    return replace(spec, entry_point=creator)
 
 
 def _from_factory(make: Callable[[], Any]) -> EnvSource:
+    """Describe what `make` gives, after one trial step."""
     with closing(Maker(make)) as maker:
         env = maker.call()
         if isinstance(env, TensorEnv):
             return _from_tensor(env, {})
         maker.adopt(env)
-        observation_space, action_space = single_spaces(env)
-        check_spaces(observation_space, action_space)
-        vector_size = env.num_envs if isinstance(env, VectorEnv) else None
-        maker.group(vector_size or 1)  # refuses a repeated object, and unsupported vectors
-        spec = env.spec
-        return EnvSource(
-            spec.id if spec else type(env.unwrapped).__name__,
-            observation_space,
-            action_space,
+        source = EnvSource(
+            env.spec.id if env.spec else type(env.unwrapped).__name__,
+            *single_spaces(env),
             make=make,
             max_steps=_time_limit(env),
-            vector_size=vector_size,
+            vector_size=env.num_envs if isinstance(env, VectorEnv) else None,
         )
+    grid = (2, source.vector_size or 1)  # two members show a factory that repeats one object
+    with closing(GymBatch(make, torch.arange(grid[0]), grid[1])) as batch:
+        batch.step(tree_map(torch.Tensor.numpy, constant_action(source.action_space, grid)))
+    return source
 
 
 def _time_limit(env: Any) -> int | None:
