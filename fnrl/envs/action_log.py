@@ -1,6 +1,8 @@
 """The actions of each environment's current episode, kept so that it can be played again."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,67 +12,69 @@ MAX_LOGGED_STEPS = 100_000  # a longer episode is not kept, so an endless one ca
 
 
 class ActionLog:
-    """Raw actions for a grid of `[members, envs]` environments.
-
-    Attributes:
-        length: `[M, E]`, the steps in each current episode. Zero an entry to start a new one.
-    """
+    """Each member's latest raw actions, back to the start of its longest current episode."""
 
     def __init__(self, space: spaces.Space, members: int, envs: int) -> None:
-        self.length = np.zeros((members, envs), np.int64)
-        self._is_dict = isinstance(space, spaces.Dict)
-        parts: Any = space if self._is_dict else {"": space}
-        self._parts = {
-            name: np.zeros((members, envs, 1, *part.shape), part.dtype)
-            for name, part in parts.items()
-        }
-        self._grid = tuple(np.indices((members, envs)))
-        self._room = 0  # steps that are sure to fit
+        self._names = list(space.keys()) if isinstance(space, spaces.Dict) else None
+        parts: Any = space.values() if isinstance(space, spaces.Dict) else [space]
+        self._fields = [f"actions{index}" for index in range(len(parts))]
+        # One step is one record, stored as bytes: that is small, and the quickest way to copy.
+        formats = [np.dtype((part.dtype, (envs, *part.shape))) for part in parts]
+        self._record = np.dtype(list(zip(self._fields, formats, strict=True)))
+        self._steps: list[deque[bytes]] = [deque(maxlen=MAX_LOGGED_STEPS) for _ in range(members)]
+        self._clock = [0] * members
+        self._began = np.zeros((members, envs), np.int64)
 
-    def append(self, action: Any, active: np.ndarray | None) -> None:
-        """Record `[M, E, ...]` actions for the members in `active`, or for all."""
-        if self._room <= 0:
-            self._grow()
-        self._room -= 1
-        place = (*self._grid, np.minimum(self.length, MAX_LOGGED_STEPS))
-        for name, array in self._parts.items():
-            array[place] = action[name] if self._is_dict else action
-        self.length += 1 if active is None else active[:, None]
+    def append(self, member: int, action: Any) -> None:
+        """Record one step of a member: raw actions `[E, ...]`, or a dict of them."""
+        self._clock[member] += 1
+        if self._names is None:
+            self._steps[member].append(action.tobytes())
+        else:
+            self._steps[member].append(b"".join(action[name].tobytes() for name in self._names))
+
+    def begin(self, member: int, envs: Iterable[int]) -> None:
+        """Note that some of a member's environments start a new episode."""
+        self._began[member, list(envs)] = self._clock[member]
+        steps = self._steps[member]
+        for _ in range(len(steps) - (self._clock[member] - int(self._began[member].min()))):
+            steps.popleft()
+
+    def lengths(self) -> np.ndarray:
+        """`[M, E]`, the steps so far in each current episode."""
+        return np.array(self._clock)[:, None] - self._began
 
     def kept(self) -> np.ndarray:
         """`[M, E]`: how many actions can be replayed. That is all of an episode's, or none."""
-        return np.where(self.length <= MAX_LOGGED_STEPS, self.length, 0)
+        lengths = self.lengths()
+        return np.where(lengths <= MAX_LOGGED_STEPS, lengths, 0)
 
-    def at(self, member: int, envs: np.ndarray, steps: np.ndarray) -> Any:
-        """One member's actions: row `i` is that of environment `envs[i]` at step `steps[i]`."""
-        parts = {name: array[member, envs, steps] for name, array in self._parts.items()}
-        return parts if self._is_dict else parts[""]
+    def latest(self, member: int, count: int) -> list[Any]:
+        """A member's last `count` steps, oldest first, as `append` took them."""
+        records = self._records(self._tail(member, count))
+        parts = [records[field].copy() for field in self._fields]
+        if self._names is None:
+            return list(parts[0])
+        return [dict(zip(self._names, step, strict=True)) for step in zip(*parts, strict=True)]
 
     def dump(self) -> dict[str, np.ndarray]:
-        """The lengths, and the episodes' actions laid end to end."""
-        used = self._used()
-        actions = {f"actions{i}": array[used] for i, array in enumerate(self._parts.values())}
-        return {"length": self.length, **actions}
+        """The episodes' lengths, and the members' steps `[steps, E, ...]` laid end to end."""
+        counts = self.kept().max(1).tolist()
+        records = self._records(s for m, count in enumerate(counts) for s in self._tail(m, count))
+        actions = {field: records[field].copy() for field in self._fields}
+        return {"length": self.lengths(), **actions}
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         """The inverse of `dump`."""
-        self.length = arrays["length"].copy()
-        self._grow()
-        used = self._used()
-        for i, array in enumerate(self._parts.values()):
-            array[used] = arrays[f"actions{i}"]
+        self._clock, self._began = [0] * len(self._clock), -arrays["length"]
+        fields = [arrays[field] for field in self._fields]
+        stored = (b"".join(part.tobytes() for part in step) for step in zip(*fields, strict=True))
+        for steps, count in zip(self._steps, self.kept().max(1).tolist(), strict=True):
+            steps.clear()
+            steps.extend(islice(stored, count))
 
-    def _capacity(self) -> int:
-        return next(iter(self._parts.values())).shape[2]
+    def _tail(self, member: int, count: int) -> Iterable[bytes]:
+        return islice(self._steps[member], len(self._steps[member]) - count, None)
 
-    def _used(self) -> np.ndarray:
-        return np.arange(self._capacity()) < self.kept()[..., None]
-
-    def _grow(self) -> None:
-        longest, capacity = int(self.length.max()), self._capacity()
-        self._room = 64 + longest // 2
-        wanted = min(longest + self._room, MAX_LOGGED_STEPS + 1)
-        if wanted > capacity:
-            for name, array in self._parts.items():
-                padding = [(0, wanted - capacity if axis == 2 else 0) for axis in range(array.ndim)]
-                self._parts[name] = np.pad(array, padding)
+    def _records(self, steps: Iterable[bytes]) -> np.ndarray:
+        return np.frombuffer(b"".join(steps), self._record)

@@ -72,10 +72,11 @@ class GymBatch:
         Members that are false in `active` `[M]` stand still, and report zeros and false flags.
         """
         raw = self._decode(_neutral_if_not_finite(action))
-        self._log.append(raw, active)
         members = range(len(self._groups)) if active is None else np.flatnonzero(active).tolist()
         for member in members:
-            self._step_member(member, _of_member(raw, member))
+            own = _of_member(raw, member)
+            self._log.append(member, own)
+            self._step_member(member, own)
 
         obs = self._encode(self._raw_obs)
         outcome = Outcome(
@@ -88,8 +89,8 @@ class GymBatch:
         self._require_finite("reward", outcome.reward)
         self.obs = obs
 
-        done = outcome.terminated | outcome.truncated
-        if np.count_nonzero(done):
+        if 1 in outcome.terminated.tobytes() or 1 in outcome.truncated.tobytes():
+            done = outcome.terminated | outcome.truncated
             self._episode += done
             self._start(done)
         return outcome
@@ -114,7 +115,9 @@ class GymBatch:
             )
         self._episode = arrays["episode"].copy()
         self._log.load(arrays)
-        lost = np.stack([self._replay(member) for member in range(len(self._groups))])
+        kept = self._log.kept()
+        lost = np.stack([self._replay(member, length) for member, length in enumerate(kept)])
+        lost |= kept != self._log.lengths()
         self.obs = self._encode(self._raw_obs)
         lost |= (self.obs != arrays["obs"]).any(-1) | (self._last_reward() != arrays["reward"])
         if lost.any():
@@ -134,34 +137,34 @@ class GymBatch:
 
     def _last_reward(self) -> np.ndarray:
         """Shows state that observations hide, such as that of a reward-normalising wrapper."""
-        return np.where(self._log.length > 0, self._reward, 0)
+        return np.where(self._log.lengths() > 0, self._reward, 0)
 
-    def _replay(self, member: int) -> np.ndarray:
-        """Repeat a member's episodes, and say `[E]` which of them could not be repeated.
+    def _replay(self, member: int, length: np.ndarray) -> np.ndarray:
+        """Repeat a member's episodes of `length` `[E]` steps, and say which ones ended too soon.
 
         A vector steps all its environments together. So shorter episodes begin later, and all
-        arrive on the last step; until it begins, an environment copies the longest one.
+        arrive on the last step; what an environment does before it begins is discarded.
         """
-        length, rows = self._log.kept()[member], self._rows[member]
+        rows, longest = self._rows[member], int(length.max())
         if isinstance(self._groups[member], SameStepVector):
             return np.ones_like(rows.terminated)
-        lost = length != self._log.length[member]
+        lost = np.zeros_like(rows.terminated)
         self._reset_member(member, range(len(length)))
-        for remaining in range(length.max(), 0, -1):
-            begun = length >= remaining
-            envs = np.where(begun, np.arange(len(length)), length.argmax())
-            self._step_member(member, self._log.at(member, envs, length[envs] - remaining))
+        for taken, action in enumerate(self._log.latest(member, longest), start=1):
+            self._step_member(member, action)
+            remaining = longest - taken
             done = rows.terminated | rows.truncated
-            lost |= done & begun
-            if again := np.flatnonzero(done | (length == remaining - 1)).tolist():
+            lost |= done & (length > remaining)
+            if again := np.flatnonzero(done | (length == remaining)).tolist():
                 self._reset_member(member, again)
         return lost
 
     def _start(self, which: np.ndarray) -> None:
         """Begin the current episode of the environments in `which` `[M, E]`."""
-        self._log.length[which] = 0
         for member in np.flatnonzero(which.any(1)).tolist():
-            self._reset_member(member, np.flatnonzero(which[member]).tolist())
+            indices = np.flatnonzero(which[member]).tolist()
+            self._log.begin(member, indices)
+            self._reset_member(member, indices)
         self.obs = self._encode(self._raw_obs)
         self._require_finite("observation", self.obs)
 
@@ -191,7 +194,7 @@ class GymBatch:
         seed = _episode_seed(self._keys[member], index, int(self._episode[member, index]))
         raise FnrlError(
             f"the environment returned {values[place]} in its {name}, "
-            f"{self._log.length[member, index]} steps after reset(seed={seed}); "
+            f"{self._log.lengths()[member, index]} steps after reset(seed={seed}); "
             "its actions were valid, so look for the fault in the environment"
         )
 
@@ -212,7 +215,7 @@ def _empty_observations(space: Any, grid: tuple[int, int]) -> Any:
 
 
 def _all_finite(values: np.ndarray) -> bool:
-    return np.count_nonzero(np.isfinite(values)) == values.size  # much quicker than `.all()`
+    return 0 not in np.isfinite(values).tobytes()  # much quicker than `.all()`
 
 
 def _neutral_if_not_finite(action: Any) -> Any:

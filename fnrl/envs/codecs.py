@@ -63,9 +63,7 @@ def action_decoder(space: spaces.Space) -> Codec:
         start, dtype = int(space.start), np.dtype(space.dtype)
         return lambda index: _cast(_array(index) + start, dtype)
     assert isinstance(space, spaces.Box)
-    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-    terms = [_Constant(x, space.dtype) for x in ((low + high) / 2, (high - low) / 2, low, high)]
-    return partial(_scale, space.shape, space.dtype, terms)
+    return _BoxDecoder(space)
 
 
 def part_at(obs: Any, path: Path) -> Any:
@@ -80,30 +78,36 @@ def numpy_float() -> type[np.floating]:
     return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
 
 
-class _Constant:
-    """An array that can meet either kind of operand. Equal entries become one Python number."""
+class _BoxDecoder:
+    """The bridge calls this on every step, so it spends as few array operations as it can."""
 
-    def __init__(self, values: np.ndarray, dtype: Any) -> None:
-        self.array = np.asarray(values, dtype)
-        self.entries = self.array.tolist()
-        self.number = self.array.flat[0].item() if len(np.unique(self.array)) == 1 else None
+    def __init__(self, space: spaces.Box) -> None:
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        terms = np.array([(low + high) / 2, (high - low) / 2, low, high], space.dtype)
+        self.shape, self.dtype = space.shape, terms.dtype
+        self.rescales = not (np.all(low == -1) and np.all(high == 1))
+        self.uniform = len(np.unique(low)) == len(np.unique(high)) == 1
+        if self.uniform:
+            terms = terms.reshape(4, -1)[:, 0]
+        self.numbers, self.arrays = terms.tolist(), [np.asarray(term) for term in terms]
 
-    def beside(self, x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return self.array
-        if self.number is not None:
-            return self.number
-        return torch.tensor(self.entries, dtype=x.dtype, device=x.device)
+    def __call__(self, action: Any) -> Any:
+        raw = _cast(_array(action), self.dtype)
+        if len(self.shape) != 1:
+            raw = raw.reshape((*raw.shape[:-1], *self.shape))
+        centre, radius, low, high = self._terms(raw)
+        if self.rescales:
+            raw = raw * radius + centre
+        if isinstance(raw, Tensor):
+            return raw.clamp(low, high)
+        return np.asarray(np.minimum(np.maximum(raw, low), high))
 
-
-def _scale(shape: tuple[int, ...], dtype: Any, terms: Sequence[_Constant], action: Any) -> Any:
-    action = _cast(_array(action), dtype)
-    action = action.reshape((*action.shape[:-1], *shape))
-    centre, radius, low, high = [term.beside(action) for term in terms]
-    raw = action * radius + centre
-    if isinstance(raw, Tensor):
-        return raw.clamp(min=low).clamp(max=high)
-    return np.asarray(np.minimum(np.maximum(raw, low), high))
+    def _terms(self, beside: Any) -> Any:
+        if not isinstance(beside, Tensor):
+            return self.arrays
+        if self.uniform:
+            return self.numbers
+        return torch.tensor(self.numbers, dtype=beside.dtype, device=beside.device).unbind()
 
 
 def _leaf_encoder(path: Path, leaf: Any) -> Codec:
@@ -116,7 +120,7 @@ def _leaf_encoder(path: Path, leaf: Any) -> Codec:
             raise FnrlError(
                 f"{describe_place(path)} has shape {tuple(value.shape)}, but its space has {shape}"
             )
-        return value.reshape((*value.shape[:batch_axes], size))
+        return value if len(shape) == 1 else value.reshape((*value.shape[:batch_axes], size))
 
     if isinstance(leaf, spaces.Box | spaces.MultiBinary):
         return flat
@@ -139,7 +143,7 @@ def _leaf_encoder(path: Path, leaf: Any) -> Codec:
 
 
 def _array(value: Any) -> Any:
-    return value if isinstance(value, Tensor) else np.asarray(value)
+    return value if isinstance(value, (np.ndarray, Tensor)) else np.asarray(value)
 
 
 def _cast(value: Any, dtype: np.dtype) -> Any:
@@ -151,4 +155,6 @@ def _cast(value: Any, dtype: np.dtype) -> Any:
 def _join(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], Tensor):
         return torch.cat([part.to(torch.get_default_dtype()) for part in parts], -1)
+    if len(parts) == 1:
+        return parts[0].astype(numpy_float(), order="C")
     return np.concatenate(parts, -1, dtype=numpy_float())
