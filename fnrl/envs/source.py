@@ -12,7 +12,7 @@ import gymnasium as gym
 import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
@@ -167,7 +167,7 @@ def _from_factory(make: Callable[[], Any]) -> EnvSource:
         source = EnvSource(
             env.spec.id if env.spec else type(env.unwrapped).__name__,
             *single_spaces(env),
-            make=make,
+            make=partial(_make_registered, _registered_specs(env), make),
             max_steps=_time_limit(env),
             vector_size=env.num_envs if isinstance(env, VectorEnv) else None,
         )
@@ -175,6 +175,21 @@ def _from_factory(make: Callable[[], Any]) -> EnvSource:
     with closing(GymBatch(make, torch.arange(grid[0]), grid[1])) as batch:
         batch.step(tree_map(torch.Tensor.numpy, constant_action(source.action_space, grid)))
     return source
+
+
+def _registered_specs(env: Any) -> list[EnvSpec]:
+    """The registry's entries for the ids that a factory passed to `gymnasium.make`."""
+    base = env.unwrapped
+    has_parts = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+    ids = {spec.id for spec in (base.get_attr("spec") if has_parts else [base.spec]) if spec}
+    return [_portable(gym.registry[env_id]) for env_id in sorted(ids) if env_id in gym.registry]
+
+
+def _make_registered(specs: list[EnvSpec], make: Callable[[], Any]) -> Any:
+    """Call a factory, perhaps in a worker that never ran the user's `gymnasium.register`."""
+    for spec in specs:
+        gym.registry.setdefault(spec.id, spec)
+    return make()
 
 
 def _time_limit(env: Any) -> int | None:

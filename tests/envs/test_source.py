@@ -1,7 +1,10 @@
 import pickle
+from contextlib import closing
 
 import cloudpickle
 import gymnasium as gym
+import loky
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -9,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from fnrl.core.errors import FnrlError
 from fnrl.envs import source as source_module
+from fnrl.envs.bridge import GymBatch
 from fnrl.envs.builtin import OWN_TASKS, TWINS
 from fnrl.envs.source import Tasks, resolve
 from tests.envs.toys import Counter, TensorCounter
@@ -66,15 +70,20 @@ def test_tensor_environments_come_in_any_form(env):
     assert (source.name, source.make, source.max_steps) == ("TensorCounter", None, 3)
 
 
-@pytest.mark.parametrize("entry_point", [Counter, "tests.envs.toys:Counter"])
-def test_a_registered_id_works_where_it_is_not_registered(register, entry_point):
-    register("Mine-v0", entry_point, kwargs={"limit": 5}, max_episode_steps=4)
-    sent = cloudpickle.dumps(resolve("Mine-v0"))
-    del gym.registry["Mine-v0"]
+def two_steps(source):
+    size = source.vector_size or 1
+    with closing(GymBatch(source.make, torch.arange(1), size)) as batch:
+        return [bool(batch.step(np.zeros((1, size), int)).truncated.all()) for _ in range(2)]
 
-    env = pickle.loads(sent).make()
-    gym.registry["Mine-v0"] = env.spec
-    assert (env.unwrapped.limit, env.spec.max_episode_steps) == (5, 4)
+
+@pytest.mark.slow
+def test_registered_ids_and_async_vectors_work_in_a_worker_process(register):
+    for name in ("One-v0", "Two-v0", "Three-v0"):
+        register(name, "tests.envs.toys:Counter", max_episode_steps=2)
+    envs = ["One-v0", lambda: gym.make("Two-v0"), lambda: gym.make_vec("Three-v0", 2, "async")]
+    with loky.ProcessPoolExecutor(1) as worker:
+        results = list(worker.map(two_steps, [resolve(env) for env in envs]))
+    assert results == [[False, True]] * 3
 
 
 def test_an_id_that_the_user_replaced_gets_no_twin(register):
