@@ -1,0 +1,26 @@
+"""One small configuration of every algorithm, shared so that tests share compiled code."""
+
+from fnrl.algorithms.table import ALGORITHMS
+
+ON_POLICY = {"hidden": (8,), "num_envs": 2, "rollout_steps": 8}
+OFF_POLICY = {
+    "hidden": (8,),
+    "num_envs": 2,
+    "train_freq": 2,
+    "batch_size": 8,
+    "buffer_size": 24,
+    "learning_starts": 8,
+}
+NORMALIZED = {"normalize_obs": True, "normalize_reward": True, "lr_schedule": "linear"}
+
+# Within 48 steps each one has updated several times and wrapped its replay.
+TINY = {
+    "ppo": ({**ON_POLICY, **NORMALIZED, "batch_size": 8, "epochs": 1}, "CartPole-v1"),
+    "sac": ({**OFF_POLICY, **NORMALIZED}, "Pendulum-v1"),
+}
+
+
+def tiny(name):
+    """The algorithm, and an environment for it as `fnrl.train` takes one."""
+    settings, env = TINY[name]
+    return ALGORITHMS[name](**settings), env
