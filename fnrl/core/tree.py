@@ -14,6 +14,7 @@ from fnrl.core.torch_private import register_torch_node
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 Structure = optree.PyTreeSpec
+IsLeaf = Callable[[Any], bool]
 NAMESPACE = "fnrl"
 
 
@@ -55,9 +56,11 @@ def leaves(tree: Any) -> list[Tensor]:
     return optree.tree_leaves(tree, namespace=NAMESPACE)
 
 
-def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
+def tree_map(
+    function: Callable[..., Any], tree: T, *others: Any, is_leaf: IsLeaf | None = None
+) -> T:
     """Apply `function` to the matching leaves of trees with one structure."""
-    return optree.tree_map(function, tree, *others, namespace=NAMESPACE)  # type: ignore[arg-type, return-value]
+    return optree.tree_map(function, tree, *others, is_leaf=is_leaf, namespace=NAMESPACE)  # type: ignore[arg-type, return-value]
 
 
 def stack(trees: Sequence[T], dim: int = 0) -> T:
@@ -81,7 +84,7 @@ def select(condition: Tensor, if_true: T, if_false: T) -> T:
     return tree_map(choose, if_true, if_false)
 
 
-def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+def named_leaves(tree: Any, is_leaf: IsLeaf | None = None) -> dict[str, Any]:
     """The leaves by dotted path, such as `actor.params.weights.0.weight`."""
     accessors, values, _ = optree.tree_flatten_with_accessor(tree, is_leaf, namespace=NAMESPACE)
     return {

@@ -13,7 +13,7 @@ from fnrl.core.call import Call, Masked
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import from_named, leaves, named_leaves, stack, tree_map, under
 from fnrl.data.replay import Replay
-from fnrl.envs.source import EnvSource
+from fnrl.envs.source import EnvSource, Tasks, resolve
 from fnrl.nets.net import named_weights
 from fnrl.training.collectors import make_collector
 from fnrl.training.logbook import Log, Logbook
@@ -24,6 +24,13 @@ Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-
 REVIEW_STEPS = 500  # about how often metrics are averaged and members are checked
 DIVERGED_WEIGHT = 1e4  # Adam moves a weight by about `lr` a step, so healthy ones stay far below
 NEVER = torch.iinfo(torch.int64).max
+
+
+def resolve_sources(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Sources:
+    """What a user passes as one environment, or as `Tasks`, checked and described."""
+    if isinstance(env, Tasks):
+        return {task: resolve(one, env_kwargs) for task, one in env.envs.items()}
+    return resolve(env, env_kwargs)
 
 
 def by_task(env: Sources) -> dict[str | None, EnvSource]:

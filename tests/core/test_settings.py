@@ -1,0 +1,85 @@
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional
+
+from fnrl import PPO, SAC, FnrlError, preset
+from fnrl.algorithms.presets import find_preset
+from fnrl.core.losses import call_loss
+
+
+def penalised(ratio, advantage, clip, *, beta=0.5):
+    return -(ratio * advantage).mean() + beta * clip, {"beta": beta}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gama": 0.9}, "unknown PPO setting 'gama'; did you mean 'gamma'?"),
+        ({"lr": -1}, "lr must be a finite number of at least 0; got -1"),
+        ({"lr": float("nan")}, "lr must be"),
+        ({"lr": "3e-4"}, "lr must be"),
+        ({"lr": None}, "lr must be"),
+        ({"gamma": 1.5}, "gamma must be a finite number from 0 to 1"),
+        ({"epochs": 2.5}, "epochs must be a whole number"),
+        ({"epochs": True}, "epochs must be a whole number"),
+        ({"hidden": 64}, "such as [64, 64]"),
+        ({"hidden": (64, 0)}, "hidden must be"),
+        ({"activation": "swish"}, "one of tanh, relu, elu, silu"),
+        ({"batch_size": 1000}, "more than the 512 rows"),
+        ({"policy_loss": lambda ratio: ratio}, "function of 2 tensors"),
+        ({"policy_loss": lambda r, a, clp: r}, "did you mean 'clip'?"),
+        ({"policy_loss": lambda r, a, *, epochs=1.0: r}, "rename the parameter"),
+    ],
+)
+def test_bad_settings_get_one_line(settings, message):
+    for build in (PPO, PPO().replace):
+        with pytest.raises(FnrlError) as error:
+            build(**settings)
+        assert message in str(error.value)
+        assert "\n" not in str(error.value)
+
+
+def test_values_as_files_give_them_equal_the_clean_ones():
+    typed = PPO(hidden=[32, 32.0], activation="ReLU", epochs=1e1, gamma=1)
+    assert typed == PPO(hidden=(32, 32), activation="relu", epochs=10, gamma=1.0)
+    assert pickle.loads(pickle.dumps(typed)) == typed
+
+
+def test_swept_values_leave_the_static_settings_equal():
+    assert PPO(lr=0.1, clip=0.3).static_settings() == PPO().static_settings()
+    assert PPO(epochs=2).static_settings() != PPO().static_settings()
+    assert PPO(target_kl=0.1).static_settings() != PPO().static_settings()
+
+
+def test_a_loss_declares_a_swept_setting():
+    algo = PPO(policy_loss=penalised)
+    assert algo.swept_settings()["beta"] == 0.5
+    algo = algo.replace(beta=2).replace(clip=0.25)
+    value, metrics = call_loss(penalised, algo.setting_tensors(), torch.ones(2), torch.zeros(2))
+    assert (value, metrics) == (0.5, {"beta": 2.0})
+    assert "beta" not in algo.replace(policy_loss=PPO().policy_loss).settings()
+
+
+@pytest.mark.parametrize(
+    "loss", [functional.smooth_l1_loss, partial(functional.huber_loss, delta=1.0)]
+)
+def test_torch_losses_work_as_they_are(loss):
+    settings = SAC(critic_loss=loss).setting_tensors()
+    assert settings.keys() == SAC().setting_tensors().keys()
+    assert call_loss(loss, settings, torch.tensor([3.0]), torch.zeros(1))[0] == 2.5
+
+
+def test_a_loss_must_give_a_scalar():
+    with pytest.raises(FnrlError, match=r"scalar tensor, such as a mean; got shape \[2\]"):
+        call_loss(lambda a, b: a - b, {}, torch.ones(2), torch.ones(2))
+
+
+def test_presets():
+    assert preset("PPO", "CartPole-v1") == find_preset("ppo", "CartPole-v1").algo
+    with pytest.raises(FnrlError, match="did you mean 'ppo'"):
+        preset("pop", "CartPole-v1")
+    with pytest.raises(FnrlError, match=r"has presets for .*Pendulum-v1"):
+        preset("sac", "CartPole-v1")
