@@ -3,6 +3,8 @@
 from fnrl.algorithms.ppo import PPO
 from fnrl.algorithms.presets import preset
 from fnrl.algorithms.sac import SAC
+from fnrl.algorithms.shared_ppo import SharedPPO
+from fnrl.algorithms.trpo import TRPO
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import stack
@@ -14,7 +16,9 @@ from fnrl.training.ensemble import ensemble
 __all__ = [
     "PPO",
     "SAC",
+    "TRPO",
     "FnrlError",
+    "SharedPPO",
     "Tasks",
     "TensorEnv",
     "Transition",

@@ -1,6 +1,7 @@
 """One small configuration of every algorithm, shared so that tests share compiled code."""
 
 from fnrl.algorithms.table import ALGORITHMS
+from fnrl.envs.source import Tasks
 
 ON_POLICY = {"hidden": (8,), "num_envs": 2, "rollout_steps": 8}
 OFF_POLICY = {
@@ -16,6 +17,15 @@ NORMALIZED = {"normalize_obs": True, "normalize_reward": True, "lr_schedule": "l
 # Within 48 steps each one has updated several times and wrapped its replay.
 TINY = {
     "ppo": ({**ON_POLICY, **NORMALIZED, "batch_size": 8, "epochs": 1}, "CartPole-v1"),
+    "sharedppo": (
+        {**ON_POLICY, **NORMALIZED, "batch_size": 8, "epochs": 1}
+        | {"first_width": 8, "head_widths": (4,)},
+        Tasks({"pole": "CartPole-v1", "pendulum": "Pendulum-v1"}),
+    ),
+    "trpo": (
+        {**ON_POLICY, **NORMALIZED, "cg_iters": 2, "max_backtracks": 2, "critic_iters": 2},
+        "Pendulum-v1",
+    ),
     "sac": ({**OFF_POLICY, **NORMALIZED}, "Pendulum-v1"),
 }
 

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,55 +9,40 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import OnPolicy, Settings
-from fnrl.algorithms.on_policy import Rows, bounded, explore, rollout_rows
+from fnrl.algorithms.base import Settings
+from fnrl.algorithms.on_policy import PolicyGradient, Rows
+from fnrl.algorithms.philosophers import Philosophers, newcomer
 from fnrl.core import random
 from fnrl.core.call import Call, skipped
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
-from fnrl.core.settings import count, flag, loss, number, swept
-from fnrl.core.spaces import describe_actions, observation_size
+from fnrl.core.settings import count, loss, swept
+from fnrl.core.spaces import Actions, observation_size
 from fnrl.core.tree import select, take
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
-from fnrl.kernels.distributions import sampling_noise
 from fnrl.kernels.losses import approximate_kl, clipped_surrogate, mse, pessimistic_value
-from fnrl.nets.heads import Scalar, Stochastic
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner, gradient
 
 
-class PPOState(NamedTuple):
-    actor: Learner
-    critic: Learner
-    settings: Settings
-    experience: Experience
-
-
 @dataclass(frozen=True, kw_only=True)
-class PPO(OnPolicy):
-    """Clipped policy gradients over minibatches of a fresh rollout. Discrete or continuous."""
+class Proximal(PolicyGradient):
+    """PPO's objective and its epochs of minibatches, whatever the networks are."""
 
-    lr: float = swept(1e-3)
     max_grad_norm: float | None = swept(0.5, optional=True)
     epochs: int = count(4, high=1000)
     batch_size: int = count(128)  # rows left over by an epoch's last full minibatch sit it out
-    lam: float = swept(0.95, high=1.0)
     clip: float = swept(0.2)
     value_coef: float = swept(0.5)
     entropy_coef: float = swept(0.0)
     value_clip: float | None = swept(None)
     target_kl: float | None = swept(None)  # an update ends at the first minibatch beyond it
-    normalize_advantage: bool = flag(True)  # once, over the whole rollout
-    squash: bool = flag(False)  # continuous samples reach [-1, 1] by tanh instead of clipping
-    state_dependent_std: bool = flag(False)
-    log_std_init: float = number(0.0)  # of a log-std that ignores the state
-    log_std_min: float = number(-20.0)  # of one that depends on it
-    log_std_max: float = number(2.0)
     policy_loss: Loss = loss(clipped_surrogate)  # of (ratio, advantage)
     value_loss: Loss = loss(mse)  # of (value, returns)
 
     def check_settings(self) -> None:
+        super().check_settings()
         rows = self.rollout_steps * self.num_envs
         if self.batch_size > rows:
             raise FnrlError(
@@ -64,74 +50,38 @@ class PPO(OnPolicy):
                 "lower it, or raise rollout_steps or num_envs"
             )
 
-    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> PPOState:
-        features, actions = observation_size(observation_space), describe_actions(action_space)
-        free_log_std = None if self.state_dependent_std else self.log_std_init
-        outputs = Stochastic.outputs(actions, free_log_std)
-        actor = Stochastic(
-            self.body(self.actor_network, features, outputs, output_gain=0.01),
-            actions,
-            free_log_std,
-            (self.log_std_min, self.log_std_max),
-        )
-        critic = Scalar(self.body(self.critic_network, features, 1, output_gain=1.0))
-        return PPOState(
-            actor=Learner.of(Net.init(actor, random.fold_in(key, "actor"))),
-            critic=Learner.of(Net.init(critic, random.fold_in(key, "critic"))),
-            settings=self.setting_tensors(),
-            experience=self.new_experience(features),
-        )
+    @abstractmethod
+    def rows(self, state: Any, rollout: Any) -> tuple[Any, Metrics]:
+        """What minibatches are taken from."""
 
-    def act_noise(self, state: PPOState, key: Tensor) -> Tensor:
-        return sampling_noise(key, self.num_envs, state.actor.params.architecture.actions)
+    @abstractmethod
+    def descend(self, state: Any, index: Any, rows: Any) -> tuple[Any, Metrics]:
+        """One gradient step on the rows at `index`. The metrics include `approx_kl`."""
 
-    def act(
-        self, state: PPOState, carry: Any, obs: Tensor, noise: Tensor
-    ) -> tuple[Tensor, Any, Metrics]:
-        policy = state.actor(state.experience.normalize_obs(obs))
-        action, extras = explore(policy, noise, self.squash)
-        return action, carry, extras
-
-    def greedy(self, state: PPOState, obs: Tensor) -> Tensor:
-        return bounded(state.actor(state.experience.normalize_obs(obs)).mode(), self.squash)
-
-    def update_noise(self, state: PPOState, key: Tensor) -> Tensor:
+    def minibatches(self, key: Tensor) -> Tensor:
         """`[minibatches, batch_size]`: the rows of each gradient step, over all epochs."""
         rows = self.rollout_steps * self.num_envs
         order = random.permutations(key, self.epochs, rows)
         return order[:, : rows - rows % self.batch_size].reshape(-1, self.batch_size)
 
-    def run_update(
-        self, call: Call, state: PPOState, batch: Transition, noise: Tensor
-    ) -> tuple[PPOState, Metrics]:
+    def run_update(self, call: Call, state: Any, batch: Any, noise: Any) -> tuple[Any, Metrics]:
         rows, going, rollout_metrics = call(self.prepare, state, batch)
         (state, _), metrics = call.scan(self.minibatch_step, (state, going), noise, rows)
         return state, rollout_metrics | metrics
 
-    def prepare(self, state: PPOState, rollout: Transition) -> tuple[Rows, Tensor, Metrics]:
+    def prepare(self, state: Any, rollout: Any) -> tuple[Any, Tensor, Metrics]:
         """The rows to learn from, and the flag that `target_kl` clears."""
-        rollout = state.experience.normalize(rollout)
-        rows, metrics = rollout_rows(
-            state.critic, rollout, state.settings, self.normalize_advantage
-        )
-        return rows, torch.ones((), dtype=torch.bool, device=rows.obs.device), metrics
+        rows, metrics = self.rows(state, rollout)
+        return rows, torch.ones_like(state.settings["lr"], dtype=torch.bool), metrics
 
     def minibatch_step(
-        self, carry: tuple[PPOState, Tensor], index: Tensor, rows: Rows
-    ) -> tuple[tuple[PPOState, Tensor], Metrics]:
+        self, carry: tuple[Any, Tensor], index: Any, rows: Any
+    ) -> tuple[tuple[Any, Tensor], Metrics]:
         state, going = carry
-        batch, settings = take(rows, index), state.settings
-        grads, total, metrics = gradient(
-            lambda nets: self.objective(*nets, batch, settings),
-            (state.actor.params, state.critic.params),
-        )
-        lr, max_norm = self.rate(state), settings.get("max_grad_norm")
-        actor, metrics["actor_grad_norm"] = state.actor.step(grads[0], lr, max_norm)
-        critic, metrics["critic_grad_norm"] = state.critic.step(grads[1], lr, max_norm)
-        moved, metrics = state._replace(actor=actor, critic=critic), metrics | {"loss": total}
-        if "target_kl" not in settings:
+        moved, metrics = self.descend(state, index, rows)
+        if "target_kl" not in state.settings:
             return (moved, going), metrics
-        within = going & (metrics["approx_kl"] <= settings["target_kl"])
+        within = going & (metrics["approx_kl"] <= state.settings["target_kl"])
         return (select(within, moved, state), within), select(going, metrics, skipped(metrics))
 
     def objective(
@@ -149,6 +99,7 @@ class PPO(OnPolicy):
             policy_loss + settings["value_coef"] * value_loss - settings["entropy_coef"] * entropy
         )
         metrics = {
+            "loss": total,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
@@ -156,3 +107,91 @@ class PPO(OnPolicy):
             "clip_fraction": ((ratio - 1).abs() > settings["clip"]).to(ratio.dtype).mean(),
         }
         return total, policy_metrics | value_metrics | metrics
+
+
+class PPOState(NamedTuple):
+    actor: Learner
+    critic: Learner
+    settings: Settings
+    experience: Experience
+    philosophers: Philosophers | tuple[()] = ()
+
+
+class PhilosopherNoise(NamedTuple):
+    """An update's randomness when there are philosophers. `newcomer` is used only by a swap."""
+
+    minibatches: Tensor
+    newcomer: Net
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(Proximal):
+    """Clipped policy gradients over minibatches of a fresh rollout. Discrete or continuous."""
+
+    philosophers: int = count(0, low=0, high=100)  # spare critics that imitate the critic
+    lr_philosopher: float | None = swept(None)
+    swap_every: int = count(100)  # updates between promotions of the oldest philosopher
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.philosophers and self.critic_network is not None:
+            raise FnrlError(
+                "philosophers start new critics inside a compiled update, which cannot build a "
+                "critic_network; leave out one of the two"
+            )
+
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> PPOState:
+        features = observation_size(observation_space)
+        actor, critic = self.networks(key, features, action_space)
+        keys = random.bits(random.fold_in(key, "philosophers"), (self.philosophers,))
+        spares = [newcomer(critic, spare_key) for spare_key in keys]
+        return PPOState(
+            actor=Learner.of(actor),
+            critic=Learner.of(critic),
+            settings=self.setting_tensors(),
+            experience=self.new_experience(features),
+            philosophers=Philosophers.of(spares) if spares else (),
+        )
+
+    def actions(self, state: PPOState) -> Actions:
+        return state.actor.params.architecture.actions
+
+    def update_noise(self, state: PPOState, key: Tensor) -> Tensor | PhilosopherNoise:
+        if not self.philosophers:
+            return self.minibatches(key)
+        fresh = newcomer(state.critic.params, random.fold_in(key, "newcomer"))
+        return PhilosopherNoise(self.minibatches(key), fresh)
+
+    def run_update(
+        self, call: Call, state: PPOState, batch: Transition, noise: Any
+    ) -> tuple[PPOState, Metrics]:
+        if not self.philosophers:
+            return super().run_update(call, state, batch, noise)
+        state, metrics = super().run_update(call, state, batch, noise.minibatches)
+        state, swap_metrics = call.step(self.swap, state, noise.newcomer)
+        return state, metrics | swap_metrics
+
+    def rows(self, state: PPOState, rollout: Transition) -> tuple[Rows, Metrics]:
+        return self.rollout_rows(state.critic, state.experience.normalize(rollout), state.settings)
+
+    def descend(self, state: PPOState, index: Tensor, rows: Rows) -> tuple[PPOState, Metrics]:
+        batch, settings, philosophers = take(rows, index), state.settings, state.philosophers
+        grads, total, metrics = gradient(
+            lambda nets: self.objective(*nets, batch, settings),
+            (state.actor.params, state.critic.params),
+        )
+        lr, max_norm = self.rate(state), settings.get("max_grad_norm")
+        actor, metrics["actor_grad_norm"] = state.actor.step(grads[0], lr, max_norm)
+        critic, metrics["critic_grad_norm"] = state.critic.step(grads[1], lr, max_norm)
+        if philosophers:
+            philosophers, imitation = philosophers.imitate(
+                batch.obs, state.critic(batch.obs), self.rate(state, "lr_philosopher"), max_norm
+            )
+            metrics |= {"philosopher_loss": imitation, "loss": total + imitation}
+        return state._replace(actor=actor, critic=critic, philosophers=philosophers), metrics
+
+    def swap(self, state: PPOState, fresh: Net) -> tuple[PPOState, Metrics]:
+        assert state.philosophers
+        philosophers, critic, due = state.philosophers.rotate(state.critic, fresh, self.swap_every)
+        metrics = {"swapped": due.to(state.settings["lr"].dtype)}
+        return state._replace(critic=critic, philosophers=philosophers), metrics

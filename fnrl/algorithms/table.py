@@ -3,10 +3,14 @@
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.ppo import PPO
 from fnrl.algorithms.sac import SAC
+from fnrl.algorithms.shared_ppo import SharedPPO
+from fnrl.algorithms.trpo import TRPO
 from fnrl.core.errors import unknown
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "ppo": PPO,
+    "sharedppo": SharedPPO,
+    "trpo": TRPO,
     "sac": SAC,
 }
 
