@@ -1,11 +1,88 @@
 """Every use of a private torch name, so that an upgrade has one place to check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def register_torch_node(cls: type, split: Callable[..., Any], join: Callable[..., Any]) -> None:
     """Let `torch.func` transforms see through `cls`."""
     _pytree.register_pytree_node(cls, split, join)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every aten operator, beneath autograd and `vmap`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo, which takes seconds
+
+
+def fake_mode() -> FakeTensorMode:
+    """A mode whose tensors have shapes, dtypes and devices, but no data."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that are views of one another, while any of them lives."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Whether this is forward-mode autograd's zero, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that its arguments have the types, devices, shapes and strides of `tensors`."""
+    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def schema_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument of an operator's call, in the order of its schema, with defaults."""
+    rest = operator._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(formal.name, formal.default_value) for formal in rest)]
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose data an operator's call overwrites."""
+    if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
+        return []
+    pairs = zip(operator._schema.arguments, schema_arguments(operator, args, kwargs), strict=True)
+    written = [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
+    return [leaf for leaf in _pytree.tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def is_view(operator: Any) -> bool:
+    return operator.is_view or operator is torch.ops.aten._unsafe_view.default
+
+
+def decompose(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An operator's result through simpler ones, or `NotImplemented`. True views have none."""
+    result = operator.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    if operator.namespace == "prims":
+        return operator.impl_aten(*args, **kwargs)
+    if is_view(operator) or operator not in decomposition_table:
+        return NotImplemented
+    return decomposition_table[operator](*args, **kwargs)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Many copies, in few kernel launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def inductor_cache_hits() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["fxgraph_cache_hit"]

@@ -1,6 +1,6 @@
 """The vmapped, uncompiled `Call`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnrl.core.call import Carry, Out, Step, direct
 from fnrl.core.tree import flatten, tree_map
+from fnrl.engine.phase import Compilation
 
 
 def vmapped(function: Callable[..., Out], *args: Any) -> Out:
@@ -26,6 +27,8 @@ def vmapped(function: Callable[..., Out], *args: Any) -> Out:
 
 class Eager:
     """Runs each phase under `vmap`, one torch operation at a time."""
+
+    compilations: Sequence[Compilation] = ()
 
     def __call__(self, phase: Callable[..., Out], *args: Any) -> Out:
         return tree_map(torch.clone, vmapped(phase, *args))

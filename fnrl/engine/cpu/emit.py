@@ -1,0 +1,250 @@
+"""Writes the C++ function of one loop."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fnrl.engine.cpu.body import Access, Body, Value
+from fnrl.engine.cpu.graph import Shape
+from fnrl.engine.cpu.layout import Layout
+from fnrl.engine.cpu.memory import Memory
+from fnrl.engine.cpu.pointwise import C_TYPES
+from fnrl.engine.cpu.schedule import Loop, arguments
+
+SHORT_BODY = 8  # statements; a longer body hides the cost of its loop without unrolling
+
+
+class Function(NamedTuple):
+    """`(parameters) { statements }`, which equal loops share, and the arguments of this call."""
+
+    text: str
+    arguments: str
+
+
+class Axis(NamedTuple):
+    """A loop variable. It steps as `dim` does, and `dims` are all the axes merged into it."""
+
+    dim: int
+    size: int
+    dims: frozenset[int]
+
+
+def emit(loop: Loop, layout: Layout, memory: Memory) -> Function:
+    body = Body(loop, layout, memory)
+    if loop.head in layout.products:
+        lines = _product(loop, body, layout)
+    elif loop.head.kind == "reduce":
+        lines = _reduction(loop, body, layout)
+    elif loop.head.kind == "rows":
+        lines = _rows(loop, body)
+    else:
+        for write in loop.writes:
+            body.store(write)
+        lines = _transpose(loop, body) or _elementwise(loop, body, layout)
+    parameters = ", ".join(f"{ctype}* {name}" for (ctype, _), name in body.pointers.items())
+    text = "\n".join([f"({parameters}) {{", *lines, "}"])
+    return Function(text, ", ".join(address for _, address in body.pointers))
+
+
+def _offset(steps: Sequence[int], axes: Sequence[Axis]) -> str:
+    return " + ".join(f"i{a.dim} * {steps[a.dim]}" for a in axes if steps[a.dim]) or "0"
+
+
+def _for(axis: Axis) -> str:
+    return f"for (i64 i{axis.dim} = 0; i{axis.dim} < {axis.size}; ++i{axis.dim}) {{"
+
+
+def _plain_axes(shape: Shape, dims: Sequence[int]) -> list[Axis]:
+    return [Axis(d, shape[d], frozenset([d])) for d in dims]
+
+
+class _Nest:
+    """Nested loops over `axes`, `lanes` elements at a time along `vector`."""
+
+    def __init__(self, body: Body, axes: list[Axis], vector: Axis | None, lanes: int) -> None:
+        self.body, self.axes, self.vector, self.lanes = body, axes, vector, lanes
+
+    def around(self, start: int, stop: int, inside: list[str]) -> list[str]:
+        """The loops `axes[start:stop]`, with each value in the outermost one that can hold it."""
+        for depth in reversed(range(start, stop)):
+            inside = self._loop(self.axes[depth], self.declarations(depth + 1) + inside)
+        return inside
+
+    def declarations(self, depth: int) -> list[str]:
+        def level(value: Value) -> int:
+            return max((k + 1 for k, a in enumerate(self.axes) if a.dims & value.axes), default=0)
+
+        return [self.declaration(v) for v in self.body.values.values() if level(v) == depth]
+
+    def declaration(self, value: Value) -> str:
+        ctype, text = C_TYPES[value.dtype], value.expression
+        if value.position:
+            start = f"{_offset(value.position, self.axes)} + {value.position[-1]}"
+            text = f"ramp<{ctype}, L>({start}, {self._step(value.position)})"
+        elif access := value.access:
+            if self.vector is None or not self.vector.dims & value.axes:
+                text = f"splat<L>({access.pointer}[{self._address(access, '0')}])"
+            elif any(self.vector.dims & index.axes for index, _, _ in access.lookups):
+                element = f"{self._address(access, 'l')} + l * {self._step(access.steps)}"
+                text = f"gather<L>({access.pointer}, n, [&](int l) {{ return {element}; }})"
+            else:
+                start = f"{access.pointer} + {self._address(access, '0')}"
+                text = f"load<L, {self._step(access.steps)}>({start}, n)"
+            text = f"-cast<i32>({text})" if access.bytes_as_mask else text
+        return f"const Vec<{ctype}, L> {value.name} = {text};"
+
+    def store(self, access: Access, value: str, add: bool = False, count: str = "n") -> str:
+        start = f"{access.pointer} + {self._address(access, '0')}"
+        value = f"cast<u8>(-{value})" if access.bytes_as_mask else value
+        if add:
+            value = f"splat<L>(*({start})) + {value}"
+        return f"store<{self._step(access.steps)}>({start}, {value}, {count});"
+
+    def stores(self) -> list[str]:
+        return [self.store(access, value.name, add) for access, value, add in self.body.stores]
+
+    def _step(self, steps: Sequence[int]) -> int:
+        return steps[self.vector.dim] if self.vector and self.vector.dim < len(steps) else 0
+
+    def _address(self, access: Access, lane: str) -> str:
+        axes = [axis for axis in self.axes if axis.dim < len(access.steps)]
+        chosen = [f"bound({i.name}[{lane}], {n}) * {stride}" for i, n, stride in access.lookups]
+        return " + ".join([_offset(access.steps, axes), *chosen])
+
+    def _loop(self, axis: Axis, inside: list[str]) -> list[str]:
+        short = axis is self.axes[-1] and len(inside) <= SHORT_BODY and axis.size >= 32
+        lines = ["UNROLL(4)"] if short else []
+        if axis is not self.vector:
+            return [*lines, _for(axis), *inside, "}"]
+        name, tail = f"i{axis.dim}", axis.size % self.lanes
+        if whole := axis.size - tail:
+            lines += [f"for (i64 {name} = 0; {name} < {whole}; {name} += L) {{", *inside, "}"]
+        if tail:
+            lines += [f"{{ const i64 {name} = {whole}; const Count<{tail}> n;", *inside, "}"]
+        return lines
+
+
+def _nest(body: Body, shape: Shape, parallel: int, layout: Layout, target: Access) -> _Nest:
+    """Merge the axes that every access walks as one, and vectorise the cheapest."""
+    accesses = body.accesses
+    walks = [access.steps for access in accesses]
+    walks += [value.position for value in body.values.values() if value.position]
+    weight = [sum(abs(access.steps[d]) for access in accesses) for d in range(len(shape))]
+    outer = sorted(range(parallel), key=lambda d: -abs(target.steps[d]))
+    inner = sorted(range(parallel, len(shape)), key=lambda d: -weight[d])
+    axes: list[Axis] = []
+    for d in (d for d in outer + inner if shape[d] != 1):
+        last = axes[-1] if axes and (axes[-1].dim < parallel) == (d < parallel) else None
+        if last and all(steps[last.dim] == steps[d] * shape[d] for steps in walks):
+            axes[-1] = Axis(d, last.size * shape[d], last.dims | {d})
+        else:
+            axes.append(Axis(d, shape[d], frozenset([d])))
+    if not axes or target.lookups:
+        return _Nest(body, axes, None, 1)
+    widest = layout.vector_bytes // max(4, *(v.dtype.itemsize for v in body.values.values()))
+
+    def lanes(axis: Axis) -> int:
+        return min(widest, 1 << max(axis.size - 1, 0).bit_length())
+
+    def cost(axis: Axis) -> float:
+        size = max(axis.size, 1)
+        scattered = sum(
+            access.steps[axis.dim] not in (0, 1)
+            or any(axis.dims & index.axes for index, _, _ in access.lookups)
+            for access in accesses
+        )
+        return math.ceil(size / lanes(axis)) * (len(body.values) + 1) / size + 2 * scattered
+
+    vector = min(reversed(axes), key=cost)
+    axes.sort(key=lambda axis: (axis.dim >= parallel, axis is vector))
+    return _Nest(body, axes, vector, lanes(vector))
+
+
+def _preamble(nest: _Nest) -> list[str]:
+    return [f"constexpr int L = {nest.lanes}; const Count<L> n;", *nest.declarations(0)]
+
+
+def _elementwise(loop: Loop, body: Body, layout: Layout) -> list[str]:
+    if all(value.access and _same(value.access, access) for access, value, _ in body.stores):
+        return []  # a carried value that stays where it is
+    nest = _nest(body, loop.shape, len(loop.shape), layout, body.stores[0][0])
+    return _preamble(nest) + nest.around(0, len(nest.axes), nest.stores())
+
+
+def _same(a: Access, b: Access) -> bool:
+    return (a.pointer, a.steps) == (b.pointer, b.steps) and not a.lookups + b.lookups
+
+
+def _reduction(loop: Loop, body: Body, layout: Layout) -> list[str]:
+    node, parallel = loop.head, len(loop.shape)
+    terms = [body.value(arg) for arg in arguments(node.whole)]
+    shape = node.args[0].shape
+    target = body.access(node.whole.spread(shape, range(parallel)))
+    body.stores.append((target, terms[0], False))
+    nest = _nest(body, shape, parallel, layout, target)
+    split = sum(axis.dim < parallel for axis in nest.axes)
+    across = nest.vector is not None and nest.vector.dim >= parallel
+    count = math.prod(shape[parallel:]) // (nest.lanes if across else 1)
+    term = " * ".join(value.name for value in terms)
+    add = [f"total.add({term}, n);" if across else f"total.add({term}, Count<L>());"]
+    inside = [
+        f"Total<{node.op}, {C_TYPES[node.dtype]}, L, {4 if count >= 16 else 1}> total;",
+        *nest.around(split, len(nest.axes), add),
+        nest.store(target, "total.across()", count="Count<1>()")
+        if across
+        else nest.store(target, "total.each()"),
+    ]
+    return _preamble(nest) + nest.around(0, split, inside)
+
+
+def _transpose(loop: Loop, body: Body) -> list[str]:
+    """A plain copy that swaps the contiguous axis goes by square blocks."""
+    (target, value, _), source = body.stores[0], body.stores[0][1].access
+    plain = len(body.stores) == len(body.values) == 1 and value.dtype == torch.float32
+    if not (plain and source and 1 in source.steps and 1 in target.steps):
+        return []
+    rows, columns = source.steps.index(1), target.steps.index(1)
+    if rows == columns or loop.shape[rows] < 4 or loop.shape[columns] < 8:
+        return []
+    axes = _plain_axes(loop.shape, [d for d in range(len(loop.shape)) if d not in (rows, columns)])
+    sizes = loop.shape[rows], loop.shape[columns], source.steps[columns], target.steps[rows]
+    pointers = ", ".join(f"{a.pointer} + {_offset(a.steps, axes)}" for a in (source, target))
+    return [*map(_for, axes), f"transpose<{str(sizes)[1:-1]}>({pointers});", "}" * len(axes)]
+
+
+def _rows(loop: Loop, body: Body) -> list[str]:
+    node = loop.head
+    axes = _plain_axes(loop.shape, range(len(loop.shape) - 1))
+    ends = body.access(node.args[0]), body.access(node.whole)
+    pointers = ", ".join(f"{a.pointer} + {_offset(a.steps, axes)}" for a in ends)
+    return [*map(_for, axes), f"{node.op}({pointers}, {loop.shape[-1]});", "}" * len(axes)]
+
+
+def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
+    """A call of `product`, with the loop's elementwise work as its epilogue."""
+    node, depth = loop.head, len(loop.shape)
+    rows, columns = layout.products[node]
+    a, b = (body.access(arg) for arg in node.args)
+    for write in loop.writes:
+        body.store(write)
+    batch = _plain_axes(loop.shape, [d for d in range(depth) if d not in (rows, columns)])
+    axes = _plain_axes(loop.shape, range(depth))
+    width = loop.shape[columns]
+    lanes = min(layout.lanes(node), 1 << (width - 1).bit_length())
+    nest = _Nest(body, axes, axes[columns], lanes)
+    height, row_step = (1, 0) if rows is None else (loop.shape[rows], a.steps[rows])
+    padded = "true" if body.in_arena(node.args[1].node) else "false"
+    sizes = height, width, node.args[0].shape[depth], row_step, a.steps[depth], b.steps[depth]
+    pointers = ", ".join(f"{x.pointer} + {_offset(x.steps, batch)}" for x in (a, b))
+    row = "i64" if rows is None else f"i64 i{rows}"
+    return [
+        f"constexpr int L = {lanes};",
+        *map(_for, batch),
+        f"Matmul<{C_TYPES[node.dtype]}, L, {str(sizes)[1:-1]}, {padded}>::run({pointers},",
+        f"[=]({row}, i64 i{columns}, Vec<{C_TYPES[node.dtype]}, L> product, auto n) LAMBDA {{",
+        *map(nest.declaration, body.values.values()),
+        *nest.stores(),
+        "});" + "}" * len(batch),
+    ]

@@ -1,0 +1,70 @@
+// The entry point of a compiled phase: the loop over members and steps.
+#pragma once
+#include "maths.h"
+#include "matmul.h"
+#include "reduce.h"
+
+// The generated code: what is the same for every step of a scan, and one step.
+static void prepare(char* const* slots, char* arena);
+static void step(char* const* slots, char* arena);
+
+enum Role : i64 { READ, CARRIED, OUTPUT, FLOAT32_OUTPUT, FLOAT64_OUTPUT };
+
+// One tensor of a call. Strides and `extent`, the span of its memory, are in bytes.
+struct Slot { i64 role, member_stride, step_stride, extent; };
+struct Plan { i64 members, steps, count; Slot slots[]; };
+
+// Denormals are flushed while this lives: Adam's moments decay into them, and they are slow.
+struct FlushDenormals {
+#if defined(__x86_64__)
+  unsigned saved = __builtin_ia32_stmxcsr();
+  FlushDenormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
+  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved); }
+#endif
+};
+
+// A carried tensor that shares memory with another tensor, or -1.
+static i64 overlapping(const Plan& plan, char* const* data) {
+  for (i64 i = 0; i < plan.count; ++i) {
+    if (plan.slots[i].role != CARRIED) continue;
+    i64 shared = 0;
+    for (i64 j = 0; j < plan.count; ++j)
+      shared += (data[j] < data[i] + plan.slots[i].extent) & (data[i] < data[j] + plan.slots[j].extent);
+    if (shared > 1) return i;
+  }
+  return -1;
+}
+
+template <class T> static void fill(char* start, i64 bytes, T value) {
+  for (i64 i = 0; i < bytes / i64(sizeof(T)); ++i) ((T*)start)[i] = value;
+}
+
+static void skip(const Plan& plan, char* const* slots) {
+  for (i64 i = 0; i < plan.count; ++i) {
+    const Slot& slot = plan.slots[i];
+    if (slot.role == OUTPUT) fill<u8>(slots[i], slot.member_stride, 0);
+    if (slot.role == FLOAT32_OUTPUT) fill<f32>(slots[i], slot.member_stride, __builtin_nanf(""));
+    if (slot.role == FLOAT64_OUTPUT) fill<f64>(slots[i], slot.member_stride, __builtin_nan(""));
+  }
+}
+
+// Returns -1, or without running anything, a carried slot that needs memory of its own.
+// If `masked`, the last slot holds a byte for each member that says whether it runs.
+extern "C" i64 run(const Plan* plan, char* const* data, char* arena, i64 masked) {
+  if (i64 slot = overlapping(*plan, data); slot >= 0) return slot;
+  FlushDenormals flush;
+  char* slots[plan->count + 1];
+  for (i64 member = 0; member < plan->members; ++member) {
+    for (i64 i = 0; i < plan->count; ++i) slots[i] = data[i] + member * plan->slots[i].member_stride;
+    if (masked && !*slots[plan->count - 1]) {
+      skip(*plan, slots);
+      continue;
+    }
+    prepare(slots, arena);
+    for (i64 t = 0; t < plan->steps; ++t) {
+      if (t) for (i64 i = 0; i < plan->count; ++i) slots[i] += plan->slots[i].step_stride;
+      step(slots, arena);
+    }
+  }
+  return -1;
+}

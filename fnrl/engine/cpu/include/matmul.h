@@ -1,0 +1,93 @@
+// Matrix products and transposes whose sizes and strides are known when compiling.
+#pragma once
+#include "vector.h"
+
+// The product of a[M, K] and b[K, N], whose rows are contiguous. Each vector of the result goes
+// to `finish(row, column, vector, count)`. `Padded` says that a row of b may be read past its end.
+template <class T, int L, i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep, bool Padded>
+struct Matmul {
+  using V = Vec<T, L>;
+  static constexpr int least(i64 a, i64 b) { return a < b ? a : b; }
+  static constexpr i64 VECTORS = (N + L - 1) / L;
+  // A tile's accumulators fill three quarters of the registers.
+  static constexpr int WIDE = least(VECTORS, M <= 1 ? 8 : M <= 2 || REGISTERS == 32 ? 4 : 2);
+  static constexpr int TALL = least(M, least(8, REGISTERS * 3 / 4 / WIDE));
+  static constexpr i64 PANELS = N / (WIDE * L), REST = N % (WIDE * L);
+
+  template <int Rows, int Columns, class F>
+  INLINE void tile(const T* a, const T* b, i64 row, i64 column, const F& finish) {
+    constexpr int Whole = Columns / L, Tail = Columns % L, Vectors = Whole + (Tail > 0);
+    V sums[Rows][Vectors];
+    EACH(r, Rows) EACH(v, Vectors) sums[r][v] = V{};
+    a += row * ARow, b += column;
+    UNROLL(2) for (i64 k = 0; k < K; ++k) {
+      V x[Vectors];
+      EACH(v, Whole) x[v] = load<L, 1>(b + k * BStep + v * L, Count<L>());
+      if constexpr (Tail > 0) x[Whole] = load<L, 1>(b + k * BStep + Whole * L, Count<Padded ? L : Tail>());
+      EACH(r, Rows) {
+        V weight = splat<L>(a[r * ARow + k * AStep]);
+        EACH(v, Vectors) sums[r][v] += weight * x[v];
+      }
+    }
+    // Through memory, so that the epilogue is compiled for one row and not for each.
+    V done[Rows][Vectors];
+    EACH(r, Rows) EACH(v, Vectors) done[r][v] = sums[r][v];
+    UNROLL(1) for (int r = 0; r < Rows; ++r) {
+      UNROLL(2) for (int v = 0; v < Whole; ++v) finish(row + r, column + v * L, done[r][v], Count<L>());
+      if constexpr (Tail > 0) finish(row + r, column + Whole * L, done[r][Whole], Count<Tail>());
+    }
+  }
+
+  template <int Columns, class F>
+  INLINE void panel(const T* a, const T* b, i64 column, const F& finish) {
+    UNROLL(1) for (i64 row = 0; row + TALL <= M; row += TALL) tile<TALL, Columns>(a, b, row, column, finish);
+    if constexpr (M % TALL > 0) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
+  }
+
+  template <class F> INLINE void run(const T* a, const T* b, const F& finish) {
+    UNROLL(1) for (i64 p = 0; p < PANELS; ++p) panel<WIDE * L>(a, b, p * WIDE * L, finish);
+    if constexpr (REST > 0) panel<REST>(a, b, N - REST, finish);
+  }
+};
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
+
+// Four runs of eight elements of `to`, from eight runs of four of `from`.
+template <i64 FromStep, i64 ToStep> INLINE void transpose_block(const f32* from, f32* to) {
+  Vec<f32, 8> x[4], y[4];
+  EACH(i, 4) {
+    auto low = load<4, 1>(from + i * FromStep, Count<4>());
+    auto high = load<4, 1>(from + (i + 4) * FromStep, Count<4>());
+#ifdef __AVX2__
+    asm("vinsertf128 $1, %2, %t1, %0" : "=x"(x[i]) : "x"(low), "xm"(high));
+#else
+    EACH(l, 4) x[i][l] = low[l], x[i][l + 4] = high[l];
+#endif
+  }
+  EACH(i, 2) {
+    y[i] = SHUFFLE(x[2 * i], x[2 * i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+    y[i + 2] = SHUFFLE(x[2 * i], x[2 * i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+  }
+  EACH(i, 2) {
+    x[2 * i] = SHUFFLE(y[2 * i], y[2 * i + 1], 0, 1, 8, 9, 4, 5, 12, 13);
+    x[2 * i + 1] = SHUFFLE(y[2 * i], y[2 * i + 1], 2, 3, 10, 11, 6, 7, 14, 15);
+  }
+  EACH(i, 4) store<1>(to + i * ToStep, x[i], Count<8>());
+}
+
+// to[r * ToStep + c] = from[c * FromStep + r], for Rows >= 4 and Columns >= 8.
+// The last block of each axis overlaps the one before it.
+template <i64 Rows, i64 Columns, i64 FromStep, i64 ToStep>
+INLINE void transpose(const f32* from, f32* to) {
+  for (i64 next_row = 0; next_row < Rows; next_row += 4) {
+    i64 r = next_row + 4 <= Rows ? next_row : Rows - 4;
+    for (i64 next = 0; next < Columns; next += 8) {
+      i64 c = next + 8 <= Columns ? next : Columns - 8;
+      transpose_block<FromStep, ToStep>(from + c * FromStep + r, to + r * ToStep + c);
+    }
+  }
+}

@@ -1,0 +1,86 @@
+// Reductions, and the routines that run along a row.
+#pragma once
+#include "vector.h"
+
+template <class T> constexpr T highest() {
+  if constexpr (FLOATING<T>) return __builtin_inf();
+  else return T(-1) > 0 ? T(-1) : T(~0ul >> (65 - 8 * sizeof(T)));
+}
+template <class T> constexpr T lowest() {
+  if constexpr (FLOATING<T>) return -highest<T>();
+  else return T(~highest<T>());
+}
+
+#define REDUCER(name, start, combined)                        \
+  struct name {                                               \
+    template <class T> INLINE T identity() { return start; }  \
+    template <class V> INLINE V of(V a, V b) { return combined; } \
+  };
+REDUCER(Sum, 0, a + b)
+REDUCER(Product, 1, a * b)
+REDUCER(Or, 0, a | b)
+REDUCER(And, -1, a & b)
+REDUCER(Max, lowest<T>(), a != a ? a : a > b ? a : b)  // NaN in either gives NaN
+REDUCER(Min, highest<T>(), a != a ? a : a < b ? a : b)
+
+// A running reduction, in `Ways` accumulators that take turns so that none waits for the last.
+template <class Op, class T, int L, int Ways> struct Total {
+  using V = Vec<T, L>;
+  V parts[Ways];
+
+  LAMBDA Total() { EACH(w, Ways) parts[w] = splat<L>(Op::template identity<T>()); }
+
+  template <int N> LAMBDA void add(V x, Count<N>) {
+    if constexpr (N < L) x = ramp<T, L>(0, 1) < T(N) ? x : splat<L>(Op::template identity<T>());
+    V next = Op::of(parts[0], x);
+    EACH(w, Ways - 1) parts[w] = parts[w + 1];
+    parts[Ways - 1] = next;
+  }
+
+  LAMBDA V each() const {
+    if constexpr (Ways == 1) return parts[0];
+    else return Op::of(Op::of(parts[0], parts[1]), Op::of(parts[2], parts[3]));
+  }
+
+  LAMBDA Vec<T, 1> across() const { return fold<L>(each()); }
+
+  template <int N> INLINE Vec<T, 1> fold(Vec<T, N> x) {
+    if constexpr (N == 1) return x;
+    else {
+      union { Vec<T, N> whole; Vec<T, N / 2> halves[2]; } split{x};
+      return fold<N / 2>(Op::of(split.halves[0], split.halves[1]));
+    }
+  }
+};
+
+template <class Op, class T> static void accumulate(const T* in, T* out, i64 size) {
+  out[0] = in[0];
+  for (i64 i = 1; i < size; ++i) out[i] = Op::of(out[i - 1], in[i]);
+}
+
+// A stable merge sort, with NaN above every number.
+template <bool Descending, class T> static void argsort(const T* keys, i64* order, i64 size) {
+  struct Item { T key; i64 index; };
+  Item* memory = (Item*)__builtin_malloc(2 * size * sizeof(Item));
+  Item *from = memory, *to = memory + size;
+  auto less = [](T a, T b) { return (a < b) | ((a == a) & (b != b)); };
+  for (i64 i = 0; i < size; ++i) from[i] = {keys[i], i};
+  for (i64 width = 1; width < size; width *= 2) {
+    for (i64 start = 0; start < size; start += 2 * width) {
+      i64 middle = start + width < size ? start + width : size;
+      i64 end = middle + width < size ? middle + width : size;
+      i64 a = start, b = middle, out = start;
+      while (a < middle && b < end) {
+        i64 second = Descending ? less(from[a].key, from[b].key) : less(from[b].key, from[a].key);
+        to[out++] = from[a + ((b - a) & -second)];
+        a += 1 - second, b += second;
+      }
+      while (a < middle) to[out++] = from[a++];
+      while (b < end) to[out++] = from[b++];
+    }
+    Item* sorted = to;
+    to = from, from = sorted;
+  }
+  for (i64 i = 0; i < size; ++i) order[i] = from[i].index;
+  __builtin_free(memory);
+}

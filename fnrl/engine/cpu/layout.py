@@ -1,0 +1,152 @@
+"""Chooses each node's strides, and the way to compute each matrix product.
+
+Activations are kept with the batch innermost. Elementwise work and sums over features then
+vectorise however thin a layer is, and weights are read in place, forwards and backwards.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fnrl.engine.cpu.graph import (
+    Affine,
+    Node,
+    Shape,
+    View,
+    combine,
+    copy,
+    dense_strides,
+    ordered,
+)
+
+CACHE_LINE = 64
+PACKING_ROWS = 12  # from this many uses of each element, transposing an operand pays
+
+
+class Product(NamedTuple):
+    """A register-blocked product. `args[1]` is read in vectors along the axis `columns`."""
+
+    rows: int | None
+    columns: int
+
+
+def item_size(node: Node) -> int:
+    """Bytes an element in the scratch arena, where a boolean is a 32-bit mask."""
+    return 4 if node.dtype == torch.bool else node.dtype.itemsize
+
+
+class Layout:
+    """`nodes` in an order of computation, with `strides`; `results` has one node an output."""
+
+    def __init__(self, outputs: Sequence[View], varying: set[Node], vector_bytes: int) -> None:
+        self.strides: dict[Node, Shape] = {}
+        self.products: dict[Node, Product] = {}
+        self.nodes: list[Node] = []
+        self.varying = set(varying)
+        """The nodes that differ between the steps of a scan."""
+        self.vector_bytes = vector_bytes
+        self._packs: dict[View, View] = {}
+        self.results = [self._result(view) for view in outputs]
+        self.varying.update(self.results)
+        needed = ordered(self.results)
+        for node in reversed(needed):
+            self._choose_strides(node)
+        for node in needed:
+            if any(view.node in self.varying for view in node.operands):
+                self.varying.add(node)
+            if node.kind == "reduce" and len(node.args) == 2:
+                self._plan_product(node)
+            self.nodes.append(node)
+
+    def address(self, view: View) -> Affine:
+        """The position of each element of `view` in its node's memory."""
+        return combine(self.strides[view.node], view.index, len(view.shape))
+
+    def inner(self, node: Node) -> int | None:
+        strides = self.strides[node]
+        return strides.index(1) if 1 in strides else None
+
+    def lanes(self, node: Node) -> int:
+        return self.vector_bytes // item_size(node)
+
+    def _result(self, view: View) -> Node:
+        """A node that lies in memory as the row-major output `view`."""
+        free = view.node.kind in ("map", "gather", "reduce", "assemble")
+        if not free or view.node in self.strides or view.permutation() is None:
+            view = copy(view)
+        dense = dense_strides(view.shape)
+        self.strides[view.node] = tuple(dense[d] for d in view.permutation() or ())
+        return view.node
+
+    def _choose_strides(self, node: Node) -> None:
+        if node.kind == "rows":
+            for along_rows in (node, node.args[0].node):
+                self._place(along_rows, len(node.shape) - 1)
+        if node not in self.strides:
+            lanes, shape = self.lanes(node), node.shape
+            ample = (d for d, n in enumerate(shape) if n >= (8 if n % lanes else 2) * lanes)
+            self._place(node, next(ample, shape.index(max(shape)) if shape else 0))
+            return
+        # A consumer fixed this layout. Pass it on, so that a gradient lies as its parameter does.
+        sources = [(node.whole, arg) for arg in node.args if node.kind == "map"]
+        sources += [(piece.place, piece.value) for piece in node.pieces if not piece.indices]
+        for place, value in sources:
+            steps, dims = self.address(place), value.permutation()
+            for own, dim in enumerate(dims or ()):
+                if steps[dim] == 1 and value.shape[dim] >= self.lanes(node):
+                    self._place(value.node, own)
+
+    def _place(self, node: Node, inner: int) -> None:
+        """Make `inner` contiguous, unless the node has a layout already."""
+        if node in self.strides:
+            return
+        if len(node.shape) < 2:
+            self.strides[node] = dense_strides(node.shape)
+            return
+        pitch, lanes, size = node.shape[inner], self.lanes(node), item_size(node)
+        if pitch > lanes:
+            pitch = math.ceil(pitch / lanes) * lanes
+        if pitch * size % (4 * CACHE_LINE) == 0:
+            pitch += CACHE_LINE // size  # or a column would fall in a few sets of the cache
+        outer = dense_strides((*node.shape[:inner], *node.shape[inner + 1 :], pitch))
+        self.strides[node] = (*outer[:inner], 1, *outer[inner:-1])
+
+    def _plan_product(self, node: Node) -> None:
+        """Register-block it where that pays. Otherwise it stays a sum along the shared axis."""
+        a, b = node.args
+        if {a.node.kind, b.node.kind} & {"constant", "iota"}:
+            return
+        depth, columns, lanes = len(node.shape), self.inner(node), self.lanes(node)
+        if columns is not None and a.varies(columns) != b.varies(columns):
+            a, b = (b, a) if a.varies(columns) else (a, b)
+            rows = next((d for d in range(depth) if not b.varies(d)), None)
+            width, reuse = node.shape[columns], 1 if rows is None else node.shape[rows]
+            in_place = self.address(b)[columns] == 1 and width >= 4
+            cheap = reuse >= PACKING_ROWS or a.shape[depth] < lanes or b.node not in self.varying
+            if node.dtype.is_floating_point and (in_place or (width >= lanes and cheap)):
+                node.args = (a, self._contiguous(b, columns))
+                self.products[node] = Product(rows, columns)
+                return
+        if a.shape[depth] >= lanes:
+            reused = [not all(map(arg.varies, range(depth))) for arg in (a, b)]
+            a, b = (
+                self._contiguous(v, depth) if r else v for v, r in zip((a, b), reused, strict=True)
+            )
+            node.args = (a, b)
+
+    def _contiguous(self, view: View, dim: int) -> View:
+        """`view`, packed if need be so that it is contiguous along `dim`."""
+        if self.address(view)[dim] == 1 or not view.varies(dim):
+            return view
+        kept = [d for d in range(len(view.shape)) if view.varies(d) and d != dim] + [dim]
+        dims = [kept.index(d) if d in kept else None for d in range(len(view.shape))]
+        source = view.spread([view.shape[d] for d in kept], dims)
+        if source not in self._packs:
+            packed = self._packs[source] = copy(source)
+            self._place(packed.node, len(kept) - 1)
+            self.nodes.append(packed.node)
+            if view.node in self.varying:
+                self.varying.add(packed.node)
+        return self._packs[source].spread(view.shape, kept)

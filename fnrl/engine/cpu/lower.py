@@ -1,0 +1,298 @@
+"""Translates aten operators to graph nodes. The rest are first decomposed into these."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fnrl.engine.cpu import pointwise
+from fnrl.engine.cpu.graph import Graph, Piece, Shape, Unsupported, View, blank, copy, fill
+from fnrl.engine.cpu.indexing import advanced, along
+
+Operand = View | float
+Dims = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Op:
+    """One call of an operator, with the shape and dtype that torch gave its first result."""
+
+    graph: Graph
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    common_dtype: Callable[[], torch.dtype]
+
+    def operand(self, x: Operand, dtype: torch.dtype | None = None) -> View:
+        dtype = dtype or self.dtype
+        return self.graph.cast(x, dtype) if isinstance(x, View) else self.graph.constant(x, dtype)
+
+    def map(self, expression: str, *args: Operand) -> View:
+        return self.graph.map(expression, self.dtype, *map(self.operand, args))
+
+    def reshaped(self, value: View) -> View:
+        """`value`, which differs from the result only by axes of size one."""
+        dims = iter(d for d, size in enumerate(self.shape) if size != 1)
+        return value.spread(self.shape, [None if n == 1 else next(dims) for n in value.shape])
+
+
+Lowering = Callable[..., View | tuple[View, ...]]
+LOWERINGS: dict[str, Lowering] = {}
+"""By operator name. Each takes an `Op`, then every argument of the schema in order."""
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(names, lowering))
+        return lowering
+
+    return register
+
+
+def _numeric(op: Op, x: Operand, dtype: torch.dtype) -> View:
+    """`x` in `dtype`, with booleans as the integers 0 and 1."""
+    return op.operand(op.operand(x, dtype), torch.int32 if dtype == torch.bool else dtype)
+
+
+def _dims(x: View, dim: Dims) -> list[int]:
+    rank = len(x.shape)
+    listed = [dim] if isinstance(dim, int) else dim or range(rank)
+    return sorted(d % rank for d in listed) if rank else []
+
+
+@lowers(*pointwise.ARITHMETIC)
+def _arithmetic(op: Op, *args: Operand) -> View:
+    operands = [_numeric(op, x, op.dtype) for x in args]
+    if op.name in ("add", "sub", "rsub") and len(args) == 2:
+        operands.append(_numeric(op, 1, op.dtype))
+    return op.operand(op.graph.map(pointwise.ARITHMETIC[op.name], operands[0].dtype, *operands))
+
+
+@lowers(*pointwise.BITWISE)
+def _bitwise(op: Op, *args: Operand) -> View:
+    return op.map(pointwise.BITWISE[op.name], *args)
+
+
+@lowers(*pointwise.COMPARISONS)
+def _compare(op: Op, *args: Operand) -> View:
+    operands = [_numeric(op, x, op.common_dtype()) for x in args]
+    return op.graph.map(pointwise.COMPARISONS[op.name], torch.bool, *operands)
+
+
+@lowers("div")
+def _divide(op: Op, a: Operand, b: Operand, rounding: str | None = None) -> View:
+    return op.map(pointwise.DIVISIONS[rounding], a, b)
+
+
+@lowers("pow")
+def _power(op: Op, base: Operand, exponent: Operand) -> View:
+    if not isinstance(exponent, View) and exponent in pointwise.POWERS:
+        return op.map(pointwise.POWERS[exponent], base)
+    return op.map("pow_({0}, {1})", base, exponent)
+
+
+@lowers("round")
+def _round(op: Op, x: View, decimals: int = 0) -> View:
+    return op.map("rint_({0} * {1}) / {1}", x, 10.0**decimals) if op.dtype.is_floating_point else x
+
+
+@lowers("clamp")
+def _clamp(op: Op, x: View, low: Operand | None, high: Operand | None) -> View:
+    x = x if low is None else op.map("Max::of({0}, {1})", x, low)
+    return x if high is None else op.map("Min::of({0}, {1})", x, high)
+
+
+@lowers("where")
+def _where(op: Op, condition: View, a: Operand, b: Operand) -> View:
+    chosen = op.operand(condition, torch.bool)
+    return op.graph.map("choose({0}, {1}, {2})", op.dtype, chosen, op.operand(a), op.operand(b))
+
+
+@lowers("masked_fill")
+def _masked_fill(op: Op, x: View, mask: View, value: Operand) -> Any:
+    return _where(op, mask, value, x)
+
+
+@lowers("clone", "_to_copy", "lift_fresh_copy")
+def _convert(op: Op, x: View, *_: Any) -> View:
+    return op.operand(x)
+
+
+@lowers("copy", "fill", "full", "full_like")
+def _second(op: Op, _like: Any, value: Operand, *_: Any) -> View:
+    return op.operand(value)
+
+
+def _constant(value: Callable[[Sequence[Any]], float]) -> Lowering:
+    return lambda op, *args: op.operand(value(args))
+
+
+_ZEROS = (
+    "zero zeros zeros_like new_zeros empty empty_like new_empty empty_strided new_empty_strided "
+    "empty_permuted _efficientzerotensor"
+)
+lowers(*_ZEROS.split())(_constant(lambda args: 0))
+lowers("ones", "ones_like", "new_ones")(_constant(lambda args: 1))
+lowers("scalar_tensor")(_constant(lambda args: args[0]))
+lowers("new_full")(_constant(lambda args: args[2]))
+
+
+@lowers("arange")
+def _arange(op: Op, *args: Any) -> View:
+    bounds = args[:-4]  # the rest are dtype, layout, device and pinning
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    positions = op.graph.iota(op.shape[0], op.dtype)
+    return (
+        positions if (start, step) == (0, 1) else op.map("{1} + {2} * {0}", positions, start, step)
+    )
+
+
+@lowers("flip")
+def _flip(op: Op, x: View, dims: Sequence[int]) -> View:
+    for dim in _dims(x, dims) if dims else ():
+        x = x.strided(dim, x.shape[dim] - 1, x.shape[dim], -1)
+    return x
+
+
+@lowers("cat")
+def _concatenate(op: Op, parts: Sequence[View], dim: int) -> View:
+    dim %= len(op.shape)
+    parts = [op.operand(part) for part in parts if math.prod(part.shape)]
+    if len(parts) == 1:
+        return parts[0]
+    target, start, pieces = blank(op.shape, op.dtype), 0, []
+    for part in parts:
+        pieces.append(Piece(target.strided(dim, start, part.shape[dim]), part))
+        start += part.shape[dim]
+    return fill(target, *pieces)
+
+
+_REDUCERS = {"sum": "Sum", "prod": "Product", "amax": "Max", "amin": "Min"}
+
+
+@lowers(*_REDUCERS, "mean")
+def _reduce(op: Op, x: View, dim: Any = None, *_: Any) -> View:
+    dims = _dims(x, None if isinstance(dim, torch.dtype) else dim)
+    total = op.graph.reduce(_REDUCERS.get(op.name, "Sum"), _numeric(op, x, op.dtype), dims)
+    if op.name == "mean":
+        total = op.map("{0} / {1}", total, math.prod(x.shape[d] for d in dims))
+    return op.reshaped(op.operand(total))
+
+
+@lowers("any", "all")
+def _any(op: Op, x: View, dim: Dims = None, *_: Any) -> View:
+    reducer = "Or" if op.name == "any" else "And"
+    return op.reshaped(
+        op.operand(op.graph.reduce(reducer, op.operand(x, torch.bool), _dims(x, dim)))
+    )
+
+
+@lowers("var", "std", "var_mean", "std_mean")
+def _variance(op: Op, x: View, dim: Dims, correction: float | None, _keep: bool) -> Any:
+    dims = _dims(x, dim)
+    count = math.prod(x.shape[d] for d in dims)
+    mean = op.map("{0} / {1}", op.graph.reduce("Sum", x, dims), count)
+    squares = op.graph.reduce("Sum", op.map("({0} - {1}) * ({0} - {1})", x, mean), dims)
+    freedom = max(0, count - (1 if correction is None else correction))
+    formula = "sqrt_({0} / {1})" if op.name.startswith("std") else "{0} / {1}"
+    spread = op.reshaped(op.map(formula, squares, freedom))
+    return (spread, op.reshaped(mean)) if op.name.endswith("mean") else spread
+
+
+@lowers("max", "min", "argmax", "argmin")
+def _extreme(op: Op, x: View, dim: Any = None, *_: Any) -> Any:
+    graph, reducer = op.graph, op.name[-3:].capitalize()
+    dims, values = _dims(x, dim), _numeric(op, x, x.dtype)
+    best = graph.reduce(reducer, values, dims)
+    if dim is None and not op.name.startswith("arg"):
+        return op.reshaped(op.operand(best))
+    sizes = [n if d in dims else 1 for d, n in enumerate(x.shape)]
+    strides = [math.prod(sizes[d + 1 :]) * (d in dims) for d in range(len(sizes))]
+    position = graph.iota(math.prod(sizes), torch.int32).at(x.shape, [(*strides, 0)])
+    first = "choose(mask(({0} == {1}) | ({0} != {0})), {2}, {3})"
+    beyond = graph.constant(math.prod(sizes), torch.int32)
+    found = graph.reduce("Min", graph.map(first, torch.int32, values, best, position, beyond), dims)
+    index = op.reshaped(graph.cast(found, torch.int64))
+    return index if op.name.startswith("arg") else (op.reshaped(op.operand(best)), index)
+
+
+@lowers("mm", "bmm")
+def _matmul(op: Op, a: View, b: View) -> View:
+    rank, depth = len(op.shape), a.shape[-1]
+    shape, batch = (*op.shape, depth), range(rank - 2)
+    if depth == 1:
+        return op.map("{0} * {1}", a, b)
+    a, b = a.spread(shape, [*batch, rank - 2, rank]), b.spread(shape, [*batch, rank, rank - 1])
+    return op.graph.add("reduce", "Sum", op.shape, op.dtype, a, b)
+
+
+def _along_rows(op: Op, routine: str, x: View, dim: int, dtype: torch.dtype) -> View:
+    order = [d for d in range(len(x.shape)) if d != dim] + [dim]
+    rows = copy(x.permute(order))
+    result = op.graph.add("rows", routine, rows.shape, dtype, rows)
+    return result.permute([order.index(d) for d in range(len(order))])
+
+
+@lowers("cumsum", "cumprod")
+def _cumulative(op: Op, x: View, dim: int, *_: Any) -> View:
+    if not x.shape or x.shape[dim] < 2:
+        return op.operand(x)
+    routine = "accumulate<Sum>" if op.name == "cumsum" else "accumulate<Product>"
+    return _along_rows(op, routine, op.operand(x), dim % len(x.shape), op.dtype)
+
+
+@lowers("sort")
+def _sort(op: Op, x: View, *options: Any) -> tuple[View, ...]:
+    dim, descending = options[-2:]
+    if not x.shape or x.shape[dim] < 2:
+        return x, op.graph.constant(0, torch.int64)
+    routine = f"argsort<{str(descending).lower()}>"
+    order = _along_rows(op, routine, _numeric(op, x, x.dtype), dim % len(x.shape), torch.int64)
+    return op.graph.gather(*along(x, dim, order)), order
+
+
+@lowers("topk")
+def _top(op: Op, x: View, count: int, dim: int, largest: bool, _sorted: bool) -> Any:
+    ranked = _sort(op, x, dim, largest)
+    return tuple(v.broadcast(x.shape).strided(dim % len(x.shape), 0, count) for v in ranked)
+
+
+@lowers("gather")
+def _gather(op: Op, x: View, dim: int, index: View, *_: Any) -> View:
+    return op.graph.gather(*along(x, dim, index))
+
+
+@lowers("index", "_unsafe_index")
+def _index(op: Op, x: View, indices: Sequence[View | None]) -> View:
+    return op.graph.gather(*advanced(x, indices))
+
+
+@lowers("index_select")
+def _index_select(op: Op, x: View, dim: int, index: View) -> View:
+    return op.reshaped(op.graph.gather(*advanced(x, [None] * (dim % len(x.shape)) + [index])))
+
+
+@lowers("scatter", "scatter_add")
+def _scatter(op: Op, x: View, dim: int, index: View, source: Operand, *reducer: str) -> View:
+    if reducer:
+        raise Unsupported("scatter with a reduction")
+    target, value = blank(op.shape, op.dtype), op.operand(source)
+    place, indices = along(target, dim, index)
+    written = Piece(place, value.broadcast(index.shape), indices, op.name == "scatter_add")
+    return fill(target, Piece(target, x), written)
+
+
+@lowers("index_put", "_unsafe_index_put", "_index_put_impl")
+def _index_put(
+    op: Op, x: View, where: Sequence[View | None], value: View, add: bool, *_: Any
+) -> View:
+    target = blank(op.shape, op.dtype)
+    place, indices = advanced(target, where)
+    shape = place.shape[: len(place.shape) - len(indices)]
+    extra = len(value.shape) - len(shape)
+    spread = op.operand(value).spread(
+        shape, [d if d >= 0 else None for d in range(-extra, len(shape))]
+    )
+    return fill(target, Piece(target, x), Piece(place, spread, indices, add))

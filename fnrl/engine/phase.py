@@ -1,0 +1,172 @@
+"""A phase as a function of flat tensors, and the errors for one that breaks the rules."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy
+import optree
+import torch
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.torch_private import DispatchMode, is_lazy_zero, storage_id, written_arguments
+from fnrl.core.tree import Structure, flatten, named_leaves
+
+Mode = Literal["call", "step", "scan", "repeat"]
+Runner = Callable[[list[Tensor], Tensor | None], tuple[list[Tensor] | None, list[Tensor]]]
+"""From inputs and a mask to the new carry (None if it was updated in place) and the outputs."""
+
+_LIBRARIES = tuple(str(Path(str(m.__file__)).parent) + "/" for m in (torch, numpy, optree))
+_PLUMBING = (*_LIBRARIES, str(Path(__file__).parent) + "/", "<")
+_UNTRACEABLE = {
+    "data-dependent control flow": "branches on a tensor's value; use torch.where",
+    ".item()": "reads a tensor's value in Python; keep it a tensor",
+    "data pointer": "takes a tensor's data out of torch (to NumPy or a list); use torch functions",
+    "dynamic shape": "makes a shape that depends on a tensor's values; use torch.where",
+    "randomness": "draws from torch's global generator; take noise or a key as an argument",
+    "inplace arithmetic": "writes a member's data into a new tensor; use torch.stack or torch.where",
+}
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """How one phase was compiled.
+
+    Attributes:
+        backend: `"kernel"`, `"inductor"` or `"fake"`.
+        cached: whether the disk cache held the built code.
+        flops: of matrix products, for one member and one step.
+        fallback: why the member-loop kernel could not be used, if it was tried.
+    """
+
+    name: str
+    backend: str
+    trace_seconds: float
+    build_seconds: float
+    cached: bool
+    flops: int
+    fallback: str | None = None
+
+
+class Compiled(Protocol):
+    """A phase that a backend has compiled."""
+
+    record: Compilation
+    reusable: bool
+    """Whether it serves any number of members, with or without a mask."""
+
+    def bind(self, inputs: Sequence[Tensor], where: Tensor | None, steps: int | None) -> Runner:
+        """A runner for tensors laid out as these. `steps` is None unless this is a scan."""
+
+
+@dataclass(eq=False)
+class Phase:
+    """`function`, for arguments of one structure: `(carry, row, args)`, flattened in that order.
+
+    `run` returns the leaves of the new carry, then those of the output.
+    """
+
+    function: Callable[..., Any]
+    mode: Mode
+    structure: Structure
+    # Known once it has run:
+    output: Structure | None = None
+    written: Sequence[int] = ()
+
+    @property
+    def name(self) -> str:
+        function = self.function
+        while isinstance(function, partial):
+            function = function.func
+        return getattr(function, "__qualname__", type(function).__name__)
+
+    @property
+    def carried(self) -> int:
+        return self.structure.child(0).num_leaves
+
+    @property
+    def scanned(self) -> range:
+        """The inputs that have a step axis after the member axis."""
+        return range(self.carried, self.carried + self.structure.child(1).num_leaves)
+
+    def run(self, *inputs: Tensor) -> list[Tensor]:
+        """One step for every member, through `vmap`."""
+        try:
+            return torch.func.vmap(self._member)(*inputs)
+        except RuntimeError as error:
+            for symptom, cause in _UNTRACEABLE.items():
+                if symptom in str(error):
+                    line = _user_line(traceback.extract_tb(error.__traceback__))
+                    raise FnrlError(f"{line}: {self.name} {cause}") from None
+            raise
+
+    def _member(self, *inputs: Tensor) -> list[Tensor]:
+        carry, row, args = self.structure.unflatten(inputs)  # type: ignore[misc]
+        if self.mode == "call":
+            moved, out = None, self.function(*args)
+        else:
+            result = self.function(carry, *([row] if self.mode == "scan" else []), *args)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise FnrlError(f"{self.name} must return (carry, output)")
+            moved, out = result
+        require_tensors((moved, out), f"{self.name} returns")
+        self._check_carry(self.structure.child(0).unflatten(inputs[: self.carried]), moved)
+        outputs, self.output = flatten(out)
+        new = flatten(moved)[0]
+        self.written = [slot for slot, leaf in enumerate(new) if leaf is not inputs[slot]]
+        return new + outputs
+
+    def _check_carry(self, before: Any, after: Any) -> None:
+        (old, structure), (new, new_structure) = flatten(before), flatten(after)
+        if structure != new_structure:
+            changed = sorted(named_leaves(before).keys() ^ named_leaves(after).keys())
+            place = f" at {changed[0]!r}" if changed else ""
+            raise FnrlError(f"{self.name} changes the structure of its carry{place}; keep it fixed")
+        for index, (a, b) in enumerate(zip(old, new, strict=True)):
+            if a.shape != b.shape or a.dtype != b.dtype:
+                raise FnrlError(
+                    f"{self.name} changes {list(named_leaves(before))[index] or 'its carry'!r} from "
+                    f"{a.dtype} {list(a.shape)} to {b.dtype} {list(b.shape)}; "
+                    "a carry keeps its shapes and dtypes"
+                )
+
+
+def require_tensors(tree: Any, subject: str) -> None:
+    for index, leaf in enumerate(flatten(tree)[0]):
+        if not isinstance(leaf, Tensor):
+            path = list(named_leaves(tree))[index].partition(".")[2]
+            raise FnrlError(
+                f"{subject} a {type(leaf).__name__}{f' at {path!r}' if path else ''}; "
+                "make it a tensor or wrap it in Static"
+            )
+
+
+def _user_line(frames: traceback.StackSummary) -> str:
+    """The innermost frame outside torch and the engine."""
+    own = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
+    frame = (own or frames)[-1]
+    return f"{frame.filename}:{frame.lineno}"
+
+
+class Purity(DispatchMode):
+    """Sees each operator of a phase, and refuses one that would write to an input."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._inputs = {storage_id(tensor) for tensor in inputs}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in written_arguments(func, args, kwargs or {}):
+            if not is_lazy_zero(tensor) and storage_id(tensor) in self._inputs:
+                raise FnrlError(
+                    f"{_user_line(traceback.extract_stack())}: a phase changes its input in place "
+                    f"({func.overloadpacket.__name__}); return a new tensor instead"
+                )
+        return self.dispatch(func, args, kwargs or {})
+
+    def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return operator(*args, **kwargs)
