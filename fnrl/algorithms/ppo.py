@@ -172,7 +172,8 @@ class PPO(Proximal):
         return state, metrics | swap_metrics
 
     def rows(self, state: PPOState, rollout: Transition) -> tuple[Rows, Metrics]:
-        return self.rollout_rows(state.critic, state.experience.normalize(rollout), state.settings)
+        rollout = state.experience.normalize(rollout)
+        return self.rollout_rows(state.critic.params, rollout, state.settings)
 
     def descend(self, state: PPOState, index: Tensor, rows: Rows) -> tuple[PPOState, Metrics]:
         batch, settings, philosophers = take(rows, index), state.settings, state.philosophers
