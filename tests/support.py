@@ -12,6 +12,29 @@ OFF_POLICY = {
     "buffer_size": 24,
     "learning_starts": 8,
 }
+MODEL_BASED = OFF_POLICY | {
+    "learning_starts": 20,
+    "gradient_steps": 1,
+    "real_share": 0.25,
+    "model_interval": 16,
+    "model_hidden": (8,),
+    "model_nets": 3,
+    "model_elites": 2,
+    "model_batch_size": 8,
+    "model_batches": 2,
+    "model_epochs": 2,
+    "model_rollouts": 8,
+    "model_buffer_size": 24,
+    "rollout_length": 2,
+}
+WEIGHTING = {
+    "recent_rows": 8,
+    "weighting_batch_size": 8,
+    "discriminator_hidden": (8,),
+    "discriminator_steps": 2,
+    "dual_hidden": (8,),
+    "dual_steps": 2,
+}
 NORMALIZED = {"normalize_obs": True, "normalize_reward": True, "lr_schedule": "linear"}
 
 # Within 48 steps each one has updated several times and wrapped its replay.
@@ -27,6 +50,8 @@ TINY = {
         "Pendulum-v1",
     ),
     "sac": ({**OFF_POLICY, **NORMALIZED}, "Pendulum-v1"),
+    "mbpo": ({**MODEL_BASED, **NORMALIZED}, "Pendulum-v1"),
+    "tom": ({**MODEL_BASED, **WEIGHTING, **NORMALIZED}, "Pendulum-v1"),
 }
 
 

@@ -7,6 +7,7 @@ import torch
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.call import Call
+from fnrl.training.model_based import ModelBasedTrainer
 from fnrl.training.on_policy import OnPolicyTrainer
 from fnrl.training.replay import ReplayTrainer
 from fnrl.training.trainer import Sources, Trainer
@@ -14,6 +15,7 @@ from fnrl.training.trainer import Sources, Trainer
 LOOPS: dict[str, type[Trainer[Any]]] = {
     "on_policy": OnPolicyTrainer,
     "replay": ReplayTrainer,
+    "model_based": ModelBasedTrainer,
 }
 
 

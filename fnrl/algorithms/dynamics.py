@@ -1,0 +1,138 @@
+"""A probabilistic ensemble that predicts reward and change of state (Chua et al. 2018)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import Settings
+from fnrl.core import random
+from fnrl.core.losses import Metrics
+from fnrl.core.tree import Static, stack, take, tree_map
+from fnrl.data.normalizers import Moments
+from fnrl.data.replay import Ring
+from fnrl.data.transition import Transition
+from fnrl.kernels.distributions import Gaussian
+from fnrl.kernels.likelihoods import bounded_log_variance, gaussian_loss, logistic_loss
+from fnrl.nets.mlp import MLP
+from fnrl.nets.net import Net, Weights
+from fnrl.optim.learner import Learner, gradient
+
+
+class Prediction(NamedTuple):
+    """A Gaussian over `(r, s' - s)`, `[..., 1 + features]`, and termination's logit `[...]`."""
+
+    mean: Tensor
+    log_variance: Tensor
+    ending: Tensor
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """`nets` copies of `body`. Weights, inputs and predictions lead with an axis of nets."""
+
+    body: MLP
+    nets: int
+
+    def init(self, key: Tensor) -> Weights:
+        return stack([self.body.init(random.fold_in(key, i)) for i in range(self.nets)])
+
+    def apply(self, weights: Weights, x: Tensor) -> Prediction:
+        out = torch.func.vmap(self.body.apply)(weights, x)
+        size = out.shape[-1] // 2
+        mean, log_variance, ending = out.split([size, size, 1], -1)
+        return Prediction(mean, bounded_log_variance(log_variance), ending.squeeze(-1))
+
+
+class Dynamics(NamedTuple):
+    """One member's model.
+
+    Attributes:
+        nets: the ensemble, with its optimiser.
+        inputs: the moments of `(s, a)`, which standardise it.
+        elites: the numbers of the nets that predict.
+    """
+
+    nets: Learner
+    inputs: Moments
+    elites: Tensor
+
+    @classmethod
+    def init(
+        cls,
+        key: Tensor,
+        features: int,
+        actions: int,
+        hidden: tuple[int, ...],
+        nets: int,
+        elites: int,
+    ) -> "Dynamics":
+        body = MLP((features + actions, *hidden, 2 * (1 + features) + 1), "silu")
+        learner = Learner.of(Net.init(Ensemble(body, nets), key))
+        return cls(learner, Moments.start(features + actions), torch.arange(elites))
+
+    def standardise(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.inputs.scale(torch.cat([obs, action], -1) - self.inputs.mean)
+
+    def predict(self, obs: Tensor, action: Tensor) -> Prediction:
+        """What every elite predicts for `[B]` rows: `[elites, B, ...]`."""
+        x = self.standardise(obs, action)
+        return take(self.nets.params, self.elites)(x.expand(len(self.elites), *x.shape))
+
+    def sample(self, obs: Tensor, action: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The reward, next observation and termination of `[B]` rows, each by a random elite."""
+        rows = torch.arange(len(obs), device=obs.device)
+        elite = random.randint(random.fold_in(key, "elite"), rows.shape, len(self.elites))
+        mean, log_variance, ending = tree_map(lambda x: x[elite, rows], self.predict(obs, action))
+        normal = random.normal(random.fold_in(key, "change"), mean.shape)
+        drawn = Gaussian(mean, 0.5 * log_variance).sample(normal)
+        ended = random.uniform(random.fold_in(key, "ending"), rows.shape) < ending.sigmoid()
+        return drawn[:, 0], obs + drawn[:, 1:], ended
+
+
+def row_losses(
+    nets: Net, model: Dynamics, rows: Transition, learn_ending: bool
+) -> tuple[Tensor, Tensor]:
+    """The loss and the squared error of `[nets, B]` rows, as means over the outputs."""
+    mean, log_variance, ending = nets(model.standardise(rows.obs, rows.action))
+    target = torch.cat([rows.reward[..., None], rows.next_obs - rows.obs], -1)
+    loss = gaussian_loss(mean, log_variance, target).mean(-1)
+    if learn_ending:
+        loss = loss + logistic_loss(ending, rows.terminated.to(ending.dtype))
+    return loss, (mean - target).square().mean(-1)
+
+
+def model_step(
+    model: Dynamics, index: Tensor, ring: Ring, settings: Settings, learn_ending: Static[bool]
+) -> tuple[Dynamics, tuple[()]]:
+    """One Adam step of each net on its own rows, `index` `[nets, B]`."""
+    rows = take(ring.rows, index)
+
+    def objective(nets: Net) -> tuple[Tensor, tuple[()]]:
+        return row_losses(nets, model, rows, learn_ending.value)[0].mean(-1).sum(), ()
+
+    grads, _, _ = gradient(objective, model.nets.params)
+    return model._replace(nets=model.nets.step(grads, settings["model_lr"])[0]), ()
+
+
+def score_rows(model: Dynamics, index: Tensor, ring: Ring, learn_ending: Static[bool]) -> Tensor:
+    """`[B, 2, nets]`: every net's loss and squared error on the rows `index` `[B]`."""
+    nets = model.nets.params
+    rows = take(ring.rows, index.expand(nets.architecture.nets, *index.shape))
+    return torch.stack(row_losses(nets, model, rows, learn_ending.value)).permute(2, 0, 1)
+
+
+def set_inputs(model: Dynamics, inputs: Moments) -> tuple[Dynamics, tuple[()]]:
+    return model._replace(inputs=inputs), ()
+
+
+def choose_elites(model: Dynamics, score: Tensor, epochs: Tensor) -> tuple[Dynamics, Metrics]:
+    """End a fit, given the holdout loss and squared error of each net, `score` `[2, nets]`."""
+    loss, error = score
+    elites = error.argsort(stable=True)[: len(model.elites)]
+    return model._replace(elites=elites), {
+        "model_loss": loss.mean(),
+        "model_error": error[elites].mean(),
+        "model_epochs": epochs.to(error.dtype),
+    }

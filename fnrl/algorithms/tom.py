@@ -1,0 +1,133 @@
+"""Transition occupancy matching (Ma et al. 2023): MBPO whose model follows the policy.
+
+Each replay row gets a weight, an estimate of its occupancy under the policy over its frequency in
+replay. A discriminator gives each row a reward, and SMODICE's dual Q turns rewards into weights.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import Settings
+from fnrl.algorithms.mbpo import MBPO
+from fnrl.core import random
+from fnrl.core.losses import Metrics
+from fnrl.core.settings import choice, count, positive, swept, widths
+from fnrl.core.tree import take, tree_map
+from fnrl.data.replay import Ring
+from fnrl.data.transition import Transition
+from fnrl.kernels.divergences import DIVERGENCES, bellman_residual, dual_loss
+from fnrl.kernels.likelihoods import discriminator_loss
+from fnrl.nets.heads import Scalar
+from fnrl.nets.mlp import MLP
+from fnrl.nets.net import Net
+from fnrl.optim.learner import Learner, gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class TOM(MBPO):
+    """MBPO that fits its model, and starts its rollouts, where the current policy goes."""
+
+    divergence: str = choice(*DIVERGENCES)
+    max_weight: float = positive(10.0)  # the clip on weights in the model's fit
+    uniform_share: float = swept(0.0, high=1.0)  # w becomes (1 - share) w + share; 1 is MBPO
+    recent_rows: int = count(1_000)  # the newest rows, which stand for the policy's own
+    occupancy_reward: str = choice("discriminator", "recent")  # a logit, or 1 on recent rows
+    weighting_batch_size: int = count(256, high=2**16)  # of the discriminator and the dual Q
+
+    discriminator_hidden: tuple[int, ...] = widths((256, 256))
+    discriminator_lr: float = swept(3e-4)
+    discriminator_steps: int = count(400, high=10**6)  # in each fit, from fresh weights
+    replay_label: float = swept(0.1, high=1.0)
+    penalty_coef: float = swept(10.0)
+
+    dual_hidden: tuple[int, ...] = widths((256, 256))
+    dual_lr: float = swept(3e-4)
+    dual_weight_decay: float = swept(1e-4)
+    dual_steps: int = count(1_000, high=10**6)  # in each fit
+
+    def new_dual(self, key: Tensor, features: int, actions: int) -> Learner:
+        body = MLP((features + actions, *self.dual_hidden, 1), "relu")
+        return Learner.of(Net.init(Scalar(body), random.fold_in(key, "dual")))
+
+    def new_discriminator(self, ring: Ring, key: Tensor) -> Learner:
+        inputs = 2 * ring.rows.obs.shape[-1] + ring.rows.action.shape[-1]
+        return Learner.of(Net.init(Scalar(MLP((inputs, *self.discriminator_hidden, 1))), key))
+
+    def discriminator_step(
+        self, discriminator: Learner, key: Tensor, ring: Ring, settings: Settings
+    ) -> tuple[Learner, Metrics]:
+        """Draw recent rows and any rows, and learn to tell them apart."""
+        shape = (self.weighting_batch_size,)
+        recent_count = ring.size.clamp(max=self.recent_rows)
+        age = random.randint(random.fold_in(key, "recent"), shape, recent_count)
+        recent = take(ring.rows, (ring.added - 1 - age) % ring.capacity)
+        replay = ring.sample(random.fold_in(key, "replay"), *shape)
+        mix = random.uniform(random.fold_in(key, "mix"), shape)
+        return fit_discriminator(discriminator, _joined(recent), _joined(replay), mix, settings)
+
+    def rewarded_rows(self, ring: Ring, index: Tensor, discriminator: Net | None) -> Transition:
+        """The rows `index` `[B]`, with the occupancy reward in place of the task's."""
+        rows = take(ring.rows, index)
+        if discriminator is not None:
+            return rows._replace(reward=discriminator(_joined(rows)))
+        age = (ring.added - 1 - index) % ring.capacity
+        return rows._replace(reward=(age < self.recent_rows).to(rows.reward.dtype))
+
+    def dual_batch(
+        self, ring: Ring, starts: Ring, discriminator: Net | None, key: Tensor
+    ) -> tuple[Transition, Tensor]:
+        """Rewarded rows, and as many first observations of episodes."""
+        size = self.weighting_batch_size
+        index = random.randint(random.fold_in(key, "rows"), (size,), ring.size)
+        first = starts.sample(random.fold_in(key, "starts"), size)
+        return self.rewarded_rows(ring, index, discriminator), first
+
+    def dual_step(
+        self,
+        dual: Learner,
+        rows: Transition,
+        next_action: Tensor,
+        start: tuple[Tensor, Tensor],
+        settings: Settings,
+    ) -> tuple[Learner, Metrics]:
+        """One Adam step of the dual Q. `start` holds first observations and their actions."""
+
+        def objective(q: Net) -> tuple[Tensor, Metrics]:
+            residual = dual_residual(q, rows, next_action, settings)
+            divergence = DIVERGENCES[self.divergence]
+            initial, conjugate = dual_loss(q(*start), residual, settings["gamma"], divergence)
+            return initial + conjugate, {"start_loss": initial, "conjugate_loss": conjugate}
+
+        grads, loss, metrics = gradient(objective, dual.params)
+        grads = tree_map(lambda g, p: g + settings["dual_weight_decay"] * p, grads, dual.params)
+        return dual.step(grads, settings["dual_lr"])[0], metrics | {"dual_loss": loss}
+
+    def weights(self, residual: Tensor, uniform_share: Tensor) -> Tensor:
+        """`[..., N]` weights, from the residuals of all `N` rows and a share `[...]`."""
+        share = uniform_share[..., None]
+        return (1 - share) * DIVERGENCES[self.divergence].weights(residual) + share
+
+
+def fit_discriminator(
+    discriminator: Learner, recent: Tensor, replay: Tensor, mix: Tensor, settings: Settings
+) -> tuple[Learner, Metrics]:
+    """One Adam step on `[B, n]` rows of each kind, and `[B]` shares for the gradient penalty."""
+
+    def objective(net: Net) -> tuple[Tensor, tuple[()]]:
+        label, coef = settings["replay_label"], settings["penalty_coef"]
+        return discriminator_loss(net, recent, replay, mix, label, coef), ()
+
+    grads, loss, _ = gradient(objective, discriminator.params)
+    return discriminator.step(grads, settings["discriminator_lr"])[0], {"discriminator_loss": loss}
+
+
+def dual_residual(q: Net, rows: Transition, next_action: Tensor, settings: Settings) -> Tensor:
+    """`[B]`, for rewarded rows and the policy's actions at their next observations."""
+    values = q(rows.obs, rows.action), q(rows.next_obs, next_action)
+    return bellman_residual(rows.reward, *values, rows.terminated, settings["gamma"])
+
+
+def _joined(rows: Transition) -> Tensor:
+    return torch.cat([rows.obs, rows.action, rows.next_obs], -1)
