@@ -1,10 +1,15 @@
 """The names of `fnrl` itself. Each one is a promise."""
 
+from fnrl.algorithms.ddpg import DDPG
+from fnrl.algorithms.dqn import DQN
 from fnrl.algorithms.mbpo import MBPO
+from fnrl.algorithms.multistage import MultiStage
 from fnrl.algorithms.ppo import PPO
 from fnrl.algorithms.presets import preset
 from fnrl.algorithms.sac import SAC
+from fnrl.algorithms.sacv import SACV
 from fnrl.algorithms.shared_ppo import SharedPPO
+from fnrl.algorithms.td3 import TD3
 from fnrl.algorithms.tom import TOM
 from fnrl.algorithms.trpo import TRPO
 from fnrl.core import random
@@ -17,12 +22,17 @@ from fnrl.training.ensemble import ensemble
 from fnrl.training.weighting import weigh_transitions
 
 __all__ = [
+    "DDPG",
+    "DQN",
     "MBPO",
     "PPO",
     "SAC",
+    "SACV",
+    "TD3",
     "TOM",
     "TRPO",
     "FnrlError",
+    "MultiStage",
     "SharedPPO",
     "Tasks",
     "TensorEnv",

@@ -50,6 +50,14 @@ TINY = {
         "Pendulum-v1",
     ),
     "sac": ({**OFF_POLICY, **NORMALIZED}, "Pendulum-v1"),
+    "ddpg": ({**OFF_POLICY, **NORMALIZED, "exploration": "ou"}, "Pendulum-v1"),
+    "td3": ({**OFF_POLICY, **NORMALIZED, "exploration": "gsde"}, "Pendulum-v1"),
+    "sacv": ({**OFF_POLICY, **NORMALIZED}, "Pendulum-v1"),
+    "dqn": ({**OFF_POLICY, **NORMALIZED, "target_interval": 2}, "CartPole-v1"),
+    "multistage": (
+        {**OFF_POLICY, **NORMALIZED, "batch_size": 4, "buffer_size": 12},
+        "fnrl/StagedPoint-v0",
+    ),
     "mbpo": ({**MODEL_BASED, **NORMALIZED}, "Pendulum-v1"),
     "tom": ({**MODEL_BASED, **WEIGHTING, **NORMALIZED}, "Pendulum-v1"),
 }

@@ -1,4 +1,6 @@
-"""What the off-policy actor-critics share: Q networks and their regression step."""
+"""What the off-policy algorithms share: Q networks and their regression step."""
+
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -32,20 +34,33 @@ def lowest_q(critics: tuple[Net, ...], obs: Tensor, action: Tensor) -> Tensor:
     return twin_value(*values) if len(values) == 2 else values[0]
 
 
+def fit_critic(
+    critic: Learner,
+    predict: Callable[[Net], Tensor],
+    target: Tensor,
+    loss: Loss,
+    lr: Tensor,
+    settings: Settings,
+) -> tuple[Learner, Metrics]:
+    """Step a critic so that `predict(network)` moves towards `target`. Both are `[B]`."""
+
+    def objective(network: Net) -> tuple[Tensor, Metrics]:
+        q = predict(network)
+        value, metrics = call_loss(loss, settings, q, target)
+        return value, metrics | {"critic_loss": value, "mean_q": q.mean()}
+
+    grads, _, metrics = gradient(objective, critic.params)
+    critic, norm = critic.step(grads, lr, settings.get("max_grad_norm"))
+    return critic, metrics | {"critic_grad_norm": norm}
+
+
 def fit_critics(
     critics: Critics, batch: Transition, target: Tensor, loss: Loss, lr: Tensor, settings: Settings
 ) -> tuple[Critics, Metrics]:
     """Step each critic towards `target` `[B]`. Each metric has one entry for each critic."""
-
-    def objective(critic: Net) -> tuple[Tensor, Metrics]:
-        q = critic(batch.obs, batch.action)
-        value, metrics = call_loss(loss, settings, q, target)
-        return value, metrics | {"critic_loss": value, "mean_q": q.mean()}
-
-    def fit(critic: Learner) -> tuple[Learner, Metrics]:
-        grads, _, metrics = gradient(objective, critic.params)
-        critic, norm = critic.step(grads, lr, settings.get("max_grad_norm"))
-        return critic, metrics | {"critic_grad_norm": norm}
-
-    fitted, metrics = zip(*map(fit, critics), strict=True)
+    steps = [
+        fit_critic(critic, lambda q: q(batch.obs, batch.action), target, loss, lr, settings)
+        for critic in critics
+    ]
+    fitted, metrics = zip(*steps, strict=True)
     return fitted, stack(metrics)

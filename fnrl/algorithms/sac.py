@@ -11,6 +11,7 @@ from torch import Tensor
 from fnrl.algorithms.base import Settings
 from fnrl.algorithms.critics import Critics, fit_critics, lowest_q, networks, new_critics
 from fnrl.algorithms.soft_actor import SoftActorCritic
+from fnrl.algorithms.unused import refuse_unused
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
@@ -50,6 +51,11 @@ class SAC(SoftActorCritic):
     alpha_form: str = choice("log", "raw")  # Adam steps log alpha, or alpha
     alpha_min: float = swept(1e-4)  # the floor of the raw form
     target_entropy: float | None = swept(None, low=-math.inf)  # None: minus the action size
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.alpha_form == "log":
+            refuse_unused(self, "unless alpha_form is 'raw'", "alpha_min")
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACState:
         features = observation_size(observation_space)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fnrl.algorithms.base import OffPolicy
 from fnrl.algorithms.critics import lowest_q, networks
 from fnrl.core import random
+from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, number, swept
 from fnrl.core.spaces import Actions
@@ -31,6 +32,13 @@ class SoftActorCritic(OffPolicy):
     log_std_max: float = number(2.0)
     critic_loss: Loss = loss(mse)  # of (q, target)
     actor_loss: Loss = loss(soft_policy_loss, inputs=1)  # of Q - alpha log pi
+
+    def check_settings(self) -> None:
+        if self.log_std_min > self.log_std_max:
+            raise FnrlError(
+                f"log_std_min {self.log_std_min:g} is above log_std_max {self.log_std_max:g}; "
+                "lower it"
+            )
 
     def new_actor(self, key: Tensor, features: int, actions: Actions) -> Learner:
         body = self.body(self.actor_network, features, 2 * actions.size)

@@ -7,14 +7,18 @@ import torch
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.call import Call
+from fnrl.training.episodic import EpisodicTrainer
 from fnrl.training.model_based import ModelBasedTrainer
 from fnrl.training.on_policy import OnPolicyTrainer
 from fnrl.training.replay import ReplayTrainer
+from fnrl.training.staged import StagedTrainer
 from fnrl.training.trainer import Sources, Trainer
 
 LOOPS: dict[str, type[Trainer[Any]]] = {
     "on_policy": OnPolicyTrainer,
     "replay": ReplayTrainer,
+    "episodic": EpisodicTrainer,
+    "staged": StagedTrainer,
     "model_based": ModelBasedTrainer,
 }
 

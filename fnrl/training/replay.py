@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy
 from fnrl.core import random
+from fnrl.core.call import Call
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import take, tree_map
 from fnrl.data.replay import Ring
@@ -40,18 +41,27 @@ class ReplayTrainer(Trainer[OffPolicy]):
         return {"replay": (example_row(algo, state, env), algo.buffer_size)}
 
     def learn(self, rollout: Transition) -> None:
-        self.buffers["replay"].add(as_rows(rollout))
+        self.store(as_rows(rollout))
         self.observe(rollout)
         if self.steps <= self.algo.learning_starts:
             return
         collected = self.algo.train_freq * self.algo.num_envs
         for _ in range(collected if self.algo.gradient_steps < 0 else self.algo.gradient_steps):
-            self.sampling, (batch, noise) = self.call.step(
-                self.sample, self.sampling, self.state, self.buffers["replay"].rings
-            )
-            self.update(batch, noise)
+            self.update_from_replay(self.call)
 
-    def sample(self, stream: Tensor, state: Any, ring: Ring) -> tuple[Tensor, tuple[Any, Any]]:
+    def store(self, rows: Transition) -> None:
+        self.buffers["replay"].add(rows)
+
+    def update_from_replay(self, call: Call) -> None:
+        rings = (buffer.rings for buffer in self.buffers.values())
+        self.sampling, (batch, noise) = call.step(self.sample, self.sampling, self.state, *rings)
+        self.update(batch, noise, call)
+
+    def sample(self, stream: Tensor, state: Any, *rings: Ring) -> tuple[Tensor, tuple[Any, Any]]:
         stream, key = next_key(stream)
-        batch = ring.sample(random.fold_in(key, "rows"), self.algo.batch_size)
+        batch = self.draw_batch(random.fold_in(key, "rows"), *rings)
         return stream, (batch, self.algo.update_noise(state, key))
+
+    def draw_batch(self, key: Tensor, *rings: Ring) -> Any:
+        """One member's batch. There is a ring for each buffer."""
+        return rings[0].sample(key, self.algo.batch_size)

@@ -1,6 +1,7 @@
 """Tuned settings, kept as data: one TOML file for each algorithm, one table for each environment.
 
-A table holds settings, and the `steps` that they were tuned for.
+A table holds settings, and the `steps` that they were tuned for. A file such as `td3-gsde.toml`
+holds another form of the algorithm before the hyphen.
 """
 
 import tomllib
@@ -18,13 +19,16 @@ class Preset(NamedTuple):
 
 
 def _tables(name: str) -> dict[str, dict[str, Any]]:
-    path = files(__name__) / f"{name.lower()}.toml"
-    return tomllib.loads(path.read_text("utf-8")) if path.is_file() else {}
+    for path in files(__name__).iterdir():
+        if path.name == f"{name.lower()}.toml":
+            return tomllib.loads(path.read_text("utf-8"))
+    return {}
 
 
 def find_preset(name: str, env_id: str) -> Preset | None:
-    cls = algorithm_class(name)
-    settings = _tables(name).get(env_id)
+    tables = _tables(name)
+    cls = algorithm_class(name.partition("-")[0] if tables else name)
+    settings = tables.get(env_id)
     if settings is None:
         return None
     steps = settings.pop("steps")

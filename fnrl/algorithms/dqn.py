@@ -1,0 +1,120 @@
+"""Deep Q-learning (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016)."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from fnrl.algorithms.base import OffPolicy, Settings
+from fnrl.algorithms.critics import fit_critic
+from fnrl.algorithms.unused import refuse_unused
+from fnrl.core import random
+from fnrl.core.call import Call
+from fnrl.core.errors import FnrlError
+from fnrl.core.losses import Loss, Metrics
+from fnrl.core.settings import count, flag, loss, positive, swept
+from fnrl.core.spaces import describe_actions, observation_size, one_line
+from fnrl.core.tree import Static, tree_map
+from fnrl.data.normalizers import Experience
+from fnrl.data.transition import Transition
+from fnrl.kernels.distributions import pick
+from fnrl.kernels.exploration import epsilon_greedy, linear_epsilon
+from fnrl.kernels.losses import mse
+from fnrl.kernels.targets import td_target
+from fnrl.nets.net import Net
+from fnrl.optim.learner import Learner
+from fnrl.optim.polyak import periodic, polyak
+
+
+class DQNState(NamedTuple):
+    critic: Learner  # gives a value for each action
+    target: Net
+    choices: Static[int]
+    settings: Settings
+    experience: Experience
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(OffPolicy):
+    """Q-learning from replay with a target network, for discrete actions."""
+
+    batch_size: int = count(64, high=2**20)
+    tau: float = swept(1.0, high=1.0)  # 1 copies the Q network into its target
+    target_interval: int = count(250)  # updates between moves of the target
+    double: bool = flag(False)  # the Q network picks the action that the target values
+    epsilon_start: float = swept(1.0, high=1.0)
+    epsilon_end: float = swept(0.05, high=1.0)
+    epsilon_fraction: float = positive(0.1)  # the share of `schedule_steps` between the two
+    critic_loss: Loss = loss(mse)  # of (q, target)
+
+    def check_settings(self) -> None:
+        refuse_unused(self, "in DQN, whose Q network is critic_network", "actor_network")
+
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> DQNState:
+        features, actions = observation_size(observation_space), describe_actions(action_space)
+        if not actions.discrete:
+            raise FnrlError(
+                f"DQN needs Discrete actions, but the environment has {one_line(action_space)}; "
+                "use SAC, TD3 or PPO"
+            )
+        body = self.body(self.critic_network, features, actions.size)
+        critic = Net.init(body, random.fold_in(key, "critic"))
+        return DQNState(
+            critic=Learner.of(critic),
+            target=tree_map(torch.clone, critic),
+            choices=Static(actions.size),
+            settings=self.setting_tensors(),
+            experience=self.new_experience(features),
+        )
+
+    def act_noise(self, state: DQNState, key: Tensor) -> tuple[Tensor, Tensor]:
+        """`[E]` each: a random action, and the uniform draw that decides whether to take it."""
+        other = random.randint(key, (self.num_envs,), state.choices.value)
+        return other, random.uniform(random.fold_in(key, "explore"), (self.num_envs,))
+
+    def act(
+        self, state: DQNState, carry: Any, obs: Tensor, noise: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Any, Metrics]:
+        return epsilon_greedy(self.greedy(state, obs), *noise, self.epsilon(state)), carry, {}
+
+    def greedy(self, state: DQNState, obs: Tensor) -> Tensor:
+        return state.critic(state.experience.normalize_obs(obs)).argmax(-1)
+
+    def epsilon(self, state: DQNState) -> Tensor:
+        """The chance of a uniform action."""
+        settings = state.settings
+        progress = (1 - self.remaining(state)) / settings["epsilon_fraction"]
+        scheduled = linear_epsilon(settings["epsilon_start"], settings["epsilon_end"], progress)
+        return torch.where(self.warming_up(state), 1.0, scheduled)
+
+    def run_update(
+        self, call: Call, state: DQNState, batch: Transition, noise: Any
+    ) -> tuple[DQNState, Metrics]:
+        return call.step(self.gradient_step, state, batch)
+
+    def gradient_step(self, state: DQNState, batch: Transition) -> tuple[DQNState, Metrics]:
+        """Step the Q network, then move its target if that is due."""
+        batch, settings = state.experience.normalize(batch), state.settings
+        tau = periodic(settings["tau"], state.critic.adam.steps, self.target_interval)
+        critic, metrics = fit_critic(
+            state.critic,
+            lambda q: pick(q(batch.obs), batch.action),
+            self.critic_target(state, batch),
+            self.critic_loss,
+            self.rate(state),
+            settings,
+        )
+        state = state._replace(critic=critic, target=polyak(state.target, critic.params, tau))
+        return state, metrics | {"epsilon": self.epsilon(state)}
+
+    def critic_target(self, state: DQNState, batch: Transition, noise: Any = ()) -> Tensor:
+        """`[B]`: what the Q network learns for a normalised batch."""
+        next_value = self.target_value(state, batch.next_obs)
+        return td_target(batch.reward, next_value, batch.terminated, state.settings["gamma"])
+
+    def target_value(self, state: DQNState, obs: Tensor) -> Tensor:
+        """`[B]`: the target network's value of the best action, for normalised observations."""
+        values = state.target(obs)
+        return pick(values, state.critic(obs).argmax(-1)) if self.double else values.amax(-1)
