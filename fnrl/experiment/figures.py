@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
     from fnrl.experiment.run import Run
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart, with purple for yellow.
-COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#5D3A9B", "#222222")
+# Okabe and Ito's colours, which colour-blind readers can tell apart, then a purple and a brown.
+COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#5D3A9B", "#8C6D31")
 _MAX_PANELS = 24
 _MAX_JOINED_VALUES = 20
 _MAX_TICKS = 8
@@ -67,7 +67,8 @@ def draw_curves(board: Scoreboard, curves: Sequence[Curve], leaders: Sequence[in
 def draw_scores(board: Scoreboard, estimates: pd.DataFrame, leaders: Sequence[int]) -> Figure:
     """The leaders' final scores: a dot for each seed, under the IQM and its interval."""
     colors, legend = _color_scheme(board, leaders)
-    figure, panels = _panels(board.strata, legend, height=1.0 + 0.36 * len(leaders))
+    alone = len(board.strata) == 1  # then there is room for labels beside the rows
+    figure, panels = _panels(board.strata, {} if alone else legend, 1.0 + 0.36 * len(leaders))
     scores = board.scores(board.final)
     shown = estimates[estimates["configuration"].isin(leaders) & estimates["stratum"].isin(panels)]
     for row in shown.dropna(subset="iqm").itertuples():
@@ -78,7 +79,9 @@ def draw_scores(board: Scoreboard, estimates: pd.DataFrame, leaders: Sequence[in
         axes.plot([row.low, row.high], [y, y], color=color, linewidth=6, solid_capstyle="butt")
         axes.plot(row.iqm, y, marker="|", color="black", markersize=16, markeredgewidth=2)
     for axes in panels.values():
-        axes.set(xlabel="final greedy return", yticks=[], ylim=(len(leaders) - 0.4, -0.6))
+        axes.set(xlabel="final greedy return", ylim=(len(leaders) - 0.4, -0.6))
+        labels = [_literal(board.configurations[i].label, 60) for i in leaders if alone]
+        axes.set_yticks(range(len(labels)), labels)
     return figure
 
 
@@ -200,7 +203,8 @@ def _panels(
 
 
 def _literal(text: str, width: int) -> str:
-    """Users' text, cut in the middle to fit, and with `$` kept from starting a formula."""
+    """Users' text on one line, cut to fit, and with `$` kept from starting a formula."""
+    text = " ".join(text.split())
     if len(text) > width:
         text = f"{text[: width // 2 - 1]}…{text[-(width // 2) :]}"
     return text.replace("$", r"\$")

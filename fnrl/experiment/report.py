@@ -92,7 +92,7 @@ def _render(run: Run) -> dict[str, bytes]:
         envs=list(board.members["env"].unique()),
         seeds=board.members["seed"].nunique(),
         steps=board.members["steps"].max(),
-        notes=board.member_notes(everything)
+        notes=board.member_notes(everything, named=3)
         + (seed_warnings(estimates["seeds"].min()) if len(estimates) else []),
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
         colors=dict(zip(leaders, figures.COLORS, strict=False)),
@@ -166,7 +166,5 @@ def _page(**context: Any) -> str:
     import jinja2
 
     source = resources.files("fnrl.experiment").joinpath("report.html").read_text("utf-8")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    return environment.from_string(source).render(context)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(source).render(context).lstrip()

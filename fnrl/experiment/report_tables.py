@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def to_csv(table: pd.DataFrame) -> bytes:
     """UTF-8 CSV in which text that a spreadsheet would run as a formula starts with `'`."""
     texts = table.select_dtypes(exclude=["number", "bool"])
-    table = table.assign(**{column: texts[column].map(_as_text) for column in texts})
+    table = table.assign(**{name: np.frompyfunc(_as_text, 1, 1)(texts[name]) for name in texts})
     # With this line end, the writer also quotes a cell that holds a lone carriage return.
     return table.to_csv(index=False, lineterminator="\r\n").encode()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.errors import FnrlError
 from fnrl.experiment.statistics import iqm, iqm_band, normalize_scores
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ DIVERGED_RULE = (
     "A diverged member counts with the score that it has; "
     "a score that is not finite counts as the run's worst in that environment."
 )
-_MEMBERS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Scoreboard:
         A stratum in which no member has a finite score has no statistics, and is absent.
         """
         table = table.dropna(subset="score")
-        values = _normalized(table, normalize, self.strata)
+        values = _normalized(table, normalize)
         arranged: dict[int, dict[str, np.ndarray]] = {}
         for (position, stratum), rows in table.groupby(
             ["configuration", "stratum"]
@@ -144,7 +143,7 @@ class Scoreboard:
             table.loc[alike.index, ["iqm", "low", "high"]] = np.column_stack(band)
         return table.drop(columns="scores")
 
-    def member_notes(self, positions: Sequence[int]) -> list[str]:
+    def member_notes(self, positions: Sequence[int], named: int = 10) -> list[str]:
         """Sentences that name these configurations' diverged, stopped and unscored members."""
         members = self.members[self.members["configuration"].isin(positions)]
         scored = members.index.isin(self.final["member"])
@@ -157,14 +156,15 @@ class Scoreboard:
             (~scored, "have no score yet", "They are left out until the run is resumed."),
         ]
         return [
-            f"{which.sum()} of {len(members)} members {what}: {self._name(members[which])}. {rule}"
+            f"{which.sum()} of {len(members)} members {what}: "
+            f"{self._name(members[which], named)}. {rule}"
             for which, what, rule in kinds
             if which.any()
         ]
 
-    def _name(self, members: pd.DataFrame) -> str:
+    def _name(self, members: pd.DataFrame, limit: int) -> str:
         names = []
-        for m in members.head(_MEMBERS_NAMED).itertuples():
+        for m in members.head(limit).itertuples():
             env = f", {m.env}" if self._has_several_envs else ""
             label = self.configurations[m.configuration].label
             names.append(f"#{m.Index} ({label}{env}, seed {m.seed})")
@@ -187,14 +187,11 @@ class Scoreboard:
         return table.assign(score=by_stratum.transform(lambda x: count_as_worst(x.to_numpy())))
 
 
-def _normalized(table: pd.DataFrame, normalize: Normalize, strata: Sequence[str]) -> np.ndarray:
+def _normalized(table: pd.DataFrame, normalize: Normalize) -> np.ndarray:
     values = table["score"].to_numpy(dtype=float, copy=True)
     if normalize is None:
         return values
-    if isinstance(normalize, Mapping):
-        for name in normalize.keys() - set(strata):
-            raise unknown("environment in normalize:", str(name), strata)
-    elif normalize != "minmax":
+    if not isinstance(normalize, Mapping) and normalize != "minmax":
         raise FnrlError(f"normalize is 'minmax' or {{environment: (low, high)}}; got {normalize!r}")
     for stratum, rows in table.groupby("stratum").indices.items():
         if isinstance(normalize, Mapping):
