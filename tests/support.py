@@ -1,7 +1,10 @@
 """One small configuration of every algorithm, shared so that tests share compiled code."""
 
 from fnrl.algorithms.table import ALGORITHMS
+from fnrl.engine.calls import make_call
 from fnrl.envs.source import Tasks
+from fnrl.training.loops import make_trainer
+from fnrl.training.trainer import resolve_sources
 
 ON_POLICY = {"hidden": (8,), "num_envs": 2, "rollout_steps": 8}
 OFF_POLICY = {
@@ -67,3 +70,20 @@ def tiny(name):
     """The algorithm, and an environment for it as `fnrl.train` takes one."""
     settings, env = TINY[name]
     return ALGORITHMS[name](**settings), env
+
+
+def trained(name, seeds, compile=False, steps=48, device="cpu", **swept):
+    """A trainer of `tiny(name)` after `steps`. `swept` gives a setting's value for each member."""
+    algo, env = tiny(name)
+    members = [
+        algo.replace(schedule_steps=100, **{key: values[slot] for key, values in swept.items()})
+        for slot in range(len(seeds))
+    ]
+    return run(members, seeds, env, compile, steps, device)
+
+
+def run(members, seeds, env, compile, steps, device="cpu"):
+    trainer = make_trainer(members, seeds, resolve_sources(env), make_call(compile, device), device)
+    while trainer.steps < steps:
+        trainer.iterate()
+    return trainer
