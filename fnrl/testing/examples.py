@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
+from fnrl.algorithms.multistage import MultiStage, StageBatch
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import stack, take, tree_map
@@ -90,4 +91,11 @@ def _as_batch(algo: Algorithm, state: Any, rollout: Any) -> Any:
     if not isinstance(algo, OffPolicy):
         return rollout
     rows = tree_map(lambda x: x.flatten(0, 1), rollout)
-    return take(rows, torch.arange(algo.batch_size) % len(rows.reward))
+    index = torch.arange(algo.batch_size) % len(rows.reward)
+    if not isinstance(algo, MultiStage):
+        return take(rows, index)
+    began = (state.stages.is_in(stage, rows.obs) for stage in range(len(state.units)))
+    return tuple(
+        StageBatch(take(rows, (~own).argsort(stable=True)[index % own.sum().clamp(1)]), own.any())
+        for own in began
+    )

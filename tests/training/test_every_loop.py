@@ -1,0 +1,87 @@
+"""What holds for whole training runs of every algorithm."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fnrl.algorithms.table import ALGORITHMS
+from fnrl.core.tree import named_leaves, take
+from fnrl.training.trainer import NEVER
+from tests.support import trained
+
+every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
+
+
+def assert_same_bits(first, second):
+    assert_close(named_leaves(first), named_leaves(second), atol=0, rtol=0)
+
+
+@every_algorithm
+def test_a_member_depends_on_its_own_seed_and_settings_alone(name):
+    generator = torch.get_rng_state()
+    calm = trained(name, [3, 4], steps=32)
+    beside_a_wreck = trained(name, [3, 5], steps=32, lr=[calm.algo.lr, 1e30])
+    assert_same_bits(take(beside_a_wreck.state, 0), take(calm.state, 0))
+    beside_a_wreck.freeze_diverged()
+    assert beside_a_wreck.diverged_at.tolist() == [NEVER, 32]
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.compiled
+@every_algorithm
+def test_compiled_training(name):
+    trainer = trained(name, [0, 1, 2], compile=True)
+    assert_close(
+        named_leaves(trainer.state),
+        named_leaves(trained(name, [0, 1, 2]).state),
+        atol=2e-4,
+        rtol=2e-3,
+    )
+    # On a CPU, neither the slot nor the width of the shard changes a bit.
+    assert_same_bits(take(trained(name, [2], compile=True).state, 0), take(trainer.state, 2))
+
+    compilations = trainer.call.call.compilations
+    trainer.freeze_diverged()
+    before = len(compilations)
+    while trainer.steps < 600:  # schedules end, replay wraps and episodes finish
+        trainer.iterate()
+    assert len(compilations) == before
+    assert [(each.name, each.fallback) for each in compilations if each.fallback] == []
+    assert trainer.alive.all()
+    assert all(len(episodes.slot) for episodes in trainer.drain().episodes.values())
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_training_through_torch_compile(name):
+    trainer = trained(name, [0, 1], compile="inductor")
+    assert {each.backend for each in trainer.call.call.compilations} == {"inductor"}
+    assert_close(
+        named_leaves(trainer.state), named_leaves(trained(name, [0, 1]).state), atol=2e-4, rtol=2e-3
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+@every_algorithm
+def test_training_on_a_gpu_follows_the_cpu(name, compile):
+    on_gpu = trained(name, [0, 1], compile, device="cuda")
+    assert_close(
+        named_leaves(on_gpu.state),
+        named_leaves(trained(name, [0, 1]).state),
+        atol=1e-3,
+        rtol=1e-2,
+        check_device=False,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"mbpo", "tom"}))
+def test_an_iteration_never_waits_for_the_gpu(name):
+    trainer = trained(name, [0, 1], compile=True, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.iterate()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.state.experience.steps.tolist() == [trainer.steps] * 2
