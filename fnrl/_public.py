@@ -18,6 +18,11 @@ from fnrl.core.tree import stack
 from fnrl.data.transition import Transition
 from fnrl.envs.source import Tasks
 from fnrl.envs.tensor import TensorEnv
+from fnrl.experiment.member import Member
+from fnrl.experiment.policy import Policy
+from fnrl.experiment.progress import Progress
+from fnrl.experiment.run import Run, load
+from fnrl.experiment.train import train
 from fnrl.training.ensemble import ensemble
 from fnrl.training.weighting import weigh_transitions
 
@@ -32,14 +37,20 @@ __all__ = [
     "TOM",
     "TRPO",
     "FnrlError",
+    "Member",
     "MultiStage",
+    "Policy",
+    "Progress",
+    "Run",
     "SharedPPO",
     "Tasks",
     "TensorEnv",
     "Transition",
     "ensemble",
+    "load",
     "preset",
     "random",
     "stack",
+    "train",
     "weigh_transitions",
 ]

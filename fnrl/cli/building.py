@@ -1,0 +1,73 @@
+"""From an experiment's plain data to its sweep: files are imported, and presets looked up."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.presets import Preset, find_preset
+from fnrl.cli.config import Config
+from fnrl.cli.loading import is_reference, loaded
+from fnrl.core.errors import FnrlError, unknown
+from fnrl.envs.source import Tasks
+from fnrl.experiment.sweep import Sweep, as_algorithm, make_sweep, settings_of
+
+
+def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int | None]:
+    """The sweep, and the most steps that any of its presets was tuned for."""
+    settings = loaded(config.get("settings", {}))
+    grid, points = loaded(config.get("grid") or None), loaded(config.get("points"))
+    sweeps, steps, known = [], [], set()
+    for env_name, env in _environments(config).items():
+        variants = {}
+        for name, entry in config["algo"].items():
+            source, own = _variant(name, entry)
+            if preset := _preset(config, source, env):
+                say(f"using the {source.lower()} preset for {env}")
+                steps.append(preset.steps)
+            algo = (preset.algo if preset else _algorithm(source)).replace(**loaded(own))
+            shared = {key: value for key, value in settings.items() if key not in own}
+            variants[name] = algo.replace(**settings_of(algo, shared))
+            known |= variants[name].settings().keys()
+        for key in settings.keys() - known:
+            raise unknown("setting", key, known)
+        envs = {env_name: env}
+        sweeps.append(make_sweep(variants, envs, grid, points, config.get("env_kwargs")))
+    order = list(config["algo"])
+    configurations = [c for sweep in sweeps for c in sweep.configurations]
+    merged = replace(
+        sweeps[0],
+        configurations=sorted(configurations, key=lambda c: order.index(c.variant)),
+        envs={name: env for sweep in sweeps for name, env in sweep.envs.items()},
+    )
+    return merged, max(steps, default=None)
+
+
+def _environments(config: Config) -> dict[str, Any]:
+    """The environments by name. For multi-task algorithms, they are the tasks of one."""
+    envs = loaded(config["env"])
+    algos = [_algorithm(_variant(name, entry)[0]) for name, entry in config["algo"].items()]
+    if all(algo.multi_task for algo in algos) and not any(
+        isinstance(env, Tasks) for env in envs.values()
+    ):
+        return {"+".join(envs): Tasks(envs)}
+    return envs
+
+
+def _variant(name: str, entry: Any) -> tuple[str, dict[str, Any]]:
+    """Where a variant's algorithm comes from, and its own settings."""
+    settings = dict(entry) if isinstance(entry, dict) else {"algo": entry}
+    source = settings.pop("algo", name)
+    if not isinstance(source, str):
+        raise FnrlError(f"the variant {name!r} needs an algorithm's name or my.py:name as its algo")
+    return source, settings
+
+
+def _algorithm(source: str) -> Algorithm:
+    return as_algorithm(loaded(source))
+
+
+def _preset(config: Config, source: str, env: Any) -> Preset | None:
+    if not config.get("preset", True) or is_reference(source) or not isinstance(env, str):
+        return None
+    return find_preset(source, env)

@@ -1,0 +1,23 @@
+"""Say whether an environment can train, resume exactly and compile, and why not.
+
+The exit status is 1 if it cannot train.
+"""
+
+import argparse
+
+from fnrl.cli.loading import loaded
+from fnrl.cli.words import parse_keywords
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("env", metavar="ENV", help="a Gymnasium id or my.py:name")
+    add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from fnrl.experiment.check_env import check_env
+
+    found = check_env(loaded(arguments.env), parse_keywords(arguments.env_kwarg))
+    print(found)
+    return 0 if found.train.ok else 1

@@ -1,0 +1,92 @@
+"""An experiment as plain data, from a TOML file and the command line."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from fnrl.cli.loading import anchored, short_name
+from fnrl.cli.words import split_commas
+from fnrl.core.errors import FnrlError, unknown
+
+Config = dict[str, Any]
+
+# The types that each key of a file may have.
+KEYS: dict[str, tuple[type, ...]] = {
+    "algo": (str, list, dict),
+    "env": (str, list, dict),
+    "settings": (dict,),
+    "grid": (dict,),
+    "points": (list,),
+    "env_kwargs": (dict,),
+    "preset": (bool,),
+    "steps": (int, float),
+    "seeds": (int, list),
+    "dir": (str,),
+    "device": (str,),
+    "compile": (bool, str),
+    "workers": (int,),
+    "executor": (str,),
+    "eval_every": (int, float),
+    "tensorboard": (bool,),
+}
+_TYPE_NAMES = {
+    str: "text in quotes",
+    list: "a list",
+    dict: "a table",
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+}
+
+
+def read_config(path: Path) -> Config:
+    """Files that it names are found beside it."""
+    try:
+        config = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise FnrlError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise FnrlError(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise FnrlError(f"{path} is not valid TOML: {error}") from None
+    for key, value in config.items():
+        if key not in KEYS:
+            raise unknown(f"key in {path.name} (settings go under [settings]):", key, KEYS)
+        if not isinstance(value, KEYS[key]):
+            expected = " or ".join(_TYPE_NAMES[kind] for kind in KEYS[key])
+            raise FnrlError(f"{key} in {path} must be {expected}; got {value!r:.80}")
+    tables = {
+        key: _with_none(config[key]) for key in ("settings", "grid", "points") if key in config
+    }
+    return normalised(config | tables, path.parent)
+
+
+def normalised(config: Config, base: Path) -> Config:
+    """With `algo` and `env` as tables by name, and absolute paths in references."""
+    named = {key: _by_name(key, config[key]) for key in ("algo", "env") if key in config}
+    kept = {key: config[key] for key in ("dir", "env_kwargs") if key in config}
+    others = {key: value for key, value in (config | named).items() if key not in kept}
+    return anchored(others, base) | kept
+
+
+def _by_name(key: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return _with_none(value)
+    texts = split_commas(value) if isinstance(value, str) else value
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise FnrlError(f"{key} must list at least one name, as text; got {value!r:.80}")
+    names = [short_name(text) for text in texts]
+    if key == "algo":
+        names = [n.lower() if n == text else n for n, text in zip(names, texts, strict=True)]
+    if len(set(names)) < len(names):
+        raise FnrlError(f"{key} has one name twice in {', '.join(names)}; rename one")
+    return dict(zip(names, texts, strict=True))
+
+
+def _with_none(value: Any) -> Any:
+    """TOML has no null, so it is written "none"."""
+    if isinstance(value, dict):
+        return {key: _with_none(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_with_none(part) for part in value]
+    return None if isinstance(value, str) and value.lower() == "none" else value

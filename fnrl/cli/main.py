@@ -1,0 +1,49 @@
+"""The `fnrl` command. Help and usage errors never wait for torch."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from fnrl.cli import check_env, report, resume, train
+from fnrl.core.errors import FnrlError
+
+# Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
+COMMANDS = {"train": train, "resume": resume, "report": report, "check-env": check_env}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            return COMMANDS[arguments.command].run(arguments)
+        except FnrlError as error:
+            print(f"fnrl: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="fnrl", description="Train many reinforcement-learning agents in one batched call."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=str(module.__doc__).splitlines()[0],
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(command=name)
+    if words and words[0] in COMMANDS:  # only a command's own parser lets settings follow flags
+        return commands.choices[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,20 @@
+"""Write a run's report: one HTML page, with its figures as PNG and its data as CSV."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="the run's directory")
+    parser.add_argument("--out", type=Path, help="where to write (default: inside DIR)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from fnrl.experiment.comparison import summary
+    from fnrl.experiment.report import write_report
+    from fnrl.experiment.run import load
+
+    stored = load(arguments.dir)
+    page = write_report(stored, arguments.out)
+    print(f"{summary(stored)}\nreport: {page}")
+    return 0

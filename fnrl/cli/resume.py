@@ -1,0 +1,33 @@
+"""Go on with a stopped run, or extend it with more steps or seeds.
+
+This imports the Python files that the run was started with, so resume only runs that you trust.
+"""
+
+import argparse
+
+from fnrl.cli import launching
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="the run's directory")
+    launching.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from fnrl.cli.building import build_sweep
+    from fnrl.experiment.directory import as_directory
+    from fnrl.experiment.executors.local import LocalWorkers
+    from fnrl.experiment.manifest import read_manifest, rebuild_sweep
+
+    manifest = read_manifest(as_directory(arguments.dir))
+    torch.set_default_dtype(getattr(torch, manifest.options["dtype"]))
+    if manifest.command:
+        sweep, _ = build_sweep(manifest.command, launching.speaker(arguments.quiet))
+    else:
+        sweep = rebuild_sweep(manifest)
+    stored = {"steps": manifest.steps, "seeds": manifest.seeds, **manifest.options}
+    config = stored | launching.given_flags(arguments, "dir")
+    launching.launch(sweep, config, manifest.command, LocalWorkers(), arguments.quiet)
+    return 0

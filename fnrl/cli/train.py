@@ -1,0 +1,86 @@
+"""Train an ensemble or a sweep.
+
+  fnrl train ppo CartPole-v1 --seeds 32
+  fnrl train ppo,my.py:spo my.py:Point lr=3e-4,1e-3 hidden=[64,64] --steps 200000 --seeds 10
+  fnrl train --config experiment.toml
+
+A built-in algorithm starts from its preset for the environment, if it has one, and the preset's
+steps are then the default. The same command with the same --dir resumes the run.
+"""
+
+import argparse
+import re
+from itertools import count
+from pathlib import Path
+
+from fnrl.cli import launching
+from fnrl.cli.config import Config, normalised, read_config
+from fnrl.cli.words import parse_assignments, parse_keywords, parse_value
+from fnrl.core.errors import FnrlError
+
+SWEEP_KEYS = ("algo", "env", "settings", "grid", "points", "env_kwargs", "preset")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
+    add("algo", nargs="?", metavar="ALGO", help="names or my.py:name, separated by commas")
+    add("env", nargs="?", metavar="ENV", help="Gymnasium ids or my.py:name, separated by commas")
+    add("settings", nargs="*", default=[], metavar="KEY=VALUE", help="key=a,b is a grid axis")
+    launching.add_arguments(parser)
+    add("--dir", help="where to store the run (default: a new directory under runs/)")
+    add("--config", type=Path, metavar="FILE.toml", help="an experiment; flags override it")
+    add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment")
+    add("--eval-every", type=parse_value, metavar="N", help="steps between greedy evaluations")
+    add("--device", help="cpu (the default) or cuda")
+    add("--compile", action=switch, help="compile (the default), or run eagerly")
+    add("--preset", action=switch, help="use presets (the default), or the plain defaults")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config, say = _config(arguments), launching.speaker(arguments.quiet)
+    with launching.early_workers(config) as local:
+        from fnrl.cli.building import build_sweep
+
+        sweep, preset_steps = build_sweep(config, say)
+        if config.setdefault("steps", preset_steps) is None:
+            from fnrl.experiment.shards import check_pairings
+
+            check_pairings(sweep)
+            raise FnrlError("no preset says how long to train; give --steps")
+        config.setdefault("dir", _new_directory(config))
+        command = {key: config[key] for key in SWEEP_KEYS if key in config}
+        launching.launch(sweep, config, command, local, arguments.quiet)
+    return 0
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    """The file's experiment, if there is one, under what the command line says."""
+    words = [word for word in (arguments.algo, arguments.env) if word is not None]
+    names = [word for word in words if not re.match(r"\w+=", word)]
+    values = parse_assignments([word for word in words if word not in names] + arguments.settings)
+    flags = launching.given_flags(arguments, "dir", "eval_every", "device", "compile", "preset")
+    typed = {
+        **flags,
+        **dict(zip(("algo", "env"), names, strict=False)),
+        "settings": {key: value[0] for key, value in values.items() if len(value) == 1},
+        "grid": {key: value for key, value in values.items() if len(value) > 1},
+        "env_kwargs": parse_keywords(arguments.env_kwarg),
+    }
+    typed, filed = (
+        normalised(typed, Path()),
+        read_config(arguments.config) if arguments.config else {},
+    )
+    config = filed | typed
+    for table in ("settings", "grid"):
+        others = {key: value for key, value in filed.get(table, {}).items() if key not in values}
+        config[table] = others | typed[table]
+    config["env_kwargs"] = filed.get("env_kwargs", {}) | typed["env_kwargs"]
+    if not config.get("algo") or not config.get("env"):
+        raise FnrlError("name an algorithm and an environment, as in: fnrl train ppo CartPole-v1")
+    return config
+
+
+def _new_directory(config: Config) -> Path:
+    stem = re.sub(r"[^\w-]+", "_", "-".join([*config["algo"], *config["env"]]), flags=re.ASCII)
+    paths = (Path("runs", f"{stem[:80]}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())

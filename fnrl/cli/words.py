@@ -1,0 +1,67 @@
+"""Reading values as they are typed on a command line."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from fnrl.core.errors import FnrlError
+
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+_CLOSING = {"[": "]", "(": ")"}
+
+
+def split_commas(text: str) -> list[str]:
+    """The parts between the commas that stand outside brackets."""
+    parts, closing = [""], []
+    for character in text:
+        if character in _CLOSING:
+            closing.append(_CLOSING[character])
+        elif closing and character == closing[-1]:
+            closing.pop()
+        if character == "," and not closing:
+            parts.append("")
+        else:
+            parts[-1] += character
+    if closing:
+        raise FnrlError(f"{text!r} lacks a closing {closing[-1]!r}; write it without spaces")
+    return [part.strip() for part in parts if part.strip()]
+
+
+def parse_value(text: str) -> Any:
+    """A number, true, false, none, a list in brackets, or else the text itself."""
+    if text[:1] in _CLOSING and text[-1] == _CLOSING[text[0]]:
+        return [parse_value(part) for part in split_commas(text[1:-1])]
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return _CONSTANTS.get(text.lower(), text)
+
+
+def parse_assignments(words: Iterable[str]) -> dict[str, list[Any]]:
+    """`key=a,b` as `{"key": [a, b]}`."""
+    found: dict[str, list[Any]] = {}
+    for word in words:
+        key, _, text = word.partition("=")
+        if not key or not split_commas(text):
+            raise FnrlError(f"expected KEY=VALUE, such as lr=1e-3 or hidden=[64,64]; got {word!r}")
+        if key in found:
+            raise FnrlError(f"{key} is given twice; for a grid, write {key}=a,b")
+        found[key] = [parse_value(part) for part in split_commas(text)]
+    return found
+
+
+def parse_keywords(words: Iterable[str]) -> dict[str, Any]:
+    """`key=a` as `{"key": a}`."""
+    found = parse_assignments(words)
+    for key, values in found.items():
+        if len(values) > 1:
+            raise FnrlError(f"{key} takes one value; for a list, write {key}=[a,b]")
+    return {key: value for key, (value,) in found.items()}
+
+
+def parse_seeds(text: str) -> Any:
+    """A count such as `8`, or the seeds themselves, such as `3,5,7` or `[3]`."""
+    if re.fullmatch(r"[^\[(].*,.*", text):
+        text = f"[{text}]"
+    return parse_value(text)

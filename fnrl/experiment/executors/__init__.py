@@ -1,0 +1,1 @@
+"""Where shards run. Nothing here imports torch, so workers can start before it has loaded."""

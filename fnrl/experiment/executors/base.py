@@ -1,0 +1,91 @@
+"""The interface of an executor, and the one that stays in the calling process."""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import cloudpickle
+
+from fnrl.core.errors import FnrlError
+
+Task = Callable[..., None]  # safe to run again; takes an optional function to call now and then
+Tick = Callable[[], None]
+
+RETRIES = 3  # for each task whose process dies
+POLL_SECONDS = 0.1
+
+
+class Executor(Protocol):
+    def capacity(self) -> int:
+        """How many tasks it can run at once."""
+
+    def run(self, tasks: Sequence[Task], at_once: int, tick: Tick) -> Iterator[Exception]:
+        """Run every task, calling `tick` meanwhile, and yield the error of each one that fails."""
+
+    def close(self) -> None:
+        """End its processes, whatever they are doing."""
+
+
+class Inline:
+    """One task after another, in this process."""
+
+    def capacity(self) -> int:
+        return 1
+
+    def run(self, tasks: Sequence[Task], at_once: int, tick: Tick) -> Iterator[Exception]:
+        for task in tasks:
+            try:
+                task(tick)
+            except Exception as error:
+                yield error
+
+    def close(self) -> None:
+        pass
+
+
+class Outcome(NamedTuple):
+    """What another process sends back about a task."""
+
+    warnings: list[str]
+    error: Exception | None
+
+    def delivered(self) -> Iterator[Exception]:
+        """Repeat its warnings here, and yield its error."""
+        for message in self.warnings:
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        if self.error:
+            yield self.error
+
+
+def pack(task: Task) -> tuple[list[str], bytes]:
+    """The arguments of `attempt`. Functions of a notebook or a script travel by value."""
+    try:
+        return sys.path, cloudpickle.dumps(task)
+    except Exception as error:
+        raise FnrlError(
+            f"the algorithm or the environment cannot be sent to a worker ({error}); "
+            "open files and connections inside the factory, or use workers=1"
+        ) from error
+
+
+def attempt(import_path: list[str], pickled: bytes) -> Outcome:
+    """Run a packed task in a worker."""
+    sys.path[:] = dict.fromkeys(import_path + sys.path)
+    failure: Exception | None = None
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            cloudpickle.loads(pickled)()
+        except Exception as error:
+            known = isinstance(error, FnrlError)
+            failure = FnrlError(str(error)) if known else RuntimeError(f"a worker raised {error!r}")
+            failure.add_note(f"In the worker:\n{traceback.format_exc()}")
+    return Outcome(list(dict.fromkeys(str(warning.message) for warning in caught)), failure)
+
+
+def kept_dying(detail: str) -> FnrlError:
+    return FnrlError(
+        f"a shard's worker died {RETRIES + 1} times ({detail}); if memory ran out, lower workers, "
+        "and to see a crash in the environment, use workers=1"
+    )

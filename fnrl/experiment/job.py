@@ -1,0 +1,207 @@
+"""Training one shard from its last checkpoint to the end, in whichever process runs it."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core.call import Call
+from fnrl.core.errors import FnrlError
+from fnrl.engine.calls import make_call
+from fnrl.experiment import history
+from fnrl.experiment.board import Board
+from fnrl.experiment.checkpoints import LOCK, Checkpoint, Saver, shard_directory
+from fnrl.experiment.files import write_tensors, writing
+from fnrl.experiment.mailbox import Mailbox, Status
+from fnrl.training.evaluation import Evaluator
+from fnrl.training.logbook import Log
+from fnrl.training.loops import make_trainer
+from fnrl.training.trainer import NEVER, Sources, Trainer, by_task
+
+EPISODES = 10  # in each stored evaluation
+PURPOSES = ("final", "selection")
+REPORT_SECONDS = 0.5
+LEAST_REPORTS = 20  # however quick the run, so that a callback can stop it
+RECENT_EPISODES = 10  # the live return forgets at about this pace
+LOCK_SECONDS = 60  # for the worker of a killed run to notice
+
+
+@contextmanager
+def reproducible(dtype: str) -> Iterator[None]:
+    """One thread, since sums differ with the number of threads, and the run's precision."""
+    before = torch.get_num_threads(), torch.get_default_dtype()
+    torch.set_num_threads(1)
+    torch.set_default_dtype(getattr(torch, dtype))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before[0])
+        torch.set_default_dtype(before[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A shard's work. Calling it again after a crash goes on from the last checkpoint.
+
+    Attributes:
+        run: the run's directory.
+        checkpoint_seconds: None for a run that cannot be resumed, which stores no replay.
+        boards: the slots to average into each TensorBoard directory.
+    """
+
+    run: Path
+    shard: int
+    members: list[Algorithm]
+    seeds: list[int]
+    env: Sources
+    steps: int
+    compile: bool | str
+    device: str
+    dtype: str
+    eval_every: int | None
+    checkpoint_seconds: float | None
+    boards: dict[str, list[int]]
+
+    def __call__(self, on_report: Callable[[], None] = lambda: None) -> None:
+        mailbox = Mailbox(self.run)
+        if not mailbox.directory.is_dir():
+            raise FnrlError(f"a worker cannot see {self.run}; choose a dir that all nodes share")
+        if mailbox.stop():
+            return
+        if self.shard:
+            gc.collect()  # an earlier shard's trainer and its compiled phases refer to each other
+        with ExitStack() as stack:
+            stack.enter_context(self._locked())
+            stack.enter_context(reproducible(self.dtype))
+            call = make_call(self.compile, self.device)
+            trainer = make_trainer(self.members, self.seeds, self.env, call, self.device)
+            stack.enter_context(closing(trainer))
+            training = _Training(self, trainer, call, mailbox, on_report)
+            stack.enter_context(closing(training.board))
+            training.run()
+
+    @property
+    def directory(self) -> Path:
+        return shard_directory(self.run, self.shard)
+
+    def _locked(self) -> Any:
+        try:
+            with writing(self.directory):
+                self.directory.mkdir(parents=True, exist_ok=True)
+            return FileLock(self.directory / LOCK).acquire(LOCK_SECONDS)
+        except Timeout:
+            raise FnrlError(f"another process is writing to {self.directory}; stop it") from None
+
+
+class _Training:
+    def __init__(
+        self,
+        job: Job,
+        trainer: Trainer[Any],
+        call: Call,
+        mailbox: Mailbox,
+        on_report: Callable[[], None],
+    ) -> None:
+        self.job, self.trainer, self.mailbox, self.on_report = job, trainer, mailbox, on_report
+        self.saver = Saver(job.directory, trainer, with_rows=job.checkpoint_seconds is not None)
+        self.board = Board(job.run, job.boards, trainer.steps)
+        self.evaluators = {
+            task: Evaluator(trainer.algo.for_task(task), source, EPISODES, call)
+            for task, source in by_task(job.env).items()
+        }
+        self.unsaved: list[Log] = []
+        self.recent = torch.zeros(2, len(job.seeds), dtype=torch.float64)  # a sum, and its weight
+        self.evaluated = torch.full((len(job.seeds),), torch.nan)
+
+    def run(self) -> None:
+        self.report("compiling" if self.job.compile else "training")
+        self.train()
+        if self.trainer.steps == 0:
+            return
+        if self.trainer.steps >= self.job.steps:
+            self.trainer.freeze_diverged()
+        checkpoint = self.save()
+        if self.mailbox.stop() != "save":
+            self.report("evaluating")
+            self.write_result(checkpoint)
+        self.report("done")
+
+    def train(self) -> None:
+        job, trainer = self.job, self.trainer
+        stride = max(1, job.steps // LEAST_REPORTS)
+        reported, saved = -REPORT_SECONDS, time.monotonic()
+        stopping = self.mailbox.stop()
+        while trainer.steps < job.steps and not stopping:
+            start = trainer.steps
+            trainer.iterate()
+            if evaluating := job.eval_every and _crosses(start, trainer.steps, job.eval_every):
+                self.evaluate()
+            now = time.monotonic()
+            if job.checkpoint_seconds is not None and now - saved >= job.checkpoint_seconds:
+                if trainer.steps < job.steps:  # the last one follows the last health check
+                    self.save()
+                saved = time.monotonic()
+            if (
+                evaluating
+                or now - reported >= REPORT_SECONDS
+                or _crosses(start, trainer.steps, stride)
+            ):
+                self.report("training")
+                reported, stopping = now, self.mailbox.stop()
+
+    def report(self, stage: Any) -> None:
+        self.record(self.trainer.drain())
+        returns = (self.recent[0] / self.recent[1]).tolist()
+        diverged = (self.trainer.diverged_at != NEVER).tolist()
+        status = Status(stage, self.trainer.steps, returns, self.evaluated.tolist(), diverged)
+        self.mailbox.post(self.job.shard, status)
+        self.on_report()
+
+    def record(self, log: Log) -> None:
+        self.unsaved.append(log)
+        self.board.add(log)
+        for episodes in log.episodes.values():
+            total = episodes.total.double()
+            new = torch.stack([total, torch.ones_like(total)])
+            new = torch.zeros_like(self.recent).index_add_(1, episodes.slot, new)
+            self.recent = self.recent * torch.exp(-new[1] / RECENT_EPISODES) + new
+
+    def save(self) -> Checkpoint:
+        self.record(self.trainer.drain())
+        checkpoint = self.saver.save(history.pack(self.unsaved, list(self.evaluators)))
+        self.unsaved = []
+        return checkpoint
+
+    def evaluate(self) -> None:
+        means = self.play("periodic").mean(-1).float()
+        names = ["eval_return" + (f"/{task}" if task else "") for task in self.evaluators]
+        self.record(Log({}, [(self.trainer.steps, dict(zip(names, means, strict=True)))]))
+        self.evaluated = means.mean(0)
+
+    def play(self, purpose: str) -> Tensor:
+        """Greedy returns `[tasks, members, episodes]`, NaN for a diverged member."""
+        state, seeds = self.trainer.state, self.job.seeds
+        returns = [
+            torch.from_numpy(play(state, seeds, purpose)) for play in self.evaluators.values()
+        ]
+        return torch.where(
+            self.trainer.diverged_at[:, None] == NEVER, torch.stack(returns), torch.nan
+        )
+
+    def write_result(self, checkpoint: Checkpoint) -> None:
+        """The scores, and the metrics of the last part-window, which an extension goes on with."""
+        scores = {f"scores.{purpose}": self.play(purpose) for purpose in PURPOSES}
+        self.trainer.logbook.close_window(self.trainer.steps)
+        write_tensors(checkpoint.result, scores | history.pack([self.trainer.drain()], []))
+
+
+def _crosses(start: int, end: int, period: int) -> bool:
+    return end // period > start // period

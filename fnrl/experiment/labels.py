@@ -1,0 +1,31 @@
+"""Short names for a run's configurations."""
+
+from collections import defaultdict
+from typing import Any
+
+from fnrl.experiment.descriptions import readable
+from fnrl.experiment.manifest import Manifest
+
+
+def readable_points(manifest: Manifest) -> list[dict[str, Any]]:
+    """Each configuration's point. Functions that share a name are told apart by their hash."""
+    meanings = defaultdict(set)
+    for configuration in manifest.configurations:
+        for key, value in configuration["point"].items():
+            meanings[key, repr(readable(value))].add(repr(value))
+    return [
+        {
+            key: readable(value, with_hash=len(meanings[key, repr(readable(value))]) > 1)
+            for key, value in configuration["point"].items()
+        }
+        for configuration in manifest.configurations
+    ]
+
+
+def configuration_labels(manifest: Manifest) -> list[str]:
+    """Such as `ppo lr=0.001`, with the environment if there are several."""
+    names = ("variant", "env") if len(manifest.environments) > 1 else ("variant",)
+    return [
+        " ".join([*(c[name] for name in names), *(f"{key}={v}" for key, v in point.items())])
+        for c, point in zip(manifest.configurations, readable_points(manifest), strict=True)
+    ]

@@ -1,0 +1,60 @@
+"""How shards and the caller talk while a run is live: small files in its directory.
+
+Files reach every worker that can reach the checkpoints, so each executor needs nothing more.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fnrl.experiment.files import write_bytes, writing
+
+Stop = Literal["save", "score"]  # "score" also plays the final episodes
+
+
+class Status(NamedTuple):
+    """A shard's latest word. The lists have one entry a slot, NaN where there is no value yet."""
+
+    stage: Literal["compiling", "training", "evaluating", "done"]
+    steps: int
+    returns: list[float]
+    eval_returns: list[float]
+    diverged: list[bool]
+
+
+class Mailbox:
+    def __init__(self, run: Path) -> None:
+        self.directory = run / "live"
+        self._read: dict[str, bytes] = {}
+        self._done: set[str] = set()
+
+    def open(self) -> None:
+        self.close()
+        with writing(self.directory):
+            self.directory.mkdir()
+
+    def close(self) -> None:
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def post(self, shard: int, status: Status) -> None:
+        write_bytes(self.directory / f"{shard}.json", json.dumps(status).encode(), durable=False)
+
+    def news(self) -> Iterator[tuple[int, Status]]:
+        """The statuses that have changed since the last call."""
+        for path in self.directory.glob("*.json"):
+            if path.name in self._done or (data := path.read_bytes()) == self._read.get(path.name):
+                continue
+            self._read[path.name], status = data, Status(*json.loads(data))
+            if status.stage == "done":
+                self._done.add(path.name)
+            yield int(path.stem), status
+
+    def ask_to_stop(self, how: Stop) -> None:
+        with writing(self.directory):
+            (self.directory / how).touch()
+
+    def stop(self) -> Stop | None:
+        ways: tuple[Stop, ...] = ("save", "score")
+        return next((how for how in ways if (self.directory / how).exists()), None)

@@ -1,0 +1,98 @@
+"""One agent of a run."""
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import named_leaves, take
+from fnrl.engine.calls import make_call
+from fnrl.experiment.checkpoints import restore, whole_checkpoints
+from fnrl.experiment.job import reproducible
+from fnrl.experiment.policy import Policy
+from fnrl.experiment.stored import StoredShard
+from fnrl.training.loops import make_trainer
+from fnrl.training.trainer import REVIEW_STEPS
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A variant in an environment, with one value of each setting and one seed.
+
+    After `fnrl.load`, a method that needs your own network, algorithm class or environment takes
+    it as `algo` or `env`, in the form that `train` did.
+
+    Attributes:
+        index: its place in `run.members`, and the `member` column of tables.
+        point: its values of the grid's settings.
+        steps: the steps that it has trained for; if it diverged, until it was frozen.
+        score: its mean return in the final evaluation, or NaN if it has none.
+        settings: all settings, with functions as their names.
+    """
+
+    index: int
+    variant: str
+    env: str
+    point: dict[str, Any]
+    seed: int
+    status: Literal["finished", "stopped", "diverged"]
+    steps: int
+    score: float
+    settings: dict[str, Any] = field(repr=False)
+    _shard: StoredShard = field(repr=False)
+    _slot: int = field(repr=False)
+    _replayed: dict[str, Tensor] | None = field(default=None, repr=False)
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The weights of all its networks, by name."""
+        tensors, checkpoint = self._tensors(), self._shard.checkpoint
+        assert checkpoint
+        return {name: tensors[path] for name, path in checkpoint.weights.items()}
+
+    def policy(self, task: str | None = None, *, algo: Any = None) -> Policy:
+        """Its greedy policy, on the CPU. A multi-task member needs the `task`."""
+        shard, task = self._shard, self._shard.task(task)
+        algo = shard.algorithm(self._slot, algo)
+        state = shard.state(algo, self._tensors(), stacked=False)
+        return Policy(algo.for_task(task), state, *shard.spaces[task])
+
+    def replay(
+        self, compile: bool | str | None = None, *, algo: Any = None, env: Any = None
+    ) -> "Member":
+        """Train it again in this process, and return it with the new weights. Nothing is stored.
+
+        By default it starts from its seed, in its slot, as the run did, and ends with the same
+        bits. `compile=False` is for a debugger: it runs eagerly from the last checkpoint that
+        came before the member ended or diverged, or from the start if there is none.
+        """
+        shard, options = self._shard, self._shard.manifest.options
+        if not self.steps:
+            raise FnrlError("this member has not trained yet; resume the run")
+        device = options["device"] if torch.cuda.is_available() else "cpu"
+        slots = [shard.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
+        with reproducible(options["dtype"]):
+            call = make_call(options["compile"] if compile is None else compile, device)
+            seeds = [seed for _, seed in shard.slots]
+            with closing(make_trainer(slots, seeds, shard.sources(env), call, device)) as trainer:
+                if compile is False:
+                    earlier = (
+                        c for c in whole_checkpoints(shard.directory) if c.steps < self.steps
+                    )
+                    if checkpoint := next(earlier, None):
+                        restore(trainer, checkpoint)
+                trainer.alive &= torch.arange(len(slots), device=device) == self._slot
+                while trainer.steps < self.steps:
+                    trainer.iterate()
+                    if trainer.iterations % REVIEW_STEPS == 0:
+                        trainer.drain()
+        tensors = named_leaves({"state": take(trainer.state, self._slot)})
+        return replace(self, _replayed={name: x.cpu() for name, x in tensors.items()})
+
+    def _tensors(self) -> dict[str, Tensor]:
+        if self._replayed is None:
+            return self._shard.tensors("state.", self._slot)
+        return {name: x.clone() for name, x in self._replayed.items()}

@@ -1,0 +1,157 @@
+"""`Run`: the members of an experiment and their results. It reads them from the directory."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fnrl.core.errors import unknown
+from fnrl.core.settings import count_rule
+from fnrl.engine.calls import make_call
+from fnrl.experiment.descriptions import readable
+from fnrl.experiment.directory import Scratch, as_directory
+from fnrl.experiment.job import PURPOSES, reproducible
+from fnrl.experiment.labels import readable_points
+from fnrl.experiment.manifest import read_manifest
+from fnrl.experiment.member import Member
+from fnrl.experiment.stored import StoredShard
+from fnrl.experiment.sweep import Sweep
+from fnrl.training.evaluation import Evaluator
+from fnrl.training.trainer import NEVER, by_task
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fnrl.experiment.comparison import Comparison
+
+MAX_EPISODES = 100_000
+
+
+def load(dir: str | Path) -> "Run":
+    """A stored run, finished or not. No code from the directory is run."""
+    return Run(as_directory(dir))
+
+
+class Run:
+    """What `train` and `load` return.
+
+    Attributes:
+        members: in the order of variant, environment, point and seed.
+        dir: where it is stored, or None if it lasts only as long as this object.
+        versions: of what it was first trained with.
+    """
+
+    def __init__(
+        self, directory: Path, scratch: Scratch | None = None, sweep: Sweep | None = None
+    ) -> None:
+        self._manifest = manifest = read_manifest(directory)
+        self.dir = None if scratch else directory
+        self.versions = manifest.versions
+        index = {member: number for number, member in enumerate(manifest.members())}
+        self._shards = [
+            (
+                StoredShard(directory, manifest, number, sweep, scratch),
+                np.array([index[member] for member in shard]),
+            )
+            for number, shard in enumerate(manifest.shards)
+        ]
+        self.members = sorted(self._members(), key=lambda member: member.index)
+
+    def __repr__(self) -> str:
+        place = f" in {self.dir}" if self.dir else ""
+        return f"<Run of {len(self.members):,} members, {self._manifest.steps:,} steps{place}>"
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        task: str | None = None,
+        seed: int = 0,
+        env: Any = None,
+        algo: Any = None,
+    ) -> np.ndarray:
+        """Greedy returns `[members, episodes]`, from start states that no other result has used.
+
+        Args:
+            task: which task of a multi-task run.
+            seed: another one gives other start states.
+            env: an environment with the same spaces, in place of the run's own.
+            algo: needed after `load`, if the networks or the algorithm's class are your own.
+
+        A member that diverged, or has not trained yet, gets NaN.
+        """
+        episodes = count_rule(1, MAX_EPISODES).check("episodes", episodes)
+        purpose = f"fresh {count_rule(0, 2**63 - 1).check('seed', seed)}"
+        returns = np.full((len(self.members), episodes), np.nan)
+        with reproducible(self._manifest.options["dtype"]):
+            for shard, indices in self._shards:
+                source = by_task(shard.sources(env))[shard.task(task)]
+                if shard.checkpoint:
+                    own = shard.algorithm(0, algo)
+                    state = shard.state(own, shard.tensors("state."), stacked=True)
+                    play = Evaluator(own.for_task(task), source, episodes, make_call(False))
+                    returns[indices] = play(state, [seed for _, seed in shard.slots], purpose)
+        returns[[member.status == "diverged" for member in self.members]] = np.nan
+        return returns
+
+    def episodes(self) -> "pd.DataFrame":
+        """Training episodes: `member`, the `step` at their end, `return`, `length`, any `task`."""
+        return _lazily("tables").episodes(self._shards)
+
+    def dataframe(self) -> "pd.DataFrame":
+        """Metrics: `member`, `variant`, `env`, `seed`, the grid's keys, `step`, then one each."""
+        return _lazily("tables").metrics(self._shards, self.members)
+
+    def scores(self, purpose: str = "final") -> "pd.DataFrame":
+        """Each member's mean return over ten greedy episodes, stored when its training ended.
+
+        The "selection" episodes are other ones than the "final" ones. A diverged member's score
+        is NaN, and one that was interrupted has no row yet.
+        """
+        if purpose not in PURPOSES:
+            raise unknown("purpose", str(purpose), PURPOSES)
+        return _lazily("tables").scores(self._shards, self.members, purpose)
+
+    def compare(
+        self, a: str, b: str, *, normalize: Any = None, env: str | None = None, at: Any = None
+    ) -> "Comparison":
+        """IQMs of two variants with bootstrap intervals, and the probability that `a` is better.
+
+        `fnrl.experiment.comparison.compare` explains the arguments.
+        """
+        return _lazily("comparison").compare(self, a, b, normalize=normalize, env=env, at=at)
+
+    def best(self, env: str | None = None) -> Member:
+        """The member that did best on the "selection" episodes. Its `score` is from the others."""
+        return self.members[_lazily("comparison").select_best(self, env)[0]]
+
+    def _members(self) -> Iterator[Member]:
+        configurations, points = self._manifest.configurations, readable_points(self._manifest)
+        settings = [
+            readable(c["settings"]) | p for c, p in zip(configurations, points, strict=True)
+        ]
+        for shard, indices in self._shards:
+            finished = shard.steps >= self._manifest.steps and shard.result
+            scores, ends = shard.scores("final").mean(0).tolist(), shard.diverged_at.tolist()
+            for slot, (number, seed) in enumerate(shard.slots):
+                diverged = ends[slot] != NEVER
+                yield Member(
+                    index=int(indices[slot]),
+                    variant=configurations[number]["variant"],
+                    env=shard.env_name,
+                    point=dict(points[number]),
+                    seed=seed,
+                    status="diverged" if diverged else "finished" if finished else "stopped",
+                    steps=min(shard.steps, ends[slot]),
+                    score=scores[slot],
+                    settings=dict(settings[number]),
+                    _shard=shard,
+                    _slot=slot,
+                )
+
+
+def _lazily(name: str) -> Any:
+    """A sibling module that imports pandas or SciPy."""
+    return import_module(f"fnrl.experiment.{name}")

@@ -1,0 +1,81 @@
+"""The caller's side of a live run: it watches the shards, and stops them in good order."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fnrl.experiment.display import Lines
+from fnrl.experiment.executors.base import Executor
+from fnrl.experiment.job import Job
+from fnrl.experiment.mailbox import Mailbox
+from fnrl.experiment.progress import Progress, Tracker
+
+
+class Supervisor:
+    """After a signal or an error, every shard saves. Only then is the exception raised."""
+
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        tracker: Tracker,
+        display: Lines | None,
+        callback: Callable[[Progress], Any] | None,
+    ) -> None:
+        self._mailbox, self._tracker = mailbox, tracker
+        self._display, self._callback = display, callback
+        self._error: Exception | None = None
+        self._interruption: BaseException | None = None
+
+    def run(self, executor: Executor, jobs: Sequence[Job], at_once: int) -> None:
+        try:
+            self._mailbox.open()
+            with self._catching_signals():
+                self._tick()
+                for error in executor.run(jobs, at_once, self._tick):
+                    self._fail(error)
+                self._tick()
+        finally:
+            executor.close()
+            self._mailbox.close()
+            if self._display:
+                self._display.close()
+        if ending := self._error or self._interruption:
+            raise ending
+
+    def _tick(self) -> None:
+        before = int(self._tracker.steps.sum())
+        for shard, status in self._mailbox.news():
+            self._tracker.add(shard, status)
+        if self._display:
+            self._display.update()
+        if self._callback and self._tracker.steps.sum() > before and not self._mailbox.stop():
+            try:
+                self._callback(self._tracker.progress(lambda: self._mailbox.ask_to_stop("score")))
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._mailbox.ask_to_stop("save")
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        """A second Ctrl-C, or a signal that comes before there is anything to save, acts at once."""
+        by_hand = number == signal.SIGINT
+        repeated = by_hand and self._interruption is not None
+        self._interruption = KeyboardInterrupt() if by_hand else SystemExit(128 + number)
+        if repeated or not self._tracker.has_trained:
+            raise self._interruption
+        self._mailbox.ask_to_stop("save")
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        in_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
