@@ -28,7 +28,7 @@ _UNTRACEABLE = {
     "data pointer": "takes a tensor's data out of torch (to NumPy or a list); use torch functions",
     "dynamic shape": "makes a shape that depends on a tensor's values; use torch.where",
     "randomness": "draws from torch's global generator; take noise or a key as an argument",
-    "inplace arithmetic": "writes a member's data into a new tensor; use torch.stack or torch.where",
+    "inplace arithmetic": "writes into a tensor that all members share; use torch.stack",
 }
 
 
@@ -37,7 +37,7 @@ class Compilation:
     """How one phase was compiled.
 
     Attributes:
-        backend: `"kernel"`, `"inductor"` or `"fake"`.
+        backend: `"kernel"`, `"inductor"` or `"rehearsal"`.
         cached: whether the disk cache held the built code.
         flops: of matrix products, for one member and one step.
         fallback: why the member-loop kernel could not be used, if it was tried.
@@ -79,10 +79,7 @@ class Phase:
 
     @property
     def name(self) -> str:
-        function = self.function
-        while isinstance(function, partial):
-            function = function.func
-        return getattr(function, "__qualname__", type(function).__name__)
+        return phase_name(self.function)
 
     @property
     def carried(self) -> int:
@@ -100,7 +97,7 @@ class Phase:
         except RuntimeError as error:
             for symptom, cause in _UNTRACEABLE.items():
                 if symptom in str(error):
-                    line = _user_line(traceback.extract_tb(error.__traceback__))
+                    line = user_line(error)
                     raise FnrlError(f"{line}: {self.name} {cause}") from None
             raise
 
@@ -128,11 +125,18 @@ class Phase:
             raise FnrlError(f"{self.name} changes the structure of its carry{place}; keep it fixed")
         for index, (a, b) in enumerate(zip(old, new, strict=True)):
             if a.shape != b.shape or a.dtype != b.dtype:
+                path = list(named_leaves(before))[index]
                 raise FnrlError(
-                    f"{self.name} changes {list(named_leaves(before))[index] or 'its carry'!r} from "
+                    f"{self.name} changes {repr(path) if path else 'its carry'} from "
                     f"{a.dtype} {list(a.shape)} to {b.dtype} {list(b.shape)}; "
                     "a carry keeps its shapes and dtypes"
                 )
+
+
+def phase_name(function: Callable[..., Any]) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__qualname__", type(function).__name__)
 
 
 def require_tensors(tree: Any, subject: str) -> None:
@@ -145,8 +149,9 @@ def require_tensors(tree: Any, subject: str) -> None:
             )
 
 
-def _user_line(frames: traceback.StackSummary) -> str:
-    """The innermost frame outside torch and the engine."""
+def user_line(error: Exception | None = None) -> str:
+    """The innermost line outside torch and the engine: of `error`, or of the running code."""
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     own = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
     frame = (own or frames)[-1]
     return f"{frame.filename}:{frame.lineno}"
@@ -163,7 +168,7 @@ class Purity(DispatchMode):
         for tensor in written_arguments(func, args, kwargs or {}):
             if not is_lazy_zero(tensor) and storage_id(tensor) in self._inputs:
                 raise FnrlError(
-                    f"{_user_line(traceback.extract_stack())}: a phase changes its input in place "
+                    f"{user_line()}: a phase changes its input in place "
                     f"({func.overloadpacket.__name__}); return a new tensor instead"
                 )
         return self.dispatch(func, args, kwargs or {})

@@ -70,7 +70,7 @@ class Collector(ABC):
         total = key.new_zeros(self.algo.num_envs, dtype=torch.get_default_dtype())
         return acting, Tally(total, key.new_zeros(self.algo.num_envs))
 
-    def _decide(self, acting: Acting, state: Any, obs: Tensor, fresh: Tensor) -> tuple[Acting, Any]:
+    def decide(self, acting: Acting, state: Any, obs: Tensor, fresh: Tensor) -> tuple[Acting, Any]:
         """One step's action and extras. `fresh` `[E]` marks episodes that start here."""
         carry = select(fresh, self.algo.new_carry(state), acting.carry)
         key = random.fold_in(acting.key, self.algo.noise_index(acting.step))
@@ -99,7 +99,7 @@ class TensorCollector(Collector):
         self, carry: tuple[Acting, EnvState, Tally], state: Any
     ) -> tuple[tuple[Acting, EnvState, Tally], tuple[Transition, Tally]]:
         acting, before, tally = carry
-        acting, (action, extras) = self._decide(acting, state, before.obs, tally.length == 0)
+        acting, (action, extras) = self.decide(acting, state, before.obs, tally.length == 0)
         after, (next_obs, reward, terminated, truncated) = self.envs.step(before, action)
         tally, finished = _count(tally, (reward, terminated, truncated))
         transition = Transition(before.obs, action, reward, next_obs, terminated, truncated, extras)
@@ -130,7 +130,7 @@ class GymCollector(Collector):
         for _ in range(steps):
             obs = self.envs.obs.copy()
             self.acting, decision = self.call.step(
-                self._decide, self.acting, state, self._tensor(obs), fresh
+                self.decide, self.acting, state, self._tensor(obs), fresh
             )
             action, extras = tree_map(lambda x: x.cpu().numpy(), decision)
             next_obs, reward, terminated, truncated = self.envs.step(action, active)

@@ -1,5 +1,6 @@
 """What every loop shares: a shard's state, environments, health and log."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -75,6 +76,7 @@ class Trainer(ABC, Generic[A]):
         self.state = tree_map(lambda x: x.to(device), stack(states))
         keys = torch.stack([random.key(seed) for seed in seeds]).to(device)
         self.iterations = 0
+        self.collect_seconds = 0.0  # for profiles
         self.diverged_at = torch.full((len(members),), NEVER)
         self.alive = torch.ones(len(members), dtype=torch.bool, device=device)
         self.call = Masked(call, self.alive)
@@ -117,10 +119,11 @@ class Trainer(ABC, Generic[A]):
     def iterate(self) -> None:
         """Collect one rollout and learn from it."""
         start, length = self.steps, self.rollout_steps(self.algo)
-        rollouts = {}
+        rollouts, began = {}, time.perf_counter()
         for task, collector in self.collectors.items():
             rollouts[task], finished = collector.collect(self.state, length, self.alive)
             self.logbook.add_episodes(task, start, finished)
+        self.collect_seconds += time.perf_counter() - began
         self.iterations += 1
         self.learn(rollouts.get(None, rollouts))
         if self.steps // REVIEW_STEPS > start // REVIEW_STEPS:
