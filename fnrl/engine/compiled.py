@@ -1,6 +1,8 @@
 """The compiled `Call`: finds or compiles each phase, and runs it on flat tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,15 @@ class _Binding(NamedTuple):
     output: Structure
 
 
+def _flatten(tree: Any, seen: Collection[Structure]) -> tuple[list[Any], Structure]:
+    """Matching a known structure is several times faster than discovering it, unless it fails."""
+    if len(seen) == 1:
+        [structure] = seen
+        with suppress(ValueError):
+            return structure.flatten_up_to(tree), structure
+    return flatten(tree)
+
+
 class CompiledCall:
     """Compiles each phase once for each structure, shape and dtype of a member's arguments.
 
@@ -39,7 +50,7 @@ class CompiledCall:
     ) -> None:
         self.compilations: list[Compilation] = []
         self._backend, self._device, self._on_compile = backend, device, on_compile
-        self._bindings: dict[Hashable, list[_Binding]] = {}
+        self._sites: dict[Hashable, dict[Structure, list[_Binding]]] = defaultdict(dict)
         self._compiled: dict[Hashable, tuple[Phase, Compiled]] = {}
 
     def __call__(self, phase: Callable[..., Out], *args: Any) -> Out:
@@ -68,17 +79,18 @@ class CompiledCall:
     def _run(
         self, function: Any, mode: Mode, tree: Any, where: Tensor | None, repeats: int | None
     ) -> tuple[Any, Any]:
-        inputs, structure = flatten(tree)
+        site = self._sites[function, mode, repeats, where is None]
+        inputs, structure = _flatten(tree, site)
         checked = inputs if where is None else [*inputs, where]
-        bindings = self._bindings.setdefault(
-            (function, mode, structure, repeats, where is None), []
-        )
+        bindings = site.setdefault(structure, [])
         for binding in bindings:
             if binding.matches(*checked):
                 break
         else:
+            inputs, structure = flatten(tree)
             binding = self._bind(Phase(function, mode, structure), inputs, where, repeats)
-            bindings[:] = [binding, *bindings[: KEPT_LAYOUTS - 1]]
+            kept = site.setdefault(structure, [])
+            kept[:] = [binding, *kept[: KEPT_LAYOUTS - 1]]
         moved, outputs = binding.run(inputs, where)
         carry = tree[0] if moved is None else binding.carry.unflatten(moved)
         return carry, binding.output.unflatten(outputs)

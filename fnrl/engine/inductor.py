@@ -76,13 +76,11 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
     device, start = examples[0].device, time.perf_counter()
     if device.type == "cpu":
         find_compiler()
-    # Each example is a tensor of its own, so that the graph assumes no aliasing.
-    tensors = [x.detach().contiguous() for x in examples]
-    tensors += [examples[0].new_ones(len(examples[0]), dtype=torch.bool)] * masked
+    tensors = with_mask([x.detach().contiguous() for x in examples], masked)
     graph = fake_trace(in_place_step(phase, masked), tensors, device)
     traced, hits = time.perf_counter(), inductor_cache_hits()
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
-    step = _without_grad(torch.compile(graph.forward, fullgraph=True, dynamic=False))
+    step = torch.no_grad()(torch.compile(graph.forward, fullgraph=True, dynamic=False))
     step(
         *(torch.zeros_like(x) if i in phase.written else x.detach() for i, x in enumerate(tensors))
     )
@@ -97,8 +95,9 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
     return Stepwise(phase, Replayed(step, phase.written) if device.type == "cuda" else step, record)
 
 
-def _without_grad(step: InPlaceStep) -> InPlaceStep:
-    return torch.no_grad()(step)
+def with_mask(inputs: Sequence[Tensor], masked: bool) -> list[Tensor]:
+    mask = [inputs[0].new_ones(len(inputs[0]), dtype=torch.bool)] if masked else []
+    return [*inputs, *mask]
 
 
 def fake_trace(step: InPlaceStep, examples: Sequence[Tensor], device: torch.device) -> GraphModule:

@@ -22,10 +22,12 @@ Runner = Callable[[list[Tensor], Tensor | None], tuple[list[Tensor] | None, list
 
 _LIBRARIES = tuple(str(Path(str(m.__file__)).parent) + "/" for m in (torch, numpy, optree))
 _PLUMBING = (*_LIBRARIES, str(Path(__file__).parent) + "/", "<")
+_LEAVES_TORCH = "takes a tensor's data out of torch (to NumPy or a list); use torch functions"
 _UNTRACEABLE = {
     "data-dependent control flow": "branches on a tensor's value; use torch.where",
     ".item()": "reads a tensor's value in Python; keep it a tensor",
-    "data pointer": "takes a tensor's data out of torch (to NumPy or a list); use torch functions",
+    "data pointer": _LEAVES_TORCH,
+    "tensor to numpy": _LEAVES_TORCH,
     "dynamic shape": "makes a shape that depends on a tensor's values; use torch.where",
     "randomness": "draws from torch's global generator; take noise or a key as an argument",
     "inplace arithmetic": "writes into a tensor that all members share; use torch.stack",
@@ -94,7 +96,7 @@ class Phase:
         """One step for every member, through `vmap`."""
         try:
             return torch.func.vmap(self._member)(*inputs)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             for symptom, cause in _UNTRACEABLE.items():
                 if symptom in str(error):
                     line = user_line(error)

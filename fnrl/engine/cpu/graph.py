@@ -164,15 +164,26 @@ class Graph:
         self._nodes: dict[Hashable, Node] = {}
 
     def add(self, kind: Kind, op: Any, shape: Shape, dtype: torch.dtype, *args: View) -> View:
-        kept = [d for d in range(len(shape)) if any(arg.varies(d) for arg in args)]
-        own = tuple(shape[d] for d in kept)
+        moving = [d for d in range(len(shape)) if any(arg.varies(d) for arg in args)]
+        joined = {a for a, b in itertools.pairwise(moving) if kind == "map" and _split(args, a, b)}
+        kept = [d for d in moving if d not in joined]
+        rows, size = [], 1
+        steps = [0] * (len(shape) + 1)
+        for d in moving:
+            steps = [step * shape[d] for step in steps]
+            steps[d], size = 1, size * shape[d]
+            if d in kept:
+                rows.append((size, tuple(steps)))
+                steps, size = [0] * (len(shape) + 1), 1
+        own = tuple(size for size, _ in rows)
 
         def narrowed(arg: View) -> View:
             extra = arg.shape[len(shape) :]
             dims = [kept.index(d) if d in kept else None for d in range(len(shape))]
             return arg.spread(own + extra, [*dims, *range(len(own), len(own + extra))])
 
-        return self._shared(kind, op, own, dtype, tuple(map(narrowed, args))).spread(shape, kept)
+        node = self._shared(kind, op, own, dtype, tuple(map(narrowed, args)))
+        return node.at(shape, [row for _, row in rows])
 
     def constant(self, value: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> View:
         number = float(value) if dtype.is_floating_point else int(value)
@@ -219,6 +230,17 @@ class Graph:
     ) -> View:
         key = (kind, repr(op), shape, dtype, args)
         return self._nodes.setdefault(key, Node(kind, op, shape, dtype, args)).whole
+
+
+def _split(args: Sequence[View], outer: int, inner: int) -> bool:
+    """Whether two axes are one axis of a computed argument, and can be one for all the others.
+
+    A layer applied to `[T, E, inputs]` is then one product and its epilogue, with no copy.
+    """
+    rows = [(arg.node, row) for arg in args for row in arg.index]
+    size = args[0].shape[inner]
+    computed = any(row[outer] and node.kind not in ("input", "table") for node, row in rows)
+    return computed and all(row[outer] == row[inner] * size for _, row in rows)
 
 
 def ordered(roots: Iterable[Node]) -> list[Node]:

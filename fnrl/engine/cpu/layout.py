@@ -51,6 +51,9 @@ class Layout:
         self.results = [self._result(view) for view in outputs]
         self.varying.update(self.results)
         needed = ordered(self.results)
+        for node in (node for node in needed if node.kind == "rows"):
+            self._place(node, len(node.shape) - 1)
+            self._place(node.args[0].node, len(node.shape) - 1)
         for node in reversed(needed):
             self._choose_strides(node)
         for node in needed:
@@ -73,17 +76,19 @@ class Layout:
 
     def _result(self, view: View) -> Node:
         """A node that lies in memory as the row-major output `view`."""
-        free = view.node.kind in ("map", "gather", "reduce", "assemble")
-        if not free or view.node in self.strides or view.permutation() is None:
-            view = copy(view)
-        dense = dense_strides(view.shape)
-        self.strides[view.node] = tuple(dense[d] for d in view.permutation() or ())
-        return view.node
+        node, dense = view.node, dense_strides(view.shape)
+        rank = len(view.shape)
+        strides = tuple(dense[row.index(1)] if 1 in row[:-1] else 0 for row in view.index)
+        wanted = (*(s * (n > 1) for s, n in zip(dense, view.shape, strict=True)), 0)
+        whole = node.size == math.prod(view.shape) and combine(strides, view.index, rank) == wanted
+        free = node.kind in ("map", "gather", "reduce", "assemble") and node not in self.strides
+        if not (free and whole):
+            node = copy(view).node
+            strides = dense_strides(node.shape)
+        self.strides[node] = strides
+        return node
 
     def _choose_strides(self, node: Node) -> None:
-        if node.kind == "rows":
-            for along_rows in (node, node.args[0].node):
-                self._place(along_rows, len(node.shape) - 1)
         if node not in self.strides:
             lanes, shape = self.lanes(node), node.shape
             ample = (d for d, n in enumerate(shape) if n >= (8 if n % lanes else 2) * lanes)

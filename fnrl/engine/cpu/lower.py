@@ -169,6 +169,17 @@ def _concatenate(op: Op, parts: Sequence[View], dim: int) -> View:
     return fill(target, *pieces)
 
 
+@lowers("roll")
+def _roll(op: Op, x: View, shifts: Sequence[int], dims: Sequence[int]) -> View:
+    if not dims:
+        raise Unsupported("roll without dims")
+    for shift, dim in zip(shifts, (dim % len(x.shape) for dim in dims), strict=True):
+        size = x.shape[dim]
+        cut = -shift % size
+        x = _concatenate(op, [x.strided(dim, cut, size - cut), x.strided(dim, 0, cut)], dim)
+    return x
+
+
 _REDUCERS = {"sum": "Sum", "prod": "Product", "amax": "Max", "amin": "Min"}
 
 

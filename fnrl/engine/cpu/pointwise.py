@@ -17,13 +17,13 @@ C_TYPES = {
     torch.bool: "i32",  # all bits set for true; one byte only in a tensor's own memory
 }
 
-_UNARY = (
+UNARY = (
     "abs sqrt exp expm1 log log1p tanh sigmoid sin cos tan asin acos atan sinh cosh asinh acosh "
     "atanh erf erfc lgamma exp2 log2 log10 floor ceil trunc"
-)
+).split()
 
 ARITHMETIC = {
-    **{name: f"{name}_({{0}})" for name in _UNARY.split()},
+    **{name: f"{name}_({{0}})" for name in UNARY},
     "add": "{0} + {2} * {1}",
     "sub": "{0} - {2} * {1}",
     "rsub": "{1} - {2} * {0}",

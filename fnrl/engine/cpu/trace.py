@@ -96,7 +96,11 @@ class _Recorder(Purity):
                 raise
             # The example may be a diverged member, whose indices are wild.
             result = operator(args[0], *map(_zeroed, args[1:]), **kwargs)
+        if name == "copy":
+            result = result.clone()  # it has the strides of its target, gaps included
         results = result if isinstance(result, tuple) else (result,)
+        if results[0].is_meta:
+            return result  # forward-mode autograd works out the shapes of its zeros this way
         arguments = schema_arguments(operator, args, kwargs)
         op = Op(
             self.graph,

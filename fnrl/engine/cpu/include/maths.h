@@ -64,21 +64,35 @@ template <class V> INLINE V abs_(V x) {
   if constexpr (FLOATING<Element<V>>) return V(Bits(x) & ~Bits(-V{}));
   else return x < 0 ? -x : x;
 }
-template <class V> INLINE V relu_(V x) { return zero_where(x < 0, x); }
 template <class V> INLINE V lerp_(V a, V b, V w) {
   return abs_(w) < Element<V>(0.5) ? a + w * (b - a) : b - (b - a) * (1 - w);
 }
 
-template <class V> constexpr bool SINGLE = sizeof(Element<V>) == 4;
+template <class V> constexpr bool SINGLE = sizeof(Element<V>) == 4 && FLOATING<Element<V>>;
+#ifdef __AVX2__
+template <class V> constexpr bool IN_REGISTER = SINGLE<V> && sizeof(V) >= 16 && sizeof(V) <= VECTOR_BYTES;
+#else
+template <class V> constexpr bool IN_REGISTER = false;
+#endif
+
+// Limits that let NaN through. Compilers spend two or three instructions where one will do.
+template <class V> INLINE V at_most(V x, Element<V> high) {
+  if constexpr (IN_REGISTER<V>) asm("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(high)));
+  else x = x > high ? all<V>(high) : x;
+  return x;
+}
+template <class V> INLINE V at_least(V x, Element<V> low) {
+  if constexpr (IN_REGISTER<V>) asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(low)));
+  else x = x < low ? all<V>(low) : x;
+  return x;
+}
+template <class V> INLINE V within(V x, f32 low, f32 high) { return at_most(at_least(x, low), high); }
+template <class V> INLINE V relu_(V x) { return at_least(x, 0); }
 
 template <class V> INLINE V sqrt_(V x) {
-#ifdef __AVX2__
-  if constexpr (SINGLE<V> && sizeof(V) >= 16 && sizeof(V) <= VECTOR_BYTES) {
-    asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
-    return x;
-  }
-#endif
-  return libm_sqrt(x);
+  if constexpr (IN_REGISTER<V>) asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+  else x = libm_sqrt(x);
+  return x;
 }
 
 // c0 + x * (c1 + x * ...)
@@ -87,11 +101,6 @@ template <class V, class... C> INLINE V series(V x, f32 first, C... rest) {
   else return first + x * series(x, rest...);
 }
 
-// Limits `x`, but lets NaN through.
-template <class V> INLINE V within(V x, f32 low, f32 high) {
-  x = all<V>(low) > x ? all<V>(low) : x;
-  return all<V>(high) < x ? all<V>(high) : x;
-}
 
 constexpr f32 LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
 constexpr f32 ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
@@ -127,10 +136,14 @@ template <class V> INLINE V expm1_(V x) {
 
 template <class V> INLINE V sigmoid_(V x) { return 1 / (1 + exp_(-x)); }
 
+// x P(x^2) / Q(x^2), fitted on [0, 9] by Lawson's iteration to a relative error of 2.2e-8.
 template <class V> INLINE V tanh_(V x) {
   if constexpr (SINGLE<V>) {
-    V e = expm1_(2 * within(x, -10, 10));
-    return e / (e + 2);
+    using Bits = Vec<i32, LANES<V>>;
+    V size = at_most(abs_(x), 9.5f), z = size * size;
+    V p = series(z, 1, 0.133839804f, 0.00349899624f, 2.06612653e-5f, 1.34198259e-8f);
+    V q = series(z, 1, 0.467173019f, 0.025890207f, 3.29103864e-4f, 7.80473098e-7f);
+    return V(Bits(at_most(size * p / q, 1)) | (Bits(x) & Bits(-V{})));
   } else return libm_tanh(x);
 }
 
