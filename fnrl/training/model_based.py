@@ -74,12 +74,14 @@ class ModelBasedTrainer(Trainer[MBPO]):
             return
         if since_first // algo.model_interval > (since_first - collected) // algo.model_interval:
             self.refresh_model()
+        self.practise(collected if algo.gradient_steps < 0 else algo.gradient_steps)
+
+    def practise(self, updates: int) -> None:
+        """SAC's updates, on batches of real and imagined rows."""
         rings = self.buffers["replay"].rings, self.buffers["model"].rings
-        for _ in range(collected if algo.gradient_steps < 0 else algo.gradient_steps):
-            self.sampling, (batch, noise) = self.call.step(
-                self.sample, self.sampling, self.state, *rings
-            )
-            self.update(batch, noise)
+        for _ in range(updates):
+            self.sampling, inputs = self.call.step(self.sample, self.sampling, self.state, *rings)
+            self.update(*inputs)
 
     def sample(
         self, stream: Tensor, state: Any, real: Ring, imagined: Ring
