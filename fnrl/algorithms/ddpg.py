@@ -126,7 +126,8 @@ class DDPG(OffPolicy):
     def run_update(
         self, call: Call, state: DDPGState, batch: Transition, noise: Any
     ) -> tuple[DDPGState, Metrics]:
-        state, (due, metrics) = call.step(self._critic_step_and_due, state, batch, noise)
+        state, out = call.step(self._critic_step_and_due, state, batch, noise)
+        due, metrics = out
         state, actor_metrics = call.step(self.actor_step, state, batch.obs, where=due)
         return state, metrics | actor_metrics
 

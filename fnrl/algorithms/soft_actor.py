@@ -73,7 +73,8 @@ class SoftActorCritic(OffPolicy):
             value, metrics = call_loss(self.actor_loss, state.settings, soft)
             return value, (soft, metrics | {"actor_loss": value, "entropy": -log_prob.mean()})
 
-        grads, _, (soft, metrics) = gradient(objective, state.actor.params)
+        grads, _, extras = gradient(objective, state.actor.params)
+        soft, metrics = extras
         actor, norm = state.actor.step(
             grads, self.rate(state, "actor_lr"), state.settings.get("max_grad_norm")
         )
