@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fnrl.experiment.scoreboard import Scoreboard, count_as_worst
+from fnrl.experiment.scoreboard import Scoreboard, worst_of
 from fnrl.experiment.statistics import Band, iqm, iqm_band
 
 if TYPE_CHECKING:
@@ -26,9 +26,7 @@ class Curve(NamedTuple):
     band: Band
 
 
-def learning_curves(
-    board: Scoreboard, episodes: pd.DataFrame, with_interval: Collection[int]
-) -> list[Curve]:
+def learning_curves(board: Scoreboard, with_interval: Collection[int]) -> list[Curve]:
     """Every configuration's curve; only those in `with_interval` pay for a bootstrap.
 
     A member's value in a window is the mean return of the episodes that end in it, or its
@@ -36,7 +34,7 @@ def learning_curves(
     A curve starts once each of its members has a value.
     """
     curves = []
-    for stratum, members, rows in _strata(board, episodes):
+    for stratum, members, rows in board.episodes():
         ends, returns = _window_means(members, rows)
         trained = members["steps"].to_numpy()
         for position, own in members.groupby("configuration").indices.items():
@@ -53,20 +51,6 @@ def learning_curves(
     return curves
 
 
-def _strata(
-    board: Scoreboard, episodes: pd.DataFrame
-) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
-    """Each stratum's name, members and episodes."""
-    for env, members in board.members.groupby("env", sort=False):
-        rows = episodes[episodes["member"].isin(members.index)]
-        by_task = (
-            rows.groupby("task", sort=False, dropna=False) if "task" in rows else [(None, rows)]
-        )
-        for task, task_rows in by_task:
-            if len(task_rows):
-                yield board.stratum_name(env, task), members, task_rows
-
-
 def _window_means(members: pd.DataFrame, episodes: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """The windows' last steps `[windows]`, and each member's value in them `[members, windows]`."""
     import pandas as pd
@@ -76,10 +60,12 @@ def _window_means(members: pd.DataFrame, episodes: pd.DataFrame) -> tuple[np.nda
     window = np.searchsorted(ends, episodes["step"].to_numpy())
     cell = members.index.get_indexer(episodes["member"]) * len(ends) + window
     size = len(members) * len(ends)
-    totals = np.bincount(cell, count_as_worst(episodes["return"].to_numpy(dtype=float)), size)
+    returns = episodes["return"].to_numpy(dtype=float)
+    worst = worst_of(returns)
+    totals = np.bincount(cell, np.where(np.isfinite(returns), returns, worst), size)
     counts = np.bincount(cell, minlength=size)
     means = np.divide(totals, counts, out=np.full(size, np.nan), where=counts > 0)
     table = pd.DataFrame(means.reshape(len(members), -1)).ffill(axis=1)
     # One that diverged before its first episode ended counts as the worst throughout.
     lost = (members["status"] == "diverged").to_numpy() & table.iloc[:, -1].isna().to_numpy()
-    return ends, np.where(lost[:, None], table.min(axis=None), table.to_numpy())
+    return ends, np.where(lost[:, None], worst, table.to_numpy())

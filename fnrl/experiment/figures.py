@@ -34,7 +34,7 @@ def save_learning_curves(run: Run, path: str | Path) -> None:
     """Write a PNG of each configuration's IQM training return against steps."""
     board = Scoreboard(run)
     leaders = board.leaders(len(COLORS))
-    save(draw_curves(board, learning_curves(board, run.episodes(), leaders), leaders), path)
+    save(draw_curves(board, learning_curves(board, leaders), leaders), path)
 
 
 def save(figure: Figure, path: str | Path | BinaryIO) -> None:

@@ -59,7 +59,7 @@ def _render(run: Run) -> dict[str, bytes]:
     everything = range(len(board.configurations))
     leaders = board.leaders(len(figures.COLORS))
     normalize: Normalize = "minmax" if len(board.strata) > 1 else None
-    curves = learning_curves(board, run.episodes(), leaders)
+    curves = learning_curves(board, leaders)
     estimates = board.estimates(everything)
     comparisons = _comparisons(board, normalize)
 

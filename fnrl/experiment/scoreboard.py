@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.statistics import iqm, iqm_band, normalize_scores
@@ -19,10 +20,7 @@ if TYPE_CHECKING:
 
 Normalize = Literal["minmax"] | Mapping[str, tuple[float, float]] | None
 
-DIVERGED_RULE = (
-    "A diverged member counts with the score that it has; "
-    "a score that is not finite counts as the run's worst in that environment."
-)
+_WORST_RULE = "A score that is not finite counts as the worst return seen in its environment."
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,19 @@ class Configuration:
 
 
 def setting_text(value: Any) -> str:
-    """A setting as people type it. A list and a tuple read alike, since JSON has only lists."""
+    """A setting as people type it, to six digits. Lists and tuples read alike, as in JSON."""
     if isinstance(value, list | tuple):
         return f"({', '.join(map(setting_text, value))})"
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.6g}"
+    return str(value)
 
 
-def count_as_worst(scores: np.ndarray) -> np.ndarray:
-    """Replace what is not finite by the lowest finite score, or by NaN if there is none."""
-    finite = np.isfinite(scores)
-    return np.where(finite, scores, scores[finite].min() if finite.any() else np.nan)
+def worst_of(returns: ArrayLike) -> float:
+    """The lowest finite value, or NaN if there is none."""
+    values = np.asarray(returns, dtype=float)
+    finite = values[np.isfinite(values)]
+    return float(finite.min()) if finite.size else np.nan
 
 
 class Scoreboard:
@@ -56,7 +57,7 @@ class Scoreboard:
         configurations: in the order of their first members. Tables refer to them by position.
         members: indexed by member; configuration, variant, env, seed, status, steps.
         final, selection: member, configuration, stratum, status, `stored` (the score as it was
-            measured) and `score` (as it counts; see `DIVERGED_RULE`).
+            measured) and `score` (as it counts; see `_WORST_RULE`).
     """
 
     def __init__(self, run: Run) -> None:
@@ -78,18 +79,22 @@ class Scoreboard:
         self.selection = self._counted("selection")
         self.strata: list[str] = list(self.final["stratum"].unique())
 
-    def stratum_name(self, env: str, task: Any = None) -> str:
-        """The environment's name, the task's, or both where one alone would be ambiguous."""
-        if not isinstance(task, str):
-            return env
-        return f"{env}/{task}" if self._has_several_envs else task
+    def episodes(self) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+        """The name, members and training episodes of each stratum that has any."""
+        episodes = self._run.episodes()
+        for env, members in self.members.groupby("env", sort=False):
+            rows = episodes[episodes["member"].isin(members.index)]
+            tasks = rows.groupby("task", sort=False, dropna=False) if "task" in rows else None
+            for task, own in tasks or [(None, rows)]:
+                if len(own):
+                    yield self._stratum_name(env, task), members, own
 
     def scores(
         self, table: pd.DataFrame, normalize: Normalize = None
     ) -> dict[int, dict[str, np.ndarray]]:
         """The rows of `table` as `{configuration: {stratum: scores}}`.
 
-        A stratum in which no member has a finite score has no statistics, and is absent.
+        A stratum with no finite score or training return has no statistics, and is absent.
         """
         table = table.dropna(subset="score")
         values = _normalized(table, normalize)
@@ -150,10 +155,10 @@ class Scoreboard:
         diverged = members["status"] == "diverged"
         broken = members.index.isin(self.final["member"][~np.isfinite(self.final["stored"])])
         kinds = [
-            (diverged, "diverged", DIVERGED_RULE),
-            (broken & ~diverged, "have a score that is not finite", "It counts as the worst."),
+            (diverged, "diverged", f"They are not dropped. {_WORST_RULE}"),
+            (broken & ~diverged, "without a finite score", _WORST_RULE),
             (scored & (members["status"] == "stopped"), "stopped early", "They count as they are."),
-            (~scored, "have no score yet", "They are left out until the run is resumed."),
+            (~scored, "without a score yet", "They are left out until the run is resumed."),
         ]
         return [
             f"{which.sum()} of {len(members)} members {what}: "
@@ -180,11 +185,25 @@ class Scoreboard:
         tasks = stored["task"] if "task" in stored else [None] * len(stored)
         table = stored[["member", "status"]].assign(
             configuration=stored["member"].map(self.members["configuration"]),
-            stratum=list(map(self.stratum_name, stored["env"], tasks)),
+            stratum=list(map(self._stratum_name, stored["env"], tasks)),
             stored=stored["score"].astype(float),
         )
-        by_stratum = table.groupby("stratum")["stored"]
-        return table.assign(score=by_stratum.transform(lambda x: count_as_worst(x.to_numpy())))
+        score = table["stored"].where(np.isfinite(table["stored"]))
+        if score.isna().any():
+            worst_score = score.groupby(table["stratum"]).transform("min")
+            score = score.fillna(np.fmin(worst_score, table["stratum"].map(self._worst_episodes)))
+        return table.assign(score=score)
+
+    @cached_property
+    def _worst_episodes(self) -> dict[str, float]:
+        """Needed since the worst *score* may be a perfect one, if every healthy member has won."""
+        return {stratum: worst_of(rows["return"]) for stratum, _, rows in self.episodes()}
+
+    def _stratum_name(self, env: str, task: Any) -> str:
+        """The environment's name, the task's, or both where one alone would be ambiguous."""
+        if not isinstance(task, str):
+            return env
+        return f"{env}/{task}" if self._has_several_envs else task
 
 
 def _normalized(table: pd.DataFrame, normalize: Normalize) -> np.ndarray:

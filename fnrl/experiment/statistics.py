@@ -52,9 +52,10 @@ def iqm(*strata: np.ndarray) -> np.ndarray:
 
     Of n scores, the floor(n / 4) lowest and highest are left out, and the rest averaged.
     """
-    from scipy.stats import trim_mean
-
-    return trim_mean(np.concatenate(strata, axis=-1), 0.25, axis=-1)
+    # The same as scipy's trim_mean, whose partition is slower than this sort in a bootstrap.
+    ordered = np.sort(np.concatenate(strata, axis=-1), axis=-1)
+    count = ordered.shape[-1]
+    return ordered[..., count // 4 : count - count // 4].mean(axis=-1)
 
 
 def iqm_estimate(strata: Strata) -> Estimate:

@@ -113,6 +113,13 @@ def test_a_diverged_member_counts_as_it_is_or_as_the_worst(bad):
     assert "10 seeds, 5 diverged" in summary(run)
 
 
+def test_diverged_members_do_not_inherit_a_perfect_score():
+    failed = group("bad", [np.nan] * 10, status=dict.fromkeys(range(10), "diverged"))
+    run = FakeRun(group("good", [500] * 10), failed, episodes=[(0, 9, 9.0), (0, 900, 500.0)])
+    result = compare(run, "bad", "good")
+    assert (result.iqm_b.value, result.iqm_a.value, result.winner) == (500, 9, "good")
+
+
 def test_a_variant_without_scores_cannot_be_compared():
     with pytest.raises(FnrlError, match="no environment with finite scores"):
         compare(FakeRun(group("a", TEN), group("b", [None])), "a", "b")
@@ -165,5 +172,5 @@ def test_summary_of_a_large_sweep_is_short_and_keeps_every_variant():
 
 def test_summary_names_every_member_whose_score_needs_a_caveat():
     text = summary(FakeRun(group("a", [1, None, np.nan], status={0: "stopped", 1: "stopped"})))
-    for part in ["stopped early: #0 ", "no score yet: #1 ", "not finite: #2 "]:
+    for part in ["stopped early: #0 ", "without a score yet: #1 ", "without a finite score: #2 "]:
         assert part in text

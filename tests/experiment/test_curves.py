@@ -6,7 +6,7 @@ from tests.experiment.fake_run import FakeRun, group
 
 
 def curves_of(run):
-    return learning_curves(Scoreboard(run), run.episodes(), with_interval=[0])
+    return learning_curves(Scoreboard(run), with_interval=[0])
 
 
 def values_at(curve, *steps):

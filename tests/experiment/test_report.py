@@ -40,6 +40,7 @@ def report(tmp_path_factory):
     ]
     failed = group(NAMES[3], [np.nan, -50], status={0: "diverged"}, env="-env")
     run = FakeRun(*groups, failed, dir=tmp_path_factory.mktemp("run")).with_rising_episodes()
+    run.episode_table.loc[0, "return"] = -70
     return write_report(run)
 
 
@@ -76,16 +77,18 @@ def test_no_csv_cell_is_a_formula_and_negative_numbers_stay_numbers(report):
                 assert float(cell) < 0
     rows = rows_of(report.parent / "summary.csv")
     assert {row["variant"] for row in rows} == {"<script>", "'=1+1", "../x", "'@é\r=2"}
-    assert [float(row["iqm"]) for row in rows] == [-3, -3, -13, -13, -23, -23, -50]
+    assert [float(row["iqm"]) for row in rows] == [-3, -3, -13, -13, -23, -23, -60]
     assert rows_of(report.parent / "members.csv")[5]["settings.lr"] == "-1"
 
 
 def test_the_csv_shows_how_a_diverged_member_was_counted(report):
     row = rows_of(report.parent / "scores.csv")[30]
-    assert (row["status"], row["score"], row["counted_score"]) == ("diverged", "", "-50.0")
+    assert (row["status"], row["score"], row["counted_score"]) == ("diverged", "", "-70.0")
 
 
-@pytest.mark.parametrize(("score", "note"), [(None, "no score yet"), (np.nan, "not finite")])
+@pytest.mark.parametrize(
+    ("score", "note"), [(None, "without a score yet"), (np.nan, "without a finite score")]
+)
 def test_a_run_without_usable_scores_still_gets_a_page(tmp_path, score, note):
     run = FakeRun(group("a", [score]), group("b", [score]))
     assert note in write_report(run, tmp_path).read_text("utf-8")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import binom
+from scipy.stats import binom, trim_mean
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment import statistics as stats
@@ -29,6 +29,12 @@ def test_iqm_of_an_exponential_distribution_has_its_closed_form():
     # Twice the integral of -log(1 - p) from 1/4 to 3/4.
     expected = 1 - 1.5 * np.log(0.75) + 0.5 * np.log(0.25)
     assert stats.iqm(quantiles) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_iqm_is_scipys_trimmed_mean(count):
+    sample = np.random.default_rng(count).normal(size=(3, count))
+    assert stats.iqm(sample) == pytest.approx(trim_mean(sample, 0.25, axis=-1))
 
 
 def test_one_seed_has_no_interval():
