@@ -20,6 +20,7 @@ from fnrl.envs.source import Tasks
 from fnrl.envs.tensor import TensorEnv
 from fnrl.experiment.member import Member
 from fnrl.experiment.policy import Policy
+from fnrl.experiment.profiling.measure import profile
 from fnrl.experiment.progress import Progress
 from fnrl.experiment.run import Run, load
 from fnrl.experiment.train import train
@@ -49,6 +50,7 @@ __all__ = [
     "ensemble",
     "load",
     "preset",
+    "profile",
     "random",
     "stack",
     "train",

@@ -6,11 +6,17 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from fnrl.cli import check_env, report, resume, train
+from fnrl.cli import check_env, profile, report, resume, train
 from fnrl.core.errors import FnrlError
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
-COMMANDS = {"train": train, "resume": resume, "report": report, "check-env": check_env}
+COMMANDS = {
+    "train": train,
+    "resume": resume,
+    "report": report,
+    "profile": profile,
+    "check-env": check_env,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import optree
@@ -24,16 +25,19 @@ def node(*static: str) -> Callable[[type[T]], type[T]]:
     def register(cls: Any) -> Any:
         children = tuple(field.name for field in fields(cls) if field.name not in static)
 
-        def split(value: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(value, n) for n in children], tuple(getattr(value, n) for n in static)
+        read = attrgetter(*children, *static, "__class__")  # the last keeps the result a tuple
+
+        def split(value: Any) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[str, ...]]:
+            parts = read(value)
+            return parts[: len(children)], parts[len(children) : -1], children
 
         def join(fixed: Any, parts: Any) -> Any:
             return cls(**dict(zip(children + static, (*parts, *fixed), strict=True)))
 
-        optree.register_pytree_node(
-            cls, lambda value: (*split(value), children), join, namespace=NAMESPACE
+        optree.register_pytree_node(cls, split, join, namespace=NAMESPACE)
+        register_torch_node(
+            cls, lambda value: split(value)[:2], lambda parts, fixed: join(fixed, parts)
         )
-        register_torch_node(cls, split, lambda parts, fixed: join(fixed, parts))
         return cls
 
     return register

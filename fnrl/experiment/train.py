@@ -148,7 +148,7 @@ class Launch:
             if self.dir is None:
                 raise FnrlError("tensorboard=True writes under dir, so give a dir")
             check_boards(configurations)
-        device = _checked_device(self.device, here=self.executor == "local")
+        device = checked_device(self.device, here=self.executor == "local")
         check_compile(self.compile, device)
         return {
             "device": device.type,
@@ -222,7 +222,7 @@ class Launch:
         )
 
 
-def _checked_device(name: Any, here: bool) -> torch.device:
+def checked_device(name: Any, here: bool) -> torch.device:
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):

@@ -35,6 +35,11 @@ class FromModule:
         out = _call(self._template, weights, x.reshape(-1, self.inputs))
         return out.reshape(*x.shape[:-1], self.outputs)
 
+    def trainable(self, weights: Weights) -> Weights:
+        """`weights` without the frozen parameters and the buffers."""
+        names = (PREFIX + name for name, x in _tensors(self._template).items() if x.requires_grad)
+        return {name: weights[name] for name in names}
+
     def _build(self, seed: int) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)

@@ -30,7 +30,7 @@ NEVER = torch.iinfo(torch.int64).max
 def resolve_sources(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Sources:
     """What a user passes as one environment, or as `Tasks`, checked and described."""
     if isinstance(env, Tasks):
-        return {task: resolve(one, env_kwargs) for task, one in env.envs.items()}
+        return {task: resolve(one, env_kwargs) for task, one in sorted(env.envs.items())}
     return resolve(env, env_kwargs)
 
 

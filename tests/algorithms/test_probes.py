@@ -47,7 +47,14 @@ class Probe(TensorEnv):
         return torch.where(place == BEFORE, SECOND, place), reward, ends
 
 
-COMMON = {"gamma": 0.5, "hidden": (16,), "lr": 0.01, "lr_schedule": "linear", "num_envs": 4}
+COMMON = {
+    "gamma": 0.5,
+    "hidden": (32,),
+    "activation": "tanh",
+    "lr": 0.01,
+    "lr_schedule": "linear",
+    "num_envs": 4,
+}
 ON_POLICY = {"rollout_steps": 32, "steps": 12_000}
 OFF_POLICY = {"batch_size": 64, "buffer_size": 4000, "gradient_steps": 2, "steps": 4000}
 SOFT = OFF_POLICY | {"alpha": 0.005, "tau": 0.05}

@@ -1,0 +1,1 @@
+"""`fnrl.profile`: where an algorithm's time goes."""

@@ -1,0 +1,57 @@
+import json
+import os
+
+import gymnasium as gym
+import pytest
+
+import fnrl
+from fnrl.cli.main import main
+from tests.support import tiny
+
+
+@pytest.mark.compiled
+def test_the_command_reports_and_writes_its_files(capsys, tmp_path):
+    cache = os.environ.get("FNRL_CACHE")
+    settings = "hidden=[8] batch_size=16 learning_starts=8"
+    files = "--json p.json --plot p.png --trace t.json"
+    assert main(f"profile dqn {settings} --members 5 --seconds 0.02 {files}".split()) == 0
+    assert os.environ.get("FNRL_CACHE") == cache
+
+    assert "DQN on CartPole-v1, 5 members" in capsys.readouterr().out
+    found = json.loads((tmp_path / "p.json").read_text())
+    assert list(found["rates"]) == ["eager", "vmapped", "compiled"]
+    assert list(found["scaling"]) == ["1", "4", "5"]
+    assert sum(found["split"].values()) == pytest.approx(1)
+    assert min(found["split"].values()) >= 0
+    # 4 -> 8 -> 2. Acting is one forward pass. An update is two, and a backward pass that leaves
+    # out the gradient of the input.
+    first, second = 2 * 4 * 8, 2 * 8 * 2
+    assert found["flops_per_step"] == (first + second) + 16 * (3 * first + 4 * second)
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert {phase["name"] for phase in found["phases"]} <= {event["name"] for event in events}
+
+
+@pytest.mark.compiled
+def test_a_graph_break_names_the_users_line():
+    def branching(ratio, advantage):
+        return ratio.mean() if advantage.sum() > 0 else ratio.sum()
+
+    line = branching.__code__.co_firstlineno + 1
+    algo = tiny("ppo")[0].replace(policy_loss=branching)
+    with pytest.raises(fnrl.FnrlError, match=rf"test_profile.py:{line}: .* branches on a tensor"):
+        fnrl.profile(algo, lambda: gym.make("CartPole-v1"), members=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("sac CartPole-v1", "needs continuous"),
+        ("sac --members 0", "members must be"),
+        ("sac --json missing/p.json", "a directory that exists"),
+        ("sca", "did you mean 'sac'"),
+    ],
+)
+def test_bad_input_is_refused(words, message, capsys):
+    assert main(["profile", *words.split()]) == 2
+    assert message in capsys.readouterr().err
