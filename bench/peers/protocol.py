@@ -92,7 +92,7 @@ class Meter:
         seconds = now - self._started
         if seconds < self._window:
             return True
-        report = Report(self._member_steps, seconds, self._startup_seconds, _peak_rss_mb())
+        report = Report(self._member_steps, seconds, self._startup_seconds, peak_rss_mb())
         print(json.dumps(asdict(report)), flush=True)
         return False
 
@@ -164,7 +164,7 @@ def _read_line(worker: subprocess.Popen[str], prefix: str) -> str:
     raise RuntimeError(f"{worker.args!r} exited with status {worker.wait()} before reporting")
 
 
-def _peak_rss_mb() -> float:
+def peak_rss_mb() -> float:
     # `ru_maxrss` would not do: it carries the launcher's own peak across `exec`.
     [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kilobytes) / 1024

@@ -1,0 +1,71 @@
+"""Times fnrl under the peers' protocol: `fnrl.train` itself, or for `sac-wide` its update alone."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from bench.peers.protocol import Meter
+from bench.workloads import Workload
+
+UPDATES_PER_CHUNK = 10
+
+
+class Measured(Exception):
+    """Ends training without the final evaluation."""
+
+
+def algorithm(workload: Workload) -> Any:
+    from fnrl.algorithms.table import algorithm_class
+
+    return algorithm_class(workload.algorithm)(**workload.settings)
+
+
+def update_inputs(workload: Workload, members: int) -> tuple[Any, Any, Any]:
+    """A stacked state, batch and noise with the shapes of the workload's environment."""
+    import fnrl
+    from fnrl.envs.source import resolve
+    from fnrl.testing.examples import example_inputs
+
+    return fnrl.stack(example_inputs(algorithm(workload), resolve(workload.env), members))
+
+
+def time_updates(meter: Meter) -> None:
+    import fnrl
+
+    state, batch, noise = update_inputs(meter.workload, meter.members)
+    update = fnrl.ensemble(algorithm(meter.workload), donate=True)
+    while True:
+        for _ in range(UPDATES_PER_CHUNK):
+            state, _ = update(state, batch, noise)
+        if not meter.record(UPDATES_PER_CHUNK * meter.members):
+            return
+
+
+def time_training(meter: Meter) -> None:
+    """A pinned process trains its share by itself. An unpinned one starts fnrl's own workers."""
+    import fnrl
+
+    workload, seen = meter.workload, 0
+
+    def record(progress: fnrl.Progress) -> None:
+        nonlocal seen
+        if progress.steps > workload.settings.get("learning_starts", 0):
+            if not meter.record((progress.steps - seen) * meter.members):
+                raise Measured
+            seen = progress.steps
+
+    with suppress(Measured):
+        fnrl.train(
+            algorithm(workload),
+            workload.env,
+            seeds=range(1000 * meter.index, 1000 * meter.index + meter.members),
+            steps=10**8,
+            workers=len(os.sched_getaffinity(0)),
+            callback=record,
+            progress=False,
+        )
+
+
+if __name__ == "__main__":
+    job = Meter()
+    (time_updates if job.workload.update_only else time_training)(job)

@@ -1,0 +1,113 @@
+"""One round of each speed measurement. Each gives named figures, with its peers run beside it."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+from bench.fnrl_worker import algorithm, update_inputs
+from bench.peers.protocol import ROOT, Measurement, cores, launch, share
+from bench.peers.speed import measure
+from bench.workloads import WORKLOADS
+
+Figures = dict[str, float]
+JAX_CACHE = ROOT / ".venvs" / "jax-cache"
+SCALING_BASE = 16, 20_000  # members and steps
+
+
+def run_fnrl(name: str, members: list[int], window: float, **options: object) -> Measurement:
+    return launch(sys.executable, "bench.fnrl_worker", name, members, window, **options)
+
+
+@cache
+def flops_per_step(name: str) -> float:
+    """The FLOPs of the matrix products that fnrl runs for one member-step."""
+    import torch
+
+    from fnrl.engine.calls import make_call
+    from fnrl.envs.source import resolve
+    from fnrl.experiment.profiling.shard import TimedShard
+
+    workload, call = WORKLOADS[name], make_call(True)
+    if workload.update_only:
+        algorithm(workload).run_update(call, *update_inputs(workload, 1))
+        return sum(each.flops for each in call.compilations)
+    env, cpu = resolve(workload.env), torch.device("cpu")
+    with closing(TimedShard(algorithm(workload), env, 1, call, cpu)) as shard:
+        return shard.breakdown(0.2)[2]
+
+
+def steady_state(name: str, window: float, extras: set[str]) -> Figures:
+    """Member-steps a second. `extras` may ask for `one-member` and `rejax-default` too."""
+    workload = WORKLOADS[name]
+    figures = {"flops": flops_per_step(name)}
+    ours = run_fnrl(name, share(workload.members), window)
+    figures |= {"fnrl": ours.rate, "fnrl MB": ours.peak_rss_mb}
+    for peer in workload.peers:
+        if peer not in ("matmul", "rejax-default") or peer in extras:
+            theirs = measure(peer, name, window, JAX_CACHE)
+            figures |= {peer: theirs.rate, f"{peer} MB": theirs.peak_rss_mb}
+    if "one-member" in extras and not workload.update_only:
+        figures["one-member"] = run_fnrl(name, [1] * len(cores()), window / 2).rate
+    return figures
+
+
+def peak(window: float) -> float:
+    """FLOP/s of a large matrix product on every core."""
+    return measure("matmul", "sac-wide", window).rate
+
+
+def start_up(name: str) -> Figures:
+    """Seconds from launching Python to the first update. fnrl starts its own workers."""
+    with tempfile.TemporaryDirectory() as empty:
+        options = {"pinned": False, "env": {"FNRL_CACHE": f"{empty}/fnrl"}}
+        figures = {
+            state: run_fnrl(name, [WORKLOADS[name].members], 0, **options).startup_seconds
+            for state in ("cold", "warm")
+        }
+        return figures | {"rejax cold": measure("rejax", name, 0).startup_seconds}
+
+
+def whole_job(*arguments: float, cache: str | None = None) -> Figures:
+    command = [sys.executable, "-m", "bench.whole_job", *map(str, arguments)]
+    env = os.environ | ({"FNRL_CACHE": cache} if cache else {})
+    done = subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)
+
+
+def recompilations() -> Figures:
+    """Libraries built by a first job, and then by one with another rate, length and 128 seeds."""
+    with tempfile.TemporaryDirectory() as empty:
+        counts = []
+        for arguments in ((64, 1_000, 1), (128, 2_000, 1, 3e-4, 500)):
+            whole_job(*arguments, cache=empty)
+            counts.append(len(list(Path(empty).glob("*.so"))))
+    return {"first": counts[0], "new": counts[1] - counts[0]}
+
+
+def scaling() -> Figures:
+    members, steps = SCALING_BASE
+    sizes = {
+        "base": (members, steps),
+        "members": (10 * members, steps),
+        "steps": (members, 10 * steps),
+    }
+    return {
+        f"{size} {figure}": value
+        for size, arguments in sizes.items()
+        for figure, value in whole_job(*arguments, 1).items()
+    }
+
+
+def beside_a_busy_process() -> Figures:
+    job = WORKLOADS["ppo-cartpole"].members, 40_000, len(cores())
+    alone = whole_job(*job)["seconds"]
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return {"alone": alone, "busy": whole_job(*job)["seconds"]}
+        finally:
+            busy.kill()
