@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,7 +81,8 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
     graph = fake_trace(in_place_step(phase, masked), tensors, device)
     traced, hits = time.perf_counter(), inductor_cache_hits()
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
-    step = torch.no_grad()(torch.compile(graph.forward, fullgraph=True, dynamic=False))
+    step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=_options(graph))
+    step = torch.no_grad()(step)
     step(
         *(torch.zeros_like(x) if i in phase.written else x.detach() for i, x in enumerate(tensors))
     )
@@ -93,6 +95,12 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
         matmul_flops(graph) // len(examples[0]),
     )
     return Stepwise(phase, Replayed(step, phase.written) if device.type == "cuda" else step, record)
+
+
+def _options(graph: GraphModule) -> dict[str, Any]:
+    """Inductor inlines a value once for each use, which is exponential in the rounds of a hash."""
+    hashes = any(node.target is torch.ops.aten.bitwise_xor.Tensor for node in graph.graph.nodes)
+    return {"realize_opcount_threshold": 12} if hashes else {}
 
 
 def with_mask(inputs: Sequence[Tensor], masked: bool) -> list[Tensor]:

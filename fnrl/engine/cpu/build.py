@@ -50,7 +50,7 @@ def find_compiler() -> Compiler:
 def _probe(command: str) -> Compiler:
     probe = [command, *FLAGS, "-x", "c++", "-dM", "-E", os.devnull]
     try:
-        macros = subprocess.run(probe, capture_output=True, text=True, check=True).stdout
+        macros = subprocess.check_output(probe, stderr=subprocess.DEVNULL, text=True, start_new_session=True)
     except (OSError, subprocess.CalledProcessError):
         raise FnrlError(
             f"compiling needs a C++ compiler, and {command!r} does not run; "
@@ -89,7 +89,8 @@ def _build(source: str, library: Path, compiler: Compiler) -> None:
     path, partial = library.with_suffix(".cpp"), library.with_suffix(".partial")
     path.write_text(source)
     command = [compiler.command, *FLAGS, "-shared", f"-I{INCLUDE}", str(path), "-o", str(partial)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    # In its own session, the compiler outlives a Ctrl-C that the caller catches in order to save.
+    result = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
         raise Unsupported(f"{compiler.command} failed on {path}: {''.join(errors[:1])}")

@@ -1,0 +1,37 @@
+"""Every algorithm's loop, traced as it would be for a GPU."""
+
+import pytest
+from torch.testing import assert_close
+
+from fnrl.algorithms.table import ALGORITHMS
+from fnrl.core.tree import named_leaves
+from fnrl.engine.rehearsal import rehearsal
+from fnrl.training.loops import make_trainer
+from fnrl.training.trainer import resolve_sources
+from tests.support import tiny, trained
+
+
+def rehearse(name, device):
+    algo, env = tiny(name)
+    members = [algo.replace(schedule_steps=100)] * 2
+    trainer = make_trainer(members, [0, 1], resolve_sources(env), rehearsal(device), device)
+    while trainer.steps < 32:
+        trainer.iterate()
+    return trainer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(ALGORITHMS))
+def test_no_phase_reads_a_value_or_uses_a_cpu_tensor(name):
+    trainer = rehearse(name, "cpu")
+
+    assert sum(record.flops > 0 for record in trainer.call.call.compilations) >= 2
+    assert_close(named_leaves(trainer.state), named_leaves(trained(name, [0, 1], steps=32).state))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_a_loop_reads_no_value_between_its_phases(name):
+    trainer = rehearse(name, "meta")
+
+    assert all(leaf.is_meta for leaf in named_leaves(trainer.state).values())
