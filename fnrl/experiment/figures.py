@@ -75,9 +75,9 @@ def draw_scores(board: Scoreboard, estimates: pd.DataFrame, leaders: Sequence[in
         axes, color = panels[row.stratum], colors[row.configuration]
         y, seeds = leaders.index(row.configuration), scores[row.configuration][row.stratum]
         spread = 0.56 * ((np.arange(len(seeds)) + 0.5) / len(seeds) - 0.5)
-        axes.scatter(seeds, y + spread, s=14, color=color, alpha=_alpha(len(seeds)), linewidths=0)
-        axes.plot([row.low, row.high], [y, y], color=color, linewidth=6, solid_capstyle="butt")
-        axes.plot(row.iqm, y, marker="|", color="black", markersize=16, markeredgewidth=2)
+        axes.scatter(seeds, y + spread, s=16, color=color, alpha=_alpha(len(seeds)), linewidths=0)
+        axes.hlines(y, row.low, row.high, color=color, linewidth=18, alpha=0.3)
+        axes.plot(row.iqm, y, marker="|", color="black", markersize=18, markeredgewidth=2)
     for axes in panels.values():
         axes.set(xlabel="final greedy return", ylim=(len(leaders) - 0.4, -0.6))
         labels = [_literal(board.configurations[i].label, 60) for i in leaders if alone]
@@ -126,21 +126,18 @@ def draw_sensitivity(board: Scoreboard, estimates: pd.DataFrame, keys: Sequence[
 
 
 def _place_on_x_axis(axes: Axes, values: Mapping[int, Any]) -> Mapping[int, float]:
-    """Give `axes` a scale that suits a setting's values, and return where each one stands."""
-    texts = {position: setting_text(value) for position, value in values.items()}
-    if all(type(value) in (int, float) and math.isfinite(value) for value in values.values()):
-        if 0 < 10 * min(values.values()) <= max(values.values()):
-            axes.set_xscale("log")
-        places = values
-    else:
-        order = {text: place for place, text in enumerate(dict.fromkeys(texts.values()))}
-        places = {position: order[text] for position, text in texts.items()}
-    ticks = {places[position]: _literal(text, 16) for position, text in texts.items()}
-    if len(ticks) <= _MAX_TICKS or places is not values:
-        shown = list(ticks)[:: math.ceil(len(ticks) / _MAX_TICKS)]
-        axes.set_xticks(shown, [ticks[x] for x in shown], rotation=30 if len(shown) > 3 else 0)
-        axes.minorticks_off()
-    return places
+    """Where each configuration stands: at its number if there are many, else evenly spaced."""
+    numeric = all(type(value) in (int, float) and math.isfinite(value) for value in values.values())
+    ordered = sorted(values.values()) if numeric else list(values.values())
+    texts = list(dict.fromkeys(map(setting_text, ordered)))
+    if numeric and len(texts) > _MAX_TICKS:
+        axes.set_xscale("log" if 0 < 10 * ordered[0] <= ordered[-1] else "linear")
+        return values
+    ticks = range(0, len(texts), math.ceil(len(texts) / _MAX_TICKS))
+    labels = [_literal(texts[tick], 16) for tick in ticks]
+    axes.set_xticks(ticks, labels, rotation=30 if len("".join(labels)) > 24 else 0)
+    places = {text: place for place, text in enumerate(texts)}
+    return {position: places[setting_text(value)] for position, value in values.items()}
 
 
 def _color_scheme(
@@ -153,7 +150,7 @@ def _color_scheme(
 
 def _alpha(marks: int) -> float:
     """Fainter as marks get more numerous, so that their density shows."""
-    return max(0.1, min(0.5, 50 / (marks + 1)))
+    return max(0.1, min(0.7, 50 / (marks + 1)))
 
 
 def _draw_band(axes: Axes, x: np.ndarray, band: Band, color: str) -> None:

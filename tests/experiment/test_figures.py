@@ -29,6 +29,12 @@ def test_sensitivity_joins_the_points_that_lead_on_selection_episodes():
     )
     board = Scoreboard(FakeRun(*groups))
     lr, kind = figures.draw_sensitivity(board, board.estimates(range(4)), ["lr", "kind"]).axes
-    assert lr.get_xscale() == "log"
-    assert lr.lines[0].get_xydata().tolist() == [[1e-4, 1], [1e-2, 3]]
+    assert lr.lines[0].get_xydata().tolist() == [[0, 1], [1, 3]]
     assert [label.get_text() for label in kind.get_xticklabels()] == ["x", "y"]
+
+
+def test_many_values_over_decades_get_a_log_axis():
+    board = Scoreboard(FakeRun(*(group("a", [i], point={"lr": 10.0**-i}) for i in range(9))))
+    (axes,) = figures.draw_sensitivity(board, board.estimates(range(9)), ["lr"]).axes
+    assert axes.get_xscale() == "log"
+    assert axes.lines[0].get_xydata()[0].tolist() == [1e-8, 8]
