@@ -56,6 +56,18 @@ def _for(axis: Axis) -> str:
     return f"for (i64 i{axis.dim} = 0; i{axis.dim} < {axis.size}; ++i{axis.dim}) {{"
 
 
+def _starts(axes: Sequence[Axis], *accesses: Access) -> str:
+    return ", ".join(f"{access.pointer} + {_offset(access.steps, axes)}" for access in accesses)
+
+
+def _listed(*numbers: int) -> str:
+    return ", ".join(map(str, numbers))
+
+
+def _lanes(size: int, widest: int) -> int:
+    return min(widest, 1 << max(size - 1, 0).bit_length())
+
+
 def _plain_axes(shape: Shape, dims: Sequence[int]) -> list[Axis]:
     return [Axis(d, shape[d], frozenset([d])) for d in dims]
 
@@ -145,9 +157,6 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout, target: Acces
         return _Nest(body, axes, None, 1)
     widest = layout.vector_bytes // max(4, *(v.dtype.itemsize for v in body.values.values()))
 
-    def lanes(axis: Axis) -> int:
-        return min(widest, 1 << max(axis.size - 1, 0).bit_length())
-
     def cost(axis: Axis) -> float:
         size = max(axis.size, 1)
         scattered = sum(
@@ -155,11 +164,11 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout, target: Acces
             or any(axis.dims & index.axes for index, _, _ in access.lookups)
             for access in accesses
         )
-        return math.ceil(size / lanes(axis)) * (len(body.values) + 1) / size + 2 * scattered
+        return math.ceil(size / _lanes(size, widest)) * (len(body.values) + 1) / size + 2 * scattered
 
     vector = min(reversed(axes), key=cost)
     axes.sort(key=lambda axis: (axis.dim >= parallel, axis is vector))
-    return _Nest(body, axes, vector, lanes(vector))
+    return _Nest(body, axes, vector, _lanes(vector.size, widest))
 
 
 def _preamble(nest: _Nest) -> list[str]:
@@ -210,40 +219,41 @@ def _transpose(loop: Loop, body: Body) -> list[str]:
         return []
     axes = _plain_axes(loop.shape, [d for d in range(len(loop.shape)) if d not in (rows, columns)])
     sizes = loop.shape[rows], loop.shape[columns], source.steps[columns], target.steps[rows]
-    pointers = ", ".join(f"{a.pointer} + {_offset(a.steps, axes)}" for a in (source, target))
-    return [*map(_for, axes), f"transpose<{str(sizes)[1:-1]}>({pointers});", "}" * len(axes)]
+    call = f"transpose<{_listed(*sizes)}>({_starts(axes, source, target)});"
+    return [*map(_for, axes), call, "}" * len(axes)]
 
 
 def _rows(loop: Loop, body: Body) -> list[str]:
     node = loop.head
     axes = _plain_axes(loop.shape, range(len(loop.shape) - 1))
-    ends = body.access(node.args[0]), body.access(node.whole)
-    pointers = ", ".join(f"{a.pointer} + {_offset(a.steps, axes)}" for a in ends)
+    pointers = _starts(axes, body.access(node.args[0]), body.access(node.whole))
     return [*map(_for, axes), f"{node.op}({pointers}, {loop.shape[-1]});", "}" * len(axes)]
 
 
 def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
-    """A call of `product`, with the loop's elementwise work as its epilogue."""
-    node, depth = loop.head, len(loop.shape)
-    rows, columns = layout.products[node]
+    """A call into `matmul.h`, with the loop's elementwise work as its epilogue."""
+    node, depth, ctype = loop.head, len(loop.shape), C_TYPES[loop.head.dtype]
+    rows, columns, dots = layout.products[node]
     a, b = (body.access(arg) for arg in node.args)
     for write in loop.writes:
         body.store(write)
-    batch = _plain_axes(loop.shape, [d for d in range(depth) if d not in (rows, columns)])
-    axes = _plain_axes(loop.shape, range(depth))
-    width = loop.shape[columns]
-    lanes = min(layout.lanes(node), 1 << (width - 1).bit_length())
-    nest = _Nest(body, axes, axes[columns], lanes)
     height, row_step = (1, 0) if rows is None else (loop.shape[rows], a.steps[rows])
-    padded = "true" if body.in_arena(node.args[1].node) else "false"
-    sizes = height, width, node.args[0].shape[depth], row_step, a.steps[depth], b.steps[depth]
-    pointers = ", ".join(f"{x.pointer} + {_offset(x.steps, batch)}" for x in (a, b))
+    sizes = height, loop.shape[columns], node.args[0].shape[depth], row_step
+    if dots:
+        lanes, kind = 4, f"Dots<{ctype}, {layout.lanes(node)}"
+        strides = (b.steps[columns],)
+    else:
+        lanes, kind = _lanes(loop.shape[columns], layout.lanes(node)), f"Matmul<{ctype}, L"
+        strides = a.steps[depth], b.steps[depth], int(body.in_arena(node.args[1].node))
+    axes = _plain_axes(loop.shape, range(depth))
+    batch = [axis for axis in axes if axis.dim not in (rows, columns)]
+    nest = _Nest(body, axes, axes[columns], lanes)
     row = "i64" if rows is None else f"i64 i{rows}"
     return [
         f"constexpr int L = {lanes};",
         *map(_for, batch),
-        f"Matmul<{C_TYPES[node.dtype]}, L, {str(sizes)[1:-1]}, {padded}>::run({pointers},",
-        f"[=]({row}, i64 i{columns}, Vec<{C_TYPES[node.dtype]}, L> product, auto n) LAMBDA {{",
+        f"{kind}, {_listed(*sizes, *strides)}>::run({_starts(batch, a, b)},",
+        f"[=]({row}, i64 i{columns}, Vec<{ctype}, L> product, auto n) LAMBDA {{",
         *map(nest.declaration, body.values.values()),
         *nest.stores(),
         "});" + "}" * len(batch),

@@ -26,10 +26,14 @@ PACKING_ROWS = 12  # from this many uses of each element, transposing an operand
 
 
 class Product(NamedTuple):
-    """A register-blocked product. `args[1]` is read in vectors along the axis `columns`."""
+    """A register-blocked product, in which only `args[1]` varies along the axis `columns`.
+
+    It is contiguous along that axis, or with `dots`, both are along the axis that they share.
+    """
 
     rows: int | None
     columns: int
+    dots: bool
 
 
 def item_size(node: Node) -> int:
@@ -121,25 +125,23 @@ class Layout:
     def _plan_product(self, node: Node) -> None:
         """Register-block it where that pays. Otherwise it stays a sum along the shared axis."""
         a, b = node.args
-        if {a.node.kind, b.node.kind} & {"constant", "iota"}:
-            return
         depth, columns, lanes = len(node.shape), self.inner(node), self.lanes(node)
-        if columns is not None and a.varies(columns) != b.varies(columns):
-            a, b = (b, a) if a.varies(columns) else (a, b)
-            rows = next((d for d in range(depth) if not b.varies(d)), None)
-            width, reuse = node.shape[columns], 1 if rows is None else node.shape[rows]
-            in_place = self.address(b)[columns] == 1 and width >= 4
-            cheap = reuse >= PACKING_ROWS or a.shape[depth] < lanes or b.node not in self.varying
-            if node.dtype.is_floating_point and (in_place or (width >= lanes and cheap)):
-                node.args = (a, self._contiguous(b, columns))
-                self.products[node] = Product(rows, columns)
-                return
-        if a.shape[depth] >= lanes:
-            reused = [not all(map(arg.varies, range(depth))) for arg in (a, b)]
-            a, b = (
-                self._contiguous(v, depth) if r else v for v, r in zip((a, b), reused, strict=True)
-            )
-            node.args = (a, b)
+        stored = not {a.node.kind, b.node.kind} & {"constant", "iota"}
+        matrices = columns is not None and a.varies(columns) != b.varies(columns)
+        if columns is None or not (stored and matrices and node.dtype.is_floating_point):
+            return
+        a, b = (b, a) if a.varies(columns) else (a, b)
+        rows = next((d for d in range(depth) if not b.varies(d)), None)
+        width, reuse = node.shape[columns], 1 if rows is None else node.shape[rows]
+        deep = a.shape[depth] >= lanes and a.varies(depth) and b.varies(depth)
+        in_place = self.address(b)[columns] == 1 and width >= 4
+        worth_packing = reuse >= PACKING_ROWS or b.node not in self.varying or not deep
+        if in_place or (width >= lanes and worth_packing):
+            node.args = a, self._contiguous(b, columns)
+            self.products[node] = Product(rows, columns, dots=False)
+        elif deep:
+            node.args = self._contiguous(a, depth), self._contiguous(b, depth)
+            self.products[node] = Product(rows, columns, dots=True)
 
     def _contiguous(self, view: View, dim: int) -> View:
         """`view`, packed if need be so that it is contiguous along `dim`."""

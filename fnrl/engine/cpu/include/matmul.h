@@ -1,13 +1,20 @@
 // Matrix products and transposes whose sizes and strides are known when compiling.
 #pragma once
-#include "vector.h"
+#include "reduce.h"
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
+
+constexpr int least(i64 a, i64 b) { return a < b ? a : b; }
 
 // The product of a[M, K] and b[K, N], whose rows are contiguous. Each vector of the result goes
 // to `finish(row, column, vector, count)`. `Padded` says that a row of b may be read past its end.
 template <class T, int L, i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep, bool Padded>
 struct Matmul {
   using V = Vec<T, L>;
-  static constexpr int least(i64 a, i64 b) { return a < b ? a : b; }
   static constexpr i64 VECTORS = (N + L - 1) / L;
   // A tile's accumulators fill three quarters of the registers.
   static constexpr int WIDE = least(VECTORS, M <= 1 ? 8 : M <= 2 || REGISTERS == 32 ? 4 : 2);
@@ -50,11 +57,55 @@ struct Matmul {
   }
 };
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
-#endif
+// The dot product of each row of a[M, K] with each row of b[N, K], for a thin a. Results go to
+// `finish` four at a time.
+template <class T, int L, i64 M, i64 N, i64 K, i64 ARow, i64 BRow> struct Dots {
+  using V = Vec<T, L>;
+  using Four = Vec<T, 4>;
+  static constexpr int TALL = M == 3 ? 3 : least(M, REGISTERS / 8);
+
+  INLINE Four narrowed(V x) {
+    if constexpr (L >= 4) return fold<Sum, 4>(x);
+    else return Four{x[0], x[1]};
+  }
+
+  INLINE Four totals(const V* sums) {
+    Four a = narrowed(sums[0]), b = narrowed(sums[1]), c = narrowed(sums[2]), d = narrowed(sums[3]);
+    Four low = SHUFFLE(a, b, 0, 4, 1, 5) + SHUFFLE(a, b, 2, 6, 3, 7);
+    Four high = SHUFFLE(c, d, 0, 4, 1, 5) + SHUFFLE(c, d, 2, 6, 3, 7);
+    return SHUFFLE(low, high, 0, 1, 4, 5) + SHUFFLE(low, high, 2, 3, 6, 7);
+  }
+
+  template <int Rows, int Columns, class F>
+  INLINE void tile(const T* a, const T* b, i64 row, i64 column, const F& finish) {
+    V sums[Rows][4];
+    EACH(r, Rows) EACH(c, 4) sums[r][c] = V{};
+    auto add = [&](i64 k, auto count) LAMBDA {
+      V x[Rows];
+      EACH(r, Rows) x[r] = load<L, 1>(a + (row + r) * ARow + k, count);
+      EACH(c, Columns) {
+        V y = load<L, 1>(b + (column + c) * BRow + k, count);
+        EACH(r, Rows) sums[r][c] += x[r] * y;
+      }
+    };
+    UNROLL(2) for (i64 k = 0; k + L <= K; k += L) add(k, Count<L>());
+    if constexpr (K % L > 0) add(K - K % L, Count<K % L>());
+    Four done[Rows];
+    EACH(r, Rows) done[r] = totals(sums[r]);
+    UNROLL(2) for (int r = 0; r < Rows; ++r) finish(row + r, column, done[r], Count<Columns>());
+  }
+
+  template <int Columns, class F>
+  INLINE void panel(const T* a, const T* b, i64 column, const F& finish) {
+    UNROLL(1) for (i64 row = 0; row + TALL <= M; row += TALL) tile<TALL, Columns>(a, b, row, column, finish);
+    if constexpr (M % TALL > 0) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
+  }
+
+  template <class F> INLINE void run(const T* a, const T* b, const F& finish) {
+    UNROLL(1) for (i64 column = 0; column + 4 <= N; column += 4) panel<4>(a, b, column, finish);
+    if constexpr (N % 4 > 0) panel<N % 4>(a, b, N - N % 4, finish);
+  }
+};
 
 // Four runs of eight elements of `to`, from eight runs of four of `from`.
 template <i64 FromStep, i64 ToStep> INLINE void transpose_block(const f32* from, f32* to) {

@@ -23,6 +23,15 @@ REDUCER(And, -1, a & b)
 REDUCER(Max, lowest<T>(), a != a ? a : a > b ? a : b)  // NaN in either gives NaN
 REDUCER(Min, highest<T>(), a != a ? a : a < b ? a : b)
 
+// Combines the halves of a vector until `Left` lanes remain.
+template <class Op, int Left, class V> INLINE Vec<Element<V>, Left> fold(V x) {
+  if constexpr (LANES<V> == Left) return x;
+  else {
+    union { V whole; Vec<Element<V>, LANES<V> / 2> halves[2]; } split{x};
+    return fold<Op, Left>(Op::of(split.halves[0], split.halves[1]));
+  }
+}
+
 // A running reduction, in `Ways` accumulators that take turns so that none waits for the last.
 template <class Op, class T, int L, int Ways> struct Total {
   using V = Vec<T, L>;
@@ -42,15 +51,7 @@ template <class Op, class T, int L, int Ways> struct Total {
     else return Op::of(Op::of(parts[0], parts[1]), Op::of(parts[2], parts[3]));
   }
 
-  LAMBDA Vec<T, 1> across() const { return fold<L>(each()); }
-
-  template <int N> INLINE Vec<T, 1> fold(Vec<T, N> x) {
-    if constexpr (N == 1) return x;
-    else {
-      union { Vec<T, N> whole; Vec<T, N / 2> halves[2]; } split{x};
-      return fold<N / 2>(Op::of(split.halves[0], split.halves[1]));
-    }
-  }
+  LAMBDA Vec<T, 1> across() const { return fold<Op, 1>(each()); }
 };
 
 template <class Op, class T> static void accumulate(const T* in, T* out, i64 size) {
