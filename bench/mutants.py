@@ -1,0 +1,113 @@
+"""Plants classic mistakes in a copy of the project, one at a time, and runs the maths tests.
+
+    python -m bench.mutants
+
+It prints the first test that catches each. The exit status is 1 if any survives.
+"""
+# ruff: noqa: E501
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from bench.peers.protocol import ROOT
+
+TESTS = (
+    "tests/test_reference.py tests/data tests/optim tests/kernels tests/training tests/algorithms"
+)
+
+# For each file under fnrl/: the mistake, the right text, and the wrong text.
+MISTAKES = {
+    "kernels/targets.py": [
+        ("max for min in the twin value", "torch.minimum(", "torch.maximum("),
+        ("a lost detach", ").detach()", ")"),
+        ("a target that bootstraps on termination", "where(terminated,", "where(terminated & False,"),
+        ("the entropy bonus negated", "value - temperature", "value + temperature"),
+    ],
+    "kernels/returns.py": [
+        ("returns that bootstrap on termination", "torch.where(terminated, 0.0, next_value)", "next_value"),
+        ("truncation treated as termination", "where(terminated,", "where(terminated | truncated,"),
+        ("GAE that runs on into the next episode", "~(terminated | truncated)", "~terminated"),
+        ("the unbiased deviation of advantages", "centred.square().mean().sqrt()", "centred.std()"),
+    ],
+    "kernels/losses.py": [
+        ("max for min in PPO's loss", "-torch.minimum(", "-torch.maximum("),
+        ("[B] against [B, 1] in the squared error", "prediction - target\n", "prediction[:, None] - target\n"),
+        ("optimistic value clipping", ".abs() > (value", ".abs() < (value"),
+    ],
+    "kernels/distributions.py": [
+        ("no tanh correction", " - log_slope.sum(-1)", ""),
+        ("the log-std used as the deviation", "self.mean + self.log_std.exp()", "self.mean + self.log_std"),
+        ("normal noise for a categorical", "random.gumbel if", "random.normal if"),
+    ],
+    "kernels/exploration.py": [
+        ("unclipped target noise", "(std * normal).clamp(-limit, limit)", "std * normal"),
+        ("epsilon-greedy reversed", "uniform < epsilon, other", "uniform > epsilon, other"),
+    ],
+    "kernels/trust_region.py": [
+        ("no damping", " + damping * vector", ""),
+        ("a trust region without its 2", "(2 * max_kl / curvature)", "(max_kl / curvature)"),
+    ],
+    "kernels/divergences.py": [
+        ("a detached next value in the dual", "0.0, next_q)", "0.0, next_q.detach())"),
+        ("negative importance weights", "(1 + residual).relu()", "1 + residual"),
+    ],
+    "optim/polyak.py": [("swapped tau", "keep * old + tau * new", "tau * old + keep * new")],
+    "optim/adam.py": [("no bias correction", " / -torch.expm1(t * math.log(BETA1))", "")],
+    "optim/clipping.py": [("clipping that scales small gradients up", ".clamp(max=1.0)", "")],
+    "algorithms/ppo.py": [
+        ("an inverted ratio", "= policy.log_prob(batch.sample) - batch.log_prob", "= batch.log_prob - policy.log_prob(batch.sample)"),
+    ],
+    "algorithms/sac.py": [
+        ("online critics in the target", "lowest_q(state.targets,", "lowest_q(networks(state.critics),"),
+        ("the temperature moving the wrong way", 'entropy - state.settings["target_entropy"]', 'state.settings["target_entropy"] - entropy'),
+    ],
+    "algorithms/ddpg.py": [("no policy delay", "% self.policy_delay == 0", ">= 0")],
+    "data/replay.py": [("sampling unwritten rows", "(batch_size,), self.size)", "(batch_size,), self.capacity)")],
+    "data/normalizers.py": [("next_obs left raw", "self.normalize_obs(batch.next_obs)", "batch.next_obs")],
+    "training/collectors.py": [
+        ("the reset observation stored as next_obs", "(before.obs, action, reward, next_obs,", "(before.obs, action, reward, after.obs,"),
+    ],
+}  # fmt: skip
+
+
+def first_failure(copy: Path) -> str | None:
+    options = ["-xq", "--tb=no", "-m", "not compiled and not slow and not gpu"]
+    command = [sys.executable, "-B", "-m", "pytest", *options, *TESTS.split()]
+    done = subprocess.run(command, cwd=copy, capture_output=True, text=True, check=False)
+    failed = re.findall(r"^FAILED (\S+)", done.stdout, re.MULTILINE)
+    if done.returncode and not failed:
+        raise RuntimeError(f"the tests did not run:\n{done.stdout}")
+    return failed[0] if failed else None
+
+
+def main() -> int:
+    survivors = 0
+    with tempfile.TemporaryDirectory() as directory:
+        copy, ignore = Path(directory), shutil.ignore_patterns("__pycache__")
+        for name in ("fnrl", "tests", "bench"):
+            shutil.copytree(ROOT / name, copy / name, ignore=ignore)
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        if failure := first_failure(copy):
+            raise RuntimeError(f"{failure} fails with no mistake planted")
+        for file, mistakes in MISTAKES.items():
+            path = copy / "fnrl" / file
+            source = path.read_text()
+            for name, right, wrong in mistakes:
+                if source.count(right) != 1:
+                    raise RuntimeError(f"{file} must hold {right!r} exactly once")
+                path.write_text(source.replace(right, wrong))
+                failure = first_failure(copy)
+                survivors += failure is None
+                print(f"{name}: {failure or 'SURVIVED'}", flush=True)
+            path.write_text(source)
+    total = sum(map(len, MISTAKES.values()))
+    print(f"{total - survivors} of {total} mistakes were caught")
+    return int(survivors > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

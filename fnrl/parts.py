@@ -1,0 +1,56 @@
+"""The pieces that the built-in algorithms are made of, for writing your own."""
+
+from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
+from fnrl.core.call import Call
+from fnrl.core.losses import call_loss
+from fnrl.core.settings import choice, count, flag, loss, swept
+from fnrl.core.spaces import describe_actions, observation_size
+from fnrl.core.tree import Static, leaves, select, take, tree_map
+from fnrl.data.normalizers import Experience
+from fnrl.kernels.distributions import Categorical, Gaussian, sampling_noise
+from fnrl.kernels.losses import clipped_surrogate, mse
+from fnrl.kernels.returns import gae, lambda_returns, standardize
+from fnrl.kernels.targets import td_target, twin_value
+from fnrl.nets.heads import Scalar, Stochastic
+from fnrl.nets.mlp import MLP
+from fnrl.nets.net import Net
+from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.polyak import polyak
+
+__all__ = [
+    "MLP",
+    "Algorithm",
+    "Call",
+    "Categorical",
+    "Experience",
+    "Gaussian",
+    "Learner",
+    "Net",
+    "OffPolicy",
+    "OnPolicy",
+    "Scalar",
+    "Static",
+    "Stochastic",
+    "call_loss",
+    "choice",
+    "clipped_surrogate",
+    "count",
+    "describe_actions",
+    "flag",
+    "gae",
+    "gradient",
+    "lambda_returns",
+    "leaves",
+    "loss",
+    "mse",
+    "observation_size",
+    "polyak",
+    "sampling_noise",
+    "select",
+    "standardize",
+    "swept",
+    "take",
+    "td_target",
+    "tree_map",
+    "twin_value",
+]
