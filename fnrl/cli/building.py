@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fnrl.algorithms.base import Algorithm
-from fnrl.algorithms.presets import Preset, find_preset
+from fnrl.algorithms.presets import find_preset
 from fnrl.cli.config import Config
 from fnrl.cli.loading import is_reference, loaded
 from fnrl.core.errors import FnrlError, unknown
@@ -22,10 +22,11 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
         variants = {}
         for name, entry in config["algo"].items():
             source, own = _variant(name, entry)
-            if preset := _preset(config, source, env):
+            algo, tuned_steps = _start(config, source, env)
+            if tuned_steps:
                 say(f"using the {source.lower()} preset for {env}")
-                steps.append(preset.steps)
-            algo = (preset.algo if preset else _algorithm(source)).replace(**loaded(own))
+                steps.append(tuned_steps)
+            algo = algo.replace(**loaded(own))
             shared = {key: value for key, value in settings.items() if key not in own}
             variants[name] = algo.replace(**settings_of(algo, shared))
             known |= variants[name].settings().keys()
@@ -46,10 +47,10 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
 def _environments(config: Config) -> dict[str, Any]:
     """The environments by name. For multi-task algorithms, they are the tasks of one."""
     envs = loaded(config["env"])
-    algos = [_algorithm(_variant(name, entry)[0]) for name, entry in config["algo"].items()]
-    if all(algo.multi_task for algo in algos) and not any(
-        isinstance(env, Tasks) for env in envs.values()
-    ):
+    sources = [_variant(name, entry)[0] for name, entry in config["algo"].items()]
+    first = next(iter(envs.values()))
+    multi_task = all(_start(config, source, first)[0].multi_task for source in sources)
+    if multi_task and not isinstance(first, Tasks):
         return {"+".join(envs): Tasks(envs)}
     return envs
 
@@ -63,11 +64,8 @@ def _variant(name: str, entry: Any) -> tuple[str, dict[str, Any]]:
     return source, settings
 
 
-def _algorithm(source: str) -> Algorithm:
-    return as_algorithm(loaded(source))
-
-
-def _preset(config: Config, source: str, env: Any) -> Preset | None:
-    if not config.get("preset", True) or is_reference(source) or not isinstance(env, str):
-        return None
-    return find_preset(source, env)
+def _start(config: Config, source: str, env: Any) -> tuple[Algorithm, int | None]:
+    """The algorithm before any settings, and the steps of its preset if that is what it is."""
+    tuned = config.get("preset", True) and not is_reference(source) and isinstance(env, str)
+    preset = find_preset(source, env) if tuned else None
+    return preset or (as_algorithm(loaded(source)), None)

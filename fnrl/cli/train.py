@@ -10,6 +10,8 @@ steps are then the default. The same command with the same --dir resumes the run
 
 import argparse
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from fnrl.cli.config import Config, normalised, read_config
 from fnrl.cli.words import parse_assignments, parse_keywords, parse_value
 from fnrl.core.errors import FnrlError
 
+RUNS = Path("runs")
 SWEEP_KEYS = ("algo", "env", "settings", "grid", "points", "env_kwargs", "preset")
 
 
@@ -47,9 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
 
             check_pairings(sweep)
             raise FnrlError("no preset says how long to train; give --steps")
-        config.setdefault("dir", _new_directory(config))
         command = {key: config[key] for key in SWEEP_KEYS if key in config}
-        launching.launch(sweep, config, command, local, arguments.quiet)
+        with nullcontext(config["dir"]) if "dir" in config else _new_directory(config) as directory:
+            launching.launch(sweep, config | {"dir": directory}, command, local, arguments.quiet)
     return 0
 
 
@@ -58,6 +61,8 @@ def _config(arguments: argparse.Namespace) -> Config:
     words = [word for word in (arguments.algo, arguments.env) if word is not None]
     names = [word for word in words if not re.match(r"\w+=", word)]
     values = parse_assignments([word for word in words if word not in names] + arguments.settings)
+    for key in sorted(values.keys() & {"steps", "seeds", "dir", "device", "workers"}):
+        raise FnrlError(f"{key} is not a setting of an algorithm; write --{key}")
     flags = launching.given_flags(arguments, "dir", "eval_every", "device", "compile", "preset")
     typed = {
         **flags,
@@ -80,7 +85,21 @@ def _config(arguments: argparse.Namespace) -> Config:
     return config
 
 
-def _new_directory(config: Config) -> Path:
+@contextmanager
+def _new_directory(config: Config) -> Iterator[Path]:
+    """Made at once, so that commands started together get one each. It goes if it stays empty."""
+    from fnrl.experiment.files import writing
+
     stem = re.sub(r"[^\w-]+", "_", "-".join([*config["algo"], *config["env"]]), flags=re.ASCII)
-    paths = (Path("runs", f"{stem[:80]}-{number}") for number in count(1))
-    return next(path for path in paths if not path.exists())
+    with writing(RUNS):
+        RUNS.mkdir(exist_ok=True)
+        for number in count(1):
+            with suppress(FileExistsError):
+                (path := RUNS / f"{stem[:80]}-{number}").mkdir()
+                break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.rmdir()
+            RUNS.rmdir()

@@ -15,7 +15,7 @@ from fnrl.envs.builtin import OWN_TASKS
 from fnrl.envs.source import EnvSource, Tasks, resolve
 from fnrl.envs.space_json import space_to_json
 from fnrl.experiment.fingerprint import fingerprint, name_of
-from fnrl.training.trainer import Sources
+from fnrl.training.trainer import Sources, by_task
 
 Json = Any
 
@@ -58,8 +58,7 @@ class Describer:
 
     def sources(self, env: Sources) -> Json:
         """A list of `[task, environment]`, where a lone environment's task is null."""
-        tasks = env.items() if isinstance(env, dict) else [(None, env)]
-        return [[task, self(source)] for task, source in tasks]
+        return [[task, self(source)] for task, source in by_task(env).items()]
 
 
 def built_in_name(algo: Algorithm) -> str | None:
@@ -126,24 +125,12 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
             continue
         value = stored["settings"][entry.name]
         if not is_code(value):
-            settings[entry.name] = _rebuild_value(value, to_train)
+            settings[entry.name] = readable(value)
         elif value != Describer()(entry.default) and (to_train or entry.name.endswith("network")):
             raise _needs(f"{entry.name}={value['code']}", "algo")
     algo = cls(**settings)
     declared = {n: stored["settings"].get(n, default) for n, default in algo.loss_settings}
     return algo.replace(**declared)
-
-
-def _rebuild_value(value: Json, to_train: bool) -> Any:
-    if _is_algorithm(value):
-        return rebuild_algorithm(value, to_train=to_train)
-    if is_code(value):
-        raise _needs(value["code"], "algo")
-    if isinstance(value, dict):
-        return {key: _rebuild_value(part, to_train) for key, part in value.items()}
-    if isinstance(value, list):
-        return tuple(_rebuild_value(part, to_train) for part in value)
-    return value
 
 
 def rebuild_source(stored: Json) -> EnvSource:

@@ -20,7 +20,7 @@ from fnrl.experiment import history
 from fnrl.experiment.board import Board
 from fnrl.experiment.checkpoints import LOCK, Checkpoint, Saver, shard_directory
 from fnrl.experiment.files import write_tensors, writing
-from fnrl.experiment.mailbox import Mailbox, Status
+from fnrl.experiment.mailbox import Mailbox, Stage, Status
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.logbook import Log
 from fnrl.training.loops import make_trainer
@@ -81,7 +81,7 @@ class Job:
         with ExitStack() as stack:
             stack.enter_context(self._locked())
             stack.enter_context(reproducible(self.dtype))
-            call = make_call(self.compile, self.device)
+            call = make_call(self.compile, self.device, mailbox.post_compiling)
             trainer = make_trainer(self.members, self.seeds, self.env, call, self.device)
             stack.enter_context(closing(trainer))
             training = _Training(self, trainer, call, mailbox, on_report)
@@ -157,7 +157,7 @@ class _Training:
                 self.report("training")
                 reported, stopping = now, self.mailbox.stop()
 
-    def report(self, stage: Any) -> None:
+    def report(self, stage: Stage) -> None:
         self.record(self.trainer.drain())
         returns = (self.recent[0] / self.recent[1]).tolist()
         diverged = (self.trainer.diverged_at != NEVER).tolist()

@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple
 
 from fnrl.experiment.files import write_bytes, writing
 
+Stage = Literal["compiling", "training", "evaluating", "done"]
 Stop = Literal["save", "score"]  # "score" also plays the final episodes
 
 
 class Status(NamedTuple):
     """A shard's latest word. The lists have one entry a slot, NaN where there is no value yet."""
 
-    stage: Literal["compiling", "training", "evaluating", "done"]
+    stage: Stage
     steps: int
     returns: list[float]
     eval_returns: list[float]
@@ -29,6 +30,7 @@ class Mailbox:
         self.directory = run / "live"
         self._read: dict[str, bytes] = {}
         self._done: set[str] = set()
+        self._posted: tuple[int, Status] | None = None
 
     def open(self) -> None:
         self.close()
@@ -40,6 +42,12 @@ class Mailbox:
 
     def post(self, shard: int, status: Status) -> None:
         write_bytes(self.directory / f"{shard}.json", json.dumps(status).encode(), durable=False)
+        self._posted = shard, status
+
+    def post_compiling(self, _phase: str) -> None:
+        """Say why a shard that was training has paused."""
+        if self._posted and self._posted[1].stage == "training":
+            self.post(self._posted[0], self._posted[1]._replace(stage="compiling"))
 
     def news(self) -> Iterator[tuple[int, Status]]:
         """The statuses that have changed since the last call."""

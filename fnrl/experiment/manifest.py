@@ -4,6 +4,7 @@ import json
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import gymnasium
@@ -62,7 +63,7 @@ def read_manifest(directory: Path) -> Manifest:
         raise FnrlError(f"{directory} is not a run: {cause}")
     try:
         stored = json.loads(path.read_bytes())
-        if (version := stored["format"]) <= FORMAT:
+        if (number := stored["format"]) <= FORMAT:
             manifest = Manifest(**stored)
             shards = [[(index, seed) for index, seed in shard] for shard in manifest.shards]
             if sorted(pair for shard in shards for pair in shard) != sorted(manifest.members()):
@@ -71,7 +72,7 @@ def read_manifest(directory: Path) -> Manifest:
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
     raise FnrlError(
-        f"{directory} has format {version}, and this fnrl reads up to format {FORMAT}; upgrade fnrl"
+        f"{directory} has format {number}, and this fnrl reads up to format {FORMAT}; upgrade fnrl"
     )
 
 
@@ -112,8 +113,6 @@ def rebuild_sweep(manifest: Manifest) -> Sweep:
 
 
 def current_versions() -> dict[str, str]:
-    from importlib.metadata import version
-
     libraries = {module.__name__: str(module.__version__) for module in (torch, numpy, gymnasium)}
     return {
         "fnrl": version("fnrl"),

@@ -27,12 +27,10 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
-        self._algo, self._dtype = algo, state.settings["lr"].dtype
+        self._algo, dtype = algo, state.settings["lr"].dtype
         self._leaves, self._structure = flatten(state)
         with _Reads() as reads:
-            algo.greedy(
-                state, torch.zeros(1, observation_size(observation_space), dtype=self._dtype)
-            )
+            algo.greedy(state, torch.zeros(1, observation_size(observation_space), dtype=dtype))
         weights = {weight: name for name, weight in named_weights(state).items()}
         self._names: dict[int, str] = {}
         for index, (path, leaf) in enumerate(named_leaves(state).items()):
@@ -52,7 +50,7 @@ class Policy(nn.Module):
         """The action for what `env.step` returned, or for a batch of that. NumPy in and out."""
         features = torch.from_numpy(observation_encoder(self.observation_space)(obs))
         with torch.no_grad():
-            action = self._greedy(features.to(next(self.parameters()).device))
+            action = self._greedy(features)
         raw = action_decoder(self.action_space)(tree_map(lambda x: x.numpy(force=True), action))
         return tree_map(lambda x: x[()], raw)
 
@@ -66,7 +64,7 @@ class Policy(nn.Module):
     def _greedy(self, features: Tensor) -> Any:
         own = {index: getattr(self, name) for index, name in self._names.items()}
         state = self._structure.unflatten([own.get(i, x) for i, x in enumerate(self._leaves)])
-        return self._algo.greedy(state, features.to(self._dtype))
+        return self._algo.greedy(state, features.to(next(self.parameters())))
 
 
 class _Reads(DispatchMode):

@@ -1,7 +1,6 @@
 """How far a live run has come: what a callback is given, and what the display shows."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +8,8 @@ import numpy as np
 
 from fnrl.experiment.mailbox import Status
 from fnrl.experiment.manifest import Manifest
+
+ESTIMATE_SECONDS = 2.0  # of training, before there is an estimate of the time left
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Tracker:
         self._members = [[index[member] for member in shard] for shard in manifest.shards]
         self._stages = dict.fromkeys(pending, "starting")
         self._first: tuple[float, float] | None = None
+        self.stopping = False
         self.target = manifest.steps
         self.steps = np.zeros(len(index), np.int64)
         self.returns, self.eval_returns = np.full((2, len(index)), np.nan)
@@ -48,18 +50,19 @@ class Tracker:
         members, self._stages[shard] = self._members[shard], status.stage
         self.steps[members], self.diverged[members] = status.steps, status.diverged
         self.returns[members], self.eval_returns[members] = status.returns, status.eval_returns
-        if self._first is None and status.stage == "training":
+        if self._first is None and status.stage != "compiling":
             self._first = time.monotonic(), self.fraction
 
     @property
     def stage(self) -> str:
-        present = Counter(self._stages.values())
+        present = set(self._stages.values())
         order = ("training", "compiling", "evaluating", "starting")
-        return next((stage for stage in order if present[stage]), "done")
+        stage = next((stage for stage in order if stage in present), "done")
+        return "stopping" if self.stopping else stage
 
     @property
     def has_trained(self) -> bool:
-        return self._first is not None or self.stage in ("evaluating", "done")
+        return self._first is not None
 
     @property
     def fraction(self) -> float:
@@ -68,8 +71,8 @@ class Tracker:
     def seconds_left(self) -> float | None:
         if self._first is None or not self._first[1] < self.fraction < 1:
             return None
-        began, fraction = self._first
-        return (time.monotonic() - began) * (1 - self.fraction) / (self.fraction - fraction)
+        seconds, gained = time.monotonic() - self._first[0], self.fraction - self._first[1]
+        return seconds * (1 - self.fraction) / gained if seconds >= ESTIMATE_SECONDS else None
 
     def progress(self, stop: Callable[[], None]) -> Progress:
         return Progress(int(self.steps.mean()), self.returns.copy(), self.eval_returns.copy(), stop)

@@ -48,9 +48,10 @@ class Supervisor:
         before = int(self._tracker.steps.sum())
         for shard, status in self._mailbox.news():
             self._tracker.add(shard, status)
+        self._tracker.stopping = stopping = self._mailbox.stop() is not None
         if self._display:
             self._display.update()
-        if self._callback and self._tracker.steps.sum() > before and not self._mailbox.stop():
+        if self._callback and self._tracker.steps.sum() > before and not stopping:
             try:
                 self._callback(self._tracker.progress(lambda: self._mailbox.ask_to_stop("score")))
             except Exception as error:
@@ -61,7 +62,7 @@ class Supervisor:
         self._mailbox.ask_to_stop("save")
 
     def _on_signal(self, number: int, _: Any) -> None:
-        """A second Ctrl-C, or a signal that comes before there is anything to save, acts at once."""
+        """A second Ctrl-C, or a signal from before there is anything to save, acts at once."""
         by_hand = number == signal.SIGINT
         repeated = by_hand and self._interruption is not None
         self._interruption = KeyboardInterrupt() if by_hand else SystemExit(128 + number)

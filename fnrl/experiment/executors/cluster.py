@@ -18,7 +18,7 @@ from fnrl.experiment.executors.base import (
 
 
 class RayCluster:
-    """Uses the caller's connection to Ray. If there is none, `ray.init` makes one for this run."""
+    """Uses the caller's connection to Ray, or else joins a running cluster. It starts none."""
 
     def __init__(self, gpu: bool) -> None:
         if not find_spec("ray"):
@@ -28,7 +28,13 @@ class RayCluster:
         self._running: list[Any] = []
         self._owns_connection = not self._ray.is_initialized()
         if self._owns_connection:
-            self._ray.init(include_dashboard=False)
+            try:
+                self._ray.init(address="auto")
+            except ConnectionError:
+                raise FnrlError(
+                    "there is no Ray cluster to join; run `ray start --head`, set RAY_ADDRESS, "
+                    "or call ray.init() first"
+                ) from None
 
     def capacity(self) -> int:
         count = int(self._ray.cluster_resources().get(self._resource, 0))

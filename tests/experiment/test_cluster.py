@@ -1,0 +1,97 @@
+"""`executor="ray"`, on a real cluster that stays on the loopback interface."""
+
+import os
+import signal
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import fnrl
+from tests.experiment.runs import (
+    SAC,
+    Point,
+    assert_same_run,
+    is_gone,
+    run_python,
+    train,
+    wait_for,
+)
+
+STEPS = 48
+
+
+class Fatal(Point):
+    """Kills the first Ray worker that steps it once a checkpoint exists."""
+
+    def __init__(self, place=None):
+        super().__init__()
+        self.place = place and Path(place)
+
+    def step(self, action):
+        saved = self.place and any(self.place.glob("run/shards/0000/checkpoint-*.safetensors"))
+        if saved and not (self.place / "killed").exists():
+            (self.place / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
+def on_a_new_cluster(scratch):
+    import ray
+
+    ray.init(
+        address="local",
+        num_cpus=2,
+        include_dashboard=False,
+        object_store_memory=100 * 2**20,
+        _temp_dir=scratch,
+    )
+    try:
+        options = {"steps": STEPS, "executor": "ray", "workers": None}
+        train(SAC, Fatal, dir="unbroken", **options)
+        sys.modules["fnrl.experiment.train"].CHECKPOINT_SECONDS = 0.0
+        train(SAC, Fatal, dir="run", env_kwargs={"place": str(Path.cwd())}, **options)
+        assert ray.is_initialized()
+        family = psutil.Process().children(recursive=True)
+    finally:
+        ray.shutdown()
+    wait_for(lambda: all(map(is_gone, family)), seconds=30)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
+def test_ray_runs_the_shards_and_a_killed_worker_changes_no_result(tmp_path, monkeypatch):
+    # Without this file Ray asks cloud metadata services where it is, even with usage stats off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only, on Linux too
+
+    with tempfile.TemporaryDirectory() as scratch:  # socket paths must be short
+        code = (
+            "import sys, tests.experiment.test_cluster as test; test.on_a_new_cluster(sys.argv[1])"
+        )
+        run_python(code, scratch)
+
+    assert Path("killed").exists()
+    assert len(list(Path("run/shards").iterdir())) == 2
+    assert_same_run("run", "unbroken")
+    alone = train(SAC, Fatal, steps=STEPS, seeds=[1]).members[0]
+    assert alone.score == fnrl.load("run").members[1].score
+
+
+def test_without_ray_or_without_a_cluster_the_remedy_is_named(monkeypatch):
+    def init(address):
+        raise ConnectionError
+
+    absent = SimpleNamespace(is_initialized=lambda: False, init=init)
+    monkeypatch.setitem(sys.modules, "ray", absent)
+
+    for found, remedy in [(False, r"pip install .*\[ray\]"), (True, "ray start --head")]:
+        monkeypatch.setattr("fnrl.experiment.executors.cluster.find_spec", lambda _, x=found: x)
+        with pytest.raises(fnrl.FnrlError, match=remedy):
+            train(executor="ray")
