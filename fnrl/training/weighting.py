@@ -28,7 +28,7 @@ PREDICTED_AT_ONCE = 4_096
 Sizes = tuple[int | str, ...]  # a word stands for any size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class FittedModel:
     """A trained dynamics ensemble."""
 
@@ -77,6 +77,7 @@ def weigh_transitions(
         terminated: `[N]` booleans. A time limit is not a termination.
         starts: `[K, features]`, first observations of episodes.
         policy: gives actions `[B, size]` for a NumPy array `[B, features]`. It may be random.
+            Of an object with an `act` method, such as a member's policy, that is used.
         algo: the settings of the weighting and the model; by default `TOM()`.
         seed: decides the networks' first weights and every batch.
         compile: False runs the same code eagerly.
@@ -88,6 +89,7 @@ def weigh_transitions(
     rows = _transitions(obs, action, reward, next_obs, terminated)
     features, actions = rows.obs.shape[1], rows.action.shape[1]
     first = _checked("starts", starts, ("K", features))
+    policy = getattr(policy, "act", policy)
     if not callable(policy):
         raise FnrlError(f"policy must be a function of observations; got {one_line(policy):.80}")
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -29,7 +31,7 @@ def example(rows=40):
 
 
 def test_the_result_depends_on_the_seed_and_has_the_shapes_of_the_data():
-    data = example()
+    data = example() | {"policy": SimpleNamespace(act=go_right)}
     first, again, other = (weigh_transitions(**data, seed=seed) for seed in (0, 0, 1))
     reward, next_obs = first.model.predict(data["obs"][::-1], data["action"])
     assert (first.weights.shape, reward.shape, next_obs.shape) == ((40,), (40,), (40, 1))
