@@ -1,6 +1,7 @@
 """The pieces that the built-in algorithms are made of, for writing your own."""
 
 from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
+from fnrl.algorithms.multistage import StageBatch
 from fnrl.core.call import Call
 from fnrl.core.losses import call_loss
 from fnrl.core.settings import choice, count, flag, loss, swept
@@ -29,6 +30,7 @@ __all__ = [
     "OffPolicy",
     "OnPolicy",
     "Scalar",
+    "StageBatch",
     "Static",
     "Stochastic",
     "call_loss",
