@@ -25,6 +25,7 @@ from fnrl.kernels.trust_region import (
     step_size,
     surrogate,
 )
+from fnrl.nets.module import FromModule
 from fnrl.nets.net import Net
 from fnrl.optim.clipping import squared_norm
 from fnrl.optim.lbfgs import LBFGSState, lbfgs_init, lbfgs_update
@@ -68,9 +69,10 @@ class TRPO(PolicyGradient):
     `lr`, `lr_schedule` and `max_grad_norm` belong to the critic's Adam.
     """
 
+    lr: float = swept(1e-2)
     rollout_steps: int = count(256, high=2**20)
     max_kl: float = positive(0.01)
-    damping: float = swept(0.01)
+    damping: float = swept(0.1)
     cg_iters: int = count(10, high=1000)
     cg_tol: float = swept(1e-10)  # of the squared residual
     max_backtracks: int = count(10, high=100)  # trials in a line search, the full step included
@@ -204,7 +206,10 @@ def _moved(actor: Net, step: Tensor) -> Net:
 
 
 def _critic_loss(critic: Net, rows: Rows, l2: Tensor) -> Tensor:
-    return mse(critic(rows.obs), rows.returns) + l2 * squared_norm(critic)
+    head: Any = critic.architecture
+    own = isinstance(head.body, FromModule)  # a user's module may hold frozen weights
+    decayed = head.body.trainable(critic.weights) if own else critic.weights
+    return mse(critic(rows.obs), rows.returns) + l2 * squared_norm(decayed)
 
 
 def _start_lbfgs(critic: Net) -> LBFGSState:
