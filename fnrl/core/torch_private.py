@@ -41,7 +41,7 @@ def is_lazy_zero(tensor: Tensor) -> bool:
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast test that its arguments have the types, devices, shapes and strides of `tensors`."""
-    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    guards = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

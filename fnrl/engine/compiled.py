@@ -79,7 +79,7 @@ class CompiledCall:
     def _run(
         self, function: Any, mode: Mode, tree: Any, where: Tensor | None, repeats: int | None
     ) -> tuple[Any, Any]:
-        site = self._sites[function, mode, repeats, where is None]
+        site = self._sites[function, mode, repeats, where is None, torch.get_default_dtype()]
         inputs, structure = _flatten(tree, site)
         checked = inputs if where is None else [*inputs, where]
         bindings = site.setdefault(structure, [])

@@ -14,7 +14,7 @@ from fnrl.engine.phase import Compilation
 def vmapped(function: Callable[..., Out], *args: Any) -> Out:
     """`function` for every member of `args`, through `torch.func.vmap`."""
     inputs, input_structure = flatten(args)
-    structures = []
+    structures: list[Any] = []
 
     def on_leaves(*member: Tensor) -> list[Tensor]:
         outputs, structure = flatten(function(*input_structure.unflatten(member)))

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,11 +17,15 @@ from fnrl.core.call import skipped
 from fnrl.core.torch_private import fake_mode, inductor_cache_hits, storage_id
 from fnrl.core.tree import select
 from fnrl.engine.cpu.build import find_compiler
+from fnrl.engine.cpu.graph import dense_strides
 from fnrl.engine.cuda_graph import Replayed
 from fnrl.engine.phase import Compilation, Phase, Purity, Runner
 
 InPlaceStep = Callable[..., Sequence[Tensor]]
 """Takes the inputs, then any mask. Overwrites the carry and returns the outputs."""
+
+
+_dense_strides = cache(dense_strides)
 
 
 def in_place_step(phase: Phase, masked: bool) -> InPlaceStep:
@@ -55,8 +60,8 @@ class Stepwise:
 
         def run(inputs: list[Tensor], where: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
             given = [x.detach() for x in (inputs if where is None else [*inputs, where])]
-            rows = {slot: given[slot].transpose(0, 1).contiguous() for slot in phase.scanned}
-            tensors = [rows[i] if i in rows else x.contiguous() for i, x in enumerate(given)]
+            rows = {slot: _dense(given[slot].transpose(0, 1)) for slot in phase.scanned}
+            tensors = [rows[i] if i in rows else _dense(x) for i, x in enumerate(given)]
             sharers = Counter(map(storage_id, tensors))
             for slot in phase.written:
                 if sharers[storage_id(tensors[slot])] > 1:
@@ -77,7 +82,7 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
     device, start = examples[0].device, time.perf_counter()
     if device.type == "cpu":
         find_compiler()
-    tensors = with_mask([x.detach().contiguous() for x in examples], masked)
+    tensors = with_mask([_dense(x.detach()) for x in examples], masked)
     graph = fake_trace(in_place_step(phase, masked), tensors, device)
     traced, hits = time.perf_counter(), inductor_cache_hits()
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
@@ -97,6 +102,12 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
     return Stepwise(phase, Replayed(step, phase.written) if device.type == "cuda" else step, record)
 
 
+def _dense(x: Tensor) -> Tensor:
+    """Row-major, even along axes of size one: Dynamo would compile again for other strides."""
+    strides = _dense_strides(x.shape)
+    return x if x.stride() == strides else x.contiguous().as_strided(x.shape, strides)
+
+
 def _options(graph: GraphModule) -> dict[str, Any]:
     """Inductor inlines a value once for each use, which is exponential in the rounds of a hash."""
     hashes = any(node.target is torch.ops.aten.bitwise_xor.Tensor for node in graph.graph.nodes)
@@ -114,6 +125,9 @@ def fake_trace(step: InPlaceStep, examples: Sequence[Tensor], device: torch.devi
         fakes = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in examples]
         graph = make_fx(step)(*fakes)
     graph.graph.eliminate_dead_code()
+    # Constants made from Python data move now, since a CUDA graph cannot copy from the host.
+    for node in graph.graph.find_nodes(op="get_attr"):
+        setattr(graph, node.target, getattr(graph, node.target).to(device))
     graph.recompile()
     return graph
 

@@ -104,7 +104,7 @@ class Phase:
             raise
 
     def _member(self, *inputs: Tensor) -> list[Tensor]:
-        carry, row, args = self.structure.unflatten(inputs)  # type: ignore[misc]
+        carry, row, args = self.structure.unflatten(inputs)
         if self.mode == "call":
             moved, out = None, self.function(*args)
         else:

@@ -19,7 +19,6 @@ def integers(low, high, *shape, seed=0):
 
 def on_kernel(function, *args):
     """`function` for every member, through the member-loop kernel and nothing else."""
-    from fnrl.engine import calls; calls.compile_with_inductor = None
     call = make_call(True)
     result = call(function, *args)
     assert [(record.backend, record.fallback) for record in call.compilations] == [("kernel", None)]

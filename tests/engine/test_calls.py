@@ -72,7 +72,9 @@ def hazards():
     square, count = normal(17, 17) / 4, torch.arange(MEMBERS)
     vectors = [normal(19, seed=seed) for seed in range(5)]
     left, right, shifted, twin, fixed = vectors
-    return Hazards(left, right, square, shifted, -square, twin, left > 0, normal(5, 19), count, fixed)
+    return Hazards(
+        left, right, square, shifted, -square, twin, left > 0, normal(5, 19), count, fixed
+    )
 
 
 def tangle(old, x, weight):
@@ -117,8 +119,14 @@ def test_a_carry_may_share_memory_or_have_any_strides(backend):
     layouts = {
         "one tensor": lambda x: ((x[:, :6].contiguous(),) * 3, x[:, 6:]),
         "also an argument": lambda x: ((y := x[:, :6].contiguous(), y + 1, y + 2), y),
-        "overlapping": lambda x: (tuple(x.view(-1)[i : i + 12].view(2, 6) for i in (0, 1, 2)), x[:, ::2]),
-        "strided": lambda x: ((x[:, ::2], x[:1, :6].expand(2, 6), x.view(6, 4).T[:2]), x[:1, :6].expand(2, 6)),
+        "overlapping": lambda x: (
+            tuple(x.view(-1)[i : i + 12].view(2, 6) for i in (0, 1, 2)),
+            x[:, ::2],
+        ),
+        "strided": lambda x: (
+            (x[:, ::2], x[:1, :6].expand(2, 6), x.view(6, 4).T[:2]),
+            x[:1, :6].expand(2, 6),
+        ),
     }
     for layout in layouts.values():
         carry, other = layout(*backend.given(x))
@@ -129,7 +137,8 @@ def test_a_carry_may_share_memory_or_have_any_strides(backend):
 
 
 def describe(x, unused, style):
-    return {"same": x, "again": x, "scaled": x * style.value, "nothing": None, "style": style}
+    scaled = x * torch.tensor([style.value] * 3, device=x.device)
+    return {"same": x, "again": x, "scaled": scaled, "nothing": None, "style": style}
 
 
 def test_results_have_memory_of_their_own(backend):
@@ -155,7 +164,9 @@ def test_each_step_draws_fresh_noise_and_keeps_earlier_results(backend):
         counter, drawn = backend.call.step(draw, counter, given_keys)
         draws.append(drawn)
 
-    assert_close(stack(draws, 1), one_by_one(lambda c, k: direct.scan(draw, c, 6, k)[1], zero, keys))
+    assert_close(
+        stack(draws, 1), one_by_one(lambda c, k: direct.scan(draw, c, 6, k)[1], zero, keys)
+    )
     assert len({float(noise[0, 0]) for noise, _ in draws}) == 6
     assert len(backend.call.compilations) <= 1
 
@@ -208,7 +219,10 @@ def refuses(carry):
 @pytest.mark.parametrize(
     ("phase", "message"),
     [
-        (lambda c: (c | {"b": c["b"][:2]}, None), r"'b' from torch.float32 \[3\] to torch.float32 \[2\]"),
+        (
+            lambda c: (c | {"b": c["b"][:2]}, None),
+            r"'b' from torch.float32 \[3\] to torch.float32 \[2\]",
+        ),
         (lambda c: (c | {"a": c["a"] > 0}, None), "'a' from torch.float32 .* to torch.bool"),
         (lambda c: (c | {"extra": c["a"]}, None), "structure of its carry at 'extra'"),
         (lambda c: (c, {"loss": 0.0}), "returns a float at 'loss'"),
@@ -271,7 +285,10 @@ def test_only_a_phase_with_an_unsupported_operator_falls_back():
         return F.conv2d(image, weight)
 
     started = []
-    call, inputs = make_call(True, on_compile=started.append), (normal(1, 2, 5, 5), normal(3, 2, 2, 2))
+    call, inputs = (
+        make_call(True, on_compile=started.append),
+        (normal(1, 2, 5, 5), normal(3, 2, 2, 2)),
+    )
 
     assert_close(call(convolve, *inputs), one_by_one(convolve, *inputs))
     call(torch.mm, normal(3, 4), normal(4, 5))

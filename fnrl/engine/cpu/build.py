@@ -50,7 +50,9 @@ def find_compiler() -> Compiler:
 def _probe(command: str) -> Compiler:
     probe = [command, *FLAGS, "-x", "c++", "-dM", "-E", os.devnull]
     try:
-        macros = subprocess.check_output(probe, stderr=subprocess.DEVNULL, text=True, start_new_session=True)
+        macros = subprocess.check_output(
+            probe, stderr=subprocess.DEVNULL, text=True, start_new_session=True
+        )
     except (OSError, subprocess.CalledProcessError):
         raise FnrlError(
             f"compiling needs a C++ compiler, and {command!r} does not run; "
@@ -69,20 +71,18 @@ def load(source: str, compiler: Compiler) -> tuple[ctypes.CDLL, bool]:
     headers = [path.read_text() for path in sorted(INCLUDE.glob("*.h"))]
     key = hashlib.sha256("\0".join([source, compiler.macros, *FLAGS, *headers]).encode())
     library = cache_directory() / f"{key.hexdigest()[:32]}.so"
-    if library.exists():
-        return ctypes.CDLL(str(library)), True
     try:
-        library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):
-            cached = library.exists()
-            if not cached:
-                _build(source, library, compiler)
+        if not (cached := library.exists()):
+            library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(library.with_suffix(".lock")):
+                if not (cached := library.exists()):
+                    _build(source, library, compiler)
+        return ctypes.CDLL(str(library)), cached
     except OSError as error:
         raise FnrlError(
-            f"cannot write to the compile cache {library.parent} ({error.strerror}); "
-            "set FNRL_CACHE to another directory"
+            f"cannot use the compile cache {library.parent} ({error}); "
+            "empty it, or set FNRL_CACHE to another directory"
         ) from None
-    return ctypes.CDLL(str(library)), cached
 
 
 def _build(source: str, library: Path, compiler: Compiler) -> None:

@@ -138,8 +138,12 @@ class _Nest:
         return lines
 
 
-def _nest(body: Body, shape: Shape, parallel: int, layout: Layout, target: Access) -> _Nest:
-    """Merge the axes that every access walks as one, and vectorise the cheapest."""
+def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
+    """Merge the axes that every access walks as one, and vectorise the cheapest.
+
+    Axes from `parallel` on are reduced. A scatter goes one element at a time.
+    """
+    target, _, adds = body.stores[0]
     accesses = body.accesses
     walks = [access.steps for access in accesses]
     walks += [value.position for value in body.values.values() if value.position]
@@ -153,7 +157,7 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout, target: Acces
             axes[-1] = Axis(d, last.size * shape[d], last.dims | {d})
         else:
             axes.append(Axis(d, shape[d], frozenset([d])))
-    if not axes or target.lookups:
+    if not axes or target.lookups or adds:
         return _Nest(body, axes, None, 1)
     widest = layout.vector_bytes // max(4, *(v.dtype.itemsize for v in body.values.values()))
 
@@ -164,7 +168,9 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout, target: Acces
             or any(axis.dims & index.axes for index, _, _ in access.lookups)
             for access in accesses
         )
-        return math.ceil(size / _lanes(size, widest)) * (len(body.values) + 1) / size + 2 * scattered
+        return (
+            math.ceil(size / _lanes(size, widest)) * (len(body.values) + 1) / size + 2 * scattered
+        )
 
     vector = min(reversed(axes), key=cost)
     axes.sort(key=lambda axis: (axis.dim >= parallel, axis is vector))
@@ -178,7 +184,7 @@ def _preamble(nest: _Nest) -> list[str]:
 def _elementwise(loop: Loop, body: Body, layout: Layout) -> list[str]:
     if all(value.access and _same(value.access, access) for access, value, _ in body.stores):
         return []  # a carried value that stays where it is
-    nest = _nest(body, loop.shape, len(loop.shape), layout, body.stores[0][0])
+    nest = _nest(body, loop.shape, len(loop.shape), layout)
     return _preamble(nest) + nest.around(0, len(nest.axes), nest.stores())
 
 
@@ -192,7 +198,7 @@ def _reduction(loop: Loop, body: Body, layout: Layout) -> list[str]:
     shape = node.args[0].shape
     target = body.access(node.whole.spread(shape, range(parallel)))
     body.stores.append((target, terms[0], False))
-    nest = _nest(body, shape, parallel, layout, target)
+    nest = _nest(body, shape, parallel, layout)
     split = sum(axis.dim < parallel for axis in nest.axes)
     across = nest.vector is not None and nest.vector.dim >= parallel
     count = math.prod(shape[parallel:]) // (nest.lanes if across else 1)
@@ -210,9 +216,9 @@ def _reduction(loop: Loop, body: Body, layout: Layout) -> list[str]:
 
 def _transpose(loop: Loop, body: Body) -> list[str]:
     """A plain copy that swaps the contiguous axis goes by square blocks."""
-    (target, value, _), source = body.stores[0], body.stores[0][1].access
+    (target, value, adds), source = body.stores[0], body.stores[0][1].access
     plain = len(body.stores) == len(body.values) == 1 and value.dtype == torch.float32
-    if not (plain and source and 1 in source.steps and 1 in target.steps):
+    if adds or not (plain and source and 1 in source.steps and 1 in target.steps):
         return []
     rows, columns = source.steps.index(1), target.steps.index(1)
     if rows == columns or loop.shape[rows] < 4 or loop.shape[columns] < 8:
@@ -241,10 +247,10 @@ def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
     sizes = height, loop.shape[columns], node.args[0].shape[depth], row_step
     if dots:
         lanes, kind = 4, f"Dots<{ctype}, {layout.lanes(node)}"
-        strides = (b.steps[columns],)
+        strides = [b.steps[columns]]
     else:
         lanes, kind = _lanes(loop.shape[columns], layout.lanes(node)), f"Matmul<{ctype}, L"
-        strides = a.steps[depth], b.steps[depth], int(body.in_arena(node.args[1].node))
+        strides = [a.steps[depth], b.steps[depth], int(body.in_arena(node.args[1].node))]
     axes = _plain_axes(loop.shape, range(depth))
     batch = [axis for axis in axes if axis.dim not in (rows, columns)]
     nest = _Nest(body, axes, axes[columns], lanes)

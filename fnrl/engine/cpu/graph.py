@@ -165,25 +165,27 @@ class Graph:
 
     def add(self, kind: Kind, op: Any, shape: Shape, dtype: torch.dtype, *args: View) -> View:
         moving = [d for d in range(len(shape)) if any(arg.varies(d) for arg in args)]
-        joined = {a for a, b in itertools.pairwise(moving) if kind == "map" and _split(args, a, b)}
-        kept = [d for d in moving if d not in joined]
-        rows, size = [], 1
-        steps = [0] * (len(shape) + 1)
-        for d in moving:
-            steps = [step * shape[d] for step in steps]
-            steps[d], size = 1, size * shape[d]
-            if d in kept:
-                rows.append((size, tuple(steps)))
-                steps, size = [0] * (len(shape) + 1), 1
-        own = tuple(size for size, _ in rows)
+        groups = [[d] for d in moving[:1]]
+        for outer, inner in itertools.pairwise(moving):
+            if kind == "map" and _split(args, outer, inner):
+                groups[-1].append(inner)
+            else:
+                groups.append([inner])
+        kept = [group[-1] for group in groups]
+        sizes = [tuple(shape[d] for d in group) for group in groups]
+        own = tuple(map(math.prod, sizes))
 
         def narrowed(arg: View) -> View:
             extra = arg.shape[len(shape) :]
             dims = [kept.index(d) if d in kept else None for d in range(len(shape))]
             return arg.spread(own + extra, [*dims, *range(len(own), len(own + extra))])
 
-        node = self._shared(kind, op, own, dtype, tuple(map(narrowed, args)))
-        return node.at(shape, [row for _, row in rows])
+        rank = len(shape)
+        index = [
+            combine(dense_strides(size), [axis(d, rank) for d in group], rank)
+            for group, size in zip(groups, sizes, strict=True)
+        ]
+        return self._shared(kind, op, own, dtype, tuple(map(narrowed, args))).at(shape, index)
 
     def constant(self, value: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> View:
         number = float(value) if dtype.is_floating_point else int(value)
@@ -192,6 +194,8 @@ class Graph:
         ).broadcast(shape)
 
     def iota(self, size: int, dtype: torch.dtype) -> View:
+        if size < 2:
+            return self.constant(0, dtype, (size,))
         return self._shared("iota", None, (size,), dtype).broadcast((size,))
 
     def map(self, expression: str, dtype: torch.dtype, *args: View) -> View:
@@ -223,6 +227,8 @@ class Graph:
         """The elements of `source` that `indices` choose along its last axes."""
         if not indices:
             return source
+        if source.node.kind in ("constant", "iota"):
+            source = source._replace(node=copy(source.node.whole).node)
         return self.add("gather", None, indices[0].shape, source.dtype, source, *indices)
 
     def _shared(

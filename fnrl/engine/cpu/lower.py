@@ -38,9 +38,10 @@ class Op:
         return value.spread(self.shape, [None if n == 1 else next(dims) for n in value.shape])
 
 
-Lowering = Callable[..., View | tuple[View, ...]]
+Lowering = Callable[..., Any]
 LOWERINGS: dict[str, Lowering] = {}
-"""By operator name. Each takes an `Op`, then every argument of the schema in order."""
+"""By operator name. Each takes an `Op`, then every argument of the schema in order.
+It returns a view, or one for each result."""
 
 
 def lowers(*names: str) -> Callable[[Lowering], Lowering]:
@@ -111,7 +112,7 @@ def _where(op: Op, condition: View, a: Operand, b: Operand) -> View:
 
 
 @lowers("masked_fill")
-def _masked_fill(op: Op, x: View, mask: View, value: Operand) -> Any:
+def _masked_fill(op: Op, x: View, mask: View, value: Operand) -> View:
     return _where(op, mask, value, x)
 
 

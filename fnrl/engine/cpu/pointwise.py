@@ -18,9 +18,10 @@ C_TYPES = {
 }
 
 UNARY = (
-    "abs sqrt exp expm1 log log1p tanh sigmoid sin cos tan asin acos atan sinh cosh asinh acosh "
-    "atanh erf erfc lgamma exp2 log2 log10 floor ceil trunc"
-).split()
+    *("abs", "sqrt", "exp", "expm1", "exp2", "log", "log1p", "log2", "log10", "sigmoid"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
+    *("atanh", "erf", "erfc", "lgamma", "floor", "ceil", "trunc"),
+)
 
 ARITHMETIC = {
     **{name: f"{name}_({{0}})" for name in UNARY},

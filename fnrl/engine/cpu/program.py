@@ -25,7 +25,7 @@ def generate(phase: Phase, trace: Trace, vector_bytes: int) -> Program:
     written = [
         slot
         for slot in range(carried)
-        if trace.outputs[slot] != trace.inputs[slot] and math.prod(trace.inputs[slot].shape)
+        if trace.outputs[slot] != trace.inputs[slot] and trace.inputs[slot].node.size
     ]
     outputs = {slot: trace.outputs[slot] for slot in written}
     outputs |= dict(enumerate(trace.outputs[carried:], first_output))

@@ -16,7 +16,22 @@ from tests.engine.support import MEMBERS, assert_cases_match_torch, integers, no
 pytestmark = pytest.mark.compiled
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
-SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-20, 50.0, -90.5, 1e10, math.inf, -math.inf, math.nan]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    -2.5,
+    3.0,
+    1e-20,
+    50.0,
+    -90.5,
+    1e10,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
 UNARY = [
     *pointwise.UNARY,
     *("neg", "reciprocal", "rsqrt", "sign", "sgn", "relu", "round", "isnan", "isinf", "isfinite"),
@@ -27,7 +42,8 @@ BINARY = (
     "logical_and logical_or logical_xor logaddexp xlogy clamp_min clamp_max"
 )
 ACTIVATIONS = (
-    "relu relu6 elu selu silu gelu mish softplus softsign leaky_relu hardtanh logsigmoid sigmoid tanh"
+    "relu relu6 elu selu silu gelu mish softplus softsign leaky_relu hardtanh "
+    "logsigmoid sigmoid tanh"
 )
 
 
@@ -41,7 +57,10 @@ def test_elementwise_functions_keep_nan_and_infinity(dtype):
     a, b = (members(column, dtype) for column in zip(*pairs, strict=True))
     cases = {name: lambda a, b, name=name: getattr(torch, name)(a) for name in UNARY}
     cases |= {name: getattr(torch, name) for name in BINARY.split()}
-    cases |= {f"pow {p}": lambda a, b, p=p: a.nan_to_num(2, 2, 2) ** p for p in (*pointwise.POWERS, 0, 1.5)}
+    cases |= {
+        f"pow {p}": lambda a, b, p=p: a.nan_to_num(2, 2, 2) ** p
+        for p in (*pointwise.POWERS, 0, 1.5)
+    }
     cases |= {
         "scalar base": lambda a, b: 2**a,
         "alpha": lambda a, b: (torch.add(a, b, alpha=2), torch.sub(a, b, alpha=4), 3 - a),
@@ -72,7 +91,9 @@ def test_float32_functions_are_within_a_few_units_of_the_last_place():
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
 def test_integers_and_booleans(dtype):
     a, b = integers(-100, 100, 3, 13).to(dtype), (2 * integers(-4, 4, 3, 13) + 1).to(dtype)
-    names = "add sub mul div maximum minimum fmod remainder floor_divide lt ge bitwise_xor bitwise_or"
+    names = (
+        "add sub mul div maximum minimum fmod remainder floor_divide lt ge bitwise_xor bitwise_or"
+    )
     cases = {name: getattr(torch, name) for name in names.split()}
     cases |= {
         "unary": lambda a, b: (a.abs(), -a, ~a, a.sign(), a.floor(), a**2, a**5, a.relu()),
@@ -83,8 +104,19 @@ def test_integers_and_booleans(dtype):
         "booleans": lambda a, b: [
             f(a > 9, b > 3) for f in (torch.add, torch.mul, torch.maximum, torch.lt, torch.eq)
         ],
-        "masks": lambda a, b: (~(a > 9) | (b > 3), (a > 9).float(), torch.where(a > 9, b > 3, b < 3)),
-        "reductions": lambda a, b: (a.sum(0), a.amax(1), a.min(), a.argmax(1), (a > 9).sum(), a.any()),
+        "masks": lambda a, b: (
+            ~(a > 9) | (b > 3),
+            (a > 9).float(),
+            torch.where(a > 9, b > 3, b < 3),
+        ),
+        "reductions": lambda a, b: (
+            a.sum(0),
+            a.amax(1),
+            a.min(),
+            a.argmax(1),
+            (a > 9).sum(),
+            a.any(),
+        ),
         "one_hot": lambda a, b: F.one_hot(a.long() % 5, 5),
         "cumsum": lambda a, b: (a.cumsum(1), (a > 9).cumsum(0)),
     }
@@ -103,7 +135,9 @@ def test_random_streams_are_those_of_eager_torch():
     assert_cases_match_torch(cases, torch.stack([random.key(seed) for seed in range(3)]))
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((3, 37, 9), torch.float32), ((18, 2, 5), torch.float64)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((3, 37, 9), torch.float32), ((18, 2, 5), torch.float64)]
+)
 def test_reductions_over_every_set_of_axes(shape, dtype):
     x = normal(*shape, dtype=dtype)
     x[1, 1, 1, 2], x[1, 2, 0, 3], x[0, 0, 0, :2] = math.nan, math.inf, 9.0
@@ -117,7 +151,11 @@ def test_reductions_over_every_set_of_axes(shape, dtype):
         "with indices": lambda x: (tuple(x.max(0)), tuple(x.min(2)), x.max(), x.min()),
         "flags": lambda x: ((x > 2).any(1), (x > -2).all(2), (x > 5).any(), x.isfinite().all()),
         "keepdim": lambda x: (x.sum(1, keepdim=True), x[:1].sum(0), x[0, 0, 0].sum(), x.sum()),
-        "spread": lambda x: (x.std(1, correction=0), torch.var_mean(x[:2], 2), x[:1].var(0, correction=0)),
+        "spread": lambda x: (
+            x.std(1, correction=0),
+            torch.var_mean(x[:2], 2),
+            x[:1].var(0, correction=0),
+        ),
         "norms": lambda x: (x.norm(), x.norm(p=1, dim=1), x.logsumexp(2), x.prod(2)),
         "softmax": lambda x: (x.softmax(1), x.log_softmax(-1)),
         "empty": lambda x: (x[:0].sum(0), x[:, :0] * 2, (x[:0] > 0).all()),
@@ -143,9 +181,17 @@ def test_views_and_assembly():
         "identity": lambda x: (x, x),
         "transposes": lambda x: (x.permute(2, 0, 1), x[0].T, x.transpose(1, 2) * 2, x[1].T @ x[2]),
         "slices": lambda x: (x[1:, ::2, 3:8:3], x[-1, 2], x[..., None, 4], x[0].diagonal(1)),
-        "reshapes": lambda x: ((x + 1).reshape(-1), x.exp().reshape(11, 27), x.sin().flatten(1)[:, 5:50]),
+        "reshapes": lambda x: (
+            (x + 1).reshape(-1),
+            x.exp().reshape(11, 27),
+            x.sin().flatten(1)[:, 5:50],
+        ),
         "transposed reshape": lambda x: (x * 3).permute(2, 1, 0).reshape(33, 9) + 1,
-        "expand": lambda x: (x[:, :1].expand(3, 4, 11), x[0].repeat(2, 3), x.repeat_interleave(2, 0)),
+        "expand": lambda x: (
+            x[:, :1].expand(3, 4, 11),
+            x[0].repeat(2, 3),
+            x.repeat_interleave(2, 0),
+        ),
         "cat": lambda x: (torch.cat([x, x[:1] * 2, x[:0]]), torch.cat([x, x > 0], -1)),
         "stack": lambda x: (torch.stack(x.unbind(1), 2), torch.stack([x.sum(), x.mean()])),
         "split": lambda x: (x.split(4, -1), x.chunk(2, 1), x.unfold(2, 3, 2)),
@@ -156,7 +202,11 @@ def test_views_and_assembly():
         "sort": lambda x: (tuple(x.sort(1)), x.round().argsort(descending=True, stable=True)),
         "topk": lambda x: (tuple(x.topk(3)), tuple(x.topk(2, 1, largest=False))),
         "constants": lambda x: (x + table, x[0, 0, :2] * torch.tensor([2.0, 3.0]), x.new_ones(2)),
-        "ranges": lambda x: (torch.arange(2, 19, 3), torch.arange(0, 1, 0.125), torch.linspace(0, 1, 5)),
+        "ranges": lambda x: (
+            torch.arange(2, 19, 3),
+            torch.arange(0, 1, 0.125),
+            torch.linspace(0, 1, 5),
+        ),
         "writes": lambda x: overwrite(x[0]),
     }
     assert_cases_match_torch(cases, normal(3, 9, 11))
@@ -178,11 +228,13 @@ def test_indexing_and_its_gradients():
         "index_select": lambda x, i: x.index_select(2, i[0]),
         "take_along_dim": lambda x, i: x.take_along_dim(x.argmax(1, keepdim=True), 1),
         "embedding": lambda x, i: F.embedding(i, x[0]),
+        "one row": lambda x, i: x[:1][i * 0],
         "slices": lambda x, i: x[1:4, 2, ::3],
     }
     cases = {name: with_gradient(select) for name, select in selections.items()}
     cases |= {
         "flags": lambda x, i: (x > 0)[i[0]],
+        "of constants": lambda x, i: (torch.arange(7)[i], torch.ones(5, 2)[i], torch.eye(5)[i[0]]),
         "scatter": lambda x, i: (x[0].scatter(1, i[:, :1], 5.0), x[0].scatter(1, i[:, :1], x[1])),
         "index_put": lambda x, i: x.index_put((i[0, :1],), x[:1] * 2),
         "index_add": lambda x, i: x.index_add(2, i[0, :5], x[..., :5]),
@@ -222,7 +274,9 @@ def test_products_in_every_transposition(sizes, dtype):
     flips = list(itertools.product([False, True], repeat=2))
     cases = {f"{size} {flip}": case(*size, *flip) for size in sizes for flip in flips}
     x, y = normal(131, 129, dtype=dtype), normal(103, 101, dtype=dtype)
-    assert_cases_match_torch(cases, x, y, **({"atol": 2e-4, "rtol": 1e-5} if dtype == torch.float32 else {}))
+    assert_cases_match_torch(
+        cases, x, y, **({"atol": 2e-4, "rtol": 1e-5} if dtype == torch.float32 else {})
+    )
 
 
 def test_other_forms_of_product():

@@ -27,9 +27,10 @@ struct FlushDenormals {
 static i64 overlapping(const Plan& plan, char* const* data) {
   for (i64 i = 0; i < plan.count; ++i) {
     if (plan.slots[i].role != CARRIED) continue;
+    const char* end = data[i] + plan.slots[i].extent;
     i64 shared = 0;
     for (i64 j = 0; j < plan.count; ++j)
-      shared += (data[j] < data[i] + plan.slots[i].extent) & (data[i] < data[j] + plan.slots[j].extent);
+      shared += (data[j] < end) & (data[i] < data[j] + plan.slots[j].extent);
     if (shared > 1) return i;
   }
   return -1;
@@ -55,7 +56,8 @@ extern "C" i64 run(const Plan* plan, char* const* data, char* arena, i64 masked)
   FlushDenormals flush;
   char* slots[plan->count + 1];
   for (i64 member = 0; member < plan->members; ++member) {
-    for (i64 i = 0; i < plan->count; ++i) slots[i] = data[i] + member * plan->slots[i].member_stride;
+    for (i64 i = 0; i < plan->count; ++i)
+      slots[i] = data[i] + member * plan->slots[i].member_stride;
     if (masked && !*slots[plan->count - 1]) {
       skip(*plan, slots);
       continue;

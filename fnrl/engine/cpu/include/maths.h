@@ -2,12 +2,12 @@
 #pragma once
 #include "vector.h"
 
-#define LIBM_1(name, function)                                        \
-  template <class V> static inline V name(V x) {                      \
-    for (int l = 0; l < LANES<V>; ++l)                                \
-      x[l] = sizeof(x[l]) == 4 && FLOATING<Element<V>> ? __builtin_##function##f(x[l]) \
-                                                       : __builtin_##function(x[l]);   \
-    return x;                                                         \
+#define LIBM_1(name, function)                                                                  \
+  template <class V> static inline V name(V x) {                                                \
+    for (int l = 0; l < LANES<V>; ++l)                                                          \
+      x[l] = sizeof(x[l]) == 4 && FLOATING<Element<V>> ? __builtin_##function##f(x[l])          \
+                                                       : __builtin_##function(x[l]);            \
+    return x;                                                                                   \
   }
 #define UNARY(name) LIBM_1(name##_, name)
 UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh)
@@ -15,17 +15,17 @@ UNARY(atanh) UNARY(erf) UNARY(erfc) UNARY(lgamma) UNARY(exp2) UNARY(log2) UNARY(
 LIBM_1(libm_exp, exp) LIBM_1(libm_expm1, expm1) LIBM_1(libm_log, log) LIBM_1(libm_log1p, log1p)
 LIBM_1(libm_tanh, tanh) LIBM_1(libm_sin, sin) LIBM_1(libm_cos, cos) LIBM_1(libm_sqrt, sqrt)
 
-#define ROUNDING(name) \
-  LIBM_1(libm_##name, name) \
+#define ROUNDING(name)                                                                          \
+  LIBM_1(libm_##name, name)                                                                     \
   template <class V> INLINE V name##_(V x) { return FLOATING<Element<V>> ? libm_##name(x) : x; }
 ROUNDING(floor) ROUNDING(ceil) ROUNDING(trunc) ROUNDING(rint)
 
 // `formula` of the scalars `a` and `b`, of type `T`, for each lane.
-#define BINARY(name, ...)                                  \
-  template <class V> static inline V name(V x, V y) {      \
-    using T = Element<V>;                                  \
-    for (int l = 0; l < LANES<V>; ++l) x[l] = [](T a, T b) -> T { __VA_ARGS__ }(x[l], y[l]); \
-    return x;                                              \
+#define BINARY(name, ...)                                                                       \
+  template <class V> static inline V name(V x, V y) {                                           \
+    using T = Element<V>;                                                                       \
+    for (int l = 0; l < LANES<V>; ++l) x[l] = [](T a, T b) -> T { __VA_ARGS__ }(x[l], y[l]);    \
+    return x;                                                                                   \
   }
 // Integer division never traps: a lane past the end of a row, or a diverged member, may hold 0.
 BINARY(fmod_, if constexpr (FLOATING<T>) return __builtin_fmod(a, b);
@@ -70,7 +70,8 @@ template <class V> INLINE V lerp_(V a, V b, V w) {
 
 template <class V> constexpr bool SINGLE = sizeof(Element<V>) == 4 && FLOATING<Element<V>>;
 #ifdef __AVX2__
-template <class V> constexpr bool IN_REGISTER = SINGLE<V> && sizeof(V) >= 16 && sizeof(V) <= VECTOR_BYTES;
+template <class V> constexpr bool IN_REGISTER =
+    SINGLE<V> && sizeof(V) >= 16 && sizeof(V) <= VECTOR_BYTES;
 #else
 template <class V> constexpr bool IN_REGISTER = false;
 #endif
@@ -86,7 +87,9 @@ template <class V> INLINE V at_least(V x, Element<V> low) {
   else x = x < low ? all<V>(low) : x;
   return x;
 }
-template <class V> INLINE V within(V x, f32 low, f32 high) { return at_most(at_least(x, low), high); }
+template <class V> INLINE V within(V x, f32 low, f32 high) {
+  return at_most(at_least(x, low), high);
+}
 template <class V> INLINE V relu_(V x) { return at_least(x, 0); }
 
 template <class V> INLINE V sqrt_(V x) {

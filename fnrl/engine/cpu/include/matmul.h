@@ -30,7 +30,8 @@ struct Matmul {
     UNROLL(2) for (i64 k = 0; k < K; ++k) {
       V x[Vectors];
       EACH(v, Whole) x[v] = load<L, 1>(b + k * BStep + v * L, Count<L>());
-      if constexpr (Tail > 0) x[Whole] = load<L, 1>(b + k * BStep + Whole * L, Count<Padded ? L : Tail>());
+      if constexpr (Tail > 0)
+        x[Whole] = load<L, 1>(b + k * BStep + Whole * L, Count<Padded ? L : Tail>());
       EACH(r, Rows) {
         V weight = splat<L>(a[r * ARow + k * AStep]);
         EACH(v, Vectors) sums[r][v] += weight * x[v];
@@ -40,14 +41,16 @@ struct Matmul {
     V done[Rows][Vectors];
     EACH(r, Rows) EACH(v, Vectors) done[r][v] = sums[r][v];
     UNROLL(1) for (int r = 0; r < Rows; ++r) {
-      UNROLL(2) for (int v = 0; v < Whole; ++v) finish(row + r, column + v * L, done[r][v], Count<L>());
+      UNROLL(2) for (int v = 0; v < Whole; ++v)
+        finish(row + r, column + v * L, done[r][v], Count<L>());
       if constexpr (Tail > 0) finish(row + r, column + Whole * L, done[r][Whole], Count<Tail>());
     }
   }
 
   template <int Columns, class F>
   INLINE void panel(const T* a, const T* b, i64 column, const F& finish) {
-    UNROLL(1) for (i64 row = 0; row + TALL <= M; row += TALL) tile<TALL, Columns>(a, b, row, column, finish);
+    UNROLL(1) for (i64 row = 0; row + TALL <= M; row += TALL)
+      tile<TALL, Columns>(a, b, row, column, finish);
     if constexpr (M % TALL > 0) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
   }
 
@@ -97,7 +100,8 @@ template <class T, int L, i64 M, i64 N, i64 K, i64 ARow, i64 BRow> struct Dots {
 
   template <int Columns, class F>
   INLINE void panel(const T* a, const T* b, i64 column, const F& finish) {
-    UNROLL(1) for (i64 row = 0; row + TALL <= M; row += TALL) tile<TALL, Columns>(a, b, row, column, finish);
+    UNROLL(1) for (i64 row = 0; row + TALL <= M; row += TALL)
+      tile<TALL, Columns>(a, b, row, column, finish);
     if constexpr (M % TALL > 0) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
   }
 

@@ -11,10 +11,10 @@ template <class T> constexpr T lowest() {
   else return T(~highest<T>());
 }
 
-#define REDUCER(name, start, combined)                        \
-  struct name {                                               \
-    template <class T> INLINE T identity() { return start; }  \
-    template <class V> INLINE V of(V a, V b) { return combined; } \
+#define REDUCER(name, start, combined)                                                          \
+  struct name {                                                                                 \
+    template <class T> INLINE T identity() { return start; }                                    \
+    template <class V> INLINE V of(V a, V b) { return combined; }                               \
   };
 REDUCER(Sum, 0, a + b)
 REDUCER(Product, 1, a * b)

@@ -26,7 +26,9 @@ constexpr int VECTOR_BYTES = 16, REGISTERS = 32;
 constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
 #endif
 
-template <class T, int L> struct VectorOf { typedef T type __attribute__((vector_size(L * sizeof(T)))); };
+template <class T, int L> struct VectorOf {
+  typedef T type __attribute__((vector_size(L * sizeof(T))));
+};
 template <class T, int L> using Vec = typename VectorOf<T, L>::type;
 template <class V> struct Traits {
   static V sample;
