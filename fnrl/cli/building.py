@@ -17,19 +17,25 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
     """The sweep, and the most steps that any of its presets was tuned for."""
     settings = loaded(config.get("settings", {}))
     grid, points = loaded(config.get("grid") or None), loaded(config.get("points"))
-    sweeps, steps, known = [], [], set()
+    sweeps, steps, known = [], [], set[str]()
     for env_name, env in _environments(config).items():
-        variants = {}
+        variants, plain = {}, []
         for name, entry in config["algo"].items():
             source, own = _variant(name, entry)
             algo, tuned_steps = _start(config, source, env)
             if tuned_steps:
                 say(f"using the {source.lower()} preset for {env}")
                 steps.append(tuned_steps)
+            else:
+                plain.append(name)
             algo = algo.replace(**loaded(own))
             shared = {key: value for key, value in settings.items() if key not in own}
             variants[name] = algo.replace(**settings_of(algo, shared))
             known |= variants[name].settings().keys()
+        if 0 < len(plain) < len(variants):
+            say(
+                f"no preset for {', '.join(plain)}; to compare untuned with untuned, use --no-preset"
+            )
         for key in settings.keys() - known:
             raise unknown("setting", key, known)
         envs = {env_name: env}

@@ -11,10 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from fnrl.experiment.comparison import summary
-    from fnrl.experiment.report import write_report
     from fnrl.experiment.run import load
 
     stored = load(arguments.dir)
-    page = write_report(stored, arguments.out)
+    page = stored.report(arguments.out)
     print(f"{summary(stored)}\nreport: {page}")
     return 0

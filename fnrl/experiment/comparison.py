@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment import statistics
-from fnrl.experiment.scoreboard import Normalize, Scoreboard, setting_text
+from fnrl.experiment.labels import setting_text
+from fnrl.experiment.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.statistics import Estimate
 
 if TYPE_CHECKING:
@@ -88,15 +89,7 @@ def compare(
     env: str | None = None,
     at: Point | tuple[Point, Point] | None = None,
 ) -> Comparison:
-    """Compare variant `a` with variant `b` on their final scores.
-
-    With a grid, each variant stands at its best grid point, chosen on the selection episodes.
-
-    Args:
-        normalize: `"minmax"`, or `{environment: (low, high)}`, to put environments on one scale.
-        env: one environment or task; by default all of them.
-        at: grid values to hold fixed, such as `{"lr": 1e-3}`, or a pair: one for each side.
-    """
+    """`Run.compare`, which explains the arguments."""
     comparison = compare_on(Scoreboard(run), a, b, normalize=normalize, env=env, at=at)
     for message in statistics.seed_warnings(comparison.seeds):
         warnings.warn(message, stacklevel=3)  # the caller of Run.compare

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from fnrl.experiment.curves import Curve, learning_curves
-from fnrl.experiment.scoreboard import Scoreboard, setting_text
+from fnrl.experiment.labels import setting_text
+from fnrl.experiment.scoreboard import Scoreboard
 from fnrl.experiment.statistics import Band
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ import ast
 import dis
 import hashlib
 import inspect
+import sys
 import sysconfig
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -69,8 +70,10 @@ class _Walk:
         elif isinstance(value, tuple):
             for part in value:
                 yield from self._used(part)
-        elif isinstance(value, np.ndarray | Tensor):
-            yield repr(value.tolist())
+        elif isinstance(value, Tensor):
+            yield from self._used(value.detach().double().numpy(force=True))
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            yield f"{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
         elif isinstance(value, partial):
             yield from self.given((value.func, value.args, value.keywords))
         elif isinstance(value, type | FunctionType):
@@ -118,6 +121,9 @@ class _Walk:
         assigned = _names(code, "STORE_GLOBAL") | _names(code, "STORE_DEREF")
         for name in sorted(scope.keys() - assigned):
             yield from self._used(scope[name])
+            if isinstance(module := scope[name], ModuleType) and self._is_users(module):
+                attributes = _names(code, "LOAD_ATTR") | _names(code, "LOAD_METHOD")
+                yield from self._public({n: x for n, x in vars(module).items() if n in attributes})
 
     def _public(self, attributes: Mapping[str, Any]) -> Iterator[str]:
         for name in sorted(attributes):
@@ -127,14 +133,15 @@ class _Walk:
     def _is_users(self, value: Any) -> bool:
         """Libraries go by name alone, so that upgrading one is not taken for an edit."""
         package = _package(value)
-        if package in ("fnrl", "torch", "gymnasium", "builtins"):
+        if package in ("fnrl", "torch", "gymnasium", *sys.builtin_module_names):
             return False
         file = getattr(inspect.getmodule(value), "__file__", None) or ""
         return package == self._package or not file.startswith(_INSTALLED)
 
 
 def _package(value: Any) -> str:
-    return str(getattr(value, "__module__", "")).partition(".")[0]
+    name = getattr(value, "__name__" if isinstance(value, ModuleType) else "__module__", "")
+    return str(name).partition(".")[0]
 
 
 def _source(value: Any) -> str:

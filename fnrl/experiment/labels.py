@@ -1,10 +1,25 @@
 """Short names for a run's configurations."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from fnrl.experiment.descriptions import readable
 from fnrl.experiment.manifest import Manifest
+
+
+def setting_text(value: Any) -> str:
+    """A setting as people type it, to six digits. Lists and tuples read alike, as in JSON."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(setting_text, value))})"
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.6g}"
+    return str(value)
+
+
+def label(name: str, point: Mapping[str, Any]) -> str:
+    """Such as `ppo lr=0.001`."""
+    return " ".join([name, *(f"{key}={setting_text(value)}" for key, value in point.items())])
 
 
 def readable_points(manifest: Manifest) -> list[dict[str, Any]]:
@@ -23,9 +38,9 @@ def readable_points(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def configuration_labels(manifest: Manifest) -> list[str]:
-    """Such as `ppo lr=0.001`, with the environment if there are several."""
+    """With the environment, if there are several."""
     names = ("variant", "env") if len(manifest.environments) > 1 else ("variant",)
     return [
-        " ".join([*(c[name] for name in names), *(f"{key}={v}" for key, v in point.items())])
+        label(" ".join(c[name] for name in names), point)
         for c, point in zip(manifest.configurations, readable_points(manifest), strict=True)
     ]

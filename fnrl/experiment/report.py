@@ -17,7 +17,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.experiment import figures, report_tables
 from fnrl.experiment.comparison import SEEDS_FOR_A_VERDICT, Comparison, compare_on
 from fnrl.experiment.curves import learning_curves
-from fnrl.experiment.scoreboard import Normalize, Scoreboard, setting_text
+from fnrl.experiment.labels import setting_text
+from fnrl.experiment.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.statistics import Band, Estimate, performance_profile, seed_warnings
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ import numpy as np
 
 from fnrl.experiment.comparison import Comparison
 from fnrl.experiment.curves import Curve
-from fnrl.experiment.scoreboard import Scoreboard, setting_text
+from fnrl.experiment.labels import setting_text
+from fnrl.experiment.scoreboard import Scoreboard
 from fnrl.experiment.statistics import Band
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """`Run`: the members of an experiment and their results. It reads them from the directory."""
 
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +9,14 @@ import numpy as np
 from fnrl.core.errors import unknown
 from fnrl.core.settings import count_rule
 from fnrl.engine.calls import make_call
+from fnrl.experiment.comparison import Comparison, Point, compare, select_best
 from fnrl.experiment.descriptions import readable
 from fnrl.experiment.directory import Scratch, as_directory
 from fnrl.experiment.job import PURPOSES, reproducible
 from fnrl.experiment.labels import readable_points
 from fnrl.experiment.manifest import read_manifest
 from fnrl.experiment.member import Member
+from fnrl.experiment.scoreboard import Normalize
 from fnrl.experiment.stored import StoredShard
 from fnrl.experiment.sweep import Sweep
 from fnrl.training.evaluation import Evaluator
@@ -23,8 +24,6 @@ from fnrl.training.trainer import NEVER, by_task
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from fnrl.experiment.comparison import Comparison
 
 MAX_EPISODES = 100_000
 
@@ -98,11 +97,15 @@ class Run:
 
     def episodes(self) -> "pd.DataFrame":
         """Training episodes: `member`, the `step` at their end, `return`, `length`, any `task`."""
-        return _lazily("tables").episodes(self._shards)
+        from fnrl.experiment import tables
+
+        return tables.episodes(self._shards)
 
     def dataframe(self) -> "pd.DataFrame":
         """Metrics: `member`, `variant`, `env`, `seed`, the grid's keys, `step`, then one each."""
-        return _lazily("tables").metrics(self._shards, self.members)
+        from fnrl.experiment import tables
+
+        return tables.metrics(self._shards, self.members)
 
     def scores(self, purpose: str = "final") -> "pd.DataFrame":
         """Each member's mean return over ten greedy episodes, stored when its training ended.
@@ -112,20 +115,39 @@ class Run:
         """
         if purpose not in PURPOSES:
             raise unknown("purpose", str(purpose), PURPOSES)
-        return _lazily("tables").scores(self._shards, self.members, purpose)
+        from fnrl.experiment import tables
+
+        return tables.scores(self._shards, self.members, purpose)
 
     def compare(
-        self, a: str, b: str, *, normalize: Any = None, env: str | None = None, at: Any = None
-    ) -> "Comparison":
+        self,
+        a: str,
+        b: str,
+        *,
+        normalize: Normalize = None,
+        env: str | None = None,
+        at: Point | tuple[Point, Point] | None = None,
+    ) -> Comparison:
         """IQMs of two variants with bootstrap intervals, and the probability that `a` is better.
 
-        `fnrl.experiment.comparison.compare` explains the arguments.
+        With a grid, each variant stands at its best point, chosen on the selection episodes.
+
+        Args:
+            normalize: "minmax", or `{environment: (low, high)}`, to put environments on one scale.
+            env: one environment or task; by default all of them.
+            at: grid values to hold fixed, such as `{"lr": 1e-3}`, or a pair: one for each side.
         """
-        return _lazily("comparison").compare(self, a, b, normalize=normalize, env=env, at=at)
+        return compare(self, a, b, normalize=normalize, env=env, at=at)
 
     def best(self, env: str | None = None) -> Member:
         """The member that did best on the "selection" episodes. Its `score` is from the others."""
-        return self.members[_lazily("comparison").select_best(self, env)[0]]
+        return self.members[select_best(self, env)[0]]
+
+    def report(self, out_dir: str | Path | None = None) -> Path:
+        """Write a report with its PNG and CSV files, by default under `dir`. Gives its page."""
+        from fnrl.experiment.report import write_report
+
+        return write_report(self, out_dir)
 
     def _members(self) -> Iterator[Member]:
         configurations, points = self._manifest.configurations, readable_points(self._manifest)
@@ -150,8 +172,3 @@ class Run:
                     _shard=shard,
                     _slot=slot,
                 )
-
-
-def _lazily(name: str) -> Any:
-    """A sibling module that imports pandas or SciPy."""
-    return import_module(f"fnrl.experiment.{name}")

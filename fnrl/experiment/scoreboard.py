@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fnrl.core.errors import FnrlError
+from fnrl.experiment import labels
 from fnrl.experiment.statistics import iqm, iqm_band, normalize_scores
 
 if TYPE_CHECKING:
@@ -30,15 +31,6 @@ class Configuration:
     label: str
     variant: str
     point: Mapping[str, Any] = field(hash=False)
-
-
-def setting_text(value: Any) -> str:
-    """A setting as people type it, to six digits. Lists and tuples read alike, as in JSON."""
-    if isinstance(value, list | tuple):
-        return f"({', '.join(map(setting_text, value))})"
-    if isinstance(value, float):
-        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.6g}"
-    return str(value)
 
 
 def worst_of(returns: ArrayLike) -> float:
@@ -67,8 +59,7 @@ class Scoreboard:
         positions: dict[Configuration, int] = {}
         rows = []
         for m in run.members:
-            settings = [f"{key}={setting_text(value)}" for key, value in m.point.items()]
-            configuration = Configuration(" ".join([m.variant, *settings]), m.variant, m.point)
+            configuration = Configuration(labels.label(m.variant, m.point), m.variant, m.point)
             position = positions.setdefault(configuration, len(positions))
             rows.append((m.index, position, m.variant, m.env, m.seed, m.status, m.steps))
         columns = ["member", "configuration", "variant", "env", "seed", "status", "steps"]

@@ -208,6 +208,9 @@ class Launch:
     ) -> Job:
         shard = manifest.shards[number]
         configurations = [sweep.configurations[index] for index, _ in shard]
+        options = dict(manifest.options)
+        if self.executor == "local":  # Ray shows each task only the GPU that it was given
+            options["device"] = str(self.device)
         return Job(
             run=directory,
             shard=number,
@@ -217,8 +220,7 @@ class Launch:
             steps=manifest.steps,
             checkpoint_seconds=None if self.dir is None else CHECKPOINT_SECONDS,
             boards=board_slots(shard, labels) if self.tensorboard else {},
-            # Ray shows each task only the GPU that it was given.
-            **manifest.options | ({} if self.executor == "ray" else {"device": str(self.device)}),
+            **options,
         )
 
 

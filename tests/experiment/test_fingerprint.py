@@ -1,6 +1,7 @@
 import linecache
 from functools import partial
 from itertools import count
+from types import ModuleType
 
 import pytest
 
@@ -67,6 +68,15 @@ def test_comments_neighbours_and_counters_do_not(with_source):
     after["f"](1.0)
 
     assert [fingerprint(before[name]) for name in "fg"] == [fingerprint(after[n]) for n in "fg"]
+
+
+def test_a_function_reached_through_the_users_module_counts():
+    def through(source):
+        helpers = ModuleType("helpers")
+        helpers.helper = defined(source, with_source=True)["helper"]
+        return fingerprint(lambda x: helpers.helper(x))
+
+    assert through(MODULE) == through(MODULE) != through(MODULE.replace("x + 10", "x + 11"))
 
 
 def test_the_arguments_of_a_partial_and_the_attributes_of_an_object_count():

@@ -65,6 +65,16 @@ def test_the_three_evaluations_use_different_episodes(swept):
     assert swept.best("near").index == selection[swept.scores().env == "near"].idxmax()
 
 
+@pytest.mark.slow
+def test_a_run_compares_its_variants_and_reports(swept):
+    with pytest.warns(UserWarning, match="seeds"):
+        comparison = swept.compare("spo", "ppo", env="near", at={"beta": 2.0})
+
+    near = [member.score for member in swept.members if member.env == "near"]
+    assert comparison.iqm_a.value == pytest.approx(np.mean(near[-2:]))
+    assert "spo beta=0.25" in swept.report("out").read_text()
+
+
 def test_static_settings_go_to_separate_shards():
     run = train(points=[{"hidden": [3]}, {"hidden": [5], "lr": 0.1}], seeds=1, steps=1, dir="run")
 

@@ -34,7 +34,7 @@ class _Worker:
         script = Path(__file__).with_name("worker.py")
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", script, str(theirs.fileno()), Path(__file__).parents[3]],
+                [sys.executable, "-P", script, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _ONE_THREAD,

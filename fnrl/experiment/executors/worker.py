@@ -1,4 +1,4 @@
-"""The script of a local worker: `worker.py CONNECTION FNRL_PARENT_DIRECTORY`."""
+"""The script of a local worker: `worker.py CONNECTION IMPORT_PATH...`."""
 
 import os
 import signal
@@ -33,5 +33,5 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    sys.path.append(sys.argv[2])
+    sys.path[:] = sys.argv[2:]
     serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,110 @@
+"""What the layer above training costs: memory for many members, and time for storing and logging.
+
+    python -m bench.many_members memory [--members 10000] [--steps 2048]
+    python -m bench.many_members overhead
+
+`memory` runs `fnrl train` and `fnrl report` for PPO on CartPole, and samples the summed resident
+memory of each command and its workers. The limit is 4 GB.
+
+`overhead` trains presets at default settings in one process, and times every call that reports
+progress, logs or saves, against the whole run less its compilation. The limit is 5%.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+MEMORY_LIMIT, OVERHEAD_LIMIT = 4e9, 0.05
+OVERHEAD_RUNS = [("ppo", "CartPole-v1", 16), ("sac", "Pendulum-v1", 8)]
+
+
+def peak_memory(*words: str) -> int:
+    """Run an fnrl command, and give the most bytes that its processes held together."""
+    peak, began = 0, time.monotonic()
+    with psutil.Popen([sys.executable, "-m", "fnrl", *words], stdout=subprocess.DEVNULL) as command:
+        while command.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [command, *command.children(recursive=True)]
+                peak = max(peak, sum(process.memory_info().rss for process in family))
+            time.sleep(0.1)
+    if command.returncode:
+        raise SystemExit(f"fnrl {words[0]} failed")
+    print(f"fnrl {words[0]}: {peak / 1e9:.2f} GB, {time.monotonic() - began:.0f} s", flush=True)
+    return peak
+
+
+def memory(members: int, steps: int) -> bool:
+    with tempfile.TemporaryDirectory() as run:
+        size = ["--seeds", str(members), "--steps", str(steps)]
+        trained = peak_memory("train", "ppo", "CartPole-v1", *size, "--dir", run)
+        return max(trained, peak_memory("report", run)) < MEMORY_LIMIT
+
+
+class Stopwatch:
+    """The total time in the functions that it wraps. None of them may call another."""
+
+    seconds = 0.0
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.seconds += time.perf_counter() - began
+
+        return timed
+
+
+def overhead(name: str, env: str, seeds: int) -> bool:
+    import fnrl
+    from fnrl.algorithms.presets import find_preset
+    from fnrl.experiment import job
+    from fnrl.training.logbook import Logbook
+
+    def make_call(*args: Any) -> Any:
+        calls.append(original(*args))
+        return calls[-1]
+
+    preset, storing, whole = find_preset(name, env), Stopwatch(), Stopwatch()
+    assert preset
+    calls: list[Any] = []
+    original = job.make_call
+    methods = [(job._Training, "report"), (job._Training, "save")]
+    methods += [(Logbook, method) for method in ("add_episodes", "add_metrics", "close_window")]
+    with ExitStack() as stack:
+        for owner, method in methods:
+            stack.enter_context(patch.object(owner, method, storing.wrap(getattr(owner, method))))
+        stack.enter_context(patch.object(job, "make_call", make_call))
+        run = stack.enter_context(tempfile.TemporaryDirectory())
+        whole.wrap(fnrl.train)(
+            preset.algo, env, steps=preset.steps, seeds=seeds, dir=run, workers=1
+        )
+    running = whole.seconds - sum(record.seconds for call in calls for record in call.compilations)
+    share = storing.seconds / running
+    print(f"{name} {env}, {seeds} seeds: {storing.seconds:.2f} s of {running:.1f} s, {share:.1%}")
+    return share < OVERHEAD_LIMIT
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
+    parser.add_argument("measure", choices=["memory", "overhead"])
+    parser.add_argument("--members", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=2048)
+    arguments = parser.parse_args()
+    if arguments.measure == "memory":
+        return int(not memory(arguments.members, arguments.steps))
+    over = [run for run in OVERHEAD_RUNS if not overhead(*run)]
+    return int(bool(over))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
