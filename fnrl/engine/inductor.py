@@ -25,6 +25,7 @@ InPlaceStep = Callable[..., Sequence[Tensor]]
 """Takes the inputs, then any mask. Overwrites the carry and returns the outputs."""
 
 
+aten = torch.ops.aten
 _dense_strides = cache(dense_strides)
 
 
@@ -84,9 +85,10 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
         find_compiler()
     tensors = with_mask([_dense(x.detach()) for x in examples], masked)
     graph = fake_trace(in_place_step(phase, masked), tensors, device)
+    options = _allow_for_hashes(graph)
     traced, hits = time.perf_counter(), inductor_cache_hits()
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
-    step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=_options(graph))
+    step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
     step = torch.no_grad()(step)
     step(
         *(torch.zeros_like(x) if i in phase.written else x.detach() for i, x in enumerate(tensors))
@@ -108,10 +110,23 @@ def _dense(x: Tensor) -> Tensor:
     return x if x.stride() == strides else x.contiguous().as_strided(x.shape, strides)
 
 
-def _options(graph: GraphModule) -> dict[str, Any]:
-    """Inductor inlines a value once for each use, which is exponential in the rounds of a hash."""
-    hashes = any(node.target is torch.ops.aten.bitwise_xor.Tensor for node in graph.graph.nodes)
-    return {"realize_opcount_threshold": 12} if hashes else {}
+def _allow_for_hashes(graph: GraphModule) -> dict[str, Any]:
+    """Adapts a graph that draws random numbers, and gives the options to compile it with.
+
+    Inductor folds `arange * constant` into index arithmetic, which must not wrap, so ranges
+    become tensors. It also inlines a value once for each use, which is exponential in the rounds
+    of a hash unless values are stored often.
+    """
+    if not any(node.target is aten.bitwise_xor.Tensor for node in graph.graph.nodes):
+        return {}
+    for node in list(graph.graph.nodes):
+        if getattr(node.target, "overloadpacket", None) is aten.arange:
+            graph.register_buffer(node.name, node.target(*node.args, **node.kwargs))
+            with graph.graph.inserting_before(node):
+                node.replace_all_uses_with(graph.graph.get_attr(node.name), propagate_meta=True)
+            graph.graph.erase_node(node)
+    graph.recompile()
+    return {"realize_opcount_threshold": 12}
 
 
 def with_mask(inputs: Sequence[Tensor], masked: bool) -> list[Tensor]:

@@ -153,7 +153,7 @@ def test_results_have_memory_of_their_own(backend):
 
 def draw(counter, key):
     key = random.fold_in(key, counter)
-    return counter + 1, (random.uniform(key, (3,)), random.randint(key, (8,), 1000))
+    return counter + 1, (random.uniform(key, (3,)), random.randint(key, (256,), 1000))
 
 
 def test_each_step_draws_fresh_noise_and_keeps_earlier_results(backend):
