@@ -92,12 +92,12 @@ class Dynamics(NamedTuple):
 
 
 def row_losses(
-    nets: Net, model: Dynamics, rows: Transition, learn_ending: bool
+    nets: Net, model: Dynamics, rows: Transition, learn_ending: bool, beta: Tensor | float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The loss and the squared error of `[nets, B]` rows, as means over the outputs."""
     mean, log_variance, ending = nets(model.standardise(rows.obs, rows.action))
     target = torch.cat([rows.reward[..., None], rows.next_obs - rows.obs], -1)
-    loss = gaussian_loss(mean, log_variance, target).mean(-1)
+    loss = gaussian_loss(mean, log_variance, target, beta).mean(-1)
     if learn_ending:
         loss = loss + logistic_loss(ending, rows.terminated.to(ending.dtype))
     return loss, (mean - target).square().mean(-1)
@@ -110,7 +110,8 @@ def model_step(
     rows = take(ring.rows, index)
 
     def objective(nets: Net) -> tuple[Tensor, tuple[()]]:
-        return row_losses(nets, model, rows, learn_ending.value)[0].mean(-1).sum(), ()
+        loss, _ = row_losses(nets, model, rows, learn_ending.value, settings["model_beta"])
+        return loss.mean(-1).sum(), ()
 
     grads, _, _ = gradient(objective, model.nets.params)
     return model._replace(nets=model.nets.step(grads, settings["model_lr"])[0]), ()

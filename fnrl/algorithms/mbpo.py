@@ -60,6 +60,7 @@ class MBPO(SAC):
 
     model_interval: int = count(250)  # environment steps between fits
     model_lr: float = swept(1e-3)
+    model_beta: float = swept(0.0, high=1.0)  # scales each output's loss by its variance^beta
     model_hidden: tuple[int, ...] = widths((200, 200, 200, 200))
     model_nets: int = count(7, high=256)
     model_elites: int = count(5, high=256)

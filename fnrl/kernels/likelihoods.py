@@ -18,11 +18,18 @@ def bounded_log_variance(raw: Tensor) -> Tensor:
     return low + softplus(high - softplus(high - raw) - low)
 
 
-def gaussian_loss(mean: Tensor, log_variance: Tensor, target: Tensor) -> Tensor:
-    """`(mean - target)^2 exp(-v) + v` for each entry: `-2 log N(target)`, less a constant."""
+def gaussian_loss(
+    mean: Tensor, log_variance: Tensor, target: Tensor, beta: Tensor | float = 0.0
+) -> Tensor:
+    """`(mean - target)^2 exp(-v) + v` for each entry: `-2 log N(target)`, less a constant.
+
+    It is scaled by the constant `exp(beta v)`. At `beta` = 1 the mean has the gradient of the
+    squared error, so outputs that are already precise do not drown the others.
+    """
     same_shape(mean=mean, log_variance=log_variance, target=target)
     error = mean - target
-    return error * error * (-log_variance).exp() + log_variance
+    scale = (beta * log_variance).exp().detach()
+    return scale * (error * error * (-log_variance).exp() + log_variance)
 
 
 def logistic_loss(logit: Tensor, label: Tensor | float) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fnrl import random
+from fnrl import MBPO, random
 from fnrl.algorithms.dynamics import Dynamics, choose_elites, model_step
 from fnrl.core.tree import Static
 from fnrl.data.replay import Ring
@@ -41,7 +41,7 @@ def test_each_net_steps_towards_its_own_rows(learn_ending):
     model, sign = constant_model([[0.0] * 5] * 2, [0]), torch.tensor([1.0, -1.0])
     obs = torch.full((2, 1), 5.0)
     rows = Transition(obs, obs, sign, obs - sign[:, None], sign > 0, sign > 0, {})
-    index, settings = torch.tensor([[0], [1]]), {"model_lr": torch.tensor(0.1)}
+    index, settings = torch.tensor([[0], [1]]), MBPO(model_lr=0.1).setting_tensors()
 
     model, _ = model_step(model, index, Ring(rows, torch.tensor(2)), settings, Static(learn_ending))
 

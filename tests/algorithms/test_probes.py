@@ -58,9 +58,11 @@ COMMON = {
 ON_POLICY = {"rollout_steps": 32, "steps": 12_000}
 OFF_POLICY = {"batch_size": 64, "buffer_size": 4000, "gradient_steps": 2, "steps": 4000}
 SOFT = OFF_POLICY | {"alpha": 0.005, "tau": 0.05}
-MODEL = MODEL_BASED | SOFT | {"model_hidden": (32,), "model_lr": 0.01, "model_interval": 200}
+MODEL = MODEL_BASED | SOFT | {"model_hidden": (32,), "model_lr": 0.005, "model_interval": 200}
 MODEL |= {"model_batches": 100, "model_batch_size": 64, "model_rollouts": 256, "train_freq": 1}
 MODEL |= {"model_buffer_size": 512, "rollout_length": 1, "alpha_lr": 0.0}
+# The next places are exact, so at a `model_beta` of 0 their gradients drown the reward's.
+MODEL |= {"model_beta": 1.0, "learning_starts": 400}
 DETERMINISTIC = OFF_POLICY | {"tau": 0.05, "exploration_noise": 0.3, "actor_lr": 0.002}
 SETTINGS = {
     "ppo": ON_POLICY | {"batch_size": 32},

@@ -30,6 +30,13 @@ def test_gaussian_loss_is_twice_the_negative_log_density(mean, log_variance, tar
     torch.testing.assert_close(gaussian_loss(mean, log_variance, target), expected)
 
 
+@given(triples, triples, triples)
+def test_a_beta_of_one_gives_the_mean_the_gradient_of_the_squared_error(mean, log_variance, target):
+    slopes = torch.func.grad(lambda *both: gaussian_loss(*both, target, 1.0).sum(), (0, 1))
+    expected = 2 * (mean - target), log_variance.exp() - (mean - target) ** 2
+    torch.testing.assert_close(slopes(mean, log_variance), expected)
+
+
 @given(triples, st.floats(0, 1))
 def test_logistic_loss_is_the_cross_entropy_even_when_saturated(logit, label):
     logit, labels = 200 * logit, torch.full_like(logit, label)
