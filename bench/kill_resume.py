@@ -38,9 +38,11 @@ VARIANTS = {
 }
 
 
-def train(directory: Path, steps: int) -> fnrl.Run:
+def train(directory: Path, steps: int, workers: int = 1) -> fnrl.Run:
     env = partial(gym.make, "Pendulum-v1")
-    return fnrl.train(VARIANTS, env, steps=steps, seeds=2, dir=directory, workers=2, progress=False)
+    return fnrl.train(
+        VARIANTS, env, steps=steps, seeds=2, dir=directory, workers=workers, progress=False
+    )
 
 
 def results(run: fnrl.Run) -> dict[object, bytes]:
@@ -105,7 +107,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.victim:
         fnrl.experiment.train.CHECKPOINT_SECONDS = SAVE_SECONDS
-        train(Path(arguments.victim[0]), int(arguments.victim[1]))
+        train(Path(arguments.victim[0]), int(arguments.victim[1]), workers=2)
         return 0
 
     generator, steps = random.Random(arguments.seed), arguments.kills * STEPS_FOR_EACH_KILL

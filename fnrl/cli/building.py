@@ -33,9 +33,7 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
             variants[name] = algo.replace(**settings_of(algo, shared))
             known |= variants[name].settings().keys()
         if 0 < len(plain) < len(variants):
-            say(
-                f"no preset for {', '.join(plain)}; to compare untuned with untuned, use --no-preset"
-            )
+            say(f"no preset for {', '.join(plain)}; for an even comparison, use --no-preset")
         for key in settings.keys() - known:
             raise unknown("setting", key, known)
         envs = {env_name: env}

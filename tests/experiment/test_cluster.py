@@ -28,14 +28,14 @@ STEPS = 48
 class Fatal(Point):
     """Kills the first Ray worker that steps it once a checkpoint exists."""
 
-    def __init__(self, place=None):
+    def __init__(self, home=None):
         super().__init__()
-        self.place = place and Path(place)
+        self.home = home and Path(home)
 
     def step(self, action):
-        saved = self.place and any(self.place.glob("run/shards/0000/checkpoint-*.safetensors"))
-        if saved and not (self.place / "killed").exists():
-            (self.place / "killed").touch()
+        saved = self.home and any(self.home.glob("run/shards/0000/checkpoint-*.safetensors"))
+        if saved and not (self.home / "killed").exists():
+            (self.home / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step(action)
 
@@ -54,7 +54,7 @@ def on_a_new_cluster(scratch):
         options = {"steps": STEPS, "executor": "ray", "workers": None}
         train(SAC, Fatal, dir="unbroken", **options)
         sys.modules["fnrl.experiment.train"].CHECKPOINT_SECONDS = 0.0
-        train(SAC, Fatal, dir="run", env_kwargs={"place": str(Path.cwd())}, **options)
+        train(SAC, Fatal, dir="run", env_kwargs={"home": str(Path.cwd())}, **options)
         assert ray.is_initialized()
         family = psutil.Process().children(recursive=True)
     finally:

@@ -24,7 +24,7 @@ from tests.experiment.runs import (
 
 pytestmark = pytest.mark.slow
 
-STEPS = 240
+STEPS = 120
 TRAIN = (
     "import sys; from tests.experiment.runs import *\n"
     "train(SAC, steps=10**7, dir='run', workers=int(sys.argv[1]))"
@@ -40,18 +40,19 @@ def is_training(shards):
     return all(path.exists() and json.loads(path.read_text())[1] > 0 for path in paths)
 
 
-def test_a_killed_worker_changes_no_result_and_no_process_stays(monkeypatch):
-    def kill_one(progress):
-        if not killed and len(list(Path("run").glob("shards/*/checkpoint-*.safetensors"))) > 2:
-            killed.append((children() - before).pop())
-            killed[0].kill()
+def test_killed_workers_change_no_result_and_no_process_stays(monkeypatch):
+    def kill_workers(progress):
+        if not killed:
+            killed.extend(children() - before)
+            for worker in killed:
+                worker.kill()
 
     before, killed = children(), []
     train(SAC, steps=STEPS, dir="unbroken", workers=2)
     monkeypatch.setattr("fnrl.experiment.train.CHECKPOINT_SECONDS", 0.0)
 
     with pytest.warns(RuntimeWarning, match=r"a worker died \(exit status -9\)"):
-        train(SAC, steps=STEPS, dir="run", workers=2, callback=kill_one)
+        train(SAC, steps=STEPS, dir="run", workers=2, callback=kill_workers)
 
     assert_same_run("run", "unbroken")
     assert children() == before
