@@ -68,6 +68,7 @@ def test_ray_runs_the_shards_and_a_killed_worker_changes_no_result(tmp_path, mon
     # Without this file Ray asks cloud metadata services where it is, even with usage stats off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only, on Linux too
 
