@@ -21,7 +21,7 @@ from fnrl.envs.source import resolve
 from fnrl.training.model_based import ModelBasedTrainer
 
 MEMBERS = {"Pendulum-v1": 16, "Hopper-v5": 4}
-EPOCHS, TIMED_UPDATES, REPEATS = 4, 50, 3
+EPOCHS, TIMED_UPDATES, REPEATS = 4, 50, 2
 RESULTS = Path("bench/results/model_speed.json")
 
 
