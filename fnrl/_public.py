@@ -1,5 +1,7 @@
 """The names of `fnrl` itself. Each one is a promise."""
 
+import fnrl.parts as parts
+import fnrl.random as random
 from fnrl.algorithms.ddpg import DDPG
 from fnrl.algorithms.dqn import DQN
 from fnrl.algorithms.mbpo import MBPO
@@ -12,7 +14,6 @@ from fnrl.algorithms.shared_ppo import SharedPPO
 from fnrl.algorithms.td3 import TD3
 from fnrl.algorithms.tom import TOM
 from fnrl.algorithms.trpo import TRPO
-from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import stack
 from fnrl.data.transition import Transition
@@ -53,6 +54,7 @@ __all__ = [
     "Transition",
     "ensemble",
     "load",
+    "parts",
     "preset",
     "profile",
     "random",

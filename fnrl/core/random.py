@@ -12,8 +12,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["bits", "fold_in", "gumbel", "key", "normal", "permutations", "randint", "uniform"]
-
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 FRACTION_BITS = 23  # with half a unit added, still exact in float32
