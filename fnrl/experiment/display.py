@@ -94,7 +94,7 @@ class Table(Lines):
         from rich.text import Text
 
         top, rows = table.Table.grid(padding=(0, 1)), table.Table.grid(padding=(0, 2))
-        bar = ProgressBar(1.0, self.tracker.fraction, width=20)
+        bar = ProgressBar(1.0, self.tracker.fraction, width=10)
         top.add_row(" " if self.tracker.stage == "done" else self._spinner, bar, self.headline())
         for label, text in self.rows():
             rows.add_row(Text(f"  {label}"), Text(text))

@@ -69,7 +69,7 @@ class Tracker:
         return float(np.minimum(self.steps, self.target).mean()) / self.target
 
     def seconds_left(self) -> float | None:
-        if self._first is None or not self._first[1] < self.fraction < 1:
+        if self.stopping or self._first is None or not self._first[1] < self.fraction < 1:
             return None
         seconds, gained = time.monotonic() - self._first[0], self.fraction - self._first[1]
         return seconds * (1 - self.fraction) / gained if seconds >= ESTIMATE_SECONDS else None

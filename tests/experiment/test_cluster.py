@@ -40,10 +40,15 @@ class Fatal(Point):
         return super().step(action)
 
 
+def on_ray(directory, **env_kwargs):
+    options = {"executor": "ray", "workers": None, "env_kwargs": env_kwargs}
+    train(SAC, Fatal, steps=STEPS, dir=directory, **options)
+
+
 def on_a_new_cluster(scratch):
     import ray
 
-    ray.init(
+    cluster = ray.init(
         address="local",
         num_cpus=2,
         include_dashboard=False,
@@ -51,10 +56,10 @@ def on_a_new_cluster(scratch):
         _temp_dir=scratch,
     )
     try:
-        options = {"steps": STEPS, "executor": "ray", "workers": None}
-        train(SAC, Fatal, dir="unbroken", **options)
+        os.environ["RAY_ADDRESS"] = cluster.address_info["address"]  # for a process to join it by
+        run_python("from tests.experiment.test_cluster import *; on_ray('unbroken')")
         sys.modules["fnrl.experiment.train"].CHECKPOINT_SECONDS = 0.0
-        train(SAC, Fatal, dir="run", env_kwargs={"home": str(Path.cwd())}, **options)
+        on_ray("run", home=str(Path.cwd()))
         assert ray.is_initialized()
         family = psutil.Process().children(recursive=True)
     finally:
