@@ -88,7 +88,11 @@ def overhead(name: str, env: str, seeds: int) -> bool:
         whole.wrap(fnrl.train)(
             preset.algo, env, steps=preset.steps, seeds=seeds, dir=run, workers=1
         )
-    running = whole.seconds - sum(record.seconds for call in calls for record in call.compilations)
+    running = whole.seconds - sum(
+        record.trace_seconds + record.build_seconds
+        for call in calls
+        for record in call.compilations
+    )
     share = storing.seconds / running
     print(f"{name} {env}, {seeds} seeds: {storing.seconds:.2f} s of {running:.1f} s, {share:.1%}")
     return share < OVERHEAD_LIMIT
