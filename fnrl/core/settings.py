@@ -43,7 +43,8 @@ class Rule(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < math.inf
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    return is_real and abs(value) < math.inf
 
 
 def number_rule(low: float = -math.inf, high: float = math.inf) -> Rule:

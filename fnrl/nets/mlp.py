@@ -43,7 +43,7 @@ class MLP:
     output_gain: float | None = None
 
     def init(self, key: Tensor) -> Weights:
-        weights = {}
+        weights: Weights = {}
         for layer, (inputs, outputs) in enumerate(pairwise(self.sizes)):
             layer_key = random.fold_in(key, layer)
             if self.output_gain is None:

@@ -53,13 +53,13 @@ class Collector(ABC):
     def collect(self, state: Any, steps: int, alive: Tensor) -> tuple[Transition, Tally]:
         """The next `steps` steps, and the episodes that they finish: `[members, steps, E, ...]`."""
 
-    @abstractmethod
     def snapshot(self) -> dict[str, Tensor]:
         """All that later rollouts depend on."""
+        return named_leaves({"acting": self.acting, "tally": self.tally})
 
-    @abstractmethod
     def restore(self, stored: Mapping[str, Tensor]) -> None:
-        """Go on from a snapshot."""
+        self.acting = from_named(self.acting, under("acting", stored))
+        self.tally = from_named(self.tally, under("tally", stored))
 
     def close(self) -> None:  # noqa: B027
         """Release the environments."""
@@ -106,11 +106,11 @@ class TensorCollector(Collector):
         return (acting, after, tally), (transition, finished)
 
     def snapshot(self) -> dict[str, Tensor]:
-        return named_leaves({"acting": self.acting, "env": self.env_state, "tally": self.tally})
+        return super().snapshot() | named_leaves({"env": self.env_state})
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
-        template = {"acting": self.acting, "env": self.env_state, "tally": self.tally}
-        self.acting, self.env_state, self.tally = from_named(template, stored).values()
+        super().restore(stored)
+        self.env_state = from_named(self.env_state, under("env", stored))
 
 
 class GymCollector(Collector):
@@ -126,9 +126,9 @@ class GymCollector(Collector):
 
     def collect(self, state: Any, steps: int, alive: Tensor) -> tuple[Transition, Tally]:
         active, fresh = alive.cpu().numpy(), self.tally.length == 0
-        rows = []
+        rows: list[Any] = []
         for _ in range(steps):
-            obs = self.envs.obs.copy()
+            obs = self.envs.obs
             self.acting, decision = self.call.step(
                 self.decide, self.acting, state, self._tensor(obs), fresh
             )
@@ -143,16 +143,12 @@ class GymCollector(Collector):
         return rollout, finished
 
     def snapshot(self) -> dict[str, Tensor]:
-        return named_leaves(
-            {"acting": self.acting, "env": self.envs.snapshot(), "tally": self.tally}
-        )
+        return super().snapshot() | named_leaves({"env": self.envs.snapshot()})
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
-        self.acting, tally = from_named(
-            {"acting": self.acting, "tally": self.tally}, stored
-        ).values()
+        super().restore(stored)
         restarted = self._tensor(self.envs.restore(under("env", stored)))
-        self.tally = select(restarted, tree_map(torch.zeros_like, tally), tally)
+        self.tally = select(restarted, tree_map(torch.zeros_like, self.tally), self.tally)
 
     def close(self) -> None:
         self.envs.close()

@@ -66,7 +66,8 @@ class Evaluator:
             for _ in range(limit):
                 obs = torch.tensor(envs.obs, device=state.experience.steps.device)
                 action = self.call(self.algo.greedy, state, obs)
-                outcome = envs.step(tree_map(lambda x: x.cpu().numpy(), action), playing.any(1))
+                active = np.asarray(playing.any(1))
+                outcome = envs.step(tree_map(lambda x: x.cpu().numpy(), action), active)
                 total += np.where(playing, outcome.reward, 0.0)
                 playing &= ~(outcome.terminated | outcome.truncated)
                 if not playing.any():

@@ -115,7 +115,8 @@ def _peak_flops(device: torch.device) -> float:
     size = 4096 if device.type == "cuda" else 384
     x = torch.ones(4, size, size, device=device)
     call, times = make_call(True, device), []
-    for product in [torch.bmm, lambda a, b: call(torch.mm, a, b)] * 8:
+    products: list[Any] = [torch.bmm, lambda a, b: call(torch.mm, a, b)]
+    for product in products * 8:
         start = now(device)
         product(x, x)
         times.append(now(device) - start)
