@@ -11,15 +11,19 @@ from fnrl.training.logbook import Episodes, Log
 
 def pack(logs: Iterable[Log], tasks: Sequence[str | None]) -> dict[str, Tensor]:
     pieces: dict[str, list[Tensor]] = defaultdict(list)
+    series: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
     for log in logs:
         for task, episodes in log.episodes.items():
             for column, values in episodes._asdict().items():
                 pieces[f"episodes.{tasks.index(task)}.{column}"].append(values)
         for step, metrics in log.metrics:
             for name, values in metrics.items():
-                pieces[f"metrics.step.{name}"].append(torch.tensor([step]))
-                pieces[f"metrics.value.{name}"].append(values[None])
-    return {name: torch.cat(parts) for name, parts in pieces.items()}
+                series[name].append((step, values))
+    packed = {name: torch.cat(parts) for name, parts in pieces.items()}
+    for name, windows in series.items():
+        packed[f"metrics.step.{name}"] = torch.tensor([step for step, _ in windows])
+        packed[f"metrics.value.{name}"] = torch.stack([values for _, values in windows])
+    return packed
 
 
 def join(packed: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
