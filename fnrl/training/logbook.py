@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fnrl.core.losses import Metrics
-from fnrl.core.tree import named_leaves
 from fnrl.training.collectors import Tally
 
 
@@ -52,8 +51,9 @@ class Logbook:
         """Report each metric's mean since the last window, leaving out NaN for skipped steps."""
         self._sum_updates()
         if self._sums:
-            means = {name: (total / count).float() for name, (total, count) in self._sums.items()}
-            self._windows.append((step, dict(sorted(means.items()))))
+            names = sorted(self._sums)
+            total, count = torch.stack([self._sums[name] for name in names], 1)
+            self._windows.append((step, dict(zip(names, (total / count).float(), strict=True))))
         self._sums = {}
 
     def drain(self, last_step: Tensor) -> Log:
@@ -66,16 +66,22 @@ class Logbook:
     def snapshot(self) -> dict[str, Tensor]:
         """The open window. Everything else is stored by whoever drains it."""
         self._sum_updates()
-        return named_leaves(self._sums)
+        return {name: sums.clone() for name, sums in self._sums.items()}
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
         self._sums = {name: sums.cpu().clone() for name, sums in stored.items()}
 
     def _sum_updates(self) -> None:
+        """Metrics of one form are summed together, since each torch call has a fixed cost."""
+        alike: dict[tuple[int, torch.Size, torch.dtype], list[str]] = defaultdict(list)
         for name, updates in self._updates.items():
-            values = torch.stack(updates, -1).flatten(1).double()
-            sums = torch.stack([values.nansum(1), (~values.isnan()).sum(1)]).cpu()
-            self._sums[name] = self._sums[name] + sums if name in self._sums else sums
+            alike[len(updates), updates[0].shape, updates[0].dtype].append(name)
+        for (count, *_), names in alike.items():
+            values = torch.stack([value for name in names for value in self._updates[name]])
+            values = values.double().reshape(len(names), count, values.shape[1], -1)
+            sums = torch.stack([values.nansum((1, 3)), (~values.isnan()).sum((1, 3))], 1).cpu()
+            for name, new in zip(names, sums, strict=True):
+                self._sums[name] = self._sums[name] + new if name in self._sums else new
         self._updates.clear()
 
     def _episodes(self, task: str | None, last_step: Tensor) -> Episodes:
