@@ -25,7 +25,7 @@ from fnrl.kernels.trust_region import (
     step_size,
     surrogate,
 )
-from fnrl.nets.module import FromModule
+from fnrl.nets.module import learned_weights
 from fnrl.nets.net import Net
 from fnrl.optim.clipping import squared_norm
 from fnrl.optim.lbfgs import LBFGSState, lbfgs_init, lbfgs_update
@@ -206,10 +206,7 @@ def _moved(actor: Net, step: Tensor) -> Net:
 
 
 def _critic_loss(critic: Net, rows: Rows, l2: Tensor) -> Tensor:
-    head: Any = critic.architecture
-    own = isinstance(head.body, FromModule)  # a user's module may hold frozen weights
-    decayed = head.body.trainable(critic.weights) if own else critic.weights
-    return mse(critic(rows.obs), rows.returns) + l2 * squared_norm(decayed)
+    return mse(critic(rows.obs), rows.returns) + l2 * squared_norm(learned_weights(critic))
 
 
 def _start_lbfgs(critic: Net) -> LBFGSState:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from gymnasium.spaces import Box
@@ -19,6 +21,18 @@ def layer_norm(inputs, outputs):
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)
+
+
+class Holding(nn.Module):
+    """A linear layer, a buffer, and any function of the two."""
+
+    def __init__(self, inputs, outputs, forward=lambda self, x: self.layer(x), buffer=None):
+        super().__init__()
+        self.layer, self.function = nn.Linear(inputs, outputs), forward
+        self.register_buffer("held", buffer and buffer())
+
+    def forward(self, x):
+        return self.function(self, x)
 
 
 def test_the_mlp_equals_torch_layers():
@@ -66,6 +80,7 @@ def test_frozen_parameters_get_no_gradient():
         (lambda: nn.Dropout(0.5), "Dropout"),
         (lambda: nn.LSTM(3, 3), "LSTM"),
         (lambda: Branching(3, 3), "Branching"),
+        (lambda: Holding(3, 3, lambda self, x: nn.functional.dropout(self.layer(x))), "Holding"),
     ],
 )
 def test_a_module_that_cannot_be_vmapped_is_refused_by_name(layer, name):
@@ -76,6 +91,34 @@ def test_a_module_that_cannot_be_vmapped_is_refused_by_name(layer, name):
 def test_a_module_with_the_wrong_output_is_refused():
     with pytest.raises(FnrlError, match=r"must map \[3, 4\] to \[3, 2\]; it gave \[3, 7\]"):
         FromModule(lambda inputs, _: nn.Linear(inputs, 7), 4, 2).init(KEY)
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (nn.Linear(3, 2), r"function of \(inputs, outputs\) .* got a Linear that is built"),
+        (lambda: nn.Linear(3, 2), r"function of \(inputs, outputs\) .* too many"),
+        (lambda i, o: nn.Linear(5, o), r"Linear fails on an input of \[3, 3\]"),
+        (partial(Holding, forward=lambda self, x: (x, x)), "it gave a tuple"),
+        (partial(Holding, buffer=lambda: torch.tensor(-torch.inf)), "'held' is not finite"),
+        (partial(Holding, buffer=lambda: torch.rand(64) < 0.5), "'held' differs by member"),
+    ],
+)
+def test_an_ordinary_mistake_in_a_network_is_named(factory, message):
+    with pytest.raises(FnrlError, match=message):
+        FromModule(factory, 3, 2).init(KEY)
+
+
+def test_a_lazy_layer_starts_as_its_plain_form():
+    lazy = FromModule(lambda _, outputs: nn.LazyLinear(outputs), 3, 2)
+    assert_close(lazy.init(KEY), FromModule(nn.Linear, 3, 2).init(KEY), atol=0, rtol=0)
+
+
+def test_a_module_may_overwrite_its_input():
+    factory = partial(Holding, forward=lambda self, x: self.layer(x.div_(255)))
+    net, x = Net.init(FromModule(factory, 3, 2), KEY), torch.ones(4, 3)
+    assert_close(net(x), net(x))
+    assert torch.equal(x, torch.ones(4, 3))
 
 
 def test_states_pass_through_torchs_own_vmap():
