@@ -53,6 +53,17 @@ def declared_settings(
     return declared
 
 
+def refuse_lost_defaults(name: str, loss: Loss, inputs: int, defaults: Mapping[str, Any]) -> None:
+    """A parameter with a default of its own, such as an expectile's `tau`, means something else."""
+    for parameter in _later_parameters(loss, inputs):
+        word, own = parameter.name, parameter.default
+        if word in defaults and own is not parameter.empty and own != defaults[word]:
+            raise FnrlError(
+                f"{name} has {word}={own!r}, but would get the setting {word!r} in its place; "
+                "rename the parameter or fix it with functools.partial, or drop its default"
+            )
+
+
 def call_loss(loss: Loss, settings: Mapping[str, Tensor], *inputs: Any) -> tuple[Tensor, Metrics]:
     """The loss's value `[]` and its own metrics, if any."""
     names = (parameter.name for parameter in _later_parameters(loss, len(inputs)))

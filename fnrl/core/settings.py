@@ -6,14 +6,16 @@ never causes a compilation. Every other setting is static, and changes the graph
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, replace
+from functools import cache
+from inspect import getattr_static, ismemberdescriptor
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.core.losses import declared_settings
+from fnrl.core.losses import declared_settings, refuse_lost_defaults
 
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
@@ -177,24 +179,47 @@ class Configurable:
                 raise unknown(f"{type(self).__name__} setting", name, changed.settings())
         return changed
 
-    def _rules(self) -> dict[str, Rule]:
-        return {entry.name: entry.metadata["rule"] for entry in fields(self) if entry.metadata}
+    @classmethod
+    @cache
+    def _rules(cls) -> dict[str, Rule]:
+        """A field that a subclass gives a plain default keeps the rule that it inherits."""
+        defaults = {entry.name: entry.default for entry in fields(cls)}
+        for name in dir(cls):
+            value = getattr_static(cls, name, None)
+            replaced = defaults.get(name, MISSING) is not MISSING and value is not defaults[name]
+            if (replaced and not ismemberdescriptor(value)) or isinstance(value, Field):
+                raise FnrlError(
+                    f"{cls.__name__}.{name} would be ignored; give it a type annotation, and "
+                    "decorate the class with @dataclass(frozen=True, kw_only=True)"
+                )
+        return {
+            entry.name: entry.metadata["rule"]
+            for base in filter(is_dataclass, reversed(cls.__mro__))
+            for entry in fields(base)
+            if "rule" in entry.metadata
+        }
 
     def _own_swept(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name, rule in self._rules().items() if rule.swept}
         return {name: value for name, value in values.items() if value is not None}
 
     def _declared_by_losses(self) -> dict[str, float]:
+        own = self._own_swept()
+        losses = [
+            (name, getattr(self, name), rule.loss_inputs)
+            for name, rule in self._rules().items()
+            if rule.loss_inputs is not None
+        ]
         declared: dict[str, float] = {}
-        for name, rule in self._rules().items():
-            if rule.loss_inputs is not None:
-                declared |= declared_settings(
-                    name, getattr(self, name), rule.loss_inputs, self._own_swept()
-                )
+        for each in losses:
+            declared |= declared_settings(*each, own)
         for entry in fields(self):
             if entry.name in declared:
                 raise FnrlError(
                     f"a loss declares {entry.name!r}, which is a static or unset setting of "
                     f"{type(self).__name__}; rename the parameter"
                 )
+        defaults = {entry.name: entry.default for entry in fields(self) if entry.name in own}
+        for each in losses:
+            refuse_lost_defaults(*each, defaults | declared)
         return declared

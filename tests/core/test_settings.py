@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ from torch.nn import functional
 from fnrl import PPO, SAC, FnrlError, preset
 from fnrl.algorithms.presets import find_preset
 from fnrl.core.losses import call_loss
+from fnrl.core.settings import swept
 
 
 def penalised(ratio, advantage, clip, *, beta=0.5):
@@ -32,6 +34,13 @@ def penalised(ratio, advantage, clip, *, beta=0.5):
         ({"policy_loss": lambda ratio: ratio}, "function of 2 tensors"),
         ({"policy_loss": lambda r, a, clp: r}, "did you mean 'clip'?"),
         ({"policy_loss": lambda r, a, *, epochs=1.0: r}, "rename the parameter"),
+        ({"value_loss": lambda v, r, gamma=2.0: v}, "gamma=2.0, but would get the setting 'gamma'"),
+        ({"value_loss": lambda v, r, *, lam=0.1: v}, "lam=0.1, but would get the setting 'lam'"),
+        ({"policy_loss": penalised, "value_loss": functional.smooth_l1_loss}, "beta=1.0, but"),
+        (
+            {"policy_loss": lambda r, a, *, weight=0.5: r, "value_loss": functional.huber_loss},
+            "value_loss has weight=None, but",
+        ),
     ],
 )
 def test_bad_settings_get_one_line(settings, message):
@@ -72,9 +81,33 @@ def test_torch_losses_work_as_they_are(loss):
     assert call_loss(loss, settings, torch.tensor([3.0]), torch.zeros(1))[0] == 2.5
 
 
+def test_a_loss_may_repeat_a_settings_default():
+    def clipped(ratio, advantage, clip=0.2, value_clip=None, *, beta=0.5):
+        return clip + value_clip + beta
+
+    algo = PPO(policy_loss=penalised, value_loss=clipped, clip=0.25, value_clip=1).replace(beta=2)
+    assert call_loss(clipped, algo.setting_tensors(), (), ())[0] == 3.25
+
+
 def test_a_loss_must_give_a_scalar():
     with pytest.raises(FnrlError, match=r"scalar tensor, such as a mean; got shape \[2\]"):
         call_loss(lambda a, b: a - b, {}, torch.ones(2), torch.ones(2))
+
+
+def test_a_subclass_that_changes_a_default_keeps_the_settings_rule():
+    @dataclass(frozen=True, kw_only=True)
+    class Clipped(SAC):
+        max_grad_norm: float | None = 0.5
+
+    assert Clipped().setting_tensors()["max_grad_norm"] == 0.5
+    with pytest.raises(FnrlError, match="max_grad_norm must be"):
+        Clipped(max_grad_norm=-1)
+
+
+@pytest.mark.parametrize("setting", [{"lr": 0.1}, {"beta": swept(0.1)}])
+def test_a_setting_that_is_no_dataclass_field_is_refused(setting):
+    with pytest.raises(FnrlError, match=r"Mine\.\w+ would be ignored; .*@dataclass"):
+        type("Mine", (SAC,), setting)()
 
 
 def test_presets():
