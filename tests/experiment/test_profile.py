@@ -3,9 +3,14 @@ import os
 
 import gymnasium as gym
 import pytest
+import torch
 
 import fnrl
 from fnrl.cli.main import main
+from fnrl.engine.calls import make_call
+from fnrl.engine.cpu.layout import Layout
+from fnrl.experiment.profiling.shard import TimedShard
+from fnrl.training.trainer import resolve_sources
 from tests.support import tiny
 
 
@@ -30,6 +35,23 @@ def test_the_command_reports_and_writes_its_files(capsys, tmp_path):
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {phase["name"] for phase in found["phases"]} <= {event["name"] for event in events}
+
+
+def timed_shard(env):
+    return TimedShard(tiny("ppo")[0], resolve_sources(env), 1, make_call(True), torch.device("cpu"))
+
+
+@pytest.mark.compiled
+def test_acting_is_timed_with_a_forward_pass_in_every_step(monkeypatch):
+    shard, layouts = timed_shard("CartPole-v1"), []
+    monkeypatch.setattr(
+        "fnrl.engine.cpu.program.Layout", lambda *args: layouts.append(Layout(*args)) or layouts[-1]
+    )
+    shard._acting_seconds()
+    [layout] = layouts
+    products = [node for node in layout.nodes if node.kind == "reduce" and len(node.args) == 2]
+    assert len(products) == 2
+    assert set(products) <= layout.varying  # the others are done once for the whole scan
 
 
 @pytest.mark.compiled

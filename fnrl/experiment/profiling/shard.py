@@ -1,6 +1,10 @@
 """One shard under a stopwatch."""
 
+from functools import partial
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.core.call import Call
@@ -9,7 +13,7 @@ from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.phase import phase_name
 from fnrl.experiment.profiling.result import PhaseProfile
 from fnrl.experiment.profiling.stopwatch import Stopwatch, now
-from fnrl.training.collectors import Collector, TensorCollector
+from fnrl.training.collectors import Acting, Collector, TensorCollector
 from fnrl.training.loops import iteration_steps, make_trainer
 from fnrl.training.trainer import Sources
 
@@ -88,9 +92,18 @@ class TimedShard:
         times = []
         for each in self.trainer.collectors.values():
             if isinstance(each, TensorCollector):
-                inputs = self.trainer.state, each.env_state.obs, each.tally.length == 0
+                # Each step has its own observation, or the scan would run the network only once.
+                obs = torch.stack([each.env_state.obs] * ACTING_STEPS, 1)
+                inputs = obs, self.trainer.state, each.tally.length == 0
+                decide = partial(_decide, each)
                 for _ in ("compile", "measure"):
                     acting, start = tree_map(torch.clone, each.acting), now(self.device)
-                    self.call.scan(each.decide, acting, ACTING_STEPS, *inputs)
+                    self.call.scan(decide, acting, *inputs)
                 times.append(now(self.device) - start)
         return sum(times) / (len(times) * ACTING_STEPS * self.members)
+
+
+def _decide(
+    collector: Collector, acting: Acting, obs: Tensor, state: Any, fresh: Tensor
+) -> tuple[Acting, Any]:
+    return collector.decide(acting, state, obs, fresh)
