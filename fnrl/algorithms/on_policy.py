@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fnrl.algorithms.base import OnPolicy, Settings
 from fnrl.core import random
-from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import flag, number, swept
 from fnrl.core.spaces import Actions, describe_actions
@@ -18,7 +17,7 @@ from fnrl.core.tree import tree_map
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Categorical, Gaussian, sampling_noise
 from fnrl.kernels.returns import explained_variance, gae, standardize
-from fnrl.nets.heads import Scalar, Stochastic
+from fnrl.nets.heads import Scalar, Stochastic, check_log_std_range
 from fnrl.nets.net import Net
 
 
@@ -47,11 +46,7 @@ class PolicyGradient(OnPolicy):
     log_std_max: float = number(2.0)
 
     def check_settings(self) -> None:
-        if self.log_std_min > self.log_std_max:
-            raise FnrlError(
-                f"log_std_min {self.log_std_min:g} is above log_std_max {self.log_std_max:g}; "
-                "lower it"
-            )
+        check_log_std_range(self.log_std_min, self.log_std_max)
 
     def networks(self, key: Tensor, inputs: int, action_space: Space) -> tuple[Net, Net]:
         """A new actor and a new critic."""

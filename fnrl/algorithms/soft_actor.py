@@ -9,13 +9,12 @@ from torch import Tensor
 from fnrl.algorithms.base import OffPolicy
 from fnrl.algorithms.critics import lowest_q, networks
 from fnrl.core import random
-from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, number, swept
 from fnrl.core.spaces import Actions
 from fnrl.kernels.losses import mse, soft_policy_loss
 from fnrl.kernels.targets import soft_value
-from fnrl.nets.heads import Stochastic
+from fnrl.nets.heads import Stochastic, check_log_std_range
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner, gradient
 
@@ -34,11 +33,7 @@ class SoftActorCritic(OffPolicy):
     actor_loss: Loss = loss(soft_policy_loss, inputs=1)  # of Q - alpha log pi
 
     def check_settings(self) -> None:
-        if self.log_std_min > self.log_std_max:
-            raise FnrlError(
-                f"log_std_min {self.log_std_min:g} is above log_std_max {self.log_std_max:g}; "
-                "lower it"
-            )
+        check_log_std_range(self.log_std_min, self.log_std_max)
 
     def new_actor(self, key: Tensor, features: int, actions: Actions) -> Learner:
         body = self.body(self.actor_network, features, 2 * actions.size)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import Actions
 from fnrl.kernels.distributions import Categorical, Gaussian
 from fnrl.nets.net import Architecture, Weights
@@ -57,3 +58,8 @@ class Stochastic:
             return Gaussian(out, weights["log_std"].expand_as(out))
         mean, log_std = out.chunk(2, -1)
         return Gaussian(mean, log_std.clamp(*self.log_std_range))
+
+
+def check_log_std_range(low: float, high: float) -> None:
+    if low > high:
+        raise FnrlError(f"log_std_min {low:g} is above log_std_max {high:g}; lower it")
