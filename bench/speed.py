@@ -10,7 +10,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 from bench import speed_measures as measures
 from bench.machine import describe_machine
@@ -26,10 +26,8 @@ def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Fi
     """rejax's default form enters no target, so only the first round times it."""
     extras = {"one-member", "rejax-default"} if first_round else {"one-member"}
 
-    peak = cache(partial(measures.peak, window))  # once a round
-
     def workload(name: str) -> measures.Figures:
-        return measures.steady_state(name, window, extras) | {"peak": peak()}
+        return measures.steady_state(name, window, extras) | {"peak": measures.peak(window / 2)}
 
     return {
         **{name: partial(workload, name) for name in WORKLOADS},

@@ -168,5 +168,9 @@ class OffPolicy(Algorithm):
     train_freq: int = count(1, high=2**20)  # steps of each environment between rounds of updates
     gradient_steps: int = count(1, low=-1)  # updates in a round; -1: one for each step collected
 
+    @property
+    def updates_per_round(self) -> int:
+        return self.train_freq * self.num_envs if self.gradient_steps < 0 else self.gradient_steps
+
     def warming_up(self, state: Any) -> Tensor:
         return state.experience.steps < self.learning_starts

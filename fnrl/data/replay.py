@@ -29,6 +29,13 @@ class Ring(NamedTuple):
     def size(self) -> Tensor:
         return self.added.clamp(max=self.capacity)
 
+    def including(self, rows: Any) -> "Ring":
+        """With `[N, ...]` more rows, up to the capacity. Compiled as a carry, it copies nothing."""
+        count = len(leaves(rows)[0])
+        place = (self.added + torch.arange(count, device=self.added.device)) % self.capacity
+        written = tree_map(lambda column, new: column.index_put((place,), new), self.rows, rows)
+        return Ring(written, self.added + count)
+
     def sample(self, key: Tensor, batch_size: int) -> Any:
         """Rows `[batch_size, ...]`, drawn uniformly with replacement."""
         return take(self.rows, random.randint(key, (batch_size,), self.size))
@@ -55,6 +62,13 @@ class Replay:
     def rings(self) -> Ring:
         """The argument for a phase."""
         return Ring(self.rows, self.added)
+
+    @rings.setter
+    def rings(self, rings: Ring) -> None:
+        """Take back rings that a phase has written to."""
+        if rings.rows is not self.rows:
+            self.rows, self._columns = rings.rows, leaves(rings.rows)
+        self.added, self._cursor = rings.added, None
 
     def add(self, rows: Any, where: Tensor | None = None) -> None:
         """Append `[members, N, ...]` rows, or only those with `where` `[members, N]` set."""

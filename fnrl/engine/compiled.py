@@ -1,18 +1,18 @@
 """The compiled `Call`: finds or compiles each phase, and runs it on flat tensors."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnrl.core.call import Carry, Out, Step, direct
+from fnrl.core.call import Call, Carry, Out, Step, direct
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import layout_check
 from fnrl.core.tree import Structure, flatten, named_leaves
-from fnrl.engine.phase import Compilation, Compiled, Mode, Phase, Runner, require_tensors
+from fnrl.engine.phase import Compilation, Compiled, Mode, Phase, Pinnable, Runner, require_tensors
 
 Backend = Callable[[Phase, Sequence[Tensor], bool], Compiled]
 """Compiles a phase, given the inputs of one step for every member and whether a mask follows."""
@@ -76,9 +76,26 @@ class CompiledCall:
     def any(self, flag: Tensor) -> bool:
         return direct.any(flag)
 
+    def pinned(self, phase: Step[Carry, Out], carry: Carry, *args: Any) -> Iterator[Any]:
+        """The steps of `repeated` after its first, or none if the backend cannot be pinned."""
+        binding, inputs = self._find(phase, "step", (carry, None, args), None, None)
+        if isinstance(binding.run, Pinnable):
+            again, outputs = binding.run.pin(inputs)
+            result = carry, binding.output.unflatten(outputs)
+            while again() == -1:  # otherwise tensors overlap, and nothing has run
+                yield result
+
     def _run(
         self, function: Any, mode: Mode, tree: Any, where: Tensor | None, repeats: int | None
     ) -> tuple[Any, Any]:
+        binding, inputs = self._find(function, mode, tree, where, repeats)
+        moved, outputs = binding.run(inputs, where)
+        carry = tree[0] if moved is None else binding.carry.unflatten(moved)
+        return carry, binding.output.unflatten(outputs)
+
+    def _find(
+        self, function: Any, mode: Mode, tree: Any, where: Tensor | None, repeats: int | None
+    ) -> tuple[_Binding, list[Tensor]]:
         site = self._sites[function, mode, repeats, where is None, torch.get_default_dtype()]
         inputs, structure = _flatten(tree, site)
         checked = inputs if where is None else [*inputs, where]
@@ -91,9 +108,7 @@ class CompiledCall:
             binding = self._bind(Phase(function, mode, structure), inputs, where, repeats)
             kept = site.setdefault(structure, [])
             kept[:] = [binding, *kept[: KEPT_LAYOUTS - 1]]
-        moved, outputs = binding.run(inputs, where)
-        carry = tree[0] if moved is None else binding.carry.unflatten(moved)
-        return carry, binding.output.unflatten(outputs)
+        return binding, inputs
 
     def _bind(
         self, phase: Phase, inputs: list[Tensor], where: Tensor | None, steps: int | None
@@ -141,3 +156,20 @@ class CompiledCall:
         if where is not None and (where.shape, where.dtype, where.device) != mask:
             raise FnrlError(f"`where` for {phase.name} must hold one boolean for each member")
         return steps
+
+
+def repeated(
+    call: Call, phase: Step[Carry, Out], carry: Carry, *args: Any
+) -> Iterator[tuple[Carry, Out]]:
+    """Endless `call.step`s on the same `args`, whose values the caller may change in between.
+
+    An output lasts only until the next step. In return, the CPU kernel skips all the checks and
+    allocations of a call, which cost more than a small phase does.
+    """
+    carry, out = call.step(phase, carry, *args)
+    yield carry, out
+    if isinstance(call, CompiledCall):
+        yield from call.pinned(phase, carry, *args)
+    while True:
+        carry, out = call.step(phase, carry, *args)
+        yield carry, out

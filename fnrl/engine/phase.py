@@ -54,6 +54,21 @@ class Compilation:
     fallback: str | None = None
 
 
+@dataclass(frozen=True)
+class Pinnable:
+    """A runner that can be tied to inputs which it has already run on.
+
+    `pin(inputs)` gives a function that runs a step on their memory, and the outputs that it fills.
+    The caller keeps the inputs alive.
+    """
+
+    run: Runner
+    pin: Callable[[list[Tensor]], tuple[Callable[[], object], list[Tensor]]]
+
+    def __call__(self, inputs: list[Tensor], where: Tensor | None) -> Any:
+        return self.run(inputs, where)
+
+
 class Compiled(Protocol):
     """A phase that a backend has compiled."""
 

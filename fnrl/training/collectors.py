@@ -11,8 +11,9 @@ from torch import Tensor
 from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call
-from fnrl.core.tree import from_named, named_leaves, select, tree_map, under
+from fnrl.core.tree import flatten, from_named, named_leaves, select, tree_map, under
 from fnrl.data.transition import Transition
+from fnrl.engine.compiled import repeated
 from fnrl.engine.eager import vmapped
 from fnrl.envs.bridge import GymBatch
 from fnrl.envs.source import EnvSource
@@ -125,18 +126,30 @@ class GymCollector(Collector):
         self.envs = GymBatch(source.make, random.fold_in(keys, "environment").cpu(), algo.num_envs)
 
     def collect(self, state: Any, steps: int, alive: Tensor) -> tuple[Transition, Tally]:
-        active, fresh = alive.cpu().numpy(), self.tally.length == 0
+        active = None if alive.all() else alive.cpu().numpy()
+        obs, fresh = self.envs.obs.copy(), (self.tally.length == 0).cpu().numpy()
+        seen = self._tensor(obs), self._tensor(fresh)  # on a CPU, these share the arrays' memory
+        decisions = repeated(self.call, self.decide, self.acting, state, *seen)
+        on_gpu, known = self.device.type != "cpu", None
         rows: list[Any] = []
         for _ in range(steps):
-            obs = self.envs.obs
-            self.acting, decision = self.call.step(
-                self.decide, self.acting, state, self._tensor(obs), fresh
-            )
-            action, extras = tree_map(lambda x: x.cpu().numpy(), decision)
-            next_obs, reward, terminated, truncated = self.envs.step(action, active)
-            fresh = self._tensor(terminated | truncated)
-            rows.append((obs, action, reward, next_obs, terminated, truncated, extras))
-        rollout = Transition(*tree_map(lambda *column: self._tensor(np.stack(column, 1)), *rows))
+            self.acting, decision = next(decisions)
+            if decision is not known:
+                known, (outputs, form) = decision, flatten(decision)
+                arrays: list[Any] = [output.numpy(force=True) for output in outputs]
+                viewed: Any = form.unflatten(arrays)
+            before, outcome = self.envs.obs, self.envs.step(viewed[0], active)
+            rows.append((before, *outcome, *[array.copy() for array in arrays]))
+            obs[...] = self.envs.obs
+            np.logical_or(outcome.terminated, outcome.truncated, out=fresh)
+            if on_gpu:
+                seen[0].copy_(torch.from_numpy(obs))
+                seen[1].copy_(torch.from_numpy(fresh))
+        columns = (self._tensor(np.stack(column, 1)) for column in zip(*rows, strict=True))
+        observed, next_obs, reward, terminated, truncated, *rest = columns
+        decided: Any = form.unflatten(rest)
+        action, extras = decided
+        rollout = Transition(observed, action, reward, next_obs, terminated, truncated, extras)
         self.tally, finished = self.call.scan(
             _count, self.tally, (rollout.reward, rollout.terminated, rollout.truncated)
         )

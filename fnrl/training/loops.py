@@ -8,6 +8,7 @@ import torch
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.call import Call
 from fnrl.training.episodic import EpisodicTrainer
+from fnrl.training.fused import FusedReplayTrainer
 from fnrl.training.model_based import ModelBasedTrainer
 from fnrl.training.on_policy import OnPolicyTrainer
 from fnrl.training.replay import ReplayTrainer
@@ -31,7 +32,10 @@ def make_trainer(
     device: torch.device | str = "cpu",
 ) -> Trainer[Any]:
     """The loop for one shard. `members[i]` holds the swept settings that go with `seeds[i]`."""
-    return LOOPS[members[0].loop](members, seeds, env, call, torch.device(device))
+    place = torch.device(device)
+    fused = FusedReplayTrainer.suits(members[0], env, call, place)
+    loop: type[Trainer[Any]] = FusedReplayTrainer if fused else LOOPS[members[0].loop]
+    return loop(members, seeds, env, call, place)
 
 
 def iteration_steps(algo: Algorithm) -> int:

@@ -74,7 +74,7 @@ class ModelBasedTrainer(Trainer[MBPO]):
             return
         if since_first // algo.model_interval > (since_first - collected) // algo.model_interval:
             self.refresh_model()
-        self.practise(collected if algo.gradient_steps < 0 else algo.gradient_steps)
+        self.practise(algo.updates_per_round)
 
     def practise(self, updates: int) -> None:
         """SAC's updates, on batches of real and imagined rows."""

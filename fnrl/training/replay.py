@@ -45,8 +45,7 @@ class ReplayTrainer(Trainer[OffPolicy]):
         self.observe(rollout)
         if self.steps <= self.algo.learning_starts:
             return
-        collected = self.algo.train_freq * self.algo.num_envs
-        for _ in range(collected if self.algo.gradient_steps < 0 else self.algo.gradient_steps):
+        for _ in range(self.algo.updates_per_round):
             self.update_from_replay(self.call)
 
     def store(self, rows: Transition) -> None:

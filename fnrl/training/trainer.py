@@ -118,17 +118,20 @@ class Trainer(ABC, Generic[A]):
 
     def iterate(self) -> None:
         """Collect one rollout and learn from it."""
-        start, length = self.steps, self.rollout_steps(self.algo)
-        rollouts, began = {}, time.perf_counter()
-        for task, collector in self.collectors.items():
-            rollouts[task], finished = collector.collect(self.state, length, self.alive)
-            self.logbook.add_episodes(task, start, finished)
-        self.collect_seconds += time.perf_counter() - began
-        self.iterations += 1
-        self.learn(rollouts.get(None, rollouts))
+        start = self.steps
+        self.collect_and_learn()
         if self.steps // REVIEW_STEPS > start // REVIEW_STEPS:
             self.logbook.close_window(self.steps)
             self.freeze_diverged()
+
+    def collect_and_learn(self) -> None:
+        rollouts, began, length = {}, time.perf_counter(), self.rollout_steps(self.algo)
+        for task, collector in self.collectors.items():
+            rollouts[task], finished = collector.collect(self.state, length, self.alive)
+            self.logbook.add_episodes(task, self.steps, finished)
+        self.collect_seconds += time.perf_counter() - began
+        self.iterations += 1
+        self.learn(rollouts.get(None, rollouts))
 
     def observe(self, rollout: Any) -> None:
         self.state, metrics = self.call.step(self.algo.observe, self.state, rollout)

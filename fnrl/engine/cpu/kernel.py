@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 import torch
@@ -14,7 +14,7 @@ from fnrl.engine.cpu import build
 from fnrl.engine.cpu.layout import CACHE_LINE
 from fnrl.engine.cpu.program import generate
 from fnrl.engine.cpu.trace import trace
-from fnrl.engine.phase import Compilation, Phase, Runner
+from fnrl.engine.phase import Compilation, Phase, Pinnable, Runner
 
 
 class Role(IntEnum):
@@ -117,7 +117,12 @@ class Kernel:
                     return inputs[:carried] if moved else None, results
                 inputs[shared], moved = inputs[shared].clone(), True
 
-        return run
+        def pin(inputs: list[Tensor]) -> tuple[Callable[[], object], list[Tensor]]:
+            results = [empty(shape, dtype=dtype) for shape, dtype in outputs]
+            pointers = pack(*map(address, inputs + self._tables + results))
+            return lambda: self._run(plan, pointers, _arena.address(self._arena_bytes), 0), results
+
+        return run if repacked or where is not None else Pinnable(run, pin)
 
 
 def _describe(tensor: Tensor, role: Role, stepped: bool = False) -> list[int]:
