@@ -37,12 +37,16 @@ class Net:
         return self.architecture.apply(self.weights, x)
 
 
+def named_nets(state: Any) -> dict[str, Net]:
+    """Every network in `state`, by its dotted path."""
+    parts = named_leaves(state, is_leaf=lambda part: isinstance(part, Net))
+    return {path: part for path, part in parts.items() if isinstance(part, Net)}
+
+
 def named_weights(state: Any) -> Weights:
     """The weights of every network in `state`, under names such as `actor.0.weight`."""
-    parts = named_leaves(state, is_leaf=lambda part: isinstance(part, Net))
     return {
         ".".join([*(word for word in path.split(".") if word != "params"), name]): weight
-        for path, net in parts.items()
-        if isinstance(net, Net)
+        for path, net in named_nets(state).items()
         for name, weight in net.weights.items()
     }

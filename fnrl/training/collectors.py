@@ -35,7 +35,7 @@ class Tally(NamedTuple):
     length: Tensor
 
 
-def _count(tally: Tally, step: tuple[Tensor, Tensor, Tensor]) -> tuple[Tally, Tally]:
+def count_step(tally: Tally, step: tuple[Tensor, Tensor, Tensor]) -> tuple[Tally, Tally]:
     """Add one step's reward and flags. Gives the running tally, and that of finished episodes."""
     reward, terminated, truncated = step
     tally = Tally(tally.total + reward, tally.length + 1)
@@ -102,7 +102,7 @@ class TensorCollector(Collector):
         acting, before, tally = carry
         acting, (action, extras) = self.decide(acting, state, before.obs, tally.length == 0)
         after, (next_obs, reward, terminated, truncated) = self.envs.step(before, action)
-        tally, finished = _count(tally, (reward, terminated, truncated))
+        tally, finished = count_step(tally, (reward, terminated, truncated))
         transition = Transition(before.obs, action, reward, next_obs, terminated, truncated, extras)
         return (acting, after, tally), (transition, finished)
 
@@ -151,7 +151,7 @@ class GymCollector(Collector):
         action, extras = decided
         rollout = Transition(observed, action, reward, next_obs, terminated, truncated, extras)
         self.tally, finished = self.call.scan(
-            _count, self.tally, (rollout.reward, rollout.terminated, rollout.truncated)
+            count_step, self.tally, (rollout.reward, rollout.terminated, rollout.truncated)
         )
         return rollout, finished
 

@@ -15,7 +15,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import from_named, leaves, named_leaves, stack, tree_map, under
 from fnrl.data.replay import Replay
 from fnrl.envs.source import EnvSource, Tasks, resolve
-from fnrl.nets.net import named_weights
+from fnrl.nets.module import learned_weights
+from fnrl.nets.net import named_nets
 from fnrl.training.collectors import make_collector
 from fnrl.training.logbook import Log, Logbook
 
@@ -185,5 +186,6 @@ def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
 
 def is_healthy(state: Any) -> Tensor:
     finite = [leaf.isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
-    small = [(weight.abs() < DIVERGED_WEIGHT).all() for weight in named_weights(state).values()]
+    weights = leaves([learned_weights(net) for net in named_nets(state).values()])
+    small = [(weight.abs() < DIVERGED_WEIGHT).all() for weight in weights]
     return torch.stack(finite + small).all()

@@ -10,6 +10,7 @@ from fnrl.cli.main import main
 from fnrl.engine.calls import make_call
 from fnrl.engine.cpu.layout import Layout
 from fnrl.experiment.profiling.shard import TimedShard
+from fnrl.experiment.profiling.stopwatch import Usage
 from fnrl.training.trainer import resolve_sources
 from tests.support import tiny
 
@@ -52,6 +53,22 @@ def test_acting_is_timed_with_a_forward_pass_in_every_step(monkeypatch):
     products = [node for node in layout.nodes if node.kind == "reduce" and len(node.args) == 2]
     assert len(products) == 2
     assert set(products) <= layout.varying  # the others are done once for the whole scan
+
+
+@pytest.mark.compiled
+def test_no_phase_of_collecting_counts_as_updating():
+    shard = timed_shard(lambda: gym.make("CartPole-v1"))
+    shard.breakdown(0)
+    shard.close()
+    usage = shard.watch.usage
+    for name in usage:
+        usage[name] = Usage(seconds=float("decide" in name or "count" in name), runs=1)
+    assert shard._split(collecting=4, elapsed=4) == {
+        "acting": 0.25,
+        "environment": 0.75,
+        "update": 0,
+        "other": 0,
+    }
 
 
 @pytest.mark.compiled

@@ -13,7 +13,7 @@ from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.phase import phase_name
 from fnrl.experiment.profiling.result import PhaseProfile
 from fnrl.experiment.profiling.stopwatch import Stopwatch, now
-from fnrl.training.collectors import Acting, Collector, TensorCollector
+from fnrl.training.collectors import Acting, Collector, TensorCollector, count_step
 from fnrl.training.loops import iteration_steps, make_trainer
 from fnrl.training.trainer import Sources
 
@@ -76,6 +76,7 @@ class TimedShard:
         usage = dict(self.watch.usage)
         alone = usage.pop(phase_name(Collector.decide), None)
         fused = usage.pop(phase_name(TensorCollector.rollout_step), None)
+        usage.pop(phase_name(count_step), None)  # part of `collecting`
         acting = alone.seconds if alone else 0.0
         if fused:
             acting += min(fused.seconds, fused.runs * self._acting_seconds())
