@@ -31,7 +31,7 @@ def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Fi
 
     return {
         **{name: partial(workload, name) for name in WORKLOADS},
-        **{f"start {name}": partial(measures.start_up, name) for name in HEADLINE},
+        "start ppo-cartpole": partial(measures.start_up, "ppo-cartpole"),
         "scaling": measures.scaling,
         "busy": measures.beside_a_busy_process,
         **({"recompilations": measures.recompilations} if first_round else {}),

@@ -76,7 +76,7 @@ class Trainer(ABC, Generic[A]):
         states = [first_state(algo, seed, env) for algo, seed in zip(members, seeds, strict=True)]
         self.state = tree_map(lambda x: x.to(device), stack(states))
         keys = torch.stack([random.key(seed) for seed in seeds]).to(device)
-        self.iterations = 0
+        self.iterations, self._has_begun = 0, False
         self.collect_seconds = 0.0  # for profiles
         self.diverged_at = torch.full((len(members),), NEVER)
         self.alive = torch.ones(len(members), dtype=torch.bool, device=device)
@@ -120,6 +120,9 @@ class Trainer(ABC, Generic[A]):
     def iterate(self) -> None:
         """Collect one rollout and learn from it."""
         start = self.steps
+        if not self._has_begun:
+            self._has_begun = True
+            self.call(is_healthy, self.state)  # so that nothing compiles after the first update
         self.collect_and_learn()
         if self.steps // REVIEW_STEPS > start // REVIEW_STEPS:
             self.logbook.close_window(self.steps)

@@ -41,7 +41,6 @@ def test_compiled_training(name):
     assert_same_bits(take(trained(name, [2], compile=True).state, 0), take(trainer.state, 2))
 
     compilations = trainer.call.call.compilations
-    trainer.freeze_diverged()
     before = len(compilations)
     while trainer.steps < 600:  # schedules end, replay wraps and episodes finish
         trainer.iterate()

@@ -32,7 +32,6 @@ class TimedShard:
         warm_up = algo.learning_starts if isinstance(algo, OffPolicy) else 0
         while self.trainer.steps <= warm_up + iteration_steps(algo):
             self.trainer.iterate()
-        self.trainer.freeze_diverged()
         self.compile_seconds = sum(c.trace_seconds + c.build_seconds for c in call.compilations)
 
     def run(self, seconds: float, call: Call | None = None) -> tuple[int, float]:
