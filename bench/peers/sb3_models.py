@@ -27,8 +27,8 @@ SB3_NAMES = {
     "max_kl": "target_kl",
     "damping": "cg_damping",
     "cg_iters": "cg_max_steps",
-    "backtracks": "line_search_max_iter",
-    "backtrack_ratio": "line_search_shrinking_factor",
+    "max_backtracks": "line_search_max_iter",
+    "backtrack_coef": "line_search_shrinking_factor",
     "critic_iters": "n_critic_updates",
 }
 
