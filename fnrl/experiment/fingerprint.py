@@ -2,7 +2,8 @@
 
 It covers a function's source without comments or layout, its defaults, and what it uses from its
 closure and its module: numbers, strings, tuples, arrays, and the user's other functions and
-classes. Lists and dicts that it merely refers to are left out, since they often hold counters.
+classes. Lists, dicts and objects that it refers to often hold counters, or options such as the
+number of steps, so only the parts that it reads by name count.
 """
 
 import ast
@@ -14,8 +15,10 @@ import sysconfig
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,6 +27,7 @@ from torch import Tensor, nn
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, np.generic, Enum, range)
+_EVERY_PART = "**"
 
 
 def name_of(value: Any) -> str:
@@ -55,6 +59,10 @@ class _Walk:
             yield str(len(value))
             for part in value:
                 yield from self.given(part)
+        elif isinstance(value, set | frozenset):
+            yield from self.given(sorted(value, key=str))
+        elif isinstance(value, PurePath):
+            yield str(value)
         elif isinstance(value, nn.Module):
             yield repr(value)
             yield from self._instance(value)
@@ -93,7 +101,9 @@ class _Walk:
             yield from self.given((value.__func__, value.__self__))
             return
         yield from self._used(type(value))
-        yield from self._public(getattr(value, "__dict__", {}))
+        attributes = getattr(value, "__dict__", {})
+        yield from self.given(attributes) if is_dataclass(value) else self._public(attributes)
+        yield from self._used(attributes.get("__wrapped__", ()))
 
     def _class(self, cls: type) -> Iterator[str]:
         if not self._is_users(cls):
@@ -121,9 +131,17 @@ class _Walk:
         assigned = _names(code, "STORE_GLOBAL") | _names(code, "STORE_DEREF")
         for name in sorted(scope.keys() - assigned):
             yield from self._used(scope[name])
-            if isinstance(module := scope[name], ModuleType) and self._is_users(module):
-                attributes = _names(code, "LOAD_ATTR") | _names(code, "LOAD_METHOD")
-                yield from self._public({n: x for n, x in vars(module).items() if n in attributes})
+        for name, part in sorted(_parts_read(code)) if self._is_users(function) else ():
+            if name in scope.keys() - assigned:
+                yield from self._part(scope[name], part)
+
+    def _part(self, whole: Any, part: str) -> Iterator[str]:
+        if part == _EVERY_PART:
+            yield from self.given(whole)
+        elif isinstance(whole, Mapping):
+            yield from self._used(whole.get(part))
+        elif not isinstance(whole, ModuleType | type) or self._is_users(whole):
+            yield from self._used(inspect.getattr_static(whole, part, None))
 
     def _public(self, attributes: Mapping[str, Any]) -> Iterator[str]:
         for name in sorted(attributes):
@@ -170,3 +188,21 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _names(code: CodeType, operation: str) -> set[str]:
     return {step.argval for step in _instructions(code) if step.opname == operation}
+
+
+def _parts_read(code: CodeType) -> set[tuple[str, str]]:
+    """Each `name.part`, `name["part"]` and `**name` of an outer variable that it never sets."""
+    steps, read, written = list(_instructions(code)), set(), set()
+    for load, first, second in zip(steps, steps[1:], steps[2:], strict=False):
+        if load.opname not in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            continue
+        match first.opname, second.opname:  # a COPY starts an assignment such as `+=`
+            case "DICT_MERGE", _:
+                read.add((load.argval, _EVERY_PART))
+            case "COPY", "LOAD_ATTR":
+                written.add((load.argval, second.argval))
+            case ("STORE_ATTR", _) | ("LOAD_CONST", "COPY" | "STORE_SUBSCR"):
+                written.add((load.argval, first.argval))
+            case "LOAD_ATTR" | "LOAD_METHOD" | "LOAD_CONST", _ if isinstance(first.argval, str):
+                read.add((load.argval, first.argval))
+    return read - written

@@ -1,6 +1,8 @@
 import linecache
+from dataclasses import make_dataclass
 from functools import partial
 from itertools import count
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -26,6 +28,16 @@ class Env:
     def step(self, action): return helper(action) - 7
 f = outer(0.125)
 g, steps = (lambda: Env()), 1000
+from argparse import Namespace
+from functools import cache
+args, CONFIG = Namespace(mass=4.5, steps=1000, n=0), {"drag": 5.5, "steps": 1000, "n": 0}
+KWARGS = {"goal": [6.5]}
+@cache
+def wind(): return 8.5
+def h(x):
+    args.n += 1
+    CONFIG["n"] += 1
+    return dict(mass=args.mass, drag=CONFIG["drag"], n=args.n + CONFIG["n"] + wind(), **KWARGS)
 """
 
 
@@ -53,6 +65,10 @@ def defined(source, with_source):
         ("g", "9.8", "1.6"),
         ("g", "- 7", "- 8"),
         ("g", "x + 10", "x + 11"),
+        ("h", "4.5", "4"),
+        ("h", "5.5", "5"),
+        ("h", "6.5", "6"),
+        ("h", "8.5", "8"),
     ],
 )
 def test_an_edit_changes_the_hash(name, old, new, with_source):
@@ -65,9 +81,9 @@ def test_an_edit_changes_the_hash(name, old, new, with_source):
 def test_comments_neighbours_and_counters_do_not(with_source):
     moved = "\n\n" + MODULE.replace("1000", "2000").replace("+= 1", "+= 1  # a comment\n")
     before, after = defined(MODULE, with_source), defined(moved, with_source)
-    after["f"](1.0)
+    after["f"](1.0), after["h"](1.0)
 
-    assert [fingerprint(before[name]) for name in "fg"] == [fingerprint(after[n]) for n in "fg"]
+    assert [fingerprint(before[name]) for name in "fgh"] == [fingerprint(after[n]) for n in "fgh"]
 
 
 def test_a_function_reached_through_the_users_module_counts():
@@ -89,7 +105,9 @@ def test_the_arguments_of_a_partial_and_the_attributes_of_an_object_count():
 
     def build():
         bound = [partial(max, [1]), partial(max, [2]), partial(max, key={"a": 1})]
-        return [*bound, Loss(1), Loss(2), Loss(1).__call__, Loss(2).__call__]
+        options = make_dataclass("Options", ["walls"])
+        values = [Path("a"), Path("b"), {"a", "b"}, {"a", "c"}, options([1]), options([2])]
+        return [*bound, *values, Loss(1), Loss(2), Loss(1).__call__, Loss(2).__call__]
 
     hashes = list(map(fingerprint, build()))
 
