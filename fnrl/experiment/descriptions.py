@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
@@ -54,11 +55,22 @@ class Describer:
             "max_steps": source.max_steps,
             "observation_space": space_to_json(source.observation_space),
             "action_space": space_to_json(source.action_space),
+            **_registration(source.name),
         }
 
     def sources(self, env: Sources) -> Json:
         """A list of `[task, environment]`, where a lone environment's task is null."""
         return [[task, self(source)] for task, source in by_task(env).items()]
+
+
+def _registration(env_id: str) -> Json:
+    """The code behind an id that is not Gymnasium's own, since the id alone shows no edit."""
+    spec = gym.registry.get(env_id)
+    if spec is None or spec.entry_point is None or str(spec.entry_point).startswith("gymnasium."):
+        return {}
+    entry = spec.entry_point
+    creator = load_env_creator(entry) if isinstance(entry, str) else entry
+    return {"registered": {"code": name_of(creator), "hash": fingerprint((creator, spec.kwargs))}}
 
 
 def built_in_name(algo: Algorithm) -> str | None:
@@ -76,6 +88,16 @@ def _is_algorithm(value: Json) -> bool:
 def _holds_code(value: Json) -> bool:
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return is_code(value) or any(map(_holds_code, parts))
+
+
+def are_scalars(kwargs: Json) -> bool:
+    """Then they are stored exactly. A stored list may have been a tuple, and a key a number."""
+    return not any(isinstance(value, list | dict) for value in kwargs.values())
+
+
+def acts(setting: str) -> bool:
+    """Whether a policy depends on the function in this setting."""
+    return setting.endswith("network")
 
 
 def readable(value: Json, with_hash: bool = False) -> Any:
@@ -126,7 +148,7 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
         value = stored["settings"][entry.name]
         if not is_code(value):
             settings[entry.name] = readable(value)
-        elif value != Describer()(entry.default) and (to_train or entry.name.endswith("network")):
+        elif value != Describer()(entry.default) and (to_train or acts(entry.name)):
             raise _needs(f"{entry.name}={value['code']}", "algo")
     algo = cls(**settings)
     declared = {n: stored["settings"].get(n, default) for n, default in algo.loss_settings}
@@ -135,7 +157,8 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
 
 def rebuild_source(stored: Json) -> EnvSource:
     """A registered environment from its description. No module that it names is imported."""
-    if is_code(stored["source"]) or _holds_code(stored["kwargs"]):
+    inexact = "registered" in stored and not are_scalars(stored["kwargs"])
+    if is_code(stored["source"]) or _holds_code(stored["kwargs"]) or inexact:
         raise _needs(f"the environment {readable(stored['source'])}", "env")
     module, _, name = stored["source"].rpartition(":")
     if module or (name not in gym.registry and name not in OWN_TASKS):

@@ -75,9 +75,10 @@ class Member:
         device = options["device"] if torch.cuda.is_available() else "cpu"
         slots = [shard.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
         with reproducible(options["dtype"]):
+            sources = shard.sources(env, to_train=True)
             call = make_call(options["compile"] if compile is None else compile, device)
             seeds = [seed for _, seed in shard.slots]
-            with closing(make_trainer(slots, seeds, shard.sources(env), call, device)) as trainer:
+            with closing(make_trainer(slots, seeds, sources, call, device)) as trainer:
                 if compile is False:
                     earlier = (
                         c for c in whole_checkpoints(shard.directory) if c.steps < self.steps

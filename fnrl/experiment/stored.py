@@ -1,7 +1,7 @@
 """Reading one shard of a stored run, and rebuilding what its members were trained with."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +15,15 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.tree import from_named, named_leaves, under
+from fnrl.envs.source import Tasks
 from fnrl.envs.space_json import space_from_json, space_to_json
 from fnrl.experiment import history
 from fnrl.experiment.checkpoints import last_checkpoint, shard_directory
 from fnrl.experiment.descriptions import (
     Describer,
     Json,
+    acts,
+    are_scalars,
     differences,
     is_code,
     readable,
@@ -98,24 +101,31 @@ class StoredShard:
         index = self.slots[slot][0]
         stored = self.manifest.configurations[index]
         if isinstance(given, Mapping):
+            _check_names("variant", given, {c["variant"] for c in self.manifest.configurations})
             given = given.get(stored["variant"])
         if given is None and self.sweep:
             return self.sweep.configurations[index].algo
         if given is None:
             return rebuild_algorithm(stored, to_train=to_train)
         algo = _with_stored_values(as_algorithm(given), stored["settings"])
-        changes = differences(stored["variant"], algorithm_of(stored), Describer()(algo))
-        if to_train and (shown := "; ".join(changes)):
-            warnings.warn(f"algo is not the one that was trained ({shown})", stacklevel=4)
+        sides = [algorithm_of(stored), Describer()(algo)]
+        if not to_train:
+            for side in sides:
+                side["settings"] = {name: x for name, x in side["settings"].items() if acts(name)}
+        _warn_of("algo", differences(stored["variant"], *sides))
         return algo
 
-    def sources(self, given: Any) -> Sources:
+    def sources(self, given: Any, *, to_train: bool = False) -> Sources:
         """The environment `given`, which must have the stored spaces, or else the run's own."""
         if isinstance(given, Mapping):
+            _check_names("environment", given, self.manifest.environments)
             given = given.get(self.env_name)
         if given is None and self.sweep:
             return self.sweep.envs[self.env_name]
-        env = resolve_sources(rebuild_env(self.envs.items()) if given is None else given, None)
+        if given is None:
+            env = resolve_sources(rebuild_env(self.envs.items()))
+        else:
+            env = resolve_sources(given, self._kwargs_for(given))
         if list(by_task(env)) != list(self.envs):
             wanted = "one environment" if None in self.envs else f"Tasks of {list(self.envs)}"
             raise FnrlError(f"env must be {wanted}, as in training")
@@ -123,7 +133,22 @@ class StoredShard:
             for name in ("observation_space", "action_space"):
                 if space_to_json(getattr(source, name)) != self.envs[task][name]:
                     raise FnrlError(f"{source.name} has another {name} than the run was trained on")
+            if to_train:
+                _warn_of("env", differences(source.name, self.envs[task], Describer()(source)))
         return env
+
+    def _kwargs_for(self, given: Any) -> Json:
+        """The run's `env_kwargs` if `given` is what they were passed to. All tasks share them."""
+        parts: Mapping[Any, Any] = given.envs if isinstance(given, Tasks) else {None: given}
+        kwargs = next(iter(self.envs.values()))["kwargs"]
+        if not kwargs or not all(_is(parts.get(t), env["source"]) for t, env in self.envs.items()):
+            return None
+        if not are_scalars(kwargs):
+            raise FnrlError(
+                f"the run's env_kwargs, {readable(kwargs)!r:.200}, are not stored exactly; "
+                "pass a factory that applies them, such as env=lambda: MyEnv(**env_kwargs)"
+            )
+        return kwargs
 
     def state(self, algo: Algorithm, tensors: Mapping[str, Tensor], stacked: bool) -> Any:
         """Stored tensors, of one member or of all, in the structure of `algo`'s state."""
@@ -141,6 +166,23 @@ class StoredShard:
                     f"algo gives {path} another shape than the run's; pass the same one"
                 )
         return state
+
+
+def _check_names(kind: str, given: Iterable[Any], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise unknown(kind, str(name), known)
+
+
+def _warn_of(argument: str, changes: Iterable[str]) -> None:
+    if shown := "; ".join(changes):
+        warnings.warn(f"{argument} is not the one that was trained ({shown})", stacklevel=4)
+
+
+def _is(env: Any, source: Json) -> bool:
+    """Whether `env` is the stored id or code. Code with a name of its own may have been edited."""
+    named = is_code(source) and getattr(env, "__name__", None) == source["code"] != "<lambda>"
+    return named or Describer()(env) == source
 
 
 def _with_stored_values(algo: Algorithm, stored: Json) -> Algorithm:

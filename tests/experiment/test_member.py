@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -114,10 +116,46 @@ def test_a_loaded_run_asks_for_the_code_that_it_needs():
         run.evaluate(algo=algo)
     with pytest.raises(fnrl.FnrlError, match="another observation_space"):
         run.evaluate(algo=algo, env="Pendulum-v1")
-    with pytest.raises(fnrl.FnrlError, match="stored state has no"):
+    with pytest.raises(fnrl.FnrlError, match="stored state has no"), pytest.warns(UserWarning):
         member.policy(algo=PPO)
     assert np.array_equal(run.evaluate(2, algo=algo, env=Point), trained.evaluate(2))
     assert same_tensors(member.replay(algo=algo, env=Point).params, member.params)
+
+
+def test_the_runs_own_environment_gets_its_env_kwargs_again():
+    trained = train(env_kwargs={"centre": 5.0}, steps=8, dir="run")
+    run, expected = fnrl.load("run"), trained.evaluate(2)
+
+    assert np.array_equal(run.evaluate(2, env=Point), expected)
+    assert same_tensors(run.members[0].replay(env=Point).params, run.members[0].params)
+    assert not np.array_equal(run.evaluate(2, env=partial(Point, centre=0.0)), expected)
+
+
+def test_env_kwargs_that_json_may_have_changed_are_asked_for(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", Point))
+    train({"a": PPO}, {"x": Point, "y": "Mine-v0"}, env_kwargs={"centre": (1, 2)}, dir="run")
+    run = fnrl.load("run")
+
+    with pytest.raises(fnrl.FnrlError, match="pass a factory"):
+        run.members[0].replay(env=Point)
+    with pytest.raises(fnrl.FnrlError, match="pass it as env="):
+        run.members[-1].replay()
+
+
+def test_code_that_is_not_the_runs_is_pointed_out():
+    def edited(inputs, outputs):
+        return nn.Sequential(*network(inputs, outputs), nn.Tanh())
+
+    run = train(PPO.replace(actor_network=network), steps=8)
+
+    with pytest.warns(UserWarning, match="actor_network: 'network' -> 'edited'"):
+        run.members[0].policy(algo=PPO.replace(actor_network=edited))
+    with pytest.warns(UserWarning, match="env is not the one that was trained"):
+        run.members[0].replay(env=lambda: Point(1.0))
+    with pytest.raises(fnrl.FnrlError, match="unknown environment 'point2'"):
+        run.evaluate(env={"point2": lambda: Point(1.0)})
+    with pytest.raises(fnrl.FnrlError, match="unknown variant 'pop'"):
+        run.evaluate(algo={"pop": PPO})
 
 
 def test_replay_gives_the_same_bits_in_any_slot():

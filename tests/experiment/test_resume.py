@@ -132,6 +132,25 @@ def test_an_edited_loss_is_refused():
         train(scaled(2.0), steps=8, dir="run")
 
 
+def test_an_edit_to_a_registered_environment_is_refused(monkeypatch):
+    def register(factor, centre):
+        class Scaled(Point):
+            def step(self, action):
+                return super().step(factor * action)
+
+        spec = gym.envs.registration.EnvSpec("Mine-v0", Scaled, kwargs={"centre": centre})
+        monkeypatch.setitem(gym.registry, "Mine-v0", spec)
+
+    for name, env in {"id": "Mine-v0", "factory": lambda: gym.make("Mine-v0")}.items():
+        for _ in range(2):
+            register(1.0, 0.0)
+            train(env=env, steps=8, dir=name)
+        for edit in ((2.0, 0.0), (1.0, 3.0)):
+            register(*edit)
+            with pytest.raises(fnrl.FnrlError, match="Scaled has been edited"):
+                train(env=env, steps=8, dir=name)
+
+
 def test_a_run_that_failed_before_it_saved_anything_can_be_corrected():
     with pytest.raises(fnrl.FnrlError, match="must return a scalar"):
         train(PPO.replace(policy_loss=lambda ratio, advantage: ratio), dir="run")
