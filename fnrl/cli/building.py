@@ -1,6 +1,7 @@
 """From an experiment's plain data to its sweep: files are imported, and presets looked up."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,34 +11,36 @@ from fnrl.cli.config import Config
 from fnrl.cli.loading import is_reference, loaded
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.envs.source import Tasks
-from fnrl.experiment.sweep import Sweep, as_algorithm, make_sweep, settings_of
+from fnrl.experiment.sweep import Sweep, as_algorithm, make_sweep
 
 
 def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int | None]:
     """The sweep, and the most steps that any of its presets was tuned for."""
     settings = loaded(config.get("settings", {}))
     grid, points = loaded(config.get("grid") or None), loaded(config.get("points"))
-    sweeps, steps, known = [], [], set[str]()
+    sweeps, steps = [], []
     for env_name, env in _environments(config).items():
-        variants, plain = {}, []
+        variants, owns, plain = {}, {}, []
         for name, entry in config["algo"].items():
-            source, own = _variant(name, entry)
-            algo, tuned_steps = _start(config, source, env)
+            source, owns[name] = _variant(name, entry)
+            variants[name], tuned_steps = _start(config, source, env)
             if tuned_steps:
                 say(f"using the {source.lower()} preset for {env}")
                 steps.append(tuned_steps)
             else:
                 plain.append(name)
-            algo = algo.replace(**loaded(own))
-            shared = {key: value for key, value in settings.items() if key not in own}
-            variants[name] = algo.replace(**settings_of(algo, shared))
-            known |= variants[name].settings().keys()
-        if 0 < len(plain) < len(variants):
-            say(f"no preset for {', '.join(plain)}; for an even comparison, use --no-preset")
-        for key in settings.keys() - known:
-            raise unknown("setting", key, known)
-        envs = {env_name: env}
-        sweeps.append(make_sweep(variants, envs, grid, points, config.get("env_kwargs")))
+        if plain and (tuned := [name for name in variants if name not in plain]):
+            warnings.warn(
+                f"{', '.join(plain)} has no preset for {env}, unlike {', '.join(tuned)}; "
+                "for an even comparison, use --no-preset",
+                stacklevel=1,
+            )
+        fixed = {name: settings | loaded(own) for name, own in owns.items()}
+        sweep = make_sweep(variants, {env_name: env}, grid, points, config.get("env_kwargs"), fixed)
+        _check_known(settings, [c.algo for c in sweep.configurations])
+        for name, own in owns.items():
+            _check_known(own, [c.algo for c in sweep.configurations if c.variant == name])
+        sweeps.append(sweep)
     order = list(config["algo"])
     configurations = [c for sweep in sweeps for c in sweep.configurations]
     merged = replace(
@@ -46,6 +49,13 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
         envs={name: env for sweep in sweeps for name, env in sweep.envs.items()},
     )
     return merged, max(steps, default=None)
+
+
+def _check_known(keys: Iterable[str], algos: list[Algorithm]) -> None:
+    known = {name for algo in algos for name in algo.settings()}
+    for key in keys:
+        if key not in known:
+            raise unknown("setting", key, known)
 
 
 def _environments(config: Config) -> dict[str, Any]:

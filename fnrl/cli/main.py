@@ -4,7 +4,7 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from fnrl.cli import check_env, profile, report, resume, train
 from fnrl.core.errors import FnrlError
@@ -20,10 +20,10 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
+            arguments = _parse(list(sys.argv[1:] if argv is None else argv))
             return COMMANDS[arguments.command].run(arguments)
         except FnrlError as error:
             print(f"fnrl: {error}", file=sys.stderr)
@@ -32,8 +32,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # or `--seed 42` would train 42 seeds
+
+    def error(self, message: str) -> NoReturn:
+        raise FnrlError(f"{message}; see `{self.prog} --help`")
+
+
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="fnrl", description="Train many reinforcement-learning agents in one batched call."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

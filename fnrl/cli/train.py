@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 
 from fnrl.cli import launching
-from fnrl.cli.config import Config, normalised, read_config
+from fnrl.cli.config import KEYS, Config, normalised, read_config
 from fnrl.cli.words import parse_assignments, parse_keywords, parse_value
 from fnrl.core.errors import FnrlError
 
@@ -61,8 +61,8 @@ def _config(arguments: argparse.Namespace) -> Config:
     words = [word for word in (arguments.algo, arguments.env) if word is not None]
     names = [word for word in words if not re.match(r"\w+=", word)]
     values = parse_assignments([word for word in words if word not in names] + arguments.settings)
-    for key in sorted(values.keys() & {"steps", "seeds", "dir", "device", "workers"}):
-        raise FnrlError(f"{key} is not a setting of an algorithm; write --{key}")
+    for key in sorted(values.keys() & (KEYS.keys() - SWEEP_KEYS)):
+        raise FnrlError(f"{key} is not a setting of an algorithm; write --{key.replace('_', '-')}")
     flags = launching.given_flags(arguments, "dir", "eval_every", "device", "compile", "preset")
     typed = {
         **flags,
@@ -75,6 +75,9 @@ def _config(arguments: argparse.Namespace) -> Config:
         normalised(typed, Path()),
         read_config(arguments.config) if arguments.config else {},
     )
+    for key in values:
+        if any(isinstance(point, dict) and key in point for point in filed.get("points", ())):
+            raise FnrlError(f"{key} is set by the points of {arguments.config}; change it there")
     config = filed | typed
     for table in ("settings", "grid"):
         others = {key: value for key, value in filed.get(table, {}).items() if key not in values}

@@ -46,13 +46,25 @@ class Sweep:
         return replace(self, configurations=filled)
 
 
-def make_sweep(algo: Any, env: Any, grid: Any, points: Any, env_kwargs: Any) -> Sweep:
+def make_sweep(
+    algo: Any,
+    env: Any,
+    grid: Any,
+    points: Any,
+    env_kwargs: Any,
+    fixed: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Sweep:
+    """`fixed` has settings by variant. They are applied with each point, and checked with it."""
     variants, settings = named_variants(algo), _points(grid, points)
-    expanded = {name: _apply(variant, settings) for name, variant in variants.items()}
+    expanded = {
+        name: _apply(variant, (fixed or {}).get(name, {}), settings)
+        for name, variant in variants.items()
+    }
     used = {key for pairs in expanded.values() for point, _ in pairs for key in point}
     for key in dict.fromkeys(key for point in settings for key in point):
         if key not in used:
-            raise unknown("setting", key, {n for v in variants.values() for n in v.settings()})
+            known = {n for pairs in expanded.values() for _, each in pairs for n in each.settings()}
+            raise unknown("setting", key, known)
     if isinstance(env, Mapping):
         envs = {
             name: resolve_sources(part, env_kwargs) for name, part in _named("env", env).items()
@@ -104,7 +116,7 @@ def named_variants(algo: Any) -> dict[str, Algorithm]:
     return {built_in_name(only) or type(only).__name__.lower(): only}
 
 
-def settings_of(algo: Algorithm, wanted: Mapping[str, Any]) -> dict[str, Any]:
+def _settings_of(algo: Algorithm, wanted: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `wanted` that `algo` has, counting those that a wanted loss declares."""
     own = algo.settings()
     functions = {name: value for name, value in wanted.items() if name in own and callable(value)}
@@ -154,18 +166,21 @@ def _refuse_repeats(where: str, values: Iterable[Any]) -> None:
     seen = set()
     for described in map(Describer(), values):
         if (text := json.dumps(described, sort_keys=True)) in seen:
-            raise FnrlError(f"{where} has {readable(described)!r} twice; for repeats, add seeds")
+            raise FnrlError(
+                f"{where} has {readable(described)!r} twice; for repeats add seeds, and put a "
+                "value that is itself a list in brackets, such as [64, 64]"
+            )
         seen.add(text)
 
 
 def _apply(
-    algo: Algorithm, points: list[Mapping[str, Any]]
+    algo: Algorithm, fixed: Mapping[str, Any], points: list[Mapping[str, Any]]
 ) -> list[tuple[dict[str, Any], Algorithm]]:
     """Each distinct point, cut down to the settings that `algo` has, and `algo` there."""
     describe, found = Describer(), {}
     for wanted in points:
-        own = settings_of(algo, wanted)
+        own = _settings_of(algo, {**fixed, **wanted})
         changed = algo.replace(**own)
-        point = {name: changed.settings()[name] for name in own}
+        point = {name: changed.settings()[name] for name in wanted if name in own}
         found[json.dumps(describe(point), sort_keys=True)] = point, changed
     return list(found.values())

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import fnrl
+from fnrl.cli.building import build_sweep
 from fnrl.cli.main import COMMANDS, main
 from tests.experiment.runs import PPO, assert_same_run, run_python, train
 
@@ -137,6 +138,32 @@ def test_several_environments_are_the_tasks_of_a_multi_task_algorithm(cli):
     assert set(fnrl.load("run").scores().task) == {"FrozenLake-v1", "Point"}
 
 
+def test_variants_with_and_without_a_preset_get_a_warning_even_if_quiet(cli):
+    _, _, err = cli("train ppo,my.py:spo CartPole-v1 --quiet --steps 0")
+
+    assert "warning: spo has no preset for CartPole-v1, unlike ppo" in err
+
+
+def test_settings_are_checked_together_with_each_grid_point(cli):
+    losses = [f"{Path('my.py').absolute()}:{name}" for name in ("spo_loss", "other")]
+    Path("my.py").write_text(f"{MY_FILE}other = lambda ratio, advantage: ratio.mean()")
+    config = {
+        "algo": {"a": {"algo": "ppo", "rollout_steps": 2}},
+        "env": {"e": "FrozenLake-v1"},
+        "settings": {"num_envs": 2, "beta": 0.1},
+        "grid": {"batch_size": [2, 4], "policy_loss": losses},
+    }
+
+    sweep, _ = build_sweep(config, print)
+
+    got = [(c.algo.batch_size, c.algo.settings().get("beta")) for c in sweep.configurations]
+    assert got == [(2, 0.1), (2, None), (4, 0.1), (4, None)]
+    assert {key for c in sweep.configurations for key in c.point} == {"batch_size", "policy_loss"}
+    config["algo"]["a"]["clipp"] = 0.1
+    with pytest.raises(fnrl.FnrlError, match="did you mean 'clip'"):
+        build_sweep(config, print)
+
+
 def test_check_env_prints_its_findings(cli):
     status, out, _ = cli("check-env my.py:Point --env-kwarg centre=2")
 
@@ -156,6 +183,12 @@ def test_check_env_prints_its_findings(cli):
         ("train ppo CartPole-v1 --seeds 1 lr=-1", "lr must be a finite number of at least 0"),
         ("train ppo CartPole-v1 gamma=0.9,1.1", "gamma must be a finite number from 0 to 1"),
         ("train ppo CartPole-v1 steps=10", "write --steps"),
+        ("train ppo CartPole-v1 eval_every=10", "write --eval-every"),
+        ("train ppo CartPole-v1 --seed 1 --steps 0", "unrecognized arguments: --seed"),
+        ("train ppo CartPole-v1 --workers two", "--workers: invalid int value"),
+        ("trian", "invalid choice: 'trian'"),
+        ("train ppo CartPole-v1 hidden=64,64", "such as [64, 64]"),
+        ("train ppo CartPole-v1 --config points.toml lr=1 --steps 0", "lr is set by the points"),
         ("train ppo CartPole-v1 --steps ten", "steps must be a whole number"),
         ("train sac CartPole-v1", "SAC needs continuous (Box) actions"),
         ("train ppo my.py:Point", "give --steps"),
@@ -176,6 +209,7 @@ def test_check_env_prints_its_findings(cli):
 def test_bad_input_gets_one_line_and_leaves_nothing(cli, line, message):
     Path("broken.py").write_text("\nx = y\n")
     Path("typo.toml").write_text("Seeds = 3")
+    Path("points.toml").write_text("points = [{lr = 0.1}]")
     Path("type.toml").write_text("compile = 3")
     before = set(Path().iterdir())
 
