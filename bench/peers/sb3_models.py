@@ -20,7 +20,6 @@ ALGORITHMS = {"ppo": PPO, "trpo": TRPO, "sac": SAC, "td3": TD3, "dqn": DQN}
 ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
 SB3_NAMES = {
     "lr": "learning_rate",
-    "critic_lr": "learning_rate",
     "rollout_steps": "n_steps",
     "epochs": "n_epochs",
     "lam": "gae_lambda",
