@@ -12,7 +12,6 @@ and curve are saved to `bench/results/learning/`. The exit status is 1 if a row 
 import argparse
 import json
 import sys
-import time
 import zlib
 from functools import partial
 from typing import Any, NamedTuple
@@ -79,7 +78,7 @@ def curves(run: fnrl.Run, steps: int) -> list[list[float | None]]:
 
 
 def train_row(name: str, seeds: int | None, workers: int | None) -> None:
-    row, start = ROWS[name], time.monotonic()
+    row = ROWS[name]
     algo, steps = find_preset(row.preset, row.env)
     algo = algo.replace(**row.changes or {})
     assert steps <= row.most_steps, f"{name}: the preset takes more than {row.most_steps} steps"
@@ -95,7 +94,6 @@ def train_row(name: str, seeds: int | None, workers: int | None) -> None:
         "env": row.env,
         "steps": steps,
         "reach": row.reach,
-        "seconds": round(time.monotonic() - start),
         "settings": json.loads(settings),
         "scores": np.round(scores, 1).tolist(),
         "curves": curves(run, steps),

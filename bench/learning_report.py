@@ -67,19 +67,20 @@ def tables(results: dict[str, Result]) -> str:
             spread = f"{min(result['scores']):.0f} to {max(result['scores']):.0f}"
             classic.append((*start, f"{iqm(result):.1f}", spread, str(result["reach"]), verdict))
     first = "Row", "Environment", "Steps"
-    return "\n\n".join(
-        [
-            table((*first, "IQM", "Seeds' range", "Reach", ""), classic),
-            table((*first, "fnrl: mean (seeds)", "Peer: mean (seeds)", "Reach", ""), mujoco),
-        ]
+    groups = (
+        ((*first, "IQM", "Seeds' range", "Reach", ""), classic),
+        ((*first, "fnrl: mean (seeds)", "Peer: mean (seeds)", "Reach", ""), mujoco),
     )
+    return "\n\n".join(table(header, rows) for header, rows in groups if rows)
 
 
 def draw(results: dict[str, Result]) -> None:
     """A thin line for each seed's training return. A peer's seeds are grey."""
     for group, is_classic, columns in (("classic", True, 5), ("mujoco", False, 3)):
         own = {n: r for n, r in results.items() if (r["reach"] is not None) == is_classic}
-        rows = max(1, math.ceil(len(own) / columns))
+        if not own:
+            continue
+        rows = math.ceil(len(own) / columns)
         figure = Figure(figsize=(12, (2.1 if is_classic else 3) * rows), layout="constrained")
         for number, (name, result) in enumerate(own.items(), 1):
             axes, curves = (
