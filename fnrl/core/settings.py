@@ -186,7 +186,8 @@ class Configurable:
         defaults = {entry.name: entry.default for entry in fields(cls)}
         for name in dir(cls):
             value = getattr_static(cls, name, None)
-            replaced = defaults.get(name, MISSING) is not MISSING and value is not defaults[name]
+            # `in` tries equality too, which a class that has been sent to a worker needs.
+            replaced = defaults.get(name, MISSING) is not MISSING and value not in [defaults[name]]
             if (replaced and not ismemberdescriptor(value)) or isinstance(value, Field):
                 raise FnrlError(
                     f"{cls.__name__}.{name} would be ignored; give it a type annotation, and "

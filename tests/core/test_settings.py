@@ -1,7 +1,10 @@
 import pickle
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import partial
 
+import cloudpickle
 import pytest
 import torch
 from torch.nn import functional
@@ -108,6 +111,17 @@ def test_a_subclass_that_changes_a_default_keeps_the_settings_rule():
 def test_a_setting_that_is_no_dataclass_field_is_refused(setting):
     with pytest.raises(FnrlError, match=r"Mine\.\w+ would be ignored; .*@dataclass"):
         type("Mine", (SAC,), setting)()
+
+
+@pytest.mark.slow
+def test_a_users_class_keeps_its_settings_in_another_process():
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(SAC):
+        tau: float = 0.25
+
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).swept_settings()['tau'])"
+    printed = subprocess.check_output([sys.executable, "-c", code], input=cloudpickle.dumps(Mine()))
+    assert float(printed) == 0.25
 
 
 def test_presets():
