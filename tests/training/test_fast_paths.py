@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import fnrl
 from fnrl.core.tree import named_leaves, take, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.engine.compiled import repeated
@@ -59,3 +60,12 @@ def test_a_repeated_step_sees_its_arguments_change(stride):
         total, before = next(steps)
         outputs.append(before.item())
     assert (total.item(), outputs) == (20, [0, 2, 6, 12])
+
+
+def test_the_fused_replay_loop_resumes_to_the_same_bits():
+    algo, env = tiny("dqn")
+    algo = algo.replace(train_freq=1, buffer_size=23, schedule_steps=100)
+    for directory, steps in [("halves", 40), ("halves", 80), ("whole", 80)]:
+        fnrl.train(algo, env, seeds=2, steps=steps, dir=directory, workers=1, progress=False)
+    halves, whole = (fnrl.load(directory).members[1].params for directory in ("halves", "whole"))
+    assert_close(halves, whole, atol=0, rtol=0)
