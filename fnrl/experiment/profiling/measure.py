@@ -84,7 +84,7 @@ def profile(
             split=split,
             phases=phases,
             flops_per_step=flops_per_step,
-            peak_flops=_peak_flops(place),
+            peak_flops=max(_peak_flops(place), *(phase.flops_per_second for phase in phases)),
             peak_memory=memory,
         )
 
@@ -112,11 +112,11 @@ def _write_trace(shard: TimedShard, path: str | Path) -> None:
 
 def _peak_flops(device: torch.device) -> float:
     """The better of torch's product and the engine's, since torch's BLAS is slow on some CPUs."""
-    size = 4096 if device.type == "cuda" else 384
+    size = 4096 if device.type == "cuda" else 256
     x = torch.ones(4, size, size, device=device)
     call, times = make_call(True, device), []
     products: list[Any] = [torch.bmm, lambda a, b: call(torch.mm, a, b)]
-    for product in products * 8:
+    for product in products * 100:
         start = now(device)
         product(x, x)
         times.append(now(device) - start)

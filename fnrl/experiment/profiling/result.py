@@ -26,7 +26,7 @@ class Profile:
         warm_seconds: the same once they are cached.
         split: the shares of time for `acting`, `environment`, `update` and `other`.
         flops_per_step: of matrix products, for one step of one member.
-        peak_flops: what a large float32 product reaches here, a second.
+        peak_flops: the best rate seen here, in a large float32 product or in any phase.
         peak_memory: in bytes; the process's on a CPU, and torch's allocations on a GPU.
         scaling: the compiled rate for each number of members.
     """
