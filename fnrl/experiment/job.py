@@ -24,7 +24,7 @@ from fnrl.experiment.mailbox import Mailbox, Stage, Status
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.logbook import Log
 from fnrl.training.loops import make_trainer
-from fnrl.training.trainer import NEVER, Sources, Trainer, by_task
+from fnrl.training.trainer import NEVER, Sources, Trainer, by_task, crosses
 
 EPISODES = 10  # in each stored evaluation
 PURPOSES = ("final", "selection")
@@ -142,7 +142,7 @@ class _Training:
         while trainer.steps < job.steps and not stopping:
             start = trainer.steps
             trainer.iterate()
-            if evaluating := job.eval_every and _crosses(start, trainer.steps, job.eval_every):
+            if evaluating := job.eval_every and crosses(start, trainer.steps, job.eval_every):
                 self.evaluate()
             now = time.monotonic()
             if job.checkpoint_seconds is not None and now - saved >= job.checkpoint_seconds:
@@ -152,7 +152,7 @@ class _Training:
             if (
                 evaluating
                 or now - reported >= REPORT_SECONDS
-                or _crosses(start, trainer.steps, stride)
+                or crosses(start, trainer.steps, stride)
             ):
                 self.report("training")
                 reported, stopping = now, self.mailbox.stop()
@@ -201,7 +201,3 @@ class _Training:
         scores = {f"scores.{purpose}": self.play(purpose) for purpose in PURPOSES}
         self.trainer.logbook.close_window(self.trainer.steps)
         write_tensors(checkpoint.result, scores | history.pack([self.trainer.drain()], []))
-
-
-def _crosses(start: int, end: int, period: int) -> bool:
-    return end // period > start // period

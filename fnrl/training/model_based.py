@@ -19,7 +19,7 @@ from fnrl.envs.termination import termination_for
 from fnrl.training.model_fitting import fit_model, weigh_rows
 from fnrl.training.replay import as_rows, example_row
 from fnrl.training.replay_rows import Lottery, present_rows
-from fnrl.training.trainer import Sources, Trainer, next_key
+from fnrl.training.trainer import Sources, Trainer, crosses, next_key
 
 STARTS_KEPT = 10_000  # the newest first observations of episodes
 ROLLOUTS_AT_ONCE = 1_024
@@ -72,7 +72,7 @@ class ModelBasedTrainer(Trainer[MBPO]):
         since_first = self.steps - algo.learning_starts - 1
         if since_first < 0:
             return
-        if since_first // algo.model_interval > (since_first - collected) // algo.model_interval:
+        if crosses(since_first - collected, since_first, algo.model_interval):
             self.refresh_model()
         self.practise(algo.updates_per_round)
 

@@ -124,7 +124,7 @@ class Trainer(ABC, Generic[A]):
             self._has_begun = True
             self.call(is_healthy, self.state)  # so that nothing compiles after the first update
         self.collect_and_learn()
-        if self.steps // REVIEW_STEPS > start // REVIEW_STEPS:
+        if crosses(start, self.steps, REVIEW_STEPS):
             self.logbook.close_window(self.steps)
             self.freeze_diverged()
 
@@ -180,6 +180,11 @@ class Trainer(ABC, Generic[A]):
     def close(self) -> None:
         for collector in self.collectors.values():
             collector.close()
+
+
+def crosses(start: int, end: int, period: int) -> bool:
+    """Whether a multiple of `period` lies after `start`, up to and including `end`."""
+    return end // period > start // period
 
 
 def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
