@@ -134,7 +134,7 @@ class Algorithm(Configurable, ABC):
             return FromModule(network, inputs, outputs)
         return MLP((inputs, *self.hidden, outputs), self.activation, output_gain)
 
-    def continuous_actions(self, space: Space) -> Actions:
+    def _continuous_actions(self, space: Space) -> Actions:
         actions = describe_actions(space)
         if actions.discrete:
             raise FnrlError(
@@ -167,10 +167,6 @@ class OffPolicy(Algorithm):
     learning_starts: int = count(100, low=0)  # steps of uniform actions before the first update
     train_freq: int = count(1, high=2**20)  # steps of each environment between rounds of updates
     gradient_steps: int = count(1, low=-1)  # updates in a round; -1: one for each step collected
-
-    @property
-    def updates_per_round(self) -> int:
-        return self.train_freq * self.num_envs if self.gradient_steps < 0 else self.gradient_steps
 
     def warming_up(self, state: Any) -> Tensor:
         return state.experience.steps < self.learning_starts

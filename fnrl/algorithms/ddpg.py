@@ -54,7 +54,7 @@ class DDPGState(NamedTuple):
 class DDPG(OffPolicy):
     """A deterministic actor that climbs its critic, for continuous actions."""
 
-    num_critics: ClassVar[int] = 1
+    _num_critics: ClassVar[int] = 1
 
     actor_lr: float | None = swept(None)  # None: `lr`
     critic_lr: float | None = swept(None)
@@ -80,10 +80,10 @@ class DDPG(OffPolicy):
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> DDPGState:
         features = observation_size(observation_space)
-        size = self.continuous_actions(action_space).size
+        size = self._continuous_actions(action_space).size
         policy = Deterministic(self.body(self.actor_network, features, size), size)
         actor = Net.init(policy, random.fold_in(key, "actor"))
-        critics = new_critics(self, key, features + size, self.num_critics)
+        critics = new_critics(self, key, features + size, self._num_critics)
         return DDPGState(
             actor=Learner.of(actor),
             critics=critics,
@@ -103,9 +103,9 @@ class DDPG(OffPolicy):
     def act_noise(self, state: DDPGState, key: Tensor) -> tuple[Tensor, Tensor]:
         shape = self.num_envs, action_size(state)
         uniform = random.uniform(random.fold_in(key, "warm-up"), shape, -1, 1)
-        return random.normal(key, self.normal_shape(state)), uniform
+        return random.normal(key, self._normal_shape(state)), uniform
 
-    def normal_shape(self, state: DDPGState) -> tuple[int, ...]:
+    def _normal_shape(self, state: DDPGState) -> tuple[int, ...]:
         """The shape of the normal draws that one step of exploration takes."""
         return self.num_envs, action_size(state)
 
@@ -136,7 +136,7 @@ class DDPG(OffPolicy):
     ) -> tuple[DDPGState, Metrics]:
         """Step the critics, then move their targets by `critic_step_tau` if it is set."""
         batch, settings = state.experience.normalize(batch), state.settings
-        target, lr = self.critic_target(state, batch, noise), self.rate(state, "critic_lr")
+        target, lr = self._critic_target(state, batch, noise), self.rate(state, "critic_lr")
         critics, metrics = fit_critics(state.critics, batch, target, self.critic_loss, lr, settings)
         targets = state.targets
         if "critic_step_tau" in settings:
@@ -160,16 +160,16 @@ class DDPG(OffPolicy):
         )
         return state, metrics | {"actor_loss": value, "actor_grad_norm": norm}
 
-    def critic_target(self, state: DDPGState, batch: Transition, noise: Any) -> Tensor:
+    def _critic_target(self, state: DDPGState, batch: Transition, noise: Any) -> Tensor:
         """`[B]`: what the critics learn for a normalised batch."""
-        next_value = self.target_value(state, batch.next_obs, noise)
+        next_value = self._target_value(state, batch.next_obs, noise)
         return td_target(batch.reward, next_value, batch.terminated, state.settings["gamma"])
 
-    def target_value(self, state: DDPGState, obs: Tensor, noise: Any = ()) -> Tensor:
+    def _target_value(self, state: DDPGState, obs: Tensor, noise: Any = ()) -> Tensor:
         """`[B]`: `Q(s, mu(s))` by the target networks, for normalised observations."""
-        return lowest_q(state.targets, obs, self.target_action(state, obs, noise))
+        return lowest_q(state.targets, obs, self._target_action(state, obs, noise))
 
-    def target_action(self, state: DDPGState, obs: Tensor, noise: Any) -> Tensor:
+    def _target_action(self, state: DDPGState, obs: Tensor, noise: Any) -> Tensor:
         return state.actor_target(obs)
 
     def _critic_step_and_due(

@@ -77,12 +77,12 @@ class DQN(OffPolicy):
     def act(
         self, state: DQNState, carry: Any, obs: Tensor, noise: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Any, Metrics]:
-        return epsilon_greedy(self.greedy(state, obs), *noise, self.epsilon(state)), carry, {}
+        return epsilon_greedy(self.greedy(state, obs), *noise, self._epsilon(state)), carry, {}
 
     def greedy(self, state: DQNState, obs: Tensor) -> Tensor:
         return state.critic(state.experience.normalize_obs(obs)).argmax(-1)
 
-    def epsilon(self, state: DQNState) -> Tensor:
+    def _epsilon(self, state: DQNState) -> Tensor:
         """The chance of a uniform action."""
         settings = state.settings
         progress = (1 - self.remaining(state)) / settings["epsilon_fraction"]
@@ -92,29 +92,29 @@ class DQN(OffPolicy):
     def run_update(
         self, call: Call, state: DQNState, batch: Transition, noise: Any
     ) -> tuple[DQNState, Metrics]:
-        return call.step(self.gradient_step, state, batch)
+        return call.step(self._gradient_step, state, batch)
 
-    def gradient_step(self, state: DQNState, batch: Transition) -> tuple[DQNState, Metrics]:
+    def _gradient_step(self, state: DQNState, batch: Transition) -> tuple[DQNState, Metrics]:
         """Step the Q network, then move its target if that is due."""
         batch, settings = state.experience.normalize(batch), state.settings
         tau = periodic(settings["tau"], state.critic.adam.steps, self.target_interval)
         critic, metrics = fit_critic(
             state.critic,
             lambda q: pick(q(batch.obs), batch.action),
-            self.critic_target(state, batch),
+            self._critic_target(state, batch),
             self.critic_loss,
             self.rate(state),
             settings,
         )
         state = state._replace(critic=critic, target=polyak(state.target, critic.params, tau))
-        return state, metrics | {"epsilon": self.epsilon(state)}
+        return state, metrics | {"epsilon": self._epsilon(state)}
 
-    def critic_target(self, state: DQNState, batch: Transition, noise: Any = ()) -> Tensor:
+    def _critic_target(self, state: DQNState, batch: Transition, noise: Any = ()) -> Tensor:
         """`[B]`: what the Q network learns for a normalised batch."""
-        next_value = self.target_value(state, batch.next_obs)
+        next_value = self._target_value(state, batch.next_obs)
         return td_target(batch.reward, next_value, batch.terminated, state.settings["gamma"])
 
-    def target_value(self, state: DQNState, obs: Tensor) -> Tensor:
+    def _target_value(self, state: DQNState, obs: Tensor) -> Tensor:
         """`[B]`: the target network's value of the best action, for normalised observations."""
         values = state.target(obs)
         return pick(values, state.critic(obs).argmax(-1)) if self.double else values.amax(-1)

@@ -1,6 +1,5 @@
 """Model-based policy optimisation (Janner et al. 2019): SAC on short rollouts of a model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -12,6 +11,7 @@ from fnrl.algorithms.base import Settings
 from fnrl.algorithms.critics import Critics
 from fnrl.algorithms.dynamics import Dynamics
 from fnrl.algorithms.sac import SAC
+from fnrl.algorithms.soft_actor import policy_noise, squashed_sample
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count, function, number, swept, widths
@@ -19,11 +19,9 @@ from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.replay import Ring
-from fnrl.data.transition import Transition
+from fnrl.data.transition import Termination, Transition
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
-
-Termination = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 FEWEST_ROWS = 20  # enough for the holdout to have one
 
@@ -95,51 +93,50 @@ class MBPO(SAC):
         self, key: Tensor, observation_space: Space, action_space: Space
     ) -> ModelBasedState:
         agent = super().init(key, observation_space, action_space)
-        sizes = observation_size(observation_space), self.continuous_actions(action_space).size
+        sizes = observation_size(observation_space), self._continuous_actions(action_space).size
         if self.termination is not None:
             _check_termination(self.termination, *sizes)
-        return ModelBasedState(*agent, self.new_model(key, *sizes), self.new_dual(key, *sizes))
+        return ModelBasedState(*agent, new_model(self, key, *sizes), dual=())
 
-    def new_model(self, key: Tensor, features: int, actions: int) -> Dynamics:
-        shape = self.model_hidden, self.model_nets, self.model_elites
-        return Dynamics.init(random.fold_in(key, "model"), features, actions, *shape)
 
-    def new_dual(self, key: Tensor, features: int, actions: int) -> Learner | tuple[()]:
-        return ()
+def new_model(algo: MBPO, key: Tensor, features: int, actions: int) -> Dynamics:
+    shape = algo.model_hidden, algo.model_nets, algo.model_elites
+    return Dynamics.init(random.fold_in(key, "model"), features, actions, *shape)
 
-    def length_at(self, steps: int) -> int:
-        """The length of the model's rollouts after `steps` environment steps, rounded down."""
-        ramp = self.rollout_ramp_end - self.rollout_ramp_start
-        done = min(max(steps - self.rollout_ramp_start, 0), ramp)
-        change = (self.final_rollout_length or self.rollout_length) - self.rollout_length
-        return self.rollout_length + change * done // ramp
 
-    def sample_action(self, state: ModelBasedState, obs: Tensor, key: Tensor) -> Tensor:
-        """One draw from the policy for each row of `obs` `[B, features]`."""
-        normal = self.policy_noise(state, key, len(obs))
-        return state.actor(state.experience.normalize_obs(obs)).sample(normal).tanh()
+def rollout_length_at(algo: MBPO, steps: int) -> int:
+    """The length of the model's rollouts after `steps` environment steps, rounded down."""
+    ramp = algo.rollout_ramp_end - algo.rollout_ramp_start
+    done = min(max(steps - algo.rollout_ramp_start, 0), ramp)
+    change = (algo.final_rollout_length or algo.rollout_length) - algo.rollout_length
+    return algo.rollout_length + change * done // ramp
 
-    def imagine(
-        self, state: ModelBasedState, obs: Tensor, key: Tensor, rule: Static[Termination | None]
-    ) -> tuple[Transition, Tensor]:
-        """One step of the policy in the model from `obs` `[B, features]`, and which are finite."""
-        action = self.sample_action(state, obs, random.fold_in(key, "action"))
-        reward, next_obs, ended = state.model.sample(obs, action, key)
-        if rule.value is not None:
-            ended = rule.value(obs, action, next_obs)
-        rows = Transition(obs, action, reward, next_obs, ended, torch.zeros_like(ended), {})
-        return rows, reward.isfinite() & next_obs.isfinite().all(-1)
 
-    def mixed_batch(self, real: Ring, imagined: Ring, key: Tensor) -> Transition:
-        """`batch_size` rows: `real_share` of them from replay, then the model's."""
-        real_rows = round(self.real_share * self.batch_size)
-        sources = (real, real_rows), (imagined, self.batch_size - real_rows)
-        parts = [
-            ring.sample(random.fold_in(key, i), rows)
-            for i, (ring, rows) in enumerate(sources)
-            if rows
-        ]
-        return tree_map(lambda *columns: torch.cat(columns), *parts)
+def sample_action(state: ModelBasedState, obs: Tensor, key: Tensor) -> Tensor:
+    """One draw from the policy for each row of `obs` `[B, features]`."""
+    return squashed_sample(state, obs, policy_noise(state, key, len(obs)))
+
+
+def imagine(
+    state: ModelBasedState, obs: Tensor, key: Tensor, rule: Static[Termination | None]
+) -> tuple[Transition, Tensor]:
+    """One step of the policy in the model from `obs` `[B, features]`, and which are finite."""
+    action = sample_action(state, obs, random.fold_in(key, "action"))
+    reward, next_obs, ended = state.model.sample(obs, action, key)
+    if rule.value is not None:
+        ended = rule.value(obs, action, next_obs)
+    rows = Transition(obs, action, reward, next_obs, ended, torch.zeros_like(ended), {})
+    return rows, reward.isfinite() & next_obs.isfinite().all(-1)
+
+
+def mixed_batch(algo: MBPO, real: Ring, imagined: Ring, key: Tensor) -> Transition:
+    """`batch_size` rows: `real_share` of them from replay, then the model's."""
+    real_rows = round(algo.real_share * algo.batch_size)
+    sources = (real, real_rows), (imagined, algo.batch_size - real_rows)
+    parts = [
+        ring.sample(random.fold_in(key, i), rows) for i, (ring, rows) in enumerate(sources) if rows
+    ]
+    return tree_map(lambda *columns: torch.cat(columns), *parts)
 
 
 def _check_termination(rule: Termination, features: int, actions: int) -> None:

@@ -98,7 +98,7 @@ class MultiStage(OffPolicy):
             self._refuse_absent_kinds(self.kinds)
         _ = self._by_kind  # the units check their own settings
 
-    def units(self, state: MultiStageState) -> list[tuple[Any, Any]]:
+    def _units(self, state: MultiStageState) -> list[tuple[Any, Any]]:
         """For each stage: its algorithm, and that algorithm's state."""
         algos = (self._by_kind[kind] for kind in state.stages.kinds)
         return list(zip(algos, state.units, strict=True))
@@ -115,19 +115,19 @@ class MultiStage(OffPolicy):
         return MultiStageState(units, stages, self.setting_tensors(), self.new_experience(features))
 
     def new_carry(self, state: MultiStageState) -> tuple[Any, ...]:
-        return tuple(algo.new_carry(unit) for algo, unit in self.units(state))
+        return tuple(algo.new_carry(unit) for algo, unit in self._units(state))
 
     def act_noise(self, state: MultiStageState, key: Tensor) -> tuple[Any, ...]:
         return tuple(
             algo.act_noise(unit, random.fold_in(key, stage))
-            for stage, (algo, unit) in enumerate(self.units(state))
+            for stage, (algo, unit) in enumerate(self._units(state))
         )
 
     def act(
         self, state: MultiStageState, carry: Any, obs: Tensor, noise: Any
     ) -> tuple[Any, Any, Metrics]:
         seen, actions, carries = self._seen(state, obs), [], []
-        for stage, (algo, unit) in enumerate(self.units(state)):
+        for stage, (algo, unit) in enumerate(self._units(state)):
             action, moved, _ = algo.act(unit, carry[stage], seen, noise[stage])
             actions.append(action)
             carries.append(select(state.stages.is_in(stage, obs), moved, carry[stage]))
@@ -135,13 +135,15 @@ class MultiStage(OffPolicy):
 
     def greedy(self, state: MultiStageState, obs: Tensor) -> Any:
         seen = self._seen(state, obs)
-        return state.stages.join(obs, [algo.greedy(unit, seen) for algo, unit in self.units(state)])
+        return state.stages.join(
+            obs, [algo.greedy(unit, seen) for algo, unit in self._units(state)]
+        )
 
     def observe(
         self, state: MultiStageState, rollout: Transition
     ) -> tuple[MultiStageState, Metrics]:
         """Every unit counts every step, so all follow the run's schedules."""
-        units = tuple(algo.observe(unit, rollout)[0] for algo, unit in self.units(state))
+        units = tuple(algo.observe(unit, rollout)[0] for algo, unit in self._units(state))
         return super().observe(state._replace(units=units), rollout)
 
     def run_update(
@@ -149,14 +151,16 @@ class MultiStage(OffPolicy):
     ) -> tuple[MultiStageState, Metrics]:
         """The last stage goes first, so that each sees the targets that later ones just moved."""
         metrics: Metrics = {}
-        for stage, (algo, unit) in reversed(list(enumerate(self.units(state)))):
-            rows = call(self.hand_over, state, Static(stage), batch[stage].rows)
+        for stage, (algo, unit) in reversed(list(enumerate(self._units(state)))):
+            rows = call(self._hand_over, state, Static(stage), batch[stage].rows)
             unit, own = algo.run_update(Masked(call, batch[stage].ready), unit, rows, ())
             state = state._replace(units=(*state.units[:stage], unit, *state.units[stage + 1 :]))
             metrics |= {f"stage{stage}_{name}": value for name, value in own.items()}
         return state, metrics
 
-    def hand_over(self, state: MultiStageState, stage: Static[int], rows: Transition) -> Transition:
+    def _hand_over(
+        self, state: MultiStageState, stage: Static[int], rows: Transition
+    ) -> Transition:
         """A stage's rows as its unit learns from them: as if the stage were the whole episode.
 
         A step into stage `j` terminates, with the reward `r + gamma U_j(s')`. `U_j` is the value
@@ -164,10 +168,10 @@ class MultiStage(OffPolicy):
         """
         stages, scaled = state.stages, state.experience.normalize(rows)
         next_obs, later_value = stages.without_stage(scaled.next_obs), torch.zeros_like(rows.reward)
-        for later, (algo, unit) in enumerate(self.units(state)):
+        for later, (algo, unit) in enumerate(self._units(state)):
             if later > stage.value:
                 entered = stages.is_in(later, rows.next_obs)
-                later_value = torch.where(entered, algo.target_value(unit, next_obs), later_value)
+                later_value = torch.where(entered, algo._target_value(unit, next_obs), later_value)
         return scaled._replace(
             obs=stages.without_stage(scaled.obs),
             action=stages.part(stage.value, rows.action),

@@ -48,7 +48,7 @@ class PolicyGradient(OnPolicy):
     def check_settings(self) -> None:
         check_log_std_range(self.log_std_min, self.log_std_max)
 
-    def networks(self, key: Tensor, inputs: int, action_space: Space) -> tuple[Net, Net]:
+    def _networks(self, key: Tensor, inputs: int, action_space: Space) -> tuple[Net, Net]:
         """A new actor and a new critic."""
         actions = describe_actions(action_space)
         free_log_std = None if self.state_dependent_std else self.log_std_init
@@ -66,28 +66,28 @@ class PolicyGradient(OnPolicy):
         )
 
     @abstractmethod
-    def actions(self, state: Any) -> Actions:
+    def _actions(self, state: Any) -> Actions:
         """What the policy chooses among."""
 
-    def policy(self, state: Any, obs: Tensor) -> Categorical | Gaussian:
+    def _policy(self, state: Any, obs: Tensor) -> Categorical | Gaussian:
         """The distribution of samples for `obs` `[..., features]`, which is not yet normalised."""
         return state.actor(state.experience.normalize_obs(obs))
 
     def act_noise(self, state: Any, key: Tensor) -> Tensor:
-        return sampling_noise(key, self.num_envs, self.actions(state))
+        return sampling_noise(key, self.num_envs, self._actions(state))
 
     def act(
         self, state: Any, carry: Any, obs: Tensor, noise: Tensor
     ) -> tuple[Tensor, Any, Metrics]:
         """The extras are the unbounded sample behind the action, and its log-probability."""
-        policy = self.policy(state, obs)
+        policy = self._policy(state, obs)
         sample = policy.sample(noise)
         return self._bounded(sample), carry, {"sample": sample, "log_prob": policy.log_prob(sample)}
 
     def greedy(self, state: Any, obs: Tensor) -> Tensor:
-        return self._bounded(self.policy(state, obs).mode())
+        return self._bounded(self._policy(state, obs).mode())
 
-    def rollout_rows(
+    def _rollout_rows(
         self, critic: Callable[[Tensor], Tensor], rollout: Transition, settings: Settings
     ) -> tuple[Rows, Metrics]:
         """Add values, advantages and returns to a normalised `[T, E]` rollout; merge its axes."""

@@ -51,40 +51,40 @@ class Proximal(PolicyGradient):
             )
 
     @abstractmethod
-    def rows(self, state: Any, rollout: Any) -> tuple[Any, Metrics]:
+    def _rows(self, state: Any, rollout: Any) -> tuple[Any, Metrics]:
         """What minibatches are taken from."""
 
     @abstractmethod
-    def descend(self, state: Any, index: Any, rows: Any) -> tuple[Any, Metrics]:
+    def _descend(self, state: Any, index: Any, rows: Any) -> tuple[Any, Metrics]:
         """One gradient step on the rows at `index`. The metrics include `approx_kl`."""
 
-    def minibatches(self, key: Tensor) -> Tensor:
+    def _minibatches(self, key: Tensor) -> Tensor:
         """`[minibatches, batch_size]`: the rows of each gradient step, over all epochs."""
         rows = self.rollout_steps * self.num_envs
         order = random.permutations(key, self.epochs, rows)
         return order[:, : rows - rows % self.batch_size].reshape(-1, self.batch_size)
 
     def run_update(self, call: Call, state: Any, batch: Any, noise: Any) -> tuple[Any, Metrics]:
-        rows, going, rollout_metrics = call(self.prepare, state, batch)
-        (state, _), metrics = call.scan(self.minibatch_step, (state, going), noise, rows)
+        rows, going, rollout_metrics = call(self._prepare, state, batch)
+        (state, _), metrics = call.scan(self._minibatch_step, (state, going), noise, rows)
         return state, rollout_metrics | metrics
 
-    def prepare(self, state: Any, rollout: Any) -> tuple[Any, Tensor, Metrics]:
+    def _prepare(self, state: Any, rollout: Any) -> tuple[Any, Tensor, Metrics]:
         """The rows to learn from, and the flag that `target_kl` clears."""
-        rows, metrics = self.rows(state, rollout)
+        rows, metrics = self._rows(state, rollout)
         return rows, torch.ones_like(state.settings["lr"], dtype=torch.bool), metrics
 
-    def minibatch_step(
+    def _minibatch_step(
         self, carry: tuple[Any, Tensor], index: Any, rows: Any
     ) -> tuple[tuple[Any, Tensor], Metrics]:
         state, going = carry
-        moved, metrics = self.descend(state, index, rows)
+        moved, metrics = self._descend(state, index, rows)
         if "target_kl" not in state.settings:
             return (moved, going), metrics
         within = going & (metrics["approx_kl"] <= state.settings["target_kl"])
         return (select(within, moved, state), within), select(going, metrics, skipped(metrics))
 
-    def objective(
+    def _objective(
         self, actor: Callable[..., Any], critic: Callable[..., Any], batch: Rows, settings: Settings
     ) -> tuple[Tensor, Metrics]:
         """`policy_loss + value_coef * value_loss - entropy_coef * entropy`, and its parts."""
@@ -142,7 +142,7 @@ class PPO(Proximal):
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> PPOState:
         features = observation_size(observation_space)
-        actor, critic = self.networks(key, features, action_space)
+        actor, critic = self._networks(key, features, action_space)
         keys = random.bits(random.fold_in(key, "philosophers"), (self.philosophers,))
         spares = [newcomer(critic, spare_key) for spare_key in keys]
         return PPOState(
@@ -153,14 +153,14 @@ class PPO(Proximal):
             philosophers=Philosophers.of(spares) if spares else (),
         )
 
-    def actions(self, state: PPOState) -> Actions:
+    def _actions(self, state: PPOState) -> Actions:
         return state.actor.params.architecture.actions
 
     def update_noise(self, state: PPOState, key: Tensor) -> Tensor | PhilosopherNoise:
         if not self.philosophers:
-            return self.minibatches(key)
+            return self._minibatches(key)
         fresh = newcomer(state.critic.params, random.fold_in(key, "newcomer"))
-        return PhilosopherNoise(self.minibatches(key), fresh)
+        return PhilosopherNoise(self._minibatches(key), fresh)
 
     def run_update(
         self, call: Call, state: PPOState, batch: Transition, noise: Any
@@ -168,17 +168,17 @@ class PPO(Proximal):
         if not self.philosophers:
             return super().run_update(call, state, batch, noise)
         state, metrics = super().run_update(call, state, batch, noise.minibatches)
-        state, swap_metrics = call.step(self.swap, state, noise.newcomer)
+        state, swap_metrics = call.step(self._swap, state, noise.newcomer)
         return state, metrics | swap_metrics
 
-    def rows(self, state: PPOState, rollout: Transition) -> tuple[Rows, Metrics]:
+    def _rows(self, state: PPOState, rollout: Transition) -> tuple[Rows, Metrics]:
         rollout = state.experience.normalize(rollout)
-        return self.rollout_rows(state.critic.params, rollout, state.settings)
+        return self._rollout_rows(state.critic.params, rollout, state.settings)
 
-    def descend(self, state: PPOState, index: Tensor, rows: Rows) -> tuple[PPOState, Metrics]:
+    def _descend(self, state: PPOState, index: Tensor, rows: Rows) -> tuple[PPOState, Metrics]:
         batch, settings, philosophers = take(rows, index), state.settings, state.philosophers
         grads, total, metrics = gradient(
-            lambda nets: self.objective(*nets, batch, settings),
+            lambda nets: self._objective(*nets, batch, settings),
             (state.actor.params, state.critic.params),
         )
         lr, max_norm = self.rate(state), settings.get("max_grad_norm")
@@ -191,7 +191,7 @@ class PPO(Proximal):
             metrics |= {"philosopher_loss": imitation, "loss": total + imitation}
         return state._replace(actor=actor, critic=critic, philosophers=philosophers), metrics
 
-    def swap(self, state: PPOState, fresh: Net) -> tuple[PPOState, Metrics]:
+    def _swap(self, state: PPOState, fresh: Net) -> tuple[PPOState, Metrics]:
         assert state.philosophers
         philosophers, critic, due = state.philosophers.rotate(state.critic, fresh, self.swap_every)
         metrics = {"swapped": due.to(state.settings["lr"].dtype)}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fnrl.algorithms.base import Settings
 from fnrl.algorithms.critics import Critics, fit_critics, lowest_q, networks, new_critics
-from fnrl.algorithms.soft_actor import SoftActorCritic
+from fnrl.algorithms.soft_actor import SoftActorCritic, policy_noise
 from fnrl.algorithms.unused import refuse_unused
 from fnrl.core import random
 from fnrl.core.call import Call
@@ -59,11 +59,11 @@ class SAC(SoftActorCritic):
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACState:
         features = observation_size(observation_space)
-        actions = self.continuous_actions(action_space)
+        actions = self._continuous_actions(action_space)
         critics = new_critics(self, key, features + actions.size, 2)
         temperature = math.log(self.alpha) if self.alpha_form == "log" else self.alpha
         return SACState(
-            actor=self.new_actor(key, features, actions),
+            actor=self._new_actor(key, features, actions),
             critics=critics,
             targets=tree_map(torch.clone, networks(critics)),
             temperature=Learner.of(torch.tensor(temperature)),
@@ -73,15 +73,15 @@ class SAC(SoftActorCritic):
 
     def update_noise(self, state: SACState, key: Tensor) -> SACNoise:
         return SACNoise(
-            *(self.policy_noise(state, random.fold_in(key, i), self.batch_size) for i in range(2))
+            *(policy_noise(state, random.fold_in(key, i), self.batch_size) for i in range(2))
         )
 
     def run_update(
         self, call: Call, state: SACState, batch: Transition, noise: SACNoise
     ) -> tuple[SACState, Metrics]:
-        return call.step(self.gradient_step, state, batch, noise)
+        return call.step(self._gradient_step, state, batch, noise)
 
-    def gradient_step(
+    def _gradient_step(
         self, state: SACState, batch: Transition, noise: SACNoise
     ) -> tuple[SACState, Metrics]:
         """Step the critics, the actor, the temperature and the targets, in that order."""
@@ -98,7 +98,7 @@ class SAC(SoftActorCritic):
         )
         state = state._replace(critics=critics)
 
-        actor, _, actor_metrics = self.improve_actor(state, batch.obs, noise.action, alpha)
+        actor, _, actor_metrics = self._improve_actor(state, batch.obs, noise.action, alpha)
         temperature, alpha_metrics = self._tune_temperature(state, actor_metrics["entropy"])
         targets = polyak(state.targets, networks(critics), tau)
         state = state._replace(actor=actor, temperature=temperature, targets=targets)

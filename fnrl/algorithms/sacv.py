@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnrl.algorithms.base import Settings
 from fnrl.algorithms.critics import Critics, fit_critics, new_critics
-from fnrl.algorithms.soft_actor import SoftActorCritic
+from fnrl.algorithms.soft_actor import SoftActorCritic, policy_noise
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
@@ -44,11 +44,11 @@ class SACV(SoftActorCritic):
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACVState:
         features = observation_size(observation_space)
-        actions = self.continuous_actions(action_space)
+        actions = self._continuous_actions(action_space)
         architecture = Scalar(self.body(self.critic_network, features, 1))
         value = Net.init(architecture, random.fold_in(key, "value"))
         return SACVState(
-            actor=self.new_actor(key, features, actions),
+            actor=self._new_actor(key, features, actions),
             critics=new_critics(self, key, features + actions.size, 2),
             value=Learner.of(value),
             value_target=tree_map(torch.clone, value),
@@ -58,14 +58,14 @@ class SACV(SoftActorCritic):
 
     def update_noise(self, state: SACVState, key: Tensor) -> Tensor:
         """`[batch_size, action size]`: standard normal draws for the actor's sample."""
-        return self.policy_noise(state, key, self.batch_size)
+        return policy_noise(state, key, self.batch_size)
 
     def run_update(
         self, call: Call, state: SACVState, batch: Transition, noise: Tensor
     ) -> tuple[SACVState, Metrics]:
-        return call.step(self.gradient_step, state, batch, noise)
+        return call.step(self._gradient_step, state, batch, noise)
 
-    def gradient_step(
+    def _gradient_step(
         self, state: SACVState, batch: Transition, noise: Tensor
     ) -> tuple[SACVState, Metrics]:
         """Step the critics, the actor, the value network and its target, in that order."""
@@ -79,7 +79,7 @@ class SACV(SoftActorCritic):
         )
         state = state._replace(critics=critics)
 
-        actor, soft, actor_metrics = self.improve_actor(state, batch.obs, noise, settings["alpha"])
+        actor, soft, actor_metrics = self._improve_actor(state, batch.obs, noise, settings["alpha"])
         value, value_metrics = self._fit_value(state, batch.obs, soft)
         value_target = polyak(state.value_target, value.params, tau)
         state = state._replace(actor=actor, value=value, value_target=value_target)

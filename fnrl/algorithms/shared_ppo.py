@@ -83,7 +83,7 @@ class SharedPPO(Proximal):
         actors, critics = {}, {}
         for task in tasks:
             task_key = random.fold_in(random.fold_in(key, "top"), task)
-            actors[task], critics[task] = self.networks(
+            actors[task], critics[task] = self._networks(
                 task_key, len(tasks) * block.outputs, action_space[task]
             )
         return SharedPPOState(
@@ -97,18 +97,18 @@ class SharedPPO(Proximal):
         settings = {entry.name: getattr(self, entry.name) for entry in fields(SharedPPO)}
         return SharedPPO(**settings) if task is None else _InTask(**settings, task=task)
 
-    def acting_task(self, state: SharedPPOState) -> str:
+    def _acting_task(self, state: SharedPPOState) -> str:
         """The task that `act` and `greedy` are for. It goes without saying if there is only one."""
         first, *others = sorted(state.experience.tasks)
         if others:
             raise FnrlError(f"SharedPPO acts in one task at a time; call for_task({first!r}) first")
         return first
 
-    def actions(self, state: SharedPPOState) -> Actions:
-        return state.actor["top"].params[self.acting_task(state)].architecture.actions
+    def _actions(self, state: SharedPPOState) -> Actions:
+        return state.actor["top"].params[self._acting_task(state)].architecture.actions
 
-    def policy(self, state: SharedPPOState, obs: Tensor) -> Categorical | Gaussian:
-        task = self.acting_task(state)
+    def _policy(self, state: SharedPPOState, obs: Tensor) -> Categorical | Gaussian:
+        task = self._acting_task(state)
         obs = state.experience.tasks[task].normalize_obs(obs)
         return apply_parts(_parts(state.actor), task, obs)
 
@@ -121,19 +121,19 @@ class SharedPPO(Proximal):
 
     def update_noise(self, state: SharedPPOState, key: Tensor) -> dict[str, Tensor]:
         return {
-            task: self.minibatches(random.fold_in(key, task)) for task in state.experience.tasks
+            task: self._minibatches(random.fold_in(key, task)) for task in state.experience.tasks
         }
 
-    def rows(self, state: SharedPPOState, rollout: Any) -> tuple[dict[str, Rows], Metrics]:
+    def _rows(self, state: SharedPPOState, rollout: Any) -> tuple[dict[str, Rows], Metrics]:
         rows, metrics = {}, {}
         for task, experience in state.experience.tasks.items():
             critic = partial(apply_parts, _parts(state.critic), task)
-            rows[task], metrics[task] = self.rollout_rows(
+            rows[task], metrics[task] = self._rollout_rows(
                 critic, experience.normalize(rollout[task]), state.settings
             )
         return rows, _labelled(metrics)
 
-    def descend(
+    def _descend(
         self, state: SharedPPOState, index: dict[str, Tensor], rows: dict[str, Rows]
     ) -> tuple[SharedPPOState, Metrics]:
         def summed(nets: tuple[Parts, Parts]) -> tuple[Tensor, dict[str, Metrics]]:
@@ -141,7 +141,7 @@ class SharedPPO(Proximal):
             for task in sorted(rows):
                 actor, critic = (partial(apply_parts, parts, task) for parts in nets)
                 batch = take(rows[task], index[task])
-                loss, by_task[task] = self.objective(actor, critic, batch, state.settings)
+                loss, by_task[task] = self._objective(actor, critic, batch, state.settings)
                 losses.append(loss)
             return torch.stack(losses).sum(), by_task
 
@@ -168,7 +168,7 @@ class SharedPPO(Proximal):
 class _InTask(SharedPPO):
     task: str
 
-    def acting_task(self, state: SharedPPOState) -> str:
+    def _acting_task(self, state: SharedPPOState) -> str:
         if self.task not in state.experience.tasks:
             raise unknown("task", self.task, state.experience.tasks)
         return self.task

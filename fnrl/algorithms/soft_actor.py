@@ -35,29 +35,26 @@ class SoftActorCritic(OffPolicy):
     def check_settings(self) -> None:
         check_log_std_range(self.log_std_min, self.log_std_max)
 
-    def new_actor(self, key: Tensor, features: int, actions: Actions) -> Learner:
+    def _new_actor(self, key: Tensor, features: int, actions: Actions) -> Learner:
         body = self.body(self.actor_network, features, 2 * actions.size)
         actor = Stochastic(body, actions, None, (self.log_std_min, self.log_std_max))
         return Learner.of(Net.init(actor, random.fold_in(key, "actor")))
 
-    def policy_noise(self, state: Any, key: Tensor, rows: int) -> Tensor:
-        return random.normal(key, (rows, state.actor.params.architecture.actions.size))
-
     def act_noise(self, state: Any, key: Tensor) -> tuple[Tensor, Tensor]:
-        normal = self.policy_noise(state, key, self.num_envs)
+        normal = policy_noise(state, key, self.num_envs)
         return normal, random.uniform(random.fold_in(key, "warm-up"), normal.shape, -1, 1)
 
     def act(
         self, state: Any, carry: Any, obs: Tensor, noise: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Any, Metrics]:
         normal, uniform = noise
-        action = state.actor(state.experience.normalize_obs(obs)).sample(normal).tanh()
+        action = squashed_sample(state, obs, normal)
         return torch.where(self.warming_up(state), uniform, action), carry, {}
 
     def greedy(self, state: Any, obs: Tensor) -> Tensor:
         return state.actor(state.experience.normalize_obs(obs)).mode().tanh()
 
-    def improve_actor(
+    def _improve_actor(
         self, state: Any, obs: Tensor, noise: Tensor, alpha: Tensor
     ) -> tuple[Learner, Tensor, Metrics]:
         """Step the actor up `min Q - alpha log pi`. Also gives that value `[B]`, from before."""
@@ -74,3 +71,13 @@ class SoftActorCritic(OffPolicy):
             grads, self.rate(state, "actor_lr"), state.settings.get("max_grad_norm")
         )
         return actor, soft, metrics | {"actor_grad_norm": norm}
+
+
+def policy_noise(state: Any, key: Tensor, rows: int) -> Tensor:
+    """`[rows, action size]`: standard normal draws."""
+    return random.normal(key, (rows, state.actor.params.architecture.actions.size))
+
+
+def squashed_sample(state: Any, obs: Tensor, normal: Tensor) -> Tensor:
+    """`tanh(mean + std normal)`, for `obs` `[B, features]` that is not yet normalised."""
+    return state.actor(state.experience.normalize_obs(obs)).sample(normal).tanh()

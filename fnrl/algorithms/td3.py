@@ -37,7 +37,7 @@ SDE_LEARNING = (
 class TD3(DDPG):
     """DDPG with twin critics, a smoothed target action and a delayed actor."""
 
-    num_critics: ClassVar[int] = 2
+    _num_critics: ClassVar[int] = 2
 
     policy_delay: int = count(2)
     target_noise: float = swept(0.2)
@@ -94,9 +94,9 @@ class TD3(DDPG):
         age = within % (self.sde_sample_freq or self.train_freq)
         return torch.where(warming_up, step, step - age)
 
-    def normal_shape(self, state: DDPGState) -> tuple[int, ...]:
+    def _normal_shape(self, state: DDPGState) -> tuple[int, ...]:
         if self.exploration != "gsde":
-            return super().normal_shape(state)
+            return super()._normal_shape(state)
         return self.num_envs, len(state.exploration.log_std.params), action_size(state)
 
     def act(
@@ -126,7 +126,7 @@ class TD3(DDPG):
         """`[batch_size, action size]`: standard normal draws that smooth the target action."""
         return random.normal(key, (self.batch_size, action_size(state)))
 
-    def target_action(self, state: DDPGState, obs: Tensor, noise: Tensor) -> Tensor:
+    def _target_action(self, state: DDPGState, obs: Tensor, noise: Tensor) -> Tensor:
         std, limit = state.settings["target_noise"], state.settings["target_noise_clip"]
         return smooth_target(state.actor_target(obs), noise, std, limit)
 

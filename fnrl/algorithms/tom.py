@@ -7,10 +7,11 @@ replay. A discriminator gives each row a reward, and SMODICE's dual Q turns rewa
 from dataclasses import dataclass
 
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.mbpo import MBPO
+from fnrl.algorithms.mbpo import MBPO, ModelBasedState
 from fnrl.core import random
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import choice, count, positive, swept, widths
@@ -47,20 +48,34 @@ class TOM(MBPO):
     dual_weight_decay: float = swept(1e-4)
     dual_steps: int = count(1_000, high=10**6)  # in each fit
 
-    def new_dual(self, key: Tensor, features: int, actions: int) -> Learner:
-        body = MLP((features + actions, *self.dual_hidden, 1), "relu")
+    def init(  # type: ignore[override]
+        self, key: Tensor, observation_space: Space, action_space: Space
+    ) -> ModelBasedState:
+        state = super().init(key, observation_space, action_space)
+        return state._replace(dual=Occupancy(self).new_dual(key, len(state.model.inputs.mean)))
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """The phases that give one member's rows their weights. Keep it, to reuse them compiled."""
+
+    algo: TOM
+
+    def new_dual(self, key: Tensor, inputs: int) -> Learner:
+        """A Q network over `concat(obs, action)`, which has `inputs` entries."""
+        body = MLP((inputs, *self.algo.dual_hidden, 1), "relu")
         return Learner.of(Net.init(Scalar(body), random.fold_in(key, "dual")))
 
     def new_discriminator(self, ring: Ring, key: Tensor) -> Learner:
         inputs = 2 * ring.rows.obs.shape[-1] + ring.rows.action.shape[-1]
-        return Learner.of(Net.init(Scalar(MLP((inputs, *self.discriminator_hidden, 1))), key))
+        return Learner.of(Net.init(Scalar(MLP((inputs, *self.algo.discriminator_hidden, 1))), key))
 
     def discriminator_step(
         self, discriminator: Learner, key: Tensor, ring: Ring, settings: Settings
     ) -> tuple[Learner, Metrics]:
         """Draw recent rows and any rows, and learn to tell them apart."""
-        shape = (self.weighting_batch_size,)
-        recent_count = ring.size.clamp(max=self.recent_rows)
+        shape = (self.algo.weighting_batch_size,)
+        recent_count = ring.size.clamp(max=self.algo.recent_rows)
         age = random.randint(random.fold_in(key, "recent"), shape, recent_count)
         recent = take(ring.rows, (ring.added - 1 - age) % ring.capacity)
         replay = ring.sample(random.fold_in(key, "replay"), *shape)
@@ -73,13 +88,13 @@ class TOM(MBPO):
         if discriminator is not None:
             return rows._replace(reward=discriminator(_joined(rows)))
         age = (ring.added - 1 - index) % ring.capacity
-        return rows._replace(reward=(age < self.recent_rows).to(rows.reward.dtype))
+        return rows._replace(reward=(age < self.algo.recent_rows).to(rows.reward.dtype))
 
     def dual_batch(
         self, ring: Ring, starts: Ring, discriminator: Net | None, key: Tensor
     ) -> tuple[Transition, Tensor]:
         """Rewarded rows, and as many first observations of episodes."""
-        size = self.weighting_batch_size
+        size = self.algo.weighting_batch_size
         index = random.randint(random.fold_in(key, "rows"), (size,), ring.size)
         first = starts.sample(random.fold_in(key, "starts"), size)
         return self.rewarded_rows(ring, index, discriminator), first
@@ -96,7 +111,7 @@ class TOM(MBPO):
 
         def objective(q: Net) -> tuple[Tensor, Metrics]:
             residual = dual_residual(q, rows, next_action, settings)
-            divergence = DIVERGENCES[self.divergence]
+            divergence = DIVERGENCES[self.algo.divergence]
             initial, conjugate = dual_loss(q(*start), residual, settings["gamma"], divergence)
             return initial + conjugate, {"start_loss": initial, "conjugate_loss": conjugate}
 
@@ -107,7 +122,7 @@ class TOM(MBPO):
     def weights(self, residual: Tensor, uniform_share: Tensor) -> Tensor:
         """`[..., N]` weights, from the residuals of all `N` rows and a share `[...]`."""
         share = uniform_share[..., None]
-        return (1 - share) * DIVERGENCES[self.divergence].weights(residual) + share
+        return (1 - share) * DIVERGENCES[self.algo.divergence].weights(residual) + share
 
 
 def fit_discriminator(

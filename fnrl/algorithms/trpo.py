@@ -85,7 +85,7 @@ class TRPO(PolicyGradient):
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> TRPOState:
         features = observation_size(observation_space)
-        actor, critic = self.networks(key, features, action_space)
+        actor, critic = self._networks(key, features, action_space)
         return TRPOState(
             actor=actor,
             critic=Learner.of(critic) if self.critic_fit == "adam" else critic,
@@ -93,28 +93,28 @@ class TRPO(PolicyGradient):
             experience=self.new_experience(features),
         )
 
-    def actions(self, state: Any) -> Actions:
+    def _actions(self, state: Any) -> Actions:
         return state.actor.architecture.actions
 
     def run_update(
         self, call: Call, state: TRPOState, batch: Transition, noise: Any
     ) -> tuple[TRPOState, Metrics]:
-        rows, origin, solver, metrics = call(self.prepare, state, batch)
-        state, critic_metrics = self.fit_critic(call, state, rows)
-        solver, _ = call.scan(self.cg_step, solver, self.cg_iters, state, rows.obs)
-        full_step, search, going, step_metrics = call(self.propose, state, origin, solver)
+        rows, origin, solver, metrics = call(self._prepare, state, batch)
+        state, critic_metrics = self._fit_critic(call, state, rows)
+        solver, _ = call.scan(self._cg_step, solver, self.cg_iters, state, rows.obs)
+        full_step, search, going, step_metrics = call(self._propose, state, origin, solver)
         for _ in range(self.max_backtracks):
             search, going = call.step(
-                self.backtrack, search, state, rows, origin, full_step, where=going
+                self._backtrack, search, state, rows, origin, full_step, where=going
             )
-        state, search_metrics = call.step(self.move_actor, state, full_step, search.accepted)
+        state, search_metrics = call.step(self._move_actor, state, full_step, search.accepted)
         return state, metrics | critic_metrics | step_metrics | search_metrics
 
-    def prepare(
+    def _prepare(
         self, state: TRPOState, rollout: Transition
     ) -> tuple[Rows, Origin, ConjugateGradient, Metrics]:
         rollout = state.experience.normalize(rollout)
-        rows, metrics = self.rollout_rows(state.critic, rollout, state.settings)
+        rows, metrics = self._rollout_rows(state.critic, rollout, state.settings)
         grads, value, policy = gradient(lambda actor: _gain(actor, rows), state.actor)
         origin = Origin(policy, value, ravel(grads))
         metrics |= {
@@ -124,14 +124,14 @@ class TRPO(PolicyGradient):
         }
         return rows, origin, ConjugateGradient.start(origin.gradient), metrics
 
-    def fit_critic(self, call: Call, state: TRPOState, rows: Rows) -> tuple[TRPOState, Metrics]:
+    def _fit_critic(self, call: Call, state: TRPOState, rows: Rows) -> tuple[TRPOState, Metrics]:
         if self.critic_fit == "adam":
-            return call.scan(self.adam_step, state, self.critic_iters, rows)
+            return call.scan(self._adam_step, state, self.critic_iters, rows)
         fit = call(_start_lbfgs, state.critic)
-        fit, metrics = call.scan(self.lbfgs_step, fit, self.critic_iters + 1, state, rows)
+        fit, metrics = call.scan(self._lbfgs_step, fit, self.critic_iters + 1, state, rows)
         return call.step(_take_critic, state, fit.point)[0], metrics
 
-    def adam_step(self, state: TRPOState, rows: Rows) -> tuple[TRPOState, Metrics]:
+    def _adam_step(self, state: TRPOState, rows: Rows) -> tuple[TRPOState, Metrics]:
         grads, loss, _ = gradient(
             lambda net: (_critic_loss(net, rows, state.settings["l2"]), ()), state.critic.params
         )
@@ -139,7 +139,7 @@ class TRPO(PolicyGradient):
         critic, norm = state.critic.step(grads, self.rate(state), max_norm)
         return state._replace(critic=critic), {"value_loss": loss, "critic_grad_norm": norm}
 
-    def lbfgs_step(
+    def _lbfgs_step(
         self, fit: LBFGSState, state: TRPOState, rows: Rows
     ) -> tuple[LBFGSState, Metrics]:
         fit = lbfgs_update(
@@ -148,7 +148,7 @@ class TRPO(PolicyGradient):
         )
         return fit, {"value_loss": fit.value, "critic_grad_norm": squared_norm(fit.gradient).sqrt()}
 
-    def fisher_product(self, state: TRPOState, obs: Tensor, vector: Tensor) -> Tensor:
+    def _fisher_product(self, state: TRPOState, obs: Tensor, vector: Tensor) -> Tensor:
         """The damped Hessian of the KL on normalised `obs` `[N, features]`, times `[P]`."""
         return fisher_product(
             lambda params: unravel(params, state.actor)(obs),
@@ -157,13 +157,13 @@ class TRPO(PolicyGradient):
             state.settings["damping"],
         )
 
-    def cg_step(
+    def _cg_step(
         self, solver: ConjugateGradient, state: TRPOState, obs: Tensor
     ) -> tuple[ConjugateGradient, tuple[()]]:
         tolerance = state.settings["cg_tol"]
-        return solver.step(lambda vector: self.fisher_product(state, obs, vector), tolerance), ()
+        return solver.step(lambda vector: self._fisher_product(state, obs, vector), tolerance), ()
 
-    def propose(
+    def _propose(
         self, state: TRPOState, origin: Origin, solver: ConjugateGradient
     ) -> tuple[Tensor, Search, Tensor, Metrics]:
         """The full step `[P]`, a search along it, and whether there is a step to search."""
@@ -173,7 +173,7 @@ class TRPO(PolicyGradient):
         metrics = {"step_size": size, "cg_residual": squared_norm(solver.residual)}
         return size * solver.solution, search, size > 0, metrics
 
-    def backtrack(
+    def _backtrack(
         self, search: Search, state: TRPOState, rows: Rows, origin: Origin, full_step: Tensor
     ) -> tuple[Search, Tensor]:
         """One trial of the line search. The output says whether another is needed."""
@@ -187,7 +187,7 @@ class TRPO(PolicyGradient):
         accepted = select(good, Trial(search.fraction, value, kl), search.accepted)
         return Search(search.fraction * settings["backtrack_coef"], accepted), ~good
 
-    def move_actor(
+    def _move_actor(
         self, state: TRPOState, full_step: Tensor, trial: Trial
     ) -> tuple[TRPOState, Metrics]:
         failed = trial.step_fraction == 0

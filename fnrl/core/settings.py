@@ -135,7 +135,7 @@ class Configurable:
     """A frozen dataclass whose fields are checked settings. A plain field is static."""
 
     # Values given to the settings that the losses declare. Set them through `replace`.
-    loss_settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+    _loss_settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         names = [entry.name for entry in fields(cls)]
@@ -148,8 +148,8 @@ class Configurable:
         for name, rule in self._rules().items():
             object.__setattr__(self, name, rule.check(name, getattr(self, name)))
         declared = self._declared_by_losses()
-        given = {n: number_rule().check(n, v) for n, v in self.loss_settings if n in declared}
-        object.__setattr__(self, "loss_settings", tuple(sorted({**declared, **given}.items())))
+        given = {n: number_rule().check(n, v) for n, v in self._loss_settings if n in declared}
+        object.__setattr__(self, "_loss_settings", tuple(sorted({**declared, **given}.items())))
         self.check_settings()
 
     def check_settings(self) -> None:
@@ -158,11 +158,11 @@ class Configurable:
     def settings(self) -> dict[str, Any]:
         """Every setting by name, including those that the losses declare."""
         own = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        declared = dict(own.pop("loss_settings"))
+        declared = dict(own.pop("_loss_settings"))
         return own | declared
 
     def swept_settings(self) -> dict[str, float]:
-        return self._own_swept() | dict(self.loss_settings)
+        return self._own_swept() | dict(self._loss_settings)
 
     def static_settings(self) -> dict[str, Any]:
         """Members can be trained in one batched call when these are equal."""
@@ -173,7 +173,7 @@ class Configurable:
         """A copy with other values, for any of `settings()`."""
         names = {entry.name for entry in fields(self)}
         others = {name: settings.pop(name) for name in list(settings) if name not in names}
-        changed = replace(self, loss_settings=(*self.loss_settings, *others.items()), **settings)
+        changed = replace(self, _loss_settings=(*self._loss_settings, *others.items()), **settings)
         for name in others:
             if name not in changed.settings():
                 raise unknown(f"{type(self).__name__} setting", name, changed.settings())

@@ -1,8 +1,11 @@
 """The unit of experience."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
+
+Termination = Callable[[Tensor, Tensor, Tensor], Tensor]  # of (obs, action, next_obs)
 
 
 class Transition(NamedTuple):

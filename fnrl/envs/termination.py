@@ -5,12 +5,10 @@ limits are the defaults in `gymnasium.envs.mujoco`. Where a task can terminate a
 non-finite observation does so too.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-Termination = Callable[[Tensor, Tensor, Tensor], Tensor]
+from fnrl.data.transition import Termination
 
 POLE_LENGTH = 0.6  # of each link of the double pendulum
 

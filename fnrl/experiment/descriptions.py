@@ -151,8 +151,8 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
         elif value != Describer()(entry.default) and (to_train or acts(entry.name)):
             raise _needs(f"{entry.name}={value['code']}", "algo")
     algo = cls(**settings)
-    declared = {n: stored["settings"].get(n, default) for n, default in algo.loss_settings}
-    return algo.replace(**declared)
+    swept = {n: stored["settings"].get(n, value) for n, value in algo.swept_settings().items()}
+    return algo.replace(**swept)
 
 
 def rebuild_source(stored: Json) -> EnvSource:

@@ -28,7 +28,7 @@ def _pay_one(debt: Debt) -> tuple[Debt, Tensor]:
     return debt._replace(updates=debt.updates - owing.long()), owing
 
 
-class EpisodicTrainer(ReplayTrainer):
+class EpisodicTrainer(ReplayTrainer[OffPolicy]):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.debt = Debt(*(torch.zeros_like(self.sampling) for _ in Debt._fields))

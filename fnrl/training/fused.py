@@ -15,11 +15,11 @@ from fnrl.core.tree import tree_map
 from fnrl.engine.compiled import CompiledCall
 from fnrl.envs.source import EnvSource
 from fnrl.training.collectors import TensorCollector
-from fnrl.training.replay import ReplayTrainer
+from fnrl.training.replay import ReplayTrainer, updates_per_round
 from fnrl.training.trainer import Sources
 
 
-class FusedReplayTrainer(ReplayTrainer):
+class FusedReplayTrainer(ReplayTrainer[OffPolicy]):
     collectors: dict[str | None, TensorCollector]  # type: ignore[assignment]
 
     @staticmethod
@@ -28,7 +28,7 @@ class FusedReplayTrainer(ReplayTrainer):
             isinstance(algo, OffPolicy)
             and algo.loop == "replay"
             and algo.train_freq == 1
-            and algo.updates_per_round > 0
+            and updates_per_round(algo) > 0
             and algo.num_envs <= algo.buffer_size
             and isinstance(env, EnvSource)
             and env.tensor is not None
@@ -46,8 +46,7 @@ class FusedReplayTrainer(ReplayTrainer):
         self.iterations += 1
         if self.steps > self.algo.learning_starts:
             self.update(*sampled)
-            for _ in range(self.algo.updates_per_round - 1):
-                self.update_from_replay(self.call)
+            self.practise(updates_per_round(self.algo) - 1)
 
     def gather(self, carry: Any, alive: Tensor) -> tuple[Any, Any]:
         """Step, store, observe and sample. The sampling stream moves only if an update follows."""

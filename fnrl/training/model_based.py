@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.mbpo import MBPO, Termination
-from fnrl.algorithms.tom import TOM
+from fnrl.algorithms.mbpo import MBPO, imagine, mixed_batch, rollout_length_at, sample_action
+from fnrl.algorithms.tom import TOM, Occupancy
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.tree import Static
 from fnrl.data.replay import Ring
-from fnrl.data.transition import Transition
+from fnrl.data.transition import Termination, Transition
 from fnrl.envs.source import EnvSource
 from fnrl.envs.termination import termination_for
-from fnrl.training.model_fitting import fit_model, weigh_rows
-from fnrl.training.replay import as_rows, example_row
+from fnrl.training.model_fitting import fit_model
+from fnrl.training.replay import ReplayTrainer, as_rows, updates_per_round
 from fnrl.training.replay_rows import Lottery, present_rows
-from fnrl.training.trainer import Sources, Trainer, crosses, next_key
+from fnrl.training.row_weights import weigh_rows
+from fnrl.training.trainer import Sources, crosses
 
 STARTS_KEPT = 10_000  # the newest first observations of episodes
 ROLLOUTS_AT_ONCE = 1_024
@@ -30,7 +31,7 @@ def termination_rule(algo: MBPO, env: EnvSource) -> Termination | None:
     return algo.termination or (None if env.kwargs else termination_for(env.id))
 
 
-class ModelBasedTrainer(Trainer[MBPO]):
+class ModelBasedTrainer(ReplayTrainer[MBPO]):
     """Buffers: `replay` of real rows, `model` of imagined ones, and for TOM episodes' `starts`."""
 
     def __init__(
@@ -44,28 +45,26 @@ class ModelBasedTrainer(Trainer[MBPO]):
         super().__init__(members, seeds, env, call, device)
         assert isinstance(env, EnvSource)
         self.rule = termination_rule(self.algo, env)
+        self.occupancy = Occupancy(self.algo) if isinstance(self.algo, TOM) else None
         # Fits have a stream of their own, so TOM's extra draws shift nothing that MBPO draws.
         self.fitting = random.fold_in(self.sampling, "model")
         self.fresh = self.alive.new_ones(len(members), 1, self.algo.num_envs)
 
-    @staticmethod
-    def rollout_steps(algo: MBPO) -> int:
-        return algo.train_freq
-
     @classmethod
     def buffer_layout(cls, algo: MBPO, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
-        assert isinstance(env, EnvSource)
-        row = example_row(algo, state, env)
-        layout = {"replay": (row, algo.buffer_size), "model": (row, algo.model_buffer_size)}
-        starts = {"starts": (row.obs, min(STARTS_KEPT, algo.buffer_size))}
-        return {**layout, **starts} if isinstance(algo, TOM) else {**layout}
+        layout = super().buffer_layout(algo, state, env)
+        row = layout["replay"][0]
+        layout["model"] = row, algo.model_buffer_size
+        if isinstance(algo, TOM):
+            layout["starts"] = row.obs, min(STARTS_KEPT, algo.buffer_size)
+        return layout
 
     def kept(self) -> tuple[str, ...]:
         return *super().kept(), "fitting", "fresh"
 
     def learn(self, rollout: Transition) -> None:
         algo, collected = self.algo, self.algo.train_freq * self.algo.num_envs
-        self.buffers["replay"].add(as_rows(rollout))
+        self.store(as_rows(rollout))
         if "starts" in self.buffers:
             self._store_starts(rollout)
         self.observe(rollout)
@@ -74,21 +73,10 @@ class ModelBasedTrainer(Trainer[MBPO]):
             return
         if crosses(since_first - collected, since_first, algo.model_interval):
             self.refresh_model()
-        self.practise(algo.updates_per_round)
+        self.practise(updates_per_round(algo))
 
-    def practise(self, updates: int) -> None:
-        """SAC's updates, on batches of real and imagined rows."""
-        rings = self.buffers["replay"].rings, self.buffers["model"].rings
-        for _ in range(updates):
-            self.sampling, inputs = self.call.step(self.sample, self.sampling, self.state, *rings)
-            self.update(*inputs)
-
-    def sample(
-        self, stream: Tensor, state: Any, real: Ring, imagined: Ring
-    ) -> tuple[Tensor, tuple[Transition, Any]]:
-        stream, key = next_key(stream)
-        batch = self.algo.mixed_batch(real, imagined, random.fold_in(key, "rows"))
-        return stream, (batch, self.algo.update_noise(state, key))
+    def draw_batch(self, key: Tensor, *rings: Ring) -> Transition:
+        return mixed_batch(self.algo, rings[0], rings[1], key)
 
     def refresh_model(self) -> None:
         """Weigh the replay, go on training the model, and add its rollouts to their buffer."""
@@ -99,14 +87,14 @@ class ModelBasedTrainer(Trainer[MBPO]):
 
     def weigh(self, keys: Tensor) -> Tensor:
         """`[members, size]`: the weight of each row in replay."""
-        algo, state, replay = self.algo, self.state, self.buffers["replay"]
-        if not isinstance(algo, TOM):
+        state, replay = self.state, self.buffers["replay"]
+        if self.occupancy is None:
             return torch.ones(len(keys), len(present_rows(replay)), device=self.device)
         # The dual Q is donated as it trains, so the policy must not hold on to it.
-        policy = partial(self.call, algo.sample_action, state._replace(dual=()))
+        policy = partial(self.call, sample_action, state._replace(dual=()))
         starts = self.buffers["starts"]
         dual, weights, metrics = weigh_rows(
-            algo, self.call, state.dual, replay, starts, policy, state.settings, keys
+            self.occupancy, self.call, state.dual, replay, starts, policy, state.settings, keys
         )
         self.state = state._replace(dual=dual)
         self.logbook.add_metrics(metrics)
@@ -123,19 +111,17 @@ class ModelBasedTrainer(Trainer[MBPO]):
     def roll_out(self, weights: Tensor, keys: Tensor) -> None:
         """Follow the policy in the model, from real observations drawn in proportion to weight."""
         algo, replay = self.algo, self.buffers["replay"]
-        lottery, width = (
-            Lottery(present_rows(replay), weights),
-            min(algo.model_rollouts, ROLLOUTS_AT_ONCE),
-        )
+        lottery = Lottery(present_rows(replay), weights)
+        width = min(algo.model_rollouts, ROLLOUTS_AT_ONCE)
         members = torch.arange(len(keys), device=self.device)[:, None]
         for first in range(0, algo.model_rollouts, width):
             group = random.fold_in(random.fold_in(keys, "rollouts"), first)
             obs = replay.rows.obs[members, lottery.draw(random.fold_in(group, "starts"), width)]
             wanted = torch.arange(first, first + width, device=self.device) < algo.model_rollouts
             going = self.alive[:, None] & wanted
-            for step in range(algo.length_at(self.steps)):
+            for step in range(rollout_length_at(algo, self.steps)):
                 key = random.fold_in(group, step)
-                rows, finite = self.call(algo.imagine, self.state, obs, key, Static(self.rule))
+                rows, finite = self.call(imagine, self.state, obs, key, Static(self.rule))
                 self.buffers["model"].add(rows, where=going & finite)
                 obs, going = rows.next_obs, going & finite & ~rows.terminated
 

@@ -1,6 +1,6 @@
 """The replay loop: store each rollout, then update from sampled rows."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
 from fnrl.envs.source import EnvSource
 from fnrl.training.trainer import Sources, Trainer, next_key
+
+A = TypeVar("A", bound=OffPolicy)
 
 
 def example_row(algo: OffPolicy, state: Any, env: EnvSource) -> Transition:
@@ -30,22 +32,28 @@ def as_rows(rollout: Transition) -> Transition:
     return tree_map(lambda x: x.flatten(1, 2), rollout)
 
 
-class ReplayTrainer(Trainer[OffPolicy]):
+def updates_per_round(algo: OffPolicy) -> int:
+    return algo.train_freq * algo.num_envs if algo.gradient_steps < 0 else algo.gradient_steps
+
+
+class ReplayTrainer(Trainer[A]):
     @staticmethod
-    def rollout_steps(algo: OffPolicy) -> int:
+    def rollout_steps(algo: A) -> int:
         return algo.train_freq
 
     @classmethod
-    def buffer_layout(cls, algo: OffPolicy, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
+    def buffer_layout(cls, algo: A, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
         assert isinstance(env, EnvSource)
         return {"replay": (example_row(algo, state, env), algo.buffer_size)}
 
     def learn(self, rollout: Transition) -> None:
         self.store(as_rows(rollout))
         self.observe(rollout)
-        if self.steps <= self.algo.learning_starts:
-            return
-        for _ in range(self.algo.updates_per_round):
+        if self.steps > self.algo.learning_starts:
+            self.practise(updates_per_round(self.algo))
+
+    def practise(self, updates: int) -> None:
+        for _ in range(updates):
             self.update_from_replay(self.call)
 
     def store(self, rows: Transition) -> None:

@@ -64,3 +64,8 @@ class Lottery:
         tickets = vmapped(lambda key: random.randint(key, shape, RESOLUTION).flatten(), keys)
         points = (tickets.double() + 0.5) / RESOLUTION * self._cumulative[:, -1:]
         return self._places[torch.searchsorted(self._cumulative, points)].unflatten(1, shape)
+
+
+def key_table(keys: Tensor, label: str, *shape: int) -> Tensor:
+    """`[members, *shape]` independent keys."""
+    return vmapped(lambda key: random.bits(key, shape), random.fold_in(keys, label))

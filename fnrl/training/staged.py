@@ -13,7 +13,7 @@ from fnrl.training.replay import ReplayTrainer
 from fnrl.training.trainer import Sources
 
 
-class StagedTrainer(ReplayTrainer):
+class StagedTrainer(ReplayTrainer[OffPolicy]):
     @classmethod
     def buffer_layout(cls, algo: OffPolicy, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
         layout = super().buffer_layout(algo, state, env)["replay"]

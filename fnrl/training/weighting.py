@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fnrl.algorithms.dynamics import Dynamics
-from fnrl.algorithms.mbpo import FEWEST_ROWS
-from fnrl.algorithms.tom import TOM
+from fnrl.algorithms.mbpo import FEWEST_ROWS, new_model
+from fnrl.algorithms.tom import TOM, Occupancy
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count_rule
@@ -20,7 +20,8 @@ from fnrl.core.tree import leaves, stack, take
 from fnrl.data.replay import Replay
 from fnrl.data.transition import Transition
 from fnrl.engine.calls import make_call
-from fnrl.training.model_fitting import fit_model, weigh_rows
+from fnrl.training.model_fitting import fit_model
+from fnrl.training.row_weights import weigh_rows
 
 MOST_ROWS = 10**8
 PREDICTED_AT_ONCE = 4_096
@@ -99,9 +100,12 @@ def weigh_transitions(
 
     keys, call, replay = key[None], make_call(compile), _replay_of(rows)
     act(first[None], keys)  # a policy of the wrong shape shows before any compilation
-    new = algo.new_dual(key, features, actions), algo.new_model(key, features, actions)
+    occupancy = Occupancy(algo)
+    new = occupancy.new_dual(key, features + actions), new_model(algo, key, features, actions)
     dual, model, settings = stack([(*new, algo.setting_tensors())])
-    weights = weigh_rows(algo, call, dual, replay, _replay_of(first), act, settings, keys).weights
+    _, weights, _ = weigh_rows(
+        occupancy, call, dual, replay, _replay_of(first), act, settings, keys
+    )
     model, _ = fit_model(algo, call, model, replay, weights, settings, keys, learn_ending=False)
     if not all(leaf.isfinite().all() for leaf in leaves((weights, model))):
         raise FnrlError("the fit diverged; scale the data to about 1, or lower the learning rates")

@@ -34,7 +34,7 @@ def test_truncation_bootstraps_and_termination_does_not(cls):
         terminated=torch.tensor([False, False, True, True]),
         truncated=torch.tensor([False, True, False, True]),
     )
-    target = algo.critic_target(state, batch, normal("noise", 4, 2))
+    target = algo._critic_target(state, batch, normal("noise", 4, 2))
     torch.testing.assert_close(target, torch.tensor([5.5, 5.5, 1.0, 1.0]))
 
 
@@ -44,7 +44,7 @@ def test_the_twin_target_is_at_most_either_single_one_and_has_no_gradient(batch)
     state = tree_map(lambda x: x.double() if x.is_floating_point() else x, first_state(algo))
 
     def target(targets):
-        return algo.critic_target(state._replace(targets=targets), batch, batch.action)
+        return algo._critic_target(state._replace(targets=targets), batch, batch.action)
 
     for single in state.targets:
         assert (target(state.targets) <= target((single,))).all()

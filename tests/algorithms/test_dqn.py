@@ -31,7 +31,7 @@ def test_the_target_network_values_its_own_best_action_or_that_of_the_q_network(
         terminated=torch.tensor([False, False, True]),
         truncated=torch.tensor([False, True, True]),
     )
-    assert algo.critic_target(state, batch).tolist() == pytest.approx([bootstrapped] * 2 + [1])
+    assert algo._critic_target(state, batch).tolist() == pytest.approx([bootstrapped] * 2 + [1])
 
 
 def test_a_hard_target_is_copied_on_the_first_update_and_at_each_interval():

@@ -3,6 +3,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from fnrl import MBPO, FnrlError, random
+from fnrl.algorithms.mbpo import mixed_batch, rollout_length_at
 from fnrl.data.replay import Ring
 
 SPACE = Box(-1, 1, (2,))
@@ -15,13 +16,13 @@ SPACE = Box(-1, 1, (2,))
 def test_rollout_length_ramps_and_then_holds(first, last, lengths):
     algo = MBPO(rollout_length=first, final_rollout_length=last)
     steps = [0, 20_000, 60_000, 99_999, 100_000, 10**7]
-    assert [algo.length_at(step) for step in steps] == lengths
+    assert [rollout_length_at(algo, step) for step in steps] == lengths
 
 
 @pytest.mark.parametrize(("share", "real_rows"), [(0, 0), (0.05, 13), (1, 256)])
 def test_a_batch_has_its_share_of_real_rows(share, real_rows):
     real, imagined = (Ring(torch.full((5,), value), torch.tensor(4)) for value in (1, 0))
-    batch = MBPO(real_share=share).mixed_batch(real, imagined, random.key(0))
+    batch = mixed_batch(MBPO(real_share=share), real, imagined, random.key(0))
     assert (len(batch), batch.sum()) == (256, real_rows)
 
 

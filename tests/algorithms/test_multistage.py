@@ -54,8 +54,8 @@ def test_a_step_bootstraps_from_the_stage_that_it_reaches(stage, next_stage, fla
     rows = Transition(
         observed(stage), torch.tensor([0]), torch.ones(1), observed(next_stage), *flags, {}
     )
-    unit_algo, unit = algo.units(state)[stage]
-    assert unit_algo.critic_target(unit, algo.hand_over(state, Static(stage), rows)) == target
+    unit_algo, unit = algo._units(state)[stage]
+    assert unit_algo._critic_target(unit, algo._hand_over(state, Static(stage), rows)) == target
 
 
 def test_the_unit_of_the_current_stage_acts_and_greedy_never_explores():
@@ -137,8 +137,8 @@ def test_refusals(settings, observations, actions, message):
 
 @dataclass(frozen=True, kw_only=True)
 class WithoutHandOver(MultiStage):
-    def hand_over(self, state, stage, rows):
-        return super().hand_over(state, stage, rows)._replace(reward=rows.reward)
+    def _hand_over(self, state, stage, rows):
+        return super()._hand_over(state, stage, rows)._replace(reward=rows.reward)
 
 
 def discounted_return(algo, state, env):

@@ -63,11 +63,11 @@ def test_target_kl_stops_each_member_at_its_own_minibatch():
 def test_value_clip_stops_the_gradient_of_a_value_that_has_moved_far_enough():
     algo = ppo(value_clip=0.5)
     state, batch, _ = member(algo)
-    rows, _ = algo.rows(state, batch)
+    rows, _ = algo._rows(state, batch)
     rows = rows._replace(value=torch.zeros(16), returns=torch.full((16,), 2.0))
     value = torch.tensor([0.25, 1.0, -1.0, 5.0]).repeat(4).requires_grad_()
 
-    total, metrics = algo.objective(state.actor, lambda _: value, rows, state.settings)
+    total, metrics = algo._objective(state.actor, lambda _: value, rows, state.settings)
 
     errors = torch.tensor([-1.75, -1.5, -3.0, 3.0])
     torch.testing.assert_close(metrics["value_loss"], errors.square().mean())

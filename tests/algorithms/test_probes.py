@@ -85,10 +85,10 @@ def value(name, algo, state, obs):
         return apply_parts({part: x.params for part, x in state.critic.items()}, "a", obs)
     if name == "multistage":
         seen = state.stages.without_stage(obs)
-        first, second = (unit.target_value(own, seen) for unit, own in algo.units(state))
+        first, second = (unit._target_value(own, seen) for unit, own in algo._units(state))
         return torch.where(state.stages.is_in(0, obs), first, second)
     if name == "dqn":
-        return algo.target_value(state, obs)
+        return algo._target_value(state, obs)
     if name in ("ppo", "trpo"):
         return state.critic(obs)
     return state.critics[0](obs, algo.greedy(state, obs))

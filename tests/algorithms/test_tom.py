@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fnrl import TOM, Transition, random, stack
-from fnrl.algorithms.tom import dual_residual
+from fnrl.algorithms.tom import Occupancy, dual_residual
 from fnrl.core.tree import take
 from fnrl.data.replay import Ring
 from fnrl.engine.calls import make_call
@@ -36,11 +36,11 @@ def test_two_states_get_their_exact_weights_whatever_the_reward(divergence):
     settings, call = algo.setting_tensors(), make_call(True)
     dual, *inputs = stack([(table, one, always_one, start, settings) for one in rows])
 
-    dual, _ = call.scan(algo.dual_step, dual, 20_000, *inputs)
+    dual, _ = call.scan(Occupancy(algo).dual_step, dual, 20_000, *inputs)
 
     for member, one in enumerate(rows):
         residual = dual_residual(take(dual.params, member), one, always_one, settings)
-        weights = algo.weights(residual, settings["uniform_share"])
+        weights = Occupancy(algo).weights(residual, settings["uniform_share"])
         torch.testing.assert_close(weights, torch.tensor([0, 0.4, 0, 3.6]), atol=0.02, rtol=0)
 
 
@@ -52,7 +52,7 @@ def wrapped_ring():
 
 
 def test_the_recent_reward_marks_the_newest_rows_after_the_ring_wraps():
-    rows = TOM(recent_rows=5).rewarded_rows(wrapped_ring(), torch.arange(10), None)
+    rows = Occupancy(TOM(recent_rows=5)).rewarded_rows(wrapped_ring(), torch.arange(10), None)
     assert torch.equal(rows.reward, (rows.obs[:, 0] >= 8).float())
 
 
@@ -61,15 +61,17 @@ def test_the_discriminator_learns_to_prefer_the_newest_rows_after_the_ring_wraps
     ring, settings = wrapped_ring(), algo.setting_tensors()
     newest = (ring.rows.obs >= 10).float() + 0 * ring.rows.obs
     ring = ring._replace(rows=ring.rows._replace(obs=newest, action=newest, next_obs=newest))
-    discriminator = algo.new_discriminator(ring, random.key(0))
+    discriminator = Occupancy(algo).new_discriminator(ring, random.key(0))
     for step in range(40):
-        discriminator, _ = algo.discriminator_step(discriminator, random.key(step), ring, settings)
-    reward = algo.rewarded_rows(ring, torch.arange(10), discriminator.params).reward
+        discriminator, _ = Occupancy(algo).discriminator_step(
+            discriminator, random.key(step), ring, settings
+        )
+    reward = Occupancy(algo).rewarded_rows(ring, torch.arange(10), discriminator.params).reward
     assert reward[:3].min() > 1
     assert reward[3:].max() < 0
 
 
 def test_uniform_share_mixes_each_members_weights_with_ones():
     residual = torch.tensor([[-3.0, 1.0]]).expand(3, 2)
-    weights = TOM().weights(residual, torch.tensor([0, 0.5, 1]))
+    weights = Occupancy(TOM()).weights(residual, torch.tensor([0, 0.5, 1]))
     assert weights.tolist() == [[0, 2], [0.5, 1.5], [1, 1]]

@@ -41,7 +41,7 @@ def test_an_accepted_step_keeps_the_kl_bound_and_raises_the_surrogate(seed, acti
     assert metrics["search_failed"] == 0
     assert 0 < kl <= max_kl
     torch.testing.assert_close(metrics["kl"], kl)
-    advantage = algo.prepare(state, batch)[0].advantage
+    advantage = algo._prepare(state, batch)[0].advantage
     ratio = (new.log_prob(batch.extras["sample"]) - batch.extras["log_prob"]).exp().flatten()
     assert (ratio * advantage).mean() > advantage.mean()
 
@@ -103,7 +103,7 @@ def test_lbfgs_takes_a_linear_critic_to_the_ridge_solution(compile):
 
     assert (metrics["value_loss"].diff() <= 0).all()
     for slot, (state, batch, _) in enumerate(members):
-        rows = algo.prepare(state, batch)[0]
+        rows = algo._prepare(state, batch)[0]
         x = torch.cat([torch.ones(16, 1), rows.obs], 1)
         ridge = torch.linalg.solve(x.T @ x / 16 + 0.1 * torch.eye(4), x.T @ rows.returns / 16)
         torch.testing.assert_close(ravel(take(states.critic, slot)), ridge, atol=1e-6, rtol=0)

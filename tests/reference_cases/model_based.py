@@ -1,7 +1,7 @@
 """Replays the golden vectors of TOM. Each function takes a case and an `updater`."""
 
 from fnrl import TOM
-from fnrl.algorithms.tom import dual_residual, fit_discriminator
+from fnrl.algorithms.tom import Occupancy, dual_residual, fit_discriminator
 from fnrl.nets.heads import Scalar
 from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Net
@@ -32,7 +32,7 @@ def check_smodice(case, updater):
     hyper = dict(case["hyper"])
     algo = TOM(dual_lr=hyper.pop("lr"), dual_weight_decay=hyper.pop("weight_decay"), **hyper)
     dual, settings = stored_network(case, "q"), algo.setting_tensors()
-    update, residual_of = updater(algo.dual_step), updater(dual_residual)
+    update, residual_of = updater(Occupancy(algo).dual_step), updater(dual_residual)
     for step in case["steps"]:
         batch, expected = step["batch"], step["expected"]
         rows = transitions(batch | {"reward": batch["disc_reward"]})
@@ -43,7 +43,9 @@ def check_smodice(case, updater):
         assert_matches(metrics["conjugate_loss"], expected["conjugate_loss"])
         assert_matches(metrics["dual_loss"], expected["loss"])
         assert_matches(residual, expected["residual"])
-        assert_matches(algo.weights(residual, settings["uniform_share"]), expected["weights"])
+        assert_matches(
+            Occupancy(algo).weights(residual, settings["uniform_share"]), expected["weights"]
+        )
     assert_matches(dual, case["final"]["q"])
 
 

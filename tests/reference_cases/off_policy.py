@@ -218,14 +218,14 @@ def check_multistage(case, updater):
     update = updater(algo)
     for step in case["steps"]:
         batch = tuple(staged_batch(b, k, state.stages) for k, b in enumerate(step["batches"]))
-        before = algo.units(state)
+        before = algo._units(state)
         state, metrics = update(state, batch, ())
         for stage, expected in enumerate(step["expected"]):
             own = {name.removeprefix(f"stage{stage}_"): value for name, value in metrics.items()}
             own["loss"], own["grad_norm"] = own["critic_loss"], own["critic_grad_norm"]
             unit_algo, unit = before[stage]
-            rows = algo.hand_over(state, Static(stage), batch[stage].rows)
-            own["target"] = unit_algo.critic_target(unit, rows, ())
+            rows = algo._hand_over(state, Static(stage), batch[stage].rows)
+            own["target"] = unit_algo._critic_target(unit, rows, ())
             assert_metrics(own, expected)
     for unit, stored in zip(state.units, case["final"]["stages"], strict=True):
         assert_unit(unit, stored)

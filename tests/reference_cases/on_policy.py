@@ -75,7 +75,7 @@ def check_ppo(case, updater):
         if spares:
             fresh = loaded(critic, step.get("new_philosopher", critic.weights))
             noise = PhilosopherNoise(noise, fresh)
-        rows, _ = algo.rows(state, batch)
+        rows, _ = algo._rows(state, batch)
         state, metrics = update(state, batch, noise)
         assert_ppo_step(rows, metrics, step["expected"])
     assert_matches(state.actor, final["actor"])
@@ -126,7 +126,7 @@ def check_shared_ppo(case, updater):
     for step in case["steps"]:
         tasks = by_task(step["tasks"])
         batch = {task: rollout(inputs["batch"]) for task, inputs in tasks.items()}
-        rows, _ = algo.rows(state, batch)
+        rows, _ = algo._rows(state, batch)
         state, metrics = update(state, batch, {t: x["minibatches"] for t, x in tasks.items()})
         for task, expected in by_task(step["expected"]).items():
             own = {name.removeprefix(f"{task}/"): x for name, x in metrics.items() if task in name}

@@ -35,7 +35,7 @@ class Toy(OffPolicy):
     rule: object = sound
 
     def init(self, key, observation_space, action_space):
-        self.continuous_actions(action_space)
+        self._continuous_actions(action_space)
         experience = self.new_experience(observation_size(observation_space))
         return State(torch.zeros(()), self.setting_tensors(), experience)
 

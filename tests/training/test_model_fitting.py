@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from fnrl import TOM, Transition, random, stack
+from fnrl.algorithms.mbpo import new_model
 from fnrl.core.tree import leaves, take
 from fnrl.data.replay import Replay
 from fnrl.engine.calls import make_call
-from fnrl.training.model_fitting import Progress, fit_model
+from fnrl.training.model_fitting import Patience, fit_model
 from fnrl.training.replay_rows import holdout_split
 
 ROWS = 200
@@ -35,7 +36,7 @@ def replay_of(members, reward=None):
 def fit(algos, replay, weights=None, compile=False, learn_ending=False):
     key = random.key(1)
     model, settings, keys = stack(
-        [(a.new_model(key, 1, 1), a.setting_tensors(), key) for a in algos]
+        [(new_model(a, key, 1, 1), a.setting_tensors(), key) for a in algos]
     )
     weights = torch.ones(len(algos), ROWS) if weights is None else weights
     call = make_call(compile)
@@ -83,7 +84,7 @@ def test_each_member_stops_by_itself():
 
 
 def test_progress_needs_one_percent_whatever_the_sign_of_the_loss():
-    before = Progress(torch.tensor([10.0, 10, -10, -10, 10]), torch.full((5,), 2))
+    before = Patience(torch.tensor([10.0, 10, -10, -10, 10]), torch.full((5,), 2))
     fitting = torch.tensor([True] * 4 + [False])
     after = before.after(torch.tensor([9.95, 9.75, -10.05, -10.25, 0]), fitting)
     assert after.stale.tolist() == [3, 0, 3, 0, 3]
