@@ -57,7 +57,7 @@ def launch(
     sweep: "Sweep", config: Config, command: Any, local: "LocalWorkers", quiet: bool
 ) -> None:
     """Train, then print the scores and draw the learning curves."""
-    from fnrl.experiment.train import Launch
+    from fnrl.experiment.launch import Launch
 
     directory = Path(config["dir"]).expanduser()
     how = Launch(
@@ -78,9 +78,9 @@ def launch(
         print(f"stopped; to go on: fnrl resume {shlex.quote(str(directory))}", file=sys.stderr)
         raise
 
-    from fnrl.experiment.comparison import summary
     from fnrl.experiment.figures import save_learning_curves
     from fnrl.experiment.files import writing
+    from fnrl.experiment.summary import summary
 
     print(summary(run))
     with writing(directory / CURVES):

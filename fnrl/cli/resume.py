@@ -19,7 +19,8 @@ def run(arguments: argparse.Namespace) -> int:
     from fnrl.cli.building import build_sweep
     from fnrl.experiment.directory import as_directory
     from fnrl.experiment.executors.local import LocalWorkers
-    from fnrl.experiment.manifest import read_manifest, rebuild_sweep
+    from fnrl.experiment.manifest import read_manifest
+    from fnrl.experiment.rebuilding import rebuild_sweep
 
     manifest = read_manifest(as_directory(arguments.dir))
     torch.set_default_dtype(getattr(torch, manifest.options["dtype"]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,22 @@ from fnrl.engine.cpu.kernel import Kernel
 from fnrl.engine.eager import Eager
 from fnrl.engine.inductor import compile_with_inductor
 from fnrl.engine.phase import Compiled, Phase
+
+
+def checked_device(name: Any, here: bool) -> torch.device:
+    """The device that `name` means. If it is to be used `here`, it must also exist."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise FnrlError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {name!r}")
+    if here and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise FnrlError(
+            f"device is {name!r}, but torch sees {torch.cuda.device_count()} CUDA devices; "
+            "use device='cpu', or install a CUDA build of torch"
+        )
+    return device
 
 
 def check_compile(compile: object, device: torch.device | str = "cpu") -> None:

@@ -39,7 +39,7 @@ class Compilation:
     """How one phase was compiled.
 
     Attributes:
-        backend: `"kernel"`, `"inductor"` or `"rehearsal"`.
+        backend: `"kernel"` or `"inductor"`.
         cached: whether the disk cache held the built code.
         flops: of matrix products, for one member and one step.
         fallback: why the member-loop kernel could not be used, if it was tried.
@@ -153,7 +153,7 @@ class Phase:
 def phase_name(function: Callable[..., Any]) -> str:
     while isinstance(function, partial):
         function = function.func
-    return getattr(function, "__qualname__", type(function).__name__)
+    return getattr(function, "__qualname__", type(function).__name__).replace("._", ".")
 
 
 def require_tensors(tree: Any, subject: str) -> None:

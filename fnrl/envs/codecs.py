@@ -19,28 +19,8 @@ from fnrl.core.spaces import Path, describe_actions, describe_place, observation
 Codec = Callable[[Any], Any]
 
 
-def encode_observation(space: spaces.Space, obs: Any) -> Tensor:
-    """`[..., features]` in torch's default dtype, from tensors nested as `space` is."""
-    return observation_encoder(space)(obs)
-
-
-def decode_action(space: spaces.Space, action: Any) -> Any:
-    """The member of `space`, `[..., *shape]`, for indices `[...]` or vectors `[..., size]`."""
-    return action_decoder(space)(action)
-
-
-def encode_numpy(space: spaces.Space, obs: Any) -> np.ndarray:
-    """`encode_observation` for what a Gymnasium environment returns, or a batch of that."""
-    return observation_encoder(space)(obs)
-
-
-def decode_numpy(space: spaces.Space, action: Any) -> Any:
-    """`decode_action` for NumPy arrays. The result can go straight to `env.step`."""
-    return action_decoder(space)(action)
-
-
 def observation_encoder(space: spaces.Space) -> Codec:
-    """The encoding as a function, for callers that use it many times.
+    """From values nested as `space` is, to `[..., features]` in torch's default dtype.
 
     Box and MultiBinary entries are flattened, and discrete values become one-hot. Parts are joined
     in the order of the space. The result shares no memory with the observation.
@@ -50,7 +30,7 @@ def observation_encoder(space: spaces.Space) -> Codec:
 
 
 def action_decoder(space: spaces.Space) -> Codec:
-    """The decoding as a function, for callers that use it many times.
+    """From indices `[...]` or vectors `[..., size]`, to members of `space`, `[..., *shape]`.
 
     Discrete:  index + start
     Box:       clip((low + high) / 2 + action * (high - low) / 2, low, high)

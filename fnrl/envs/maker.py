@@ -1,6 +1,5 @@
 """Builds Gymnasium environments from a user's factory, and closes them again."""
 
-import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
@@ -54,9 +53,6 @@ class Maker:
 
     def call(self) -> Any:
         """Whatever the factory returns next."""
-        if multiprocessing.get_start_method(allow_none=True) in ("loky", "loky_init_main"):
-            # A worker inherits loky's method, which cannot pass on AsyncVectorEnv's shared memory.
-            multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
         try:
             return self.make()
         except FnrlError:

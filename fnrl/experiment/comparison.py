@@ -1,27 +1,18 @@
-"""Answers from a run's stored scores: which variant is better, and which member is best."""
+"""Which of two variants is better, from a run's stored scores."""
 
-from __future__ import annotations
-
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment import statistics
-from fnrl.experiment.labels import setting_text
+from fnrl.experiment.labels import aligned, setting_text
 from fnrl.experiment.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.statistics import Estimate
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from fnrl.experiment.run import Run
 
 Point = Mapping[str, Any]
 
 SEEDS_FOR_A_VERDICT = 5
-_SUMMARY_CONFIGURATIONS = 12
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,27 +67,11 @@ class Comparison:
             ("probability of improvement", self.probability_of_improvement),
         ]
         title = f"{self.a} against {self.b} on {', '.join(self.envs)} (95% intervals)"
-        table = _aligned([(name, str(estimate)) for name, estimate in rows])
+        table = aligned([(name, str(estimate)) for name, estimate in rows])
         return "\n".join([title, *table, self.verdict, *self.notes])
 
 
 def compare(
-    run: Run,
-    a: str,
-    b: str,
-    *,
-    normalize: Normalize = None,
-    env: str | None = None,
-    at: Point | tuple[Point, Point] | None = None,
-) -> Comparison:
-    """`Run.compare`, which explains the arguments."""
-    comparison = compare_on(Scoreboard(run), a, b, normalize=normalize, env=env, at=at)
-    for message in statistics.seed_warnings(comparison.seeds):
-        warnings.warn(message, stacklevel=3)  # the caller of Run.compare
-    return comparison
-
-
-def compare_on(
     board: Scoreboard,
     a: str,
     b: str,
@@ -105,15 +80,15 @@ def compare_on(
     env: str | None = None,
     at: Point | tuple[Point, Point] | None = None,
 ) -> Comparison:
-    """`compare`, for a scoreboard that is already built."""
+    """`Run.compare`, which explains the arguments."""
     candidates = _candidates(board, (a, b), at)
-    ranking = board.ranking if env is None else board.rank(_within(board, board.selection, env))
+    ranking = board.ranking if env is None else board.rank(board.within(board.selection, env))
     chosen = [next(position for position in ranking if position in side) for side in candidates]
     label_a, label_b = (board.configurations[position].label for position in chosen)
     if chosen[0] == chosen[1]:
         raise FnrlError(f"both sides are {label_a!r}; name two variants, or two points with at=")
 
-    scores = board.scores(_within(board, board.final, env), normalize)
+    scores = board.scores(board.within(board.final, env), normalize)
     envs = [name for name in board.strata if all(name in scores.get(p, ()) for p in chosen)]
     if not envs:
         raise FnrlError(f"{label_a!r} and {label_b!r} have no environment with finite scores")
@@ -145,58 +120,6 @@ def compare_on(
     )
 
 
-def select_best(run: Run, env: str | None = None) -> tuple[int, float]:
-    """The index of the best member on the selection episodes, and its score on the final ones.
-
-    A diverged member is chosen only if there is no other. A multi-task member is judged by its
-    mean over tasks, unless `env` names a task.
-    """
-    board = Scoreboard(run)
-    envs = board.members["env"].unique()
-    if env is None and len(envs) > 1:
-        raise FnrlError(f"scores of different environments do not compare; pass env={envs[0]!r}")
-    selection = _within(board, board.selection, env)
-    if selection.empty:
-        raise FnrlError("no member has a score yet; resume the run to its end")
-    merit = selection.assign(
-        healthy=selection["status"] != "diverged",
-        finite=selection["score"] == selection["stored"],
-    )
-    merit = merit.groupby("member")[["healthy", "finite", "score"]].mean()
-    best = merit.sort_values(list(merit), ascending=False).index[0]
-    final = _within(board, board.final, env)
-    return int(best), float(final["stored"][final["member"] == best].mean(skipna=False))
-
-
-def summary(run: Run) -> str:
-    """Plain text: the IQM of final scores for each configuration and environment."""
-    board = Scoreboard(run)
-    everything = range(len(board.configurations))
-    shown = board.leaders(_SUMMARY_CONFIGURATIONS)
-    estimates = board.estimates(shown)
-    lines = []
-    for stratum in board.strata:
-        rows = [
-            (
-                board.configurations[row.configuration].label,
-                str(Estimate(row.iqm, row.low, row.high)),
-                f"{row.seeds} seed{'s' * (row.seeds > 1)}"
-                + (f", {row.diverged} diverged" if row.diverged else ""),
-            )
-            for row in estimates[estimates["stratum"] == stratum].itertuples()
-        ]
-        lines += [f"{stratum}: final greedy return, IQM [95% interval]", *_aligned(rows)]
-    if len(shown) < len(everything):
-        lines.append(
-            f"These are the leading {len(shown)} of {len(everything)} configurations, "
-            "chosen on the selection episodes. The report has them all."
-        )
-    lines += board.member_notes(everything)
-    if len(estimates):
-        lines += statistics.seed_warnings(estimates["seeds"].min())
-    return "\n".join(lines)
-
-
 def _candidates(
     board: Scoreboard, variants: tuple[str, str], at: Point | tuple[Point, Point] | None
 ) -> list[set[int]]:
@@ -223,18 +146,3 @@ def _candidates(
                 raise FnrlError(f"{variant!r} has no grid point with {key}={value}; try {tried}")
         sides.append(set(side))
     return sides
-
-
-def _within(board: Scoreboard, table: pd.DataFrame, env: str | None) -> pd.DataFrame:
-    """The rows of one environment or task, or all of them for None."""
-    if env is None:
-        return table
-    names = [*board.strata, *board.members["env"].unique()]
-    if env not in names:
-        raise unknown("environment", str(env), names)
-    return table[(table["stratum"] == env) | (table["member"].map(board.members["env"]) == env)]
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

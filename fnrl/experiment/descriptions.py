@@ -1,8 +1,7 @@
-"""Algorithms and environments as JSON values, and what can be rebuilt from those without code."""
+"""Algorithms and environments as JSON values, and how those read to a user."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from typing import Any
 
 import gymnasium as gym
@@ -11,9 +10,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
-from fnrl.core.errors import FnrlError
-from fnrl.envs.builtin import OWN_TASKS
-from fnrl.envs.source import EnvSource, Tasks, resolve
+from fnrl.envs.source import EnvSource
 from fnrl.envs.space_json import space_to_json
 from fnrl.experiment.fingerprint import fingerprint, name_of
 from fnrl.training.trainer import Sources, by_task
@@ -85,21 +82,6 @@ def _is_algorithm(value: Json) -> bool:
     return isinstance(value, dict) and value.keys() == {"algorithm", "settings"}
 
 
-def _holds_code(value: Json) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return is_code(value) or any(map(_holds_code, parts))
-
-
-def are_scalars(kwargs: Json) -> bool:
-    """Then they are stored exactly. A stored list may have been a tuple, and a key a number."""
-    return not any(isinstance(value, list | dict) for value in kwargs.values())
-
-
-def acts(setting: str) -> bool:
-    """Whether a policy depends on the function in this setting."""
-    return setting.endswith("network")
-
-
 def readable(value: Json, with_hash: bool = False) -> Any:
     """A stored setting as users know it: tuples for lists, and names for code."""
     if is_code(value):
@@ -131,54 +113,3 @@ def differences(path: str, stored: Json, given: Json) -> Iterator[str]:
             yield from differences(place, stored.get(key), given.get(key))
     else:
         yield f"{path}: {readable(stored)!r:.200} -> {readable(given)!r:.200}"
-
-
-def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
-    """A built-in algorithm from its description.
-
-    To act, it needs none of the user's functions but the networks; defaults stand in for the rest.
-    """
-    name = stored["algorithm"]
-    if is_code(name) or name not in ALGORITHMS:
-        raise _needs(f"the algorithm class {readable(name)}", "algo")
-    cls, settings = ALGORITHMS[name], {}
-    for entry in fields(cls):
-        if entry.name not in stored["settings"]:
-            continue
-        value = stored["settings"][entry.name]
-        if not is_code(value):
-            settings[entry.name] = readable(value)
-        elif value != Describer()(entry.default) and (to_train or acts(entry.name)):
-            raise _needs(f"{entry.name}={value['code']}", "algo")
-    algo = cls(**settings)
-    swept = {n: stored["settings"].get(n, value) for n, value in algo.swept_settings().items()}
-    return algo.replace(**swept)
-
-
-def rebuild_source(stored: Json) -> EnvSource:
-    """A registered environment from its description. No module that it names is imported."""
-    inexact = "registered" in stored and not are_scalars(stored["kwargs"])
-    if is_code(stored["source"]) or _holds_code(stored["kwargs"]) or inexact:
-        raise _needs(f"the environment {readable(stored['source'])}", "env")
-    module, _, name = stored["source"].rpartition(":")
-    if module or (name not in gym.registry and name not in OWN_TASKS):
-        raise _needs(f"the environment {stored['source']}", "env")
-    return resolve(name, stored["kwargs"])
-
-
-def rebuild_env(stored: Json) -> EnvSource | Tasks:
-    """What `train` takes as `env`, from the result of `Describer.sources`."""
-    tasks = {task: rebuild_source(source) for task, source in stored}
-    return tasks.get(None) or Tasks(tasks)
-
-
-class NeedsCode(FnrlError):
-    """The stored run names code of the user's that was not handed over."""
-
-    what: str
-
-
-def _needs(what: str, argument: str) -> NeedsCode:
-    error = NeedsCode(f"this needs {what}, and a stored run holds no code; pass it as {argument}=")
-    error.what = what
-    return error

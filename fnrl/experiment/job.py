@@ -2,8 +2,8 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.engine.calls import make_call
+from fnrl.engine.reproducible import reproducible
 from fnrl.experiment import history
 from fnrl.experiment.board import Board
 from fnrl.experiment.checkpoints import LOCK, Checkpoint, Saver, shard_directory
@@ -32,19 +33,6 @@ REPORT_SECONDS = 0.5
 LEAST_REPORTS = 20  # however quick the run, so that a callback can stop it
 RECENT_EPISODES = 10  # the live return forgets at about this pace
 LOCK_SECONDS = 60  # for the worker of a killed run to notice
-
-
-@contextmanager
-def reproducible(dtype: str) -> Iterator[None]:
-    """One thread, since sums differ with the number of threads, and the run's precision."""
-    before = torch.get_num_threads(), torch.get_default_dtype()
-    torch.set_num_threads(1)
-    torch.set_default_dtype(getattr(torch, dtype))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before[0])
-        torch.set_default_dtype(before[1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
-"""Short names for a run's configurations."""
+"""Short names for a run's configurations, and tables of them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnrl.experiment.descriptions import readable
@@ -44,3 +44,9 @@ def configuration_labels(manifest: Manifest) -> list[str]:
         label(" ".join(c[name] for name in names), point)
         for c, point in zip(manifest.configurations, readable_points(manifest), strict=True)
     ]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The indented lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -10,8 +10,8 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, take
 from fnrl.engine.calls import make_call
+from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.checkpoints import restore, whole_checkpoints
-from fnrl.experiment.job import reproducible
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.stored import StoredShard
 from fnrl.training.loops import make_trainer

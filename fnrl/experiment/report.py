@@ -15,7 +15,7 @@ import numpy as np
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment import figures, report_tables
-from fnrl.experiment.comparison import SEEDS_FOR_A_VERDICT, Comparison, compare_on
+from fnrl.experiment.comparison import SEEDS_FOR_A_VERDICT, Comparison, compare
 from fnrl.experiment.curves import learning_curves
 from fnrl.experiment.labels import setting_text
 from fnrl.experiment.scoreboard import Normalize, Scoreboard
@@ -117,7 +117,7 @@ def _comparisons(board: Scoreboard, normalize: Normalize) -> list[Comparison]:
     comparisons = []
     for a, b in itertools.combinations(list(variants)[:_VARIANTS_COMPARED], 2):
         with contextlib.suppress(FnrlError):  # one side has no scores yet; the notes say so
-            comparisons.append(compare_on(board, a, b, normalize=normalize))
+            comparisons.append(compare(board, a, b, normalize=normalize))
     return comparisons
 
 

@@ -1,5 +1,6 @@
 """`Run`: the members of an experiment and their results. It reads them from the directory."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,14 +10,16 @@ import numpy as np
 from fnrl.core.errors import unknown
 from fnrl.core.settings import count_rule
 from fnrl.engine.calls import make_call
-from fnrl.experiment.comparison import Comparison, Point, compare, select_best
+from fnrl.engine.reproducible import reproducible
+from fnrl.experiment.comparison import Comparison, Point, compare
 from fnrl.experiment.descriptions import readable
 from fnrl.experiment.directory import Scratch, as_directory
-from fnrl.experiment.job import PURPOSES, reproducible
+from fnrl.experiment.job import PURPOSES
 from fnrl.experiment.labels import readable_points
 from fnrl.experiment.manifest import read_manifest
 from fnrl.experiment.member import Member
-from fnrl.experiment.scoreboard import Normalize
+from fnrl.experiment.scoreboard import Normalize, Scoreboard
+from fnrl.experiment.statistics import seed_warnings
 from fnrl.experiment.stored import StoredShard
 from fnrl.experiment.sweep import Sweep
 from fnrl.training.evaluation import Evaluator
@@ -137,11 +140,14 @@ class Run:
             env: one environment or task; by default all of them.
             at: grid values to hold fixed, such as `{"lr": 1e-3}`, or a pair: one for each side.
         """
-        return compare(self, a, b, normalize=normalize, env=env, at=at)
+        comparison = compare(Scoreboard(self), a, b, normalize=normalize, env=env, at=at)
+        for message in seed_warnings(comparison.seeds):
+            warnings.warn(message, stacklevel=2)
+        return comparison
 
     def best(self, env: str | None = None) -> Member:
         """The member that did best on the "selection" episodes. Its `score` is from the others."""
-        return self.members[select_best(self, env)[0]]
+        return self.members[Scoreboard(self).best_member(env)]
 
     def report(self, out_dir: str | Path | None = None) -> Path:
         """Write a report with its PNG and CSV files, by default under `dir`. Gives its page."""

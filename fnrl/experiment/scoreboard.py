@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment import labels
 from fnrl.experiment.statistics import iqm, iqm_band, normalize_scores
 
@@ -122,6 +122,34 @@ class Scoreboard:
         for position in self.ranking:
             best.setdefault(self.configurations[position].variant, position)
         return sorted(list(dict.fromkeys([*best.values(), *self.ranking]))[:count])
+
+    def within(self, table: pd.DataFrame, env: str | None) -> pd.DataFrame:
+        """The rows of one environment or task, or all of them for None."""
+        if env is None:
+            return table
+        envs = self.members["env"]
+        if env not in (names := [*self.strata, *envs.unique()]):
+            raise unknown("environment", str(env), names)
+        return table[(table["stratum"] == env) | (table["member"].map(envs) == env)]
+
+    def best_member(self, env: str | None = None) -> int:
+        """The index of the member that did best on the selection episodes.
+
+        A diverged member is chosen only if there is no other. A multi-task member is judged by
+        its mean over tasks, unless `env` names a task.
+        """
+        if env is None and self._has_several_envs:
+            first = self.members["env"].iloc[0]
+            raise FnrlError(f"scores of different environments do not compare; pass env={first!r}")
+        selection = self.within(self.selection, env)
+        if selection.empty:
+            raise FnrlError("no member has a score yet; resume the run to its end")
+        merit = selection.assign(
+            healthy=selection["status"] != "diverged",
+            finite=selection["score"] == selection["stored"],
+        )
+        merit = merit.groupby("member")[["healthy", "finite", "score"]].mean()
+        return int(merit.sort_values(list(merit), ascending=False).index[0])
 
     def estimates(self, positions: Sequence[int]) -> pd.DataFrame:
         """Final scores: configuration, stratum, seeds, diverged, iqm, low, high."""

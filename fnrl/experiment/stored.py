@@ -22,17 +22,14 @@ from fnrl.experiment.checkpoints import last_checkpoint, shard_directory
 from fnrl.experiment.descriptions import (
     Describer,
     Json,
-    acts,
-    are_scalars,
     differences,
     is_code,
     readable,
-    rebuild_algorithm,
-    rebuild_env,
 )
 from fnrl.experiment.directory import Scratch
 from fnrl.experiment.files import read_tensors
 from fnrl.experiment.manifest import Manifest, algorithm_of
+from fnrl.experiment.rebuilding import acts, are_scalars, rebuild_algorithm, rebuild_env
 from fnrl.experiment.sweep import Sweep, as_algorithm
 from fnrl.training.trainer import NEVER, Sources, by_task, resolve_sources
 

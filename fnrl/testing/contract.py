@@ -1,7 +1,5 @@
 """`check_algorithm`: what the engine and the loops assume of every update."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, select, stack, take, tree_map
 from fnrl.data.transition import Transition
+from fnrl.engine.reproducible import reproducible
 from fnrl.testing.examples import Inputs, example_inputs, suitable_envs
 from fnrl.training.ensemble import ensemble
 from fnrl.training.trainer import resolve_sources
@@ -32,7 +31,7 @@ def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = T
             discrete ones are both tried. Data always come from the algorithm's own `act`.
         compile: False leaves out the compiled run.
     """
-    with _default_dtype(torch.float64):
+    with reproducible("float64"):
         for sources in suitable_envs(algo) if env is None else [resolve_sources(env)]:
             members = example_inputs(algo, sources, members=2)
             results = [_check_pure(algo, inputs) for inputs in members]
@@ -125,13 +124,3 @@ def _require_same(fault: str, actual: Any, expected: Any, tolerance: float = 0.0
         if not torch.allclose(value, wanted[path], tolerance, tolerance, equal_nan=True):
             gap = (value.double() - wanted[path].double()).abs().max()
             raise AssertionError(f"{fault}: {path} is off by {gap:.3g}")
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from fnrl import Tasks, TensorEnv, random
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.tree import take
-from fnrl.envs.codecs import encode_observation
+from fnrl.envs.codecs import observation_encoder
 from fnrl.nets.shared import apply_parts
 from tests.support import MODEL_BASED, WEIGHTING, run
 
@@ -107,7 +107,7 @@ def test_values_and_actions_reach_their_closed_form(name, space):
     source = Tasks({"a": env, "b": Probe(CHOICE)}) if algo.multi_task else env
     trainer = run([algo] * 2, [0, 1], source, compile=True, steps=steps)
 
-    obs = encode_observation(env.observation_space, env.observe(torch.arange(4)))
+    obs = observation_encoder(env.observation_space)(env.observe(torch.arange(4)))
     for state in (take(trainer.state, member) for member in range(2)):
         assert value(name, algo, state, obs).tolist() == pytest.approx(VALUES, abs=0.07)
         actions = algo.for_task("a").greedy(state, obs)[[ONE_STEP, SECOND]].flatten().tolist()

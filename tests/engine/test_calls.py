@@ -12,7 +12,7 @@ from fnrl.core.call import direct
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import Static, stack, take, tree_map
 from fnrl.engine.calls import make_call
-from fnrl.engine.rehearsal import rehearsal
+from tests.engine.rehearsal import rehearsal
 from tests.engine.support import MEMBERS, normal
 
 COMPILED = [

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import check_spaces, observation_size
 from fnrl.core.tree import tree_map
-from fnrl.envs.codecs import decode_action, decode_numpy, encode_numpy, encode_observation
+from fnrl.envs.codecs import action_decoder, observation_encoder
 
 NESTED = spaces.Dict(
     pos=spaces.Box(-9, 9, (2,)),
@@ -26,11 +26,19 @@ OBSERVATION_SPACES = [
 ]
 
 
+def encode(space, obs):
+    return observation_encoder(space)(obs)
+
+
+def decode_as_given(space, action):
+    return action_decoder(space)(action)
+
+
 def decode_through_torch(space, action):
-    return decode_action(space, torch.as_tensor(action)).numpy()
+    return decode_as_given(space, torch.as_tensor(action)).numpy()
 
 
-either_decoder = pytest.mark.parametrize("decode", [decode_numpy, decode_through_torch])
+either_decoder = pytest.mark.parametrize("decode", [decode_as_given, decode_through_torch])
 
 
 @pytest.mark.parametrize("space", OBSERVATION_SPACES, ids=str)
@@ -42,30 +50,30 @@ def test_encoding_equals_gymnasiums_flatten_alone_and_in_batches(space):
     square = tree_map(lambda x: torch.tensor(x).unflatten(0, (2, 2)), batch)
 
     assert expected.shape == (4, observation_size(space))
-    np.testing.assert_array_equal(encode_numpy(space, samples[0]), expected[0], strict=True)
-    np.testing.assert_array_equal(encode_numpy(space, batch), expected, strict=True)
-    encoded = encode_observation(space, square).numpy()
+    np.testing.assert_array_equal(encode(space, samples[0]), expected[0], strict=True)
+    np.testing.assert_array_equal(encode(space, batch), expected, strict=True)
+    encoded = encode(space, square).numpy()
     np.testing.assert_array_equal(encoded, expected.reshape(2, 2, -1), strict=True)
 
 
 def test_the_order_of_features_comes_from_the_space():
     obs = {"inner": (1, {"v": [7.0]}), "pos": [2.0, 3.0]}
-    assert encode_numpy(NESTED, obs).tolist() == [2, 3, 0, 1, 0, 7]
+    assert encode(NESTED, obs).tolist() == [2, 3, 0, 1, 0, 7]
 
 
 def test_discrete_spaces_may_start_anywhere():
-    assert encode_numpy(spaces.Discrete(3, start=5), 7).tolist() == [0, 0, 1]
-    assert decode_numpy(spaces.Discrete(3, start=-1), np.arange(3)).tolist() == [-1, 0, 1]
-    assert decode_action(spaces.Discrete(3, start=-1), torch.arange(3)).tolist() == [-1, 0, 1]
+    assert encode(spaces.Discrete(3, start=5), 7).tolist() == [0, 0, 1]
+    assert decode_as_given(spaces.Discrete(3, start=-1), np.arange(3)).tolist() == [-1, 0, 1]
+    assert decode_as_given(spaces.Discrete(3, start=-1), torch.arange(3)).tolist() == [-1, 0, 1]
 
 
 def test_one_discrete_action_can_index_a_dict_as_toy_text_environments_do():
-    assert {2: "right"}[decode_numpy(spaces.Discrete(4), np.array(2))] == "right"
+    assert {2: "right"}[decode_as_given(spaces.Discrete(4), np.array(2))] == "right"
 
 
 def test_an_observation_of_the_wrong_shape_is_refused_with_its_path():
     with pytest.raises(FnrlError, match=r"observation\['pos'\] has shape \(3,\)"):
-        encode_numpy(NESTED, {"inner": (1, {"v": [7.0]}), "pos": [1, 2, 3]})
+        encode(NESTED, {"inner": (1, {"v": [7.0]}), "pos": [1, 2, 3]})
 
 
 @either_decoder
@@ -103,7 +111,7 @@ def test_every_action_is_in_the_space(decode, low, width, action, dtype):
 
 def test_a_dict_of_actions_is_decoded_part_by_part():
     space = spaces.Dict(pick=spaces.Discrete(2, start=3), move=spaces.Box(0, 4, (1,)))
-    raw = decode_action(space, {"move": torch.tensor([[0.5]]), "pick": torch.tensor([1])})
+    raw = decode_as_given(space, {"move": torch.tensor([[0.5]]), "pick": torch.tensor([1])})
     assert tree_map(torch.Tensor.tolist, raw) == {"pick": [4], "move": [[3.0]]}
 
 

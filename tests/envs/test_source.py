@@ -1,9 +1,9 @@
 import pickle
 from contextlib import closing
+from functools import partial
 
 import cloudpickle
 import gymnasium as gym
-import loky
 import numpy as np
 import pytest
 import torch
@@ -15,6 +15,7 @@ from fnrl.envs import source as source_module
 from fnrl.envs.bridge import GymBatch
 from fnrl.envs.builtin import OWN_TASKS, TWINS
 from fnrl.envs.source import Tasks, resolve
+from fnrl.experiment.executors.local import LocalWorkers
 from tests.envs.toys import Counter, TensorCounter
 
 
@@ -70,10 +71,11 @@ def test_tensor_environments_come_in_any_form(env):
     assert (source.name, source.make, source.max_steps) == ("TensorCounter", None, 3)
 
 
-def two_steps(source):
+def check_two_steps(source):
     size = source.vector_size or 1
     with closing(GymBatch(source.make, torch.arange(1), size)) as batch:
-        return [bool(batch.step(np.zeros((1, size), int)).truncated.all()) for _ in range(2)]
+        ends = [batch.step(np.zeros((1, size), int)).truncated.all() for _ in range(2)]
+    assert ends == [False, True]
 
 
 @pytest.mark.slow
@@ -81,9 +83,9 @@ def test_registered_ids_and_async_vectors_work_in_a_worker_process(register):
     for name in ("One-v0", "Two-v0", "Three-v0"):
         register(name, "tests.envs.toys:Counter", max_episode_steps=2)
     envs = ["One-v0", lambda: gym.make("Two-v0"), lambda: gym.make_vec("Three-v0", 2, "async")]
-    with loky.ProcessPoolExecutor(1) as worker:
-        results = list(worker.map(two_steps, [resolve(env) for env in envs]))
-    assert results == [[False, True]] * 3
+    tasks = [partial(check_two_steps, resolve(env)) for env in envs]
+    with closing(LocalWorkers()) as workers:
+        assert list(workers.run(tasks, at_once=1, tick=lambda: None)) == []  # it yields errors
 
 
 def test_an_id_that_the_user_replaced_gets_no_twin(register):

@@ -58,7 +58,7 @@ def on_a_new_cluster(scratch):
     try:
         os.environ["RAY_ADDRESS"] = cluster.address_info["address"]  # for a process to join it by
         run_python("from tests.experiment.test_cluster import *; on_ray('unbroken')")
-        sys.modules["fnrl.experiment.train"].CHECKPOINT_SECONDS = 0.0
+        sys.modules["fnrl.experiment.launch"].CHECKPOINT_SECONDS = 0.0
         on_ray("run", home=str(Path.cwd()))
         assert ray.is_initialized()
         family = psutil.Process().children(recursive=True)

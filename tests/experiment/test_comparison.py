@@ -1,9 +1,17 @@
 import numpy as np
 import pytest
 
+from fnrl import Run
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.comparison import compare, select_best, summary
+from fnrl.experiment.summary import summary
 from tests.experiment.fake_run import FakeRun, group
+
+compare = Run.compare
+
+
+def best(run, env=None):
+    return Run.best(run, env).index
+
 
 TEN = np.arange(10.0)
 
@@ -126,30 +134,30 @@ def test_a_variant_without_scores_cannot_be_compared():
 
 
 def test_best_selects_on_one_set_of_episodes_and_reports_the_other():
-    assert select_best(FakeRun(group("a", [9, 2, 5], selection=[1, 8, 3]))) == (1, 2)
+    assert best(FakeRun(group("a", [9, 2, 5], selection=[1, 8, 3]))) == 1
 
 
 def test_best_prefers_any_healthy_member():
     run = FakeRun(group("a", [99, np.nan, 1], status={0: "diverged"}))
-    assert select_best(run) == (2, 1)
-    assert select_best(FakeRun(group("a", [1, 2], status={0: "diverged", 1: "diverged"}))) == (1, 2)
+    assert best(run) == 2
+    assert best(FakeRun(group("a", [1, 2], status={0: "diverged", 1: "diverged"}))) == 1
 
 
 def test_best_needs_an_environment_when_there_are_several():
     run = FakeRun(group("a", [1, 2], env="X"), group("a", [70, 50], env="Y"))
     with pytest.raises(FnrlError, match="pass env='X'"):
-        select_best(run)
-    assert [select_best(run, "X"), select_best(run, "Y")] == [(1, 2), (2, 70)]
+        best(run)
+    assert [best(run, "X"), best(run, "Y")] == [1, 2]
 
 
 def test_best_of_a_multi_task_run_averages_tasks_unless_one_is_named():
     run = FakeRun(group("a", [{"x": 9, "y": 1}, {"x": 6, "y": 8}]))
-    assert [select_best(run), select_best(run, "x")] == [(1, 7), (0, 9)]
+    assert [best(run), best(run, "x")] == [1, 0]
 
 
 def test_best_needs_scores():
     with pytest.raises(FnrlError, match="resume"):
-        select_best(FakeRun(group("a", [None])))
+        best(FakeRun(group("a", [None])))
 
 
 def test_summary_gives_each_configuration_in_each_environment():

@@ -234,7 +234,7 @@ class Faulty(Point):
     [(lambda: 1 / 0, "raised ZeroDivisionError in step"), (lambda: np.nan, "nan in its reward")],
 )
 def test_a_failing_environment_is_named_and_the_checkpoint_survives(monkeypatch, reward, message):
-    monkeypatch.setattr("fnrl.experiment.train.CHECKPOINT_SECONDS", 0.0)
+    monkeypatch.setattr("fnrl.experiment.launch.CHECKPOINT_SECONDS", 0.0)
 
     with monkeypatch.context() as patch, pytest.raises(fnrl.FnrlError, match=message):
         train(env=Faulty, dir="run", callback=lambda _: patch.setitem(FAULTS, "reward", reward))

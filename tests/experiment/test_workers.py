@@ -49,7 +49,7 @@ def test_killed_workers_change_no_result_and_no_process_stays(monkeypatch):
 
     before, killed = children(), []
     train(SAC, steps=STEPS, dir="unbroken", workers=2)
-    monkeypatch.setattr("fnrl.experiment.train.CHECKPOINT_SECONDS", 0.0)
+    monkeypatch.setattr("fnrl.experiment.launch.CHECKPOINT_SECONDS", 0.0)
 
     with pytest.warns(RuntimeWarning, match=r"a worker died \(exit status -9\)"):
         train(SAC, steps=STEPS, dir="run", workers=2, callback=kill_workers)

@@ -171,9 +171,9 @@ def check_trpo_policy(case, updater):
     for step in case["steps"]:
         given, expected = step["batch"], step["expected"]
         batch = last_steps(given["obs"], given["advantage"], given["action"], given["old_log_prob"])
-        rows, origin, solver, _ = base.prepare(state, batch)
-        solver, _ = direct.scan(base.cg_step, solver, base.cg_iters, state, rows.obs)
-        product = base.fisher_product(state, rows.obs, ravel(step["v"]))
+        rows, origin, solver, _ = base._prepare(state, batch)
+        solver, _ = direct.scan(base._cg_step, solver, base.cg_iters, state, rows.obs)
+        product = base._fisher_product(state, rows.obs, ravel(step["v"]))
         assert_matches(origin.gradient, ravel(expected["gradient"]))
         assert_matches(product, ravel(expected["fvp"]))
         assert_matches(solver.solution, ravel(expected["cg_solution"]))

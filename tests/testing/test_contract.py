@@ -8,8 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 
+from fnrl import FnrlError
 from fnrl.algorithms.base import OffPolicy
 from fnrl.core.spaces import observation_size
+from fnrl.parts import describe_actions
 from fnrl.testing import batches, check_algorithm, trajectories
 
 CALLS = itertools.count()
@@ -35,7 +37,8 @@ class Toy(OffPolicy):
     rule: object = sound
 
     def init(self, key, observation_space, action_space):
-        self._continuous_actions(action_space)
+        if describe_actions(action_space).discrete:
+            raise FnrlError("Toy needs continuous actions")
         experience = self.new_experience(observation_size(observation_space))
         return State(torch.zeros(()), self.setting_tensors(), experience)
 

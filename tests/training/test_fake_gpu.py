@@ -5,9 +5,9 @@ from torch.testing import assert_close
 
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.tree import named_leaves
-from fnrl.engine.rehearsal import rehearsal
 from fnrl.training.loops import make_trainer
 from fnrl.training.trainer import resolve_sources
+from tests.engine.rehearsal import rehearsal
 from tests.support import tiny, trained
 
 

@@ -14,14 +14,13 @@ import torch
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count_rule, number_rule
-from fnrl.engine.calls import make_call
+from fnrl.engine.calls import checked_device, make_call
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.eager import Eager
-from fnrl.experiment.job import reproducible
+from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.profiling.result import Profile
 from fnrl.experiment.profiling.shard import TimedShard
 from fnrl.experiment.profiling.stopwatch import Alone, now
-from fnrl.experiment.train import checked_device
 from fnrl.training.trainer import by_task, first_state, resolve_sources
 
 MAX_MEMBERS = 16_384

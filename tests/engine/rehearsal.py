@@ -1,17 +1,19 @@
 """Checks, on a machine without a GPU, that phases would run on one."""
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fnrl import engine
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import DispatchMode
 from fnrl.core.tree import leaves
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.inductor import Stepwise, fake_trace, in_place_step, matmul_flops, with_mask
-from fnrl.engine.phase import Compilation, Phase, user_line
+from fnrl.engine.phase import Compilation, Phase
 
 ELSEWHERE = torch.device("meta")
 
@@ -47,7 +49,10 @@ class _OneDevice(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(isinstance(x, Tensor) and x.is_cpu and x.ndim for x in leaves((args, kwargs))):
+            ours = (__file__, *torch.__path__, *engine.__path__)
+            *_, frame = (f for f in traceback.extract_stack() if not f.filename.startswith(ours))
             raise FnrlError(
-                f"{user_line()}: {self._name} uses a CPU tensor; make it with device=x.device"
+                f"{frame.filename}:{frame.lineno}: {self._name} uses a CPU tensor; "
+                "make it with device=x.device"
             )
         return func(*args, **(kwargs or {}))
