@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "words", nargs="*", metavar="[ENV] KEY=VALUE", help="default: a built-in task that suits it"
     )
+    add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment")
     add("--members", type=int, default=32, help="the width of the shard (default: 32)")
     add("--seconds", type=float, default=1.0, help="for each measurement (default: 1)")
     add("--device", default="cpu", help="cpu (the default) or cuda")
@@ -51,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         members=arguments.members,
         seconds=arguments.seconds,
         device=arguments.device,
+        env_kwargs=parse_keywords(arguments.env_kwarg),
         trace=arguments.trace,
     )
     print(found)

@@ -1,5 +1,7 @@
 """The error that users see, and the wording shared by its messages."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -18,6 +20,6 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> FnrlError:
 
 def missing_extra(feature: str, extra: str) -> FnrlError:
     """An error naming the command that installs an optional dependency."""
-    return FnrlError(
-        f"{feature} needs the {extra!r} extra; in a clone of fnrl, run: pip install '.[{extra}]'"
-    )
+    # Only this interpreter's pip knows the installed fnrl, and so adds to it without replacing it.
+    command = shlex.join([sys.executable, "-m", "pip", "install", f"fnrl[{extra}]"])
+    return FnrlError(f"{feature} needs the {extra!r} extra; run: {command}")

@@ -22,6 +22,9 @@ class Policy(nn.Module):
     Its parameters and buffers are the parts of the member's state that acting reads.
     """
 
+    observation_space: Space
+    action_space: Space
+
     def __init__(
         self, algo: Algorithm, state: Any, observation_space: Space, action_space: Space
     ) -> None:

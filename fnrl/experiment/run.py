@@ -45,6 +45,10 @@ class Run:
         versions: of what it was first trained with.
     """
 
+    members: list[Member]
+    dir: Path | None
+    versions: dict[str, str]
+
     def __init__(
         self, directory: Path, scratch: Scratch | None = None, sweep: Sweep | None = None
     ) -> None:

@@ -60,13 +60,13 @@ def needs_of(sweep: Sweep, steps: int, device: torch.device) -> list[Needs]:
         kind = c.env, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
         needs = next((needs for other, needs in known if other == kind), None)
         if needs is None:
-            needs = _measure(c.algo, sweep.envs[c.env], steps, device)
+            needs = measure(c.algo, sweep.envs[c.env], steps, device)
             known.append((kind, needs))
         result.append(needs)
     return result
 
 
-def _measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
+def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
     state, sources = first_state(algo, 0, env), by_task(env).values()
     features = sum(observation_size(source.observation_space) for source in sources)
     rollout = iteration_steps(algo) * (2 * features + 16) * torch.get_default_dtype().itemsize
@@ -123,13 +123,17 @@ def shards_at_once(shards: Sequence[Shard], needs: Sequence[Needs], memory: int)
     """How many of the largest shard fit in `memory`. If none does, the run is refused."""
     shard = max(shards, key=lambda shard: len(shard) * needs[shard[0][0]].memory)
     each = needs[shard[0][0]]
-    if (size := len(shard) * each.memory) > memory:
-        who = "one member" if len(shard) == 1 else f"a shard of {len(shard)} members"
+    check_memory(len(shard), each, memory)
+    return max(1, memory // (len(shard) * each.memory + WORKER_BYTES))
+
+
+def check_memory(members: int, each: Needs, memory: int) -> None:
+    if (size := members * each.memory) > memory:
+        who = "one member" if members == 1 else f"a shard of {members} members"
         raise FnrlError(
             f"{who} needs {_size(size)} of memory, but {_size(memory)} is available; "
             f"lower {each.setting}"
         )
-    return max(1, memory // (size + WORKER_BYTES))
 
 
 def check_disk(directory: Path, members: Shard, needs: Sequence[Needs]) -> None:

@@ -73,7 +73,9 @@ class Supervisor:
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
         in_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if in_main else []
+        if in_main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            numbers.append(signal.SIGHUP)
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield

@@ -22,7 +22,10 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
 
 
 class Categorical(NamedTuple):
-    """Over `n` choices, from `logits` `[..., n]`. Samples and log-probabilities are `[...]`."""
+    """Over `n` choices, from `logits` `[..., n]`. Samples and log-probabilities are `[...]`.
+
+    A logit of minus infinity rules its choice out.
+    """
 
     logits: Tensor
 
@@ -38,12 +41,17 @@ class Categorical(NamedTuple):
 
     def entropy(self) -> Tensor:
         log_p = self.logits.log_softmax(-1)
-        return -(log_p.exp() * log_p).sum(-1)
+        return -_expectation(log_p, log_p)
 
     def kl(self, other: "Categorical") -> Tensor:
         """`KL(self, other) = sum p (log p - log q)`."""
         log_p = self.logits.log_softmax(-1)
-        return (log_p.exp() * (log_p - other.logits.log_softmax(-1))).sum(-1)
+        return _expectation(log_p, log_p - other.logits.log_softmax(-1))
+
+
+def _expectation(log_p: Tensor, values: Tensor) -> Tensor:
+    """`sum(p values)` over the choices that are possible, since `0 * inf` is NaN."""
+    return (log_p.exp() * torch.where(log_p == -math.inf, 0.0, values)).sum(-1)
 
 
 class Gaussian(NamedTuple):

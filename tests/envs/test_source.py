@@ -99,7 +99,9 @@ def test_an_id_may_name_the_module_that_registers_it():
 
 def test_missing_mujoco_names_the_extra(monkeypatch):
     monkeypatch.setattr(source_module, "find_spec", lambda name: None)
-    with pytest.raises(FnrlError, match=r"Ant-v5 needs the 'mujoco' extra"):
+    with pytest.raises(
+        FnrlError, match=r"Ant-v5 needs the 'mujoco' extra.* pip install 'fnrl\[mujoco]'"
+    ):
         resolve("Ant-v5")
 
 

@@ -88,6 +88,9 @@ def test_a_graph_break_names_the_users_line():
         ("sac CartPole-v1", "needs continuous"),
         ("sac --members 0", "members must be"),
         ("sac --json missing/p.json", "a directory that exists"),
+        ("sac buffer_size=1e8 --members 9999", "lower members or buffer_size"),
+        ("ppo hidden=[2048,2048] --members 9999", "memory, but"),
+        ("sac --env-kwarg mass=2", "unexpected keyword argument 'mass'"),
         ("sca", "did you mean 'sac'"),
     ],
 )

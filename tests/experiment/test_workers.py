@@ -99,10 +99,12 @@ def test_a_script_needs_no_main_guard_and_its_functions_reach_the_workers():
 
 
 @pytest.mark.parametrize(
-    ("number", "workers", "status"), [(signal.SIGINT, 1, -signal.SIGINT), (signal.SIGTERM, 2, 143)]
+    ("number", "workers", "status"),
+    [(signal.SIGINT, 1, -signal.SIGINT), (signal.SIGTERM, 2, 143), (signal.SIGHUP, 1, 129)],
 )
 def test_a_signal_to_every_process_saves_and_exits(number, workers, status):
     prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    prelude += "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
     with start_python(prelude + TRAIN, str(workers), stderr=subprocess.DEVNULL) as caller:
         try:
             wait_for(lambda: is_training(workers))
@@ -120,6 +122,15 @@ def test_a_signal_to_every_process_saves_and_exits(number, workers, status):
     assert members[0].steps > reached
     assert members[1].steps > 0
     assert all(map(is_gone, family))
+
+
+def test_a_run_under_nohup_outlives_its_terminal():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        run = train(callback=lambda _: signal.raise_signal(signal.SIGHUP))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert {member.status for member in run.members} == {"finished"}
 
 
 def test_workers_die_with_a_killed_caller():

@@ -26,6 +26,19 @@ def test_categorical_agrees_with_torch(logits, other):
     assert_close(ours.kl(Categorical(other)), expected)
 
 
+@given(values, values)
+def test_a_choice_that_is_ruled_out_changes_no_value_and_no_gradient(logits, other):
+    def measures(logits, other):
+        policy = Categorical(logits)
+        return policy.entropy(), policy.kl(Categorical(other)), policy.log_prob(policy.mode())
+
+    def masked(*both):
+        return measures(*(torch.nn.functional.pad(x, (0, 1), value=-torch.inf) for x in both))
+
+    assert_close(masked(logits, other), measures(logits, other))
+    assert_close(*(torch.func.jacrev(f, (0, 1))(logits, other) for f in (masked, measures)))
+
+
 @given(values, values, values, values)
 def test_gaussian_agrees_with_torch(mean, log_std, x, y):
     ours, theirs = Gaussian(mean, log_std), normal(mean, log_std)

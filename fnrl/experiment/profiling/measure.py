@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,10 +19,11 @@ from fnrl.engine.calls import checked_device, make_call
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.eager import Eager
 from fnrl.engine.reproducible import reproducible
+from fnrl.experiment import shards
 from fnrl.experiment.profiling.result import Profile
 from fnrl.experiment.profiling.shard import TimedShard
 from fnrl.experiment.profiling.stopwatch import Alone, now
-from fnrl.training.trainer import by_task, first_state, resolve_sources
+from fnrl.training.trainer import Sources, by_task, resolve_sources
 
 MAX_MEMBERS = 16_384
 
@@ -49,7 +51,7 @@ def profile(
     members = count_rule(1, MAX_MEMBERS).check("members", members)
     seconds = number_rule(0, 3600).check("seconds", seconds)
     place, sources = checked_device(device, here=True), resolve_sources(env, env_kwargs)
-    first_state(algo, 0, sources)
+    _check_room(algo, sources, members, place)
 
     with ExitStack() as stack:
         stack.enter_context(reproducible("float32"))
@@ -86,6 +88,15 @@ def profile(
             peak_flops=max(_peak_flops(place), *(phase.flops_per_second for phase in phases)),
             peak_memory=memory,
         )
+
+
+def _check_room(algo: Algorithm, env: Sources, members: int, device: torch.device) -> None:
+    """A profile keeps about three shards alive. Their replay is reserved, but hardly touched."""
+    each = shards.measure(algo, env, 1, device)
+    memory = max(3 * each.memory, each.reserved)
+    setting = "members" if memory > each.reserved else "members or buffer_size"
+    needs = replace(each, memory=memory, setting=setting)
+    shards.check_memory(members, needs, shards.available_memory(device))
 
 
 @contextmanager
