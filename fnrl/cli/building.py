@@ -9,7 +9,8 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.presets import find_preset
 from fnrl.cli.config import Config
 from fnrl.cli.loading import is_reference, loaded
-from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.errors import FnrlError
+from fnrl.core.other_names import unknown_setting
 from fnrl.envs.source import Tasks
 from fnrl.experiment.sweep import Sweep, as_algorithm, make_sweep
 
@@ -55,7 +56,7 @@ def _check_known(keys: Iterable[str], algos: list[Algorithm]) -> None:
     known = {name for algo in algos for name in algo.settings()}
     for key in keys:
         if key not in known:
-            raise unknown("setting", key, known)
+            raise unknown_setting(key, known)
 
 
 def _environments(config: Config) -> dict[str, Any]:

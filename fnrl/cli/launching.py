@@ -25,12 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, metavar="N", help="shards at once (default: one for each core)")
     add("--executor", help="local (the default) or ray")
     add("--tensorboard", action="store_true", default=None, help="write TensorBoard logs")
+    add(
+        "--accept-env-edits", action="store_true", default=None, help="resume after fixing its code"
+    )
     add("--quiet", action="store_true", help="show no progress")
 
 
 def given_flags(arguments: argparse.Namespace, *names: str) -> Config:
     """The shared flags and the named ones, as far as they were given."""
-    names = ("steps", "seeds", "workers", "executor", "tensorboard", *names)
+    names = ("steps", "seeds", "workers", "executor", "tensorboard", "accept_env_edits", *names)
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
@@ -68,6 +71,7 @@ def launch(
         executor=config.get("executor", "local"),
         eval_every=config.get("eval_every"),
         tensorboard=config.get("tensorboard", False),
+        accept_env_edits=config.get("accept_env_edits", False),
         progress=not quiet,
         command=command,
         local=local,

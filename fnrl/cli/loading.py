@@ -1,4 +1,4 @@
-"""`my.py:name`: an object from the user's own file."""
+"""`my.py:name`: an object from the user's own file, or an environment id that it registers."""
 
 import importlib.util
 import sys
@@ -45,9 +45,13 @@ def loaded(value: Any) -> Any:
         return value
     file, _, name = value.rpartition(":")
     names = vars(_module(Path(file).expanduser().resolve()))
-    if name not in names:
-        raise unknown(f"name in {Path(file).name}:", name, (n for n in names if n[0] != "_"))
-    return names[name]
+    if name in names:
+        return names[name]
+    from gymnasium import registry
+
+    if name in registry:
+        return name
+    raise unknown(f"name in {Path(file).name}:", name, (n for n in names if n[0] != "_"))
 
 
 def _module(path: Path) -> ModuleType:

@@ -37,6 +37,8 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # or `--seed 42` would train 42 seeds
 
     def error(self, message: str) -> NoReturn:
+        if self.prog == "fnrl train" and message.startswith("unrecognized"):
+            message += "; a setting is written lr=3e-4, and one chosen seed --seeds [42]"
         raise FnrlError(f"{message}; see `{self.prog} --help`")
 
 

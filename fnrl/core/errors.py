@@ -5,17 +5,26 @@ import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+SIMILAR = 0.6  # difflib's ratio, from which a name may be a slip for another
+LISTED = 12
+
 
 class FnrlError(ValueError):
     """Bad input, or a run that cannot go on. The message names the cause and the remedy."""
 
 
-def unknown(kind: str, name: str, valid: Iterable[str]) -> FnrlError:
-    """A one-line error for a name that does not exist, with the nearest one that does."""
+def unknown(kind: str, name: str, valid: Iterable[str], otherwise: str = "") -> FnrlError:
+    """A one-line error for a name that does not exist.
+
+    It suggests a similar name. If there is none, it lists the nearest, and adds `otherwise`.
+    """
     by_lower_case = {option.lower(): option for option in valid}
-    nearest = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0)
-    hint = f"; did you mean {by_lower_case[nearest[0]]!r}?" if nearest else "; there are none"
-    return FnrlError(f"unknown {kind} {name!r}{hint}")
+    if similar := get_close_matches(name.lower(), by_lower_case, n=1, cutoff=SIMILAR):
+        return FnrlError(f"unknown {kind} {name!r}; did you mean {by_lower_case[similar[0]]!r}?")
+    nearest = get_close_matches(name.lower(), by_lower_case, n=LISTED, cutoff=0)
+    more = f" and {len(by_lower_case) - LISTED} more" if len(by_lower_case) > LISTED else ""
+    listed = ", ".join(by_lower_case[option] for option in nearest) or "none"
+    return FnrlError(f"unknown {kind} {name!r}; there are {listed}{more}{otherwise}")
 
 
 def missing_extra(feature: str, extra: str) -> FnrlError:

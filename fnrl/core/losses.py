@@ -9,7 +9,7 @@ It returns a scalar, or a scalar and a dict of metrics.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from fnrl.core.errors import FnrlError, unknown
 
 Metrics = dict[str, Tensor]
 Loss = Callable[..., Tensor | tuple[Tensor, Metrics]]
+
+SYNONYMS = {"returns": "target"}  # for the built-in losses' names of their tensors
 
 
 def _later_parameters(loss: Loss, inputs: int) -> list[inspect.Parameter]:
@@ -35,27 +37,36 @@ def _later_parameters(loss: Loss, inputs: int) -> list[inspect.Parameter]:
 
 
 def declared_settings(
-    name: str, loss: Loss, inputs: int, existing: Collection[str]
+    name: str, loss: Loss, inputs: Sequence[str], existing: Collection[str]
 ) -> dict[str, float]:
-    """The swept settings that `loss` adds to `existing`, with their defaults."""
+    """The swept settings that a loss of the tensors `inputs` adds to `existing`, with defaults."""
+    takes = f"{name} takes the tensors ({', '.join(inputs)})"
     try:
-        parameters = _later_parameters(loss, inputs)
+        parameters = _later_parameters(loss, len(inputs))
     except (TypeError, ValueError) as error:
-        raise FnrlError(f"{name} must be a Python function of {inputs} tensors: {error}") from None
+        raise FnrlError(
+            f"{name} must be a Python function of {len(inputs)} tensors: {error}"
+        ) from None
+    for given, own in zip(inputs, inspect.signature(loss).parameters, strict=False):
+        if SYNONYMS.get(own, own) in set(inputs) - {given}:
+            raise FnrlError(f"{takes} in that order, so its {own!r} would get {given}; swap them")
     declared = {}
     for parameter in parameters:
         if parameter.name in existing:
             continue
         if parameter.default is parameter.empty:
-            raise unknown(f"swept setting, asked for by {name}:", parameter.name, existing)
+            lacking = unknown("swept setting", parameter.name, existing)
+            raise FnrlError(f"{takes}, and after those only settings: {lacking}")
         if parameter.kind is parameter.KEYWORD_ONLY and isinstance(parameter.default, float):
             declared[parameter.name] = parameter.default
     return declared
 
 
-def refuse_lost_defaults(name: str, loss: Loss, inputs: int, defaults: Mapping[str, Any]) -> None:
+def refuse_lost_defaults(
+    name: str, loss: Loss, inputs: Sequence[str], defaults: Mapping[str, Any]
+) -> None:
     """A parameter with a default of its own, such as an expectile's `tau`, means something else."""
-    for parameter in _later_parameters(loss, inputs):
+    for parameter in _later_parameters(loss, len(inputs)):
         word, own = parameter.name, parameter.default
         if word in defaults and own is not parameter.empty and own != defaults[word]:
             raise FnrlError(

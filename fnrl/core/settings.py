@@ -8,14 +8,15 @@ import math
 from collections.abc import Callable
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, replace
 from functools import cache
-from inspect import getattr_static, ismemberdescriptor
+from inspect import getattr_static, ismemberdescriptor, signature
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.errors import FnrlError
 from fnrl.core.losses import declared_settings, refuse_lost_defaults
+from fnrl.core.other_names import unknown_setting
 
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
@@ -29,7 +30,7 @@ class Rule(NamedTuple):
     convert: Callable[[Any], Any] = lambda value: value
     optional: bool = False
     swept: bool = False
-    loss_inputs: int | None = None
+    loss_inputs: tuple[str, ...] | None = None
 
     def check(self, name: str, value: Any) -> Any:
         if value is None and self.optional:
@@ -127,7 +128,8 @@ def function(default: Callable[..., Any] | None = None) -> Any:
 
 def loss(default: Callable[..., Any], inputs: int = 2) -> Any:
     """A loss of `inputs` tensors, which may ask for settings as `fnrl.core.losses` describes."""
-    return Rule("a function", callable, loss_inputs=inputs).field(default)
+    names = (*signature(default).parameters, *[""] * inputs)[:inputs]
+    return Rule("a function", callable, loss_inputs=names).field(default)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +143,7 @@ class Configurable:
         names = [entry.name for entry in fields(cls)]
         for name in settings:
             if name not in names:
-                raise unknown(f"{cls.__name__} setting", name, names)
+                raise unknown_setting(name, [n for n in names if n[0] != "_"], cls.__name__)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -176,7 +178,7 @@ class Configurable:
         changed = replace(self, _loss_settings=(*self._loss_settings, *others.items()), **settings)
         for name in others:
             if name not in changed.settings():
-                raise unknown(f"{type(self).__name__} setting", name, changed.settings())
+                raise unknown_setting(name, changed.settings(), type(self).__name__)
         return changed
 
     @classmethod

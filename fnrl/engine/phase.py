@@ -1,31 +1,29 @@
 """A phase as a function of flat tensors, and the errors for one that breaks the rules."""
 
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, Protocol
 
-import numpy
-import optree
 import torch
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import DispatchMode, is_lazy_zero, storage_id, written_arguments
 from fnrl.core.tree import Structure, flatten, named_leaves
+from fnrl.core.user_code import user_line
 
 Mode = Literal["call", "step", "scan", "repeat"]
 Runner = Callable[[list[Tensor], Tensor | None], tuple[list[Tensor] | None, list[Tensor]]]
 """From inputs and a mask to the new carry (None if it was updated in place) and the outputs."""
 
-_LIBRARIES = tuple(str(Path(str(m.__file__)).parent) + "/" for m in (torch, numpy, optree))
-_PLUMBING = (*_LIBRARIES, str(Path(__file__).parent) + "/", "<")
 _LEAVES_TORCH = "takes a tensor's data out of torch (to NumPy or a list); use torch functions"
+_READS_VALUE = "branches on a tensor or reads its value; use torch.where for `if`, and no .item()"
+_CHANGES_INPUT = "changes its input in place; make a new tensor, as in x = x - 1"
 _UNTRACEABLE = {
-    "data-dependent control flow": "branches on a tensor's value; use torch.where",
-    ".item()": "reads a tensor's value in Python; keep it a tensor",
+    "data-dependent control flow": _READS_VALUE,
+    ".item()": _READS_VALUE,
+    "mutate a captured Tensor": _CHANGES_INPUT,
     "data pointer": _LEAVES_TORCH,
     "tensor to numpy": _LEAVES_TORCH,
     "dynamic shape": "makes a shape that depends on a tensor's values; use torch.where",
@@ -114,8 +112,7 @@ class Phase:
         except (RuntimeError, TypeError) as error:
             for symptom, cause in _UNTRACEABLE.items():
                 if symptom in str(error):
-                    line = user_line(error)
-                    raise FnrlError(f"{line}: {self.name} {cause}") from None
+                    raise FnrlError(f"{user_line(error)}compiled code {cause}") from None
             raise
 
     def _member(self, *inputs: Tensor) -> list[Tensor]:
@@ -166,14 +163,6 @@ def require_tensors(tree: Any, subject: str) -> None:
             )
 
 
-def user_line(error: Exception | None = None) -> str:
-    """The innermost line outside torch and the engine: of `error`, or of the running code."""
-    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
-    own = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
-    frame = (own or frames)[-1]
-    return f"{frame.filename}:{frame.lineno}"
-
-
 class Purity(DispatchMode):
     """Sees each operator of a phase, and refuses one that would write to an input."""
 
@@ -184,10 +173,7 @@ class Purity(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in written_arguments(func, args, kwargs or {}):
             if not is_lazy_zero(tensor) and storage_id(tensor) in self._inputs:
-                raise FnrlError(
-                    f"{user_line()}: a phase changes its input in place "
-                    f"({func.overloadpacket.__name__}); return a new tensor instead"
-                )
+                raise FnrlError(f"{user_line()}compiled code {_CHANGES_INPUT}")
         return self.dispatch(func, args, kwargs or {})
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -192,8 +192,9 @@ class GymBatch:
         place = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
         member, index = place[:2]
         seed = _episode_seed(self._keys[member], index, int(self._episode[member, index]))
+        or_none = " (or None)" if name == "reward" and np.isnan(values[place]) else ""
         raise FnrlError(
-            f"the environment returned {values[place]} in its {name}, "
+            f"the environment returned {values[place]} in its {name}{or_none}, "
             f"{self._log.lengths()[member, index]} steps after reset(seed={seed}); "
             "its actions were valid, so look for the fault in the environment"
         )

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import Path, describe_place
+from fnrl.core.spaces import Path, describe_place, one_line
 from fnrl.envs.codecs import part_at
 
 
@@ -53,16 +53,35 @@ class Separate:
 
     def reset(self, seeds: dict[int, int], rows: Rows) -> None:
         for index, seed in seeds.items():
-            obs, _ = self.envs[index].reset(seed=seed)
-            rows.write_obs(index, obs)
+            result = self.envs[index].reset(seed=seed)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise FnrlError("the environment's reset must return (observation, info)")
+            rows.write_obs(index, result[0])
 
     def step(self, action: Any, rows: Rows) -> None:
         if isinstance(action, dict):
             action = [{name: a[i] for name, a in action.items()} for i in range(len(self.envs))]
         _, reward, terminated, truncated = rows
         for i, env in enumerate(self.envs):
-            obs, reward[i], terminated[i], truncated[i], _ = env.step(action[i])
+            result = env.step(action[i])
+            try:
+                obs, reward[i], terminated[i], truncated[i], _ = result
+            except (TypeError, ValueError):
+                raise _malformed_step(result) from None
             rows.write_obs(i, obs)
+
+
+def _malformed_step(result: Any) -> FnrlError:
+    if not isinstance(result, tuple) or len(result) != 5:
+        got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+        return FnrlError(
+            "the environment's step must return (observation, reward, terminated, truncated, "
+            f"info); it gave {got}"
+        )
+    return FnrlError(
+        "the environment's reward, terminated and truncated must each be one number, not an "
+        f"array; it gave {one_line(result[1:4]):.120}"
+    )
 
 
 class MaskedVector:

@@ -10,6 +10,7 @@ from gymnasium.vector.async_vector_env import AsyncState
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
+from fnrl.core.user_code import user_line
 from fnrl.envs.groups import Group, MaskedVector, SameStepVector, Separate
 
 
@@ -27,7 +28,8 @@ def failure(doing: str, error: Exception) -> FnrlError:
     detail = one_line(error)
     if isinstance(error, EOFError | ConnectionError) and not detail:
         detail = "a process that it relies on has died"
-    return FnrlError(f"the environment raised {type(error).__name__} {doing}: {detail}")
+    kind = type(error).__name__
+    return FnrlError(f"{user_line(error)}the environment raised {kind} {doing}: {detail}")
 
 
 class Maker:

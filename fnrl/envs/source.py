@@ -22,6 +22,9 @@ from fnrl.envs.bridge import GymBatch
 from fnrl.envs.builtin import OWN_TASKS, TWINS
 from fnrl.envs.maker import Maker, failure, single_spaces
 from fnrl.envs.tensor import TensorBatch, TensorEnv
+from fnrl.envs.wrappers import time_limit, warn_of_normalizers
+
+_OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,9 +131,11 @@ def _look_up(env_id: str) -> EnvSpec:
         try:
             importlib.import_module(module)
         except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == module:
+                raise FnrlError(f"{error}{_OWN_ID.format(name)}") from None
             raise failure(f"while {module!r} was imported", error) from error
     if name not in gym.registry:
-        raise unknown("environment", name, [*gym.registry, *OWN_TASKS])
+        raise unknown("environment", name, [*gym.registry, *OWN_TASKS], _OWN_ID.format(name))
     return gym.registry[name]
 
 
@@ -163,12 +168,12 @@ def _from_factory(make: Callable[[], Any]) -> EnvSource:
         env = maker.call()
         if isinstance(env, TensorEnv):
             return _from_tensor(env, {})
-        maker.adopt(env)
+        warn_of_normalizers(maker.adopt(env))
         source = EnvSource(
             env.spec.id if env.spec else type(env.unwrapped).__name__,
             *single_spaces(env),
             make=partial(_make_registered, _registered_specs(env), make),
-            max_steps=_time_limit(env),
+            max_steps=time_limit(env),
             vector_size=env.num_envs if isinstance(env, VectorEnv) else None,
         )
     grid = (2, source.vector_size or 1)  # two members show a factory that repeats one object
@@ -190,17 +195,6 @@ def _make_registered(specs: list[EnvSpec], make: Callable[[], Any]) -> Any:
     for spec in specs:
         gym.registry.setdefault(spec.id, spec)
     return make()
-
-
-def _time_limit(env: Any) -> int | None:
-    if isinstance(env, VectorEnv):
-        return env.spec.max_episode_steps if env.spec else None
-    limits = []
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)  # `spec` has it only for registered environments
-        env = env.env
-    return min(limits, default=None)
 
 
 def _from_tensor(env: TensorEnv, kwargs: dict[str, Any]) -> EnvSource:

@@ -9,6 +9,7 @@ import torch
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.descriptions import (
+    Edit,
     Json,
     differences,
 )
@@ -19,20 +20,42 @@ from fnrl.optim import schedules
 SHOWN_DIFFERENCES = 8
 
 
-def continued(directory: Path, stored: Manifest, given: Manifest, sweep: Sweep) -> Manifest:
+def continued(
+    directory: Path, stored: Manifest, given: Manifest, sweep: Sweep, accept_env_edits: bool
+) -> Manifest:
     """`stored` with the steps and seeds of `given`. Any other difference is refused."""
     changes = list(dict.fromkeys(_changes(stored, given)))
-    if changes:
+    only_env_edits = bool(changes) and changes == _env_edits(stored, given)
+    if changes and not (only_env_edits and accept_env_edits):
         more = len(changes) - SHOWN_DIFFERENCES
         shown = "; ".join(changes[:SHOWN_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")
+        accepting = "; or, if it fixes a fault, pass accept_env_edits=True or --accept-env-edits"
         raise FnrlError(
             f"{directory} holds a different experiment ({shown}); only more steps or seeds "
             "continue a run, so undo the change or choose another directory"
+            + (accepting if only_env_edits else "")
         )
     if given.steps > stored.steps:
         _refuse_spent_rates(stored.steps, sweep)
-    seeds = list(dict.fromkeys(stored.seeds + given.seeds))
-    return replace(stored, steps=given.steps, seeds=seeds)
+    return replace(
+        stored,
+        steps=given.steps,
+        seeds=list(dict.fromkeys(stored.seeds + given.seeds)),
+        environments=given.environments,
+        env_edits=stored.env_edits + changes,
+    )
+
+
+def _env_edits(stored: Manifest, given: Manifest) -> list[str]:
+    return list(dict.fromkeys(c for c in _env_changes(stored, given) if isinstance(c, Edit)))
+
+
+def _env_changes(stored: Manifest, given: Manifest) -> Iterator[str]:
+    for name in (name for name in stored.environments if name in given.environments):
+        yield from differences(f"{name}.tasks", *(_tasks(m, name) for m in (stored, given)))
+        pairs = zip(stored.environments[name], given.environments[name], strict=False)
+        for (task, old), (_, new) in pairs:
+            yield from differences(task or name, old, new)
 
 
 def _changes(stored: Manifest, given: Manifest) -> Iterator[str]:
@@ -45,10 +68,7 @@ def _changes(stored: Manifest, given: Manifest) -> Iterator[str]:
     yield from outline
     if outline:
         return
-    for name, tasks in stored.environments.items():
-        yield from differences(f"{name}.tasks", *(_tasks(m, name) for m in (stored, given)))
-        for (task, old), (_, new) in zip(tasks, given.environments[name], strict=False):
-            yield from differences(task or name, old, new)
+    yield from _env_changes(stored, given)
     for old, new in zip(stored.configurations, given.configurations, strict=True):
         yield from differences("variant", old["variant"], new["variant"])
         yield from differences(old["variant"], algorithm_of(old), algorithm_of(new))

@@ -96,12 +96,16 @@ def readable(value: Json, with_hash: bool = False) -> Any:
     return value
 
 
+class Edit(str):
+    """A difference within code that has kept its name."""
+
+
 def differences(path: str, stored: Json, given: Json) -> Iterator[str]:
     """One phrase for each place where two descriptions differ."""
     if stored == given:
         return
     if is_code(stored) and is_code(given) and stored["code"] == given["code"]:
-        yield f"{path}: {stored['code']} has been edited"
+        yield Edit(f"{path}: {stored['code']}, or code that it uses, has been edited")
     elif _is_algorithm(stored) and _is_algorithm(given):
         if stored["algorithm"] != given["algorithm"]:
             yield from differences(path, stored["algorithm"], given["algorithm"])

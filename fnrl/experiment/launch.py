@@ -54,6 +54,7 @@ class Launch:
     eval_every: int | None
     progress: bool
     tensorboard: bool
+    accept_env_edits: bool
     callback: Callable[[Progress], Any] | None = None
     command: Json = None
     local: LocalWorkers | None = None
@@ -71,7 +72,7 @@ class Launch:
             sweep = sweep.scheduled(horizon)
             manifest = given = describe_run(sweep, steps, horizon, seeds, options)
             if stored:
-                manifest = continued(directory, stored, given, sweep)
+                manifest = continued(directory, stored, given, sweep, self.accept_env_edits)
                 _warn_of_versions(stored, given)
             if not scratch:
                 shards.check_disk(directory, manifest.members(), needs)

@@ -38,6 +38,7 @@ class Manifest:
     environments: dict[str, Json]
     configurations: list[dict[str, Json]]
     shards: list[Shard] = field(default_factory=list)
+    env_edits: list[str] = field(default_factory=list)
 
     def members(self) -> Shard:
         """In the order of their indices."""

@@ -1,5 +1,6 @@
 """One agent of a run."""
 
+import warnings
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -72,6 +73,10 @@ class Member:
         shard, options = self._shard, self._shard.manifest.options
         if not self.steps:
             raise FnrlError("this member has not trained yet; resume the run")
+        if shard.manifest.env_edits:
+            warnings.warn(
+                "the environment was edited mid-run, so a replay may differ", stacklevel=2
+            )
         device = options["device"] if torch.cuda.is_available() else "cpu"
         slots = [shard.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
         with reproducible(options["dtype"]):

@@ -9,7 +9,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from fnrl.algorithms.base import Algorithm
-from fnrl.core.spaces import observation_size
+from fnrl.core.errors import FnrlError
+from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.torch_private import DispatchMode, storage_id
 from fnrl.core.tree import flatten, leaves, named_leaves, tree_map
 from fnrl.envs.codecs import action_decoder, observation_encoder
@@ -51,7 +52,15 @@ class Policy(nn.Module):
 
     def act(self, obs: Any) -> Any:
         """The action for what `env.step` returned, or for a batch of that. NumPy in and out."""
-        features = torch.from_numpy(observation_encoder(self.observation_space)(obs))
+        try:
+            features = torch.from_numpy(observation_encoder(self.observation_space)(obs))
+        except FnrlError:
+            raise
+        except (TypeError, ValueError, LookupError) as error:
+            raise FnrlError(
+                f"act takes an observation of {one_line(self.observation_space):.200}, or a batch; "
+                f"got {one_line(obs):.80}; note that env.reset() returns (observation, info)"
+            ) from error
         with torch.no_grad():
             action = self._greedy(features)
         raw = action_decoder(self.action_space)(tree_map(lambda x: x.numpy(force=True), action))

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from inspect import isfunction
 from itertools import product
 from numbers import Integral
 from typing import Any
@@ -12,7 +13,8 @@ import numpy as np
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import algorithm_class
-from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.errors import FnrlError
+from fnrl.core.other_names import unknown_setting
 from fnrl.core.settings import count_rule
 from fnrl.core.spaces import one_line
 from fnrl.experiment.descriptions import Describer, built_in_name, readable
@@ -64,7 +66,7 @@ def make_sweep(
     for key in dict.fromkeys(key for point in settings for key in point):
         if key not in used:
             known = {n for pairs in expanded.values() for _, each in pairs for n in each.settings()}
-            raise unknown("setting", key, known)
+            raise unknown_setting(key, known)
     if isinstance(env, Mapping):
         envs = {
             name: resolve_sources(part, env_kwargs) for name, part in _named("env", env).items()
@@ -102,9 +104,10 @@ def as_algorithm(value: Any) -> Algorithm:
     value = algorithm_class(value) if isinstance(value, str) else value
     value = value() if isinstance(value, type) and issubclass(value, Algorithm) else value
     if not isinstance(value, Algorithm):
+        as_loss = "; a loss is a setting, such as policy_loss or critic_loss"
         raise FnrlError(
             "algo must be an algorithm, such as fnrl.PPO(), or a dict of named ones; "
-            f"got {one_line(value):.80}"
+            f"got {one_line(value):.80}{as_loss if isfunction(value) else ''}"
         )
     return value
 

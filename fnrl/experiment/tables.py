@@ -11,6 +11,7 @@ from fnrl.experiment.member import Member
 from fnrl.experiment.stored import StoredShard
 
 Placed = Sequence[tuple[StoredShard, np.ndarray]]  # each shard, and its slots' member indices
+FIXED_COLUMNS = ("member", "variant", "env", "seed", "status", "score", "step", "task")
 
 
 def episodes(shards: Placed) -> pd.DataFrame:
@@ -30,7 +31,7 @@ def scores(shards: Placed, members: Sequence[Member], purpose: str) -> pd.DataFr
         for shard, indices in shards
         for task, values in zip(shard.envs, shard.scores(purpose), strict=True)
     ]
-    labels = _labels(members, ("variant", "env", "seed", "status"), [])
+    labels = _labels(members, ("variant", "env", "seed", "status"))
     rows = _labelled(labels, _in_order(parts, ["member"]))
     unscored = [index for shard, indices in shards if not shard.result for index in indices]
     known = ~rows["member"].isin(unscored) | (rows["status"] == "diverged")
@@ -38,8 +39,7 @@ def scores(shards: Placed, members: Sequence[Member], purpose: str) -> pd.DataFr
 
 
 def metrics(shards: Placed, members: Sequence[Member]) -> pd.DataFrame:
-    keys = list(dict.fromkeys(key for member in members for key in member.point))
-    labels = _labels(members, ("variant", "env", "seed"), keys)
+    labels = _labels(members, ("variant", "env", "seed"))
     taken = {*labels.columns, "step"}
     parts = [_shard_metrics(shard, indices, taken) for shard, indices in shards]
     return _labelled(labels, _in_order(parts, ["member", "step"]))
@@ -61,10 +61,14 @@ def _task_column(task: str | None) -> dict[str, str]:
     return {} if task is None else {"task": task}
 
 
-def _labels(members: Sequence[Member], names: Sequence[str], keys: Sequence[str]) -> pd.DataFrame:
+def _labels(members: Sequence[Member], names: Sequence[str]) -> pd.DataFrame:
+    """With the grid's keys. One that is named like another column gets the suffix `_setting`."""
     columns: dict[str, Any] = {"member": [member.index for member in members]}
     columns |= {name: [getattr(member, name) for member in members] for name in names}
-    return pd.DataFrame(columns | {key: [m.settings.get(key) for m in members] for key in keys})
+    for key in dict.fromkeys(key for member in members for key in member.point):
+        name = f"{key}_setting" if key in FIXED_COLUMNS else key
+        columns[name] = [member.settings.get(key) for member in members]
+    return pd.DataFrame(columns)
 
 
 def _labelled(labels: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:

@@ -30,6 +30,7 @@ def train(
     callback: Callable[[Progress], Any] | None = None,
     progress: bool = True,
     tensorboard: bool = False,
+    accept_env_edits: bool = False,
 ) -> Run:
     """Train one member for each variant, environment, point and seed.
 
@@ -51,6 +52,7 @@ def train(
         callback: called with a `Progress` as training advances.
         progress: show progress on standard error.
         tensorboard: write TensorBoard logs under `dir`.
+        accept_env_edits: resume although the environment's code has changed, as after a crash.
     """
     launch = Launch(
         dir=dir,
@@ -62,5 +64,6 @@ def train(
         callback=callback,
         progress=progress,
         tensorboard=tensorboard,
+        accept_env_edits=accept_env_edits,
     )
     return launch.train(make_sweep(algo, env, grid, points, env_kwargs), steps, seeds)

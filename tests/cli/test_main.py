@@ -2,6 +2,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
 
 import fnrl
@@ -97,7 +98,7 @@ def test_a_sweep_from_the_users_file_resumes_elsewhere_and_reports(cli, monkeypa
     (tmp_path / "my.py").write_text(MY_FILE.replace("square", "abs"))
     status, _, err = cli("resume ../run")
     assert status == 2
-    assert "spo.policy_loss: spo_loss has been edited" in err
+    assert "spo.policy_loss: spo_loss, or code that it uses, has been edited" in err
     (tmp_path / "my.py").unlink()
     status, out, _ = cli("report ../run")
     assert status == 0
@@ -164,6 +165,26 @@ def test_settings_are_checked_together_with_each_grid_point(cli):
         build_sweep(config, print)
 
 
+def test_an_id_that_a_file_registers_keeps_its_time_limit_and_resumes_after_a_fix(cli, monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", gymnasium.spec("CartPole-v1"))
+    source = (
+        "import gymnasium; from tests.experiment import runs\n"
+        "class Mine(runs.Point):\n"
+        "    def step(self, action): return super().step({})\n"
+        "gymnasium.register('Mine-v0', Mine, max_episode_steps=2)\n"
+    )
+    Path("ids.py").write_text(source.format("action"))
+    assert cli(f"train ppo ids.py:Mine-v0 --steps 8 --dir run {TINY}")[0] == 0
+    Path("ids.py").write_text(source.format("action + 0"))
+
+    status, _, err = cli("resume run --steps 16")
+    assert status == 2
+    assert "--accept-env-edits" in err
+    assert cli("resume run --steps 16 --accept-env-edits")[0] == 0
+
+    assert fnrl.load("run").episodes()["length"].tolist() == [2] * 8
+
+
 def test_check_env_prints_its_findings(cli):
     status, out, _ = cli("check-env my.py:Point --env-kwarg centre=2")
 
@@ -196,6 +217,9 @@ def test_check_env_prints_its_findings(cli):
         ("train my.py CartPole-v1", "as in my.py:name"),
         ("train my.py:sop CartPole-v1", "did you mean 'spo'?"),
         ("train my.py:Point CartPole-v1", "algo must be an algorithm"),
+        ("train my.py:spo_loss CartPole-v1", "a loss is a setting, such as policy_loss"),
+        ("train ppo CartPole-v1 learning_rate=0.1", "use 'lr'"),
+        ("train ppo CartPole-v1 --lr 0.1", "a setting is written lr=3e-4"),
         ("train absent.py:x CartPole-v1", "there is no file"),
         ("train broken.py:x CartPole-v1", "broken.py, line 2: NameError"),
         ("train --config absent.toml", "cannot read absent.toml"),

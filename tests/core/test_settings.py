@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -11,7 +12,9 @@ from torch.nn import functional
 
 from fnrl import PPO, SAC, FnrlError, preset
 from fnrl.algorithms.presets import find_preset
+from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.losses import call_loss
+from fnrl.core.other_names import COUNTERPARTS
 from fnrl.core.settings import swept
 
 
@@ -23,6 +26,13 @@ def penalised(ratio, advantage, clip, *, beta=0.5):
     ("settings", "message"),
     [
         ({"gama": 0.9}, "unknown PPO setting 'gama'; did you mean 'gamma'?"),
+        ({"gae_lambda": 0.9}, "'gae_lambda'; use 'lam'"),
+        ({"policy_kwargs": {}}, "use 'hidden' and 'activation'"),
+        ({"seed": 0}, "give fnrl.train seeds="),
+        ({"beta": 0.5}, "keyword-only float: (..., *, beta=0.5)"),
+        ({"policy_loss": lambda advantage, r: r}, "its 'advantage' would get ratio; swap"),
+        ({"value_loss": lambda returns, v: v}, "its 'returns' would get prediction; swap"),
+        ({"policy_loss": lambda r, a, entropy: r}, "(ratio, advantage), and after those only"),
         ({"lr": -1}, "lr must be a finite number of at least 0; got -1"),
         ({"lr": float("nan")}, "lr must be"),
         ({"lr": "3e-4"}, "lr must be"),
@@ -122,6 +132,14 @@ def test_a_users_class_keeps_its_settings_in_another_process():
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).swept_settings()['tau'])"
     printed = subprocess.check_output([sys.executable, "-c", code], input=cloudpickle.dumps(Mine()))
     assert float(printed) == 0.25
+
+
+def test_every_counterpart_is_a_setting_and_the_manual_has_its_other_name():
+    settings = {name for cls in ALGORITHMS.values() for name in cls().settings()}
+    manual = (Path(__file__).parents[2] / "docs" / "stable-baselines3.md").read_text()
+    for theirs, ours in COUNTERPARTS.items():
+        assert set(ours) <= settings
+        assert theirs in manual
 
 
 def test_presets():

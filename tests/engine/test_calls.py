@@ -200,7 +200,13 @@ def mutates(x):
     return x[1:].mul_(2)
 
 
-@pytest.mark.parametrize("phase", [reads_value, branches, uses_numpy, masks, samples, mutates])
+def mutates_in_loss(x):
+    return torch.func.grad(lambda y: (y * x.sub_(1)).sum())(x + 1)
+
+
+@pytest.mark.parametrize(
+    "phase", [reads_value, branches, uses_numpy, masks, samples, mutates, mutates_in_loss]
+)
 def test_an_impure_phase_is_refused_with_its_line(compiled, phase):
     [x] = compiled.given(normal(3))
 

@@ -174,7 +174,7 @@ def test_environments_get_raw_finite_actions_and_are_closed():
             lambda _, *rest: (1.0, *rest),
             r"observation has shape \(\), but its space asks for \(1,\)",
         ),
-        (lambda *result: result[:4], "expected 5, got 4"),
+        (lambda *result: result[:4], r"truncated, info\); it gave 4 values"),
     ],
 )
 def test_a_faulty_environment_gets_a_clear_error(fault, message):

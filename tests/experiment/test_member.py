@@ -94,6 +94,11 @@ def test_every_algorithm_gives_its_policy_after_load_and_exports_it():
         policy.export(f"{name}.pt2")
 
 
+def test_a_policy_says_what_it_takes(far):
+    with pytest.raises(fnrl.FnrlError, match=r"act takes an observation of Box.* env.reset"):
+        far.members[0].policy().act(Point().reset())
+
+
 def test_a_discrete_action_goes_straight_into_the_environment():
     policy = train(env="FrozenLake-v1", steps=8, seeds=1).members[0].policy()
     env = gym.make("FrozenLake-v1")

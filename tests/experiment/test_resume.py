@@ -128,8 +128,40 @@ def test_an_edited_loss_is_refused():
     train(scaled(1.0), steps=8, dir="run")
     train(scaled(1.0), steps=8, dir="run")
 
-    with pytest.raises(fnrl.FnrlError, match=r"ppo\.policy_loss: my_loss has been edited"):
+    with pytest.raises(
+        fnrl.FnrlError, match=r"ppo\.policy_loss: my_loss, or code that it uses, has been edited"
+    ):
         train(scaled(2.0), steps=8, dir="run")
+
+
+def test_an_accepted_fix_to_the_environment_goes_on_as_if_it_had_never_been_faulty():
+    def failing_after(limit):
+        class Fragile(Point):
+            taken = 0
+
+            def step(self, action):
+                self.taken += 1
+                assert self.taken <= limit
+                return super().step(action)
+
+        return Fragile
+
+    train(env=failing_after(10), steps=8, dir="run")
+    with pytest.raises(fnrl.FnrlError, match="AssertionError in step"):
+        train(env=failing_after(10), steps=32, dir="run")
+    fixed = {"env": failing_after(1000), "steps": 32}
+    with pytest.raises(fnrl.FnrlError, match="pass accept_env_edits=True"):
+        train(**fixed, dir="run")
+    with pytest.raises(fnrl.FnrlError, match=r"ppo\.clip: 0.2 -> 0.1.*another directory$"):
+        train(PPO.replace(clip=0.1), **fixed, dir="run", accept_env_edits=True)
+
+    run = train(**fixed, dir="run", accept_env_edits=True)
+
+    train(**fixed, dir="whole")
+    assert_same_run("run", "whole")
+    assert train(**fixed, dir="run").members[0].status == "finished"
+    with pytest.warns(UserWarning, match="edited mid-run"):
+        run.members[0].replay()
 
 
 def test_an_edit_to_a_registered_environment_is_refused(monkeypatch):
@@ -147,7 +179,9 @@ def test_an_edit_to_a_registered_environment_is_refused(monkeypatch):
             train(env=env, steps=8, dir=name)
         for edit in ((2.0, 0.0), (1.0, 3.0)):
             register(*edit)
-            with pytest.raises(fnrl.FnrlError, match="Scaled has been edited"):
+            with pytest.raises(
+                fnrl.FnrlError, match="Scaled, or code that it uses, has been edited"
+            ):
                 train(env=env, steps=8, dir=name)
 
 

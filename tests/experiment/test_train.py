@@ -75,6 +75,17 @@ def test_a_run_compares_its_variants_and_reports(swept):
     assert "spo beta=0.25" in swept.report("out").read_text()
 
 
+def test_scores_tell_grid_points_apart_whatever_their_keys_are_called():
+    def loss(ratio, advantage, *, score=1.0):
+        return -score * (ratio * advantage).mean()
+
+    grid = {"lr": [0.1, 0.2], "score": [3.0]}
+    run = train(PPO.replace(policy_loss=loss), grid=grid, seeds=1, steps=8)
+
+    rows = run.scores()[["lr", "score_setting", "score"]].to_numpy().tolist()
+    assert rows == [[0.1, 3, run.members[0].score], [0.2, 3, run.members[1].score]]
+
+
 def test_static_settings_go_to_separate_shards():
     run = train(points=[{"hidden": [3]}, {"hidden": [5], "lr": 0.1}], seeds=1, steps=1, dir="run")
 

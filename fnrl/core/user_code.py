@@ -1,0 +1,22 @@
+"""Finds the line of the user's own code that is behind an error."""
+
+import traceback
+from pathlib import Path
+
+import gymnasium
+import numpy
+import optree
+import torch
+
+_PACKAGES = [Path(str(module.__file__)).parent for module in (gymnasium, numpy, optree, torch)]
+_NOT_THE_USERS = (*(f"{path}/" for path in (*_PACKAGES, Path(__file__).parents[1])), "<frozen")
+
+
+def user_line(error: Exception | None = None) -> str:
+    """Such as `my.py:12: `, for the innermost line of `error`, or of the running code.
+
+    It is empty if only fnrl and the libraries beneath it were running.
+    """
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    return f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
