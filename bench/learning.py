@@ -59,6 +59,8 @@ MUJOCO = {
     "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000),
     "ppo-hopper": Row("ppo", "Hopper-v5", 1_000_000),
     "trpo-hopper": Row("trpo", "Hopper-v5", 300_000),
+    # sb3-contrib averages its KL over the 3 action dimensions, so this is the step that it takes.
+    "trpo-wide-hopper": Row("trpo", "Hopper-v5", 300_000, changes={"max_kl": 0.03, "damping": 0.3}),
     "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 30_000),
     "td3-halfcheetah": Row("td3", "HalfCheetah-v5", 30_000),
 }

@@ -21,7 +21,8 @@ SHARE_OF_GAIN = 0.85  # of a peer's gain over a random policy
 
 
 def peer_results() -> dict[str, Any]:
-    return json.loads(PEERS.read_text())
+    peers = json.loads(PEERS.read_text())
+    return peers | {"trpo-wide-hopper": peers["trpo-hopper"]}
 
 
 def compared(name: str, result: Result) -> tuple[list[float], list[float], float]:

@@ -95,7 +95,7 @@ class MaskedVector:
         if not self.tried_mask:  # fail now, and not when the first episode ends
             self.tried_mask = True
             self.reset(seeds, rows)
-            self.reset({0: seeds[0] + 1}, rows)
+            self._try_partial_reset(seeds[0] + 1, rows)
         indices = range(self.env.num_envs)
         mask = np.array([index in seeds for index in indices])
         seed: Any = next(iter(seeds.values()))  # all that the VectorEnv interface promises to take
@@ -110,6 +110,17 @@ class MaskedVector:
                     f"{type(self.env).__name__} changed sub-environments outside its reset_mask; "
                     "wrap each sub-environment instead, or let the factory return a single one"
                 )
+
+    def _try_partial_reset(self, seed: int, rows: Rows) -> None:
+        try:
+            self.reset({0: seed}, rows)
+        except FnrlError:
+            raise
+        except Exception as error:
+            raise FnrlError(
+                f"{type(self.env).__name__} does not take partial resets ({error!r:.120}); "
+                "wrap each sub-environment instead, or let the factory return a single one"
+            ) from error
 
     def step(self, action: Any, rows: Rows) -> None:
         obs, rows.reward[:], rows.terminated[:], rows.truncated[:], _ = self.env.step(action)

@@ -1,5 +1,6 @@
 """The parts of a natural-gradient step (Schulman et al. 2015, appendix C). Vectors are `[P]`."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,9 +32,11 @@ def fisher_product(
     one `vjp`, which share their forward pass.
     """
     same_shape(params=params, vector=vector)
-    policy, pull_back, change = torch.func.vjp(  # type: ignore[misc]
-        lambda at: torch.func.jvp(policy_at, (at,), (vector,)), params, has_aux=True
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`torch.jit.script`")  # torch's first jvp calls it
+        policy, pull_back, change = torch.func.vjp(  # type: ignore[misc]
+            lambda at: torch.func.jvp(policy_at, (at,), (vector,)), params, has_aux=True
+        )
     (total,) = pull_back(_kl_curvature(policy, change))
     return total / policy[0].shape[:-1].numel() + damping * vector
 
