@@ -19,4 +19,8 @@ def user_line(error: Exception | None = None) -> str:
     """
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-    return f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
+    if not own:
+        return ""
+    file, line, function, _ = own[-1]
+    # Code that was sent to a worker by value may have lost its file's name.
+    return f"{function}(), line {line}: " if file.startswith("<") else f"{file}:{line}: "

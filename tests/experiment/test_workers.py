@@ -70,7 +70,10 @@ def test_an_error_in_a_worker_arrives_as_one_line():
     with pytest.raises(fnrl.FnrlError) as caught:
         train(env=Failing, seeds=1, workers=2)
 
-    assert str(caught.value) == "the environment raised OSError in step: the simulator is away"
+    line = Failing.step.__code__.co_firstlineno + 2
+    where, _, what = str(caught.value).partition(": ")
+    assert where in (f"step(), line {line}", f"{__file__}:{line}")
+    assert what == "the environment raised OSError in step: the simulator is away"
 
 
 def test_a_worker_that_keeps_dying_ends_the_run(monkeypatch):
