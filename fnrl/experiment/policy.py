@@ -1,5 +1,6 @@
 """One member's greedy policy as an `nn.Module`, from raw observations to raw actions."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,10 @@ class Policy(nn.Module):
         example = _example(self.observation_space, next(self.parameters()).device)
         batch = torch.export.Dim("batch")
         shapes = tree_map(lambda _: {0: batch}, example)
-        torch.export.save(torch.export.export(self, (example,), dynamic_shapes=(shapes,)), path)
+        program = torch.export.export(self, (example,), dynamic_shapes=(shapes,))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own
+            program = program.run_decompositions({})  # torch 2.11 cannot store a network's `vmap`
+        torch.export.save(program, path)
 
     def _greedy(self, features: Tensor) -> Any:
         own = {index: getattr(self, name) for index, name in self._names.items()}

@@ -8,6 +8,7 @@ from torch import nn
 
 import fnrl
 from fnrl.algorithms.table import ALGORITHMS
+from fnrl.parts import tree_map
 from tests.experiment.runs import PPO, SAC, Point, run_python, same_tensors, train
 from tests.support import tiny
 
@@ -92,6 +93,8 @@ def test_every_algorithm_gives_its_policy_after_load_and_exports_it():
         assert policy.action_space.contains(policy.act(obs)), name
         np.testing.assert_equal(policy.act(obs), trained.policy(task).act(obs))
         policy.export(f"{name}.pt2")
+        batch = tree_map(lambda x: torch.tensor(np.array([x] * 3)), obs)
+        torch.testing.assert_close(torch.export.load(f"{name}.pt2").module()(batch), policy(batch))
 
 
 def test_a_policy_says_what_it_takes(far):
