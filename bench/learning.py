@@ -35,6 +35,7 @@ class Row(NamedTuple):
     most_steps: int
     reach: float | None = None
     changes: dict[str, Any] | None = None
+    seeds: int = 16
 
 
 CLASSIC = {
@@ -56,13 +57,15 @@ CLASSIC = {
     "td3-gsde-mountaincar": Row("td3-gsde", "MountainCarContinuous-v0", 100_000, 88),
 }
 MUJOCO = {
-    "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000),
-    "ppo-hopper": Row("ppo", "Hopper-v5", 1_000_000),
-    "trpo-hopper": Row("trpo", "Hopper-v5", 300_000),
+    "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000, seeds=4),
+    "ppo-hopper": Row("ppo", "Hopper-v5", 1_000_000, seeds=4),
+    "trpo-hopper": Row("trpo", "Hopper-v5", 300_000, seeds=12),
     # sb3-contrib averages its KL over the 3 action dimensions, so this is the step that it takes.
-    "trpo-wide-hopper": Row("trpo", "Hopper-v5", 300_000, changes={"max_kl": 0.03, "damping": 0.3}),
-    "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 30_000),
-    "td3-halfcheetah": Row("td3", "HalfCheetah-v5", 30_000),
+    "trpo-wide-hopper": Row(
+        "trpo", "Hopper-v5", 300_000, changes={"max_kl": 0.03, "damping": 0.3}, seeds=12
+    ),
+    "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 30_000, seeds=4),
+    "td3-halfcheetah": Row("td3", "HalfCheetah-v5", 30_000, seeds=4),
 }
 ROWS, GROUPS = CLASSIC | MUJOCO, {"classic": CLASSIC, "mujoco": MUJOCO}
 
@@ -86,7 +89,7 @@ def train_row(name: str, seeds: int | None, workers: int | None) -> None:
     assert steps <= row.most_steps, f"{name}: the preset takes more than {row.most_steps} steps"
     settings = json.dumps(algo.settings(), default=lambda function: function.__name__)
     directory = ROOT / "runs" / "bench" / f"{name}-{steps}-{zlib.crc32(settings.encode()):08x}"
-    seeds = seeds or (16 if name in CLASSIC else 4)
+    seeds = seeds or row.seeds
     run = fnrl.train(algo, row.env, seeds=seeds, steps=steps, dir=directory, workers=workers)
     if name in CLASSIC:  # trained on the tensor twin, and scored on Gymnasium's own code
         scores = run.evaluate(10, env=partial(gymnasium.make, row.env)).mean(1)
@@ -109,7 +112,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join([*GROUPS, *ROWS]))
-    parser.add_argument("--seeds", type=int, help="default: 16, or 4 on MuJoCo")
+    parser.add_argument("--seeds", type=int, help="default: the row's own number")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     chosen = [name for word in arguments.rows for name in GROUPS.get(word, [word])]
