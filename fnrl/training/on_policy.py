@@ -15,9 +15,14 @@ class OnPolicyTrainer(Trainer[OnPolicy]):
 
     def learn(self, rollout: Any) -> None:
         self.sampling, noise = self.call.step(self.draw_noise, self.sampling, self.state)
-        # The update comes first, so that it sees the normaliser that the rollout acted with.
-        self.update(rollout, noise)
-        self.observe(rollout)
+        if self.iterations == 1 and self.algo.normalize_obs:
+            # There are no statistics yet, and what was learned on raw observations would be lost.
+            self.observe(rollout)
+            self.update(rollout, noise)
+        else:
+            # The update sees the normaliser that the rollout acted with.
+            self.update(rollout, noise)
+            self.observe(rollout)
 
     def draw_noise(self, stream: Tensor, state: Any) -> tuple[Tensor, Any]:
         stream, key = next_key(stream)
