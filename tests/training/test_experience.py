@@ -16,6 +16,7 @@ from fnrl.engine.eager import Eager
 from fnrl.envs.source import resolve
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.logbook import Logbook
+from fnrl.training.loops import make_trainer
 from fnrl.training.trainer import first_state
 from tests.envs.toys import Counter, TensorCounter
 from tests.support import run, tiny
@@ -145,3 +146,20 @@ def test_logged_metrics_are_means_that_leave_out_skipped_steps():
     resumed.add_metrics({"loss": torch.tensor([[6.0, torch.nan]])})
     resumed.close_window(500)
     assert resumed.drain(torch.tensor([500])).metrics == [(500, {"loss": 3.0})]
+
+
+@pytest.mark.parametrize(("normalize_obs", "expected"), [(True, [8, 8, 16]), (False, [0, 8, 16])])
+def test_only_the_first_update_sees_its_own_rollout_in_the_normaliser(normalize_obs, expected):
+    observed = []
+
+    class Watched(PPO):
+        def run_update(self, call, state, batch, noise):
+            observed.append(int(state.experience.steps))
+            return super().run_update(call, state, batch, noise)
+
+    algo = Watched(normalize_obs=normalize_obs, num_envs=2, rollout_steps=4, batch_size=8)
+    trainer = make_trainer([algo], [0], resolve(Timed()), Eager())
+    for _ in expected:
+        trainer.iterate()
+
+    assert observed == expected
