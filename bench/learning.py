@@ -59,7 +59,7 @@ CLASSIC = {
 MUJOCO = {
     "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000, seeds=4),
     "ppo-hopper": Row("ppo", "Hopper-v5", 1_000_000, seeds=4),
-    "trpo-hopper": Row("trpo", "Hopper-v5", 300_000, seeds=12),
+    "trpo-hopper": Row("trpo", "Hopper-v5", 300_000, seeds=4),
     # sb3-contrib averages its KL over the 3 action dimensions, so this is the step that it takes.
     "trpo-wide-hopper": Row(
         "trpo", "Hopper-v5", 300_000, changes={"max_kl": 0.03, "damping": 0.3}, seeds=12
