@@ -6,13 +6,12 @@ The exit status is 1 if it cannot train.
 import argparse
 
 from fnrl.cli.loading import loaded
-from fnrl.cli.words import parse_keywords
+from fnrl.cli.words import add_env_kwargs, parse_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("env", metavar="ENV", help="a Gymnasium id or my.py:name")
-    add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment")
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id or my.py:name")
+    add_env_kwargs(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

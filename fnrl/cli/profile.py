@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fnrl.cli.loading import loaded
-from fnrl.cli.words import parse_keywords
+from fnrl.cli.words import add_env_kwargs, parse_keywords
 from fnrl.core.errors import FnrlError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "words", nargs="*", metavar="[ENV] KEY=VALUE", help="default: a built-in task that suits it"
     )
-    add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment")
+    add_env_kwargs(parser)
     add("--members", type=int, default=32, help="the width of the shard (default: 32)")
     add("--seconds", type=float, default=1.0, help="for each measurement (default: 1)")
     add("--device", default="cpu", help="cpu (the default) or cuda")

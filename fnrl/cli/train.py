@@ -17,7 +17,7 @@ from pathlib import Path
 
 from fnrl.cli import launching
 from fnrl.cli.config import KEYS, Config, normalised, read_config
-from fnrl.cli.words import parse_assignments, parse_keywords, parse_value
+from fnrl.cli.words import add_env_kwargs, parse_assignments, parse_keywords, parse_value
 from fnrl.core.errors import FnrlError
 
 RUNS = Path("runs")
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     launching.add_arguments(parser)
     add("--dir", help="where to store the run (default: a new directory under runs/)")
     add("--config", type=Path, metavar="FILE.toml", help="an experiment; flags override it")
-    add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment")
+    add_env_kwargs(parser)
     add("--eval-every", type=parse_value, metavar="N", help="steps between greedy evaluations")
     add("--device", help="cpu (the default) or cuda")
     add("--compile", action=switch, help="compile (the default), or run eagerly")
