@@ -1,10 +1,12 @@
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
 
 import fnrl
+from tests.fixtures import every_algorithm
 from tests.fixtures.make_format_1 import EXPECTED, RUN, results, train
 
 
@@ -24,6 +26,38 @@ def test_a_run_of_format_1_still_resumes():
 
     assert {(member.status, member.steps) for member in run.members} == {("finished", 606)}
     assert results(run)["returns"] == json.loads(EXPECTED.read_text())["returns"]
+
+
+def stored_and_expected(name):
+    archive, expected = every_algorithm.files(format=1)
+    with zipfile.ZipFile(archive) as runs:
+        runs.extractall(members=[path for path in runs.namelist() if path.startswith(name + "/")])
+    return json.loads(expected.read_text())[name]
+
+
+def assert_gives(name, run, expected, tolerance):
+    got = every_algorithm.results(name, run)
+    for part, values in expected.items():
+        assert got[part] == pytest.approx(values, rel=tolerance, abs=tolerance), part
+
+
+@pytest.mark.filterwarnings("error:algo is not the one")
+@pytest.mark.parametrize("name", every_algorithm.RUNS)
+def test_every_algorithm_of_format_1_still_gives_its_results(name):
+    expected = stored_and_expected(name)
+
+    assert_gives(name, fnrl.load(name), expected["read"], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:this run began elsewhere")
+@pytest.mark.parametrize("name", every_algorithm.RUNS)
+def test_every_algorithm_of_format_1_resumes_to_what_it_gave_then(name):
+    expected = stored_and_expected(name)
+
+    run = every_algorithm.train(name, name, every_algorithm.RESUMED_STEPS)
+
+    assert_gives(name, run, expected["resumed"], 2e-4)  # CPUs differ in the order of their sums
 
 
 def test_a_stored_run_is_only_json_and_safetensors():
