@@ -1,5 +1,10 @@
 """One small configuration of every algorithm, shared so that tests share compiled code."""
 
+from functools import partial
+
+import gymnasium as gym
+import torch
+
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.engine.calls import make_call
 from fnrl.envs.source import Tasks
@@ -65,11 +70,35 @@ TINY = {
     "tom": ({**MODEL_BASED, **WEIGHTING, **NORMALIZED}, "Pendulum-v1"),
 }
 
+# Each algorithm's other ways through its code, as changes to its tiny form.
+MODES = {
+    "ppo-continuous": {"env": "Pendulum-v1", "state_dependent_std": True, "squash": True}
+    | {"value_clip": 0.1, "target_kl": 1e-4},
+    "ppo-philosophers": {"philosophers": 2, "swap_every": 1},
+    "ppo-gymnasium": {"env": partial(gym.make, "CartPole-v1", max_episode_steps=5)},
+    "trpo-lbfgs": {"env": "CartPole-v1", "critic_fit": "lbfgs"},
+    "sac-raw": {"alpha_form": "raw", "max_grad_norm": 0.1},
+    "td3-default": {"exploration": "gaussian", "train_freq": 1},
+    "td3-scheduled": {"sde_schedule": torch.neg},
+    "td3-episodic": {
+        "env": "fnrl/StagedPoint-v0",
+        "exploration": "ou",
+        "train_freq_unit": "episode",
+    },
+    "dqn-double": {"double": True},
+    "multistage-discrete": {"env": "fnrl/StagedCorridor-v0"},
+    "mbpo-endings": {"env": "MountainCarContinuous-v0"},
+    "tom-recent": {"occupancy_reward": "recent"},
+}
+EVERY_FORM = [*TINY, *MODES]
+
 
 def tiny(name):
-    """The algorithm, and an environment for it as `fnrl.train` takes one."""
-    settings, env = TINY[name]
-    return ALGORITHMS[name](**settings), env
+    """The algorithm or mode, and an environment for it as `fnrl.train` takes one."""
+    kind = name.partition("-")[0]
+    settings = {"env": TINY[kind][1]} | TINY[kind][0] | MODES.get(name, {})
+    env = settings.pop("env")
+    return ALGORITHMS[kind](**settings), env
 
 
 def trained(name, seeds, compile=False, steps=48, device="cpu", **swept):

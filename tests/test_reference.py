@@ -18,14 +18,25 @@ def direct(target):
     return getattr(target, "update", target)
 
 
-def compiled(target):
+def compiled(target, compile=True):
     """The same call, made for the second member of a compiled ensemble."""
-    batched = fnrl.ensemble(target)
+    batched = fnrl.ensemble(target, compile=compile)
     return lambda *args: take(batched(*fnrl.stack([args, args])), 1)
 
 
+def inductor(target):
+    return compiled(target, "inductor")
+
+
+UPDATERS = [
+    direct,
+    pytest.param(compiled, marks=pytest.mark.compiled),
+    pytest.param(inductor, marks=[pytest.mark.compiled, pytest.mark.inductor]),
+]
+
+
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize("updater", [direct, pytest.param(compiled, marks=pytest.mark.compiled)])
+@pytest.mark.parametrize("updater", UPDATERS)
 @pytest.mark.parametrize("name", CHECKS)
 def test_case(name, updater):
     CHECKS[name](read(name), updater)

@@ -56,6 +56,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
         )
         module.add_arguments(command)
         command.set_defaults(command=name)
+    for index in reversed(range(len(words))):
+        if "=".join(words[index : index + 2]).lower() == train.INDUCTOR:
+            words[index : index + 2] = [train.INDUCTOR]
     if words and words[0] in COMMANDS:  # only a command's own parser lets settings follow flags
         return commands.choices[words[0]].parse_intermixed_args(words[1:])
     return parser.parse_args(words)

@@ -24,6 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     manifest = read_manifest(as_directory(arguments.dir))
     torch.set_default_dtype(getattr(torch, manifest.options["dtype"]))
+    torch.backends.cuda.matmul.allow_tf32 = manifest.options["tf32"]
     if manifest.command:
         sweep, _ = build_sweep(manifest.command, launching.speaker(arguments.quiet))
     else:

@@ -20,6 +20,7 @@ from fnrl.cli.config import KEYS, Config, normalised, read_config
 from fnrl.cli.words import add_env_kwargs, parse_assignments, parse_keywords, parse_value
 from fnrl.core.errors import FnrlError
 
+INDUCTOR = "--compile=inductor"
 RUNS = Path("runs")
 SWEEP_KEYS = ("algo", "env", "settings", "grid", "points", "env_kwargs", "preset")
 
@@ -34,8 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE.toml", help="an experiment; flags override it")
     add_env_kwargs(parser)
     add("--eval-every", type=parse_value, metavar="N", help="steps between greedy evaluations")
-    add("--device", help="cpu (the default) or cuda")
+    add("--device", help="cpu (the default), cuda for every GPU, or cuda:N")
     add("--compile", action=switch, help="compile (the default), or run eagerly")
+    # One word, so that `--compile ppo` goes on meaning the flag and then the algorithm.
+    inductor = {"action": "store_const", "dest": "compile", "const": "inductor"}
+    add(INDUCTOR, **inductor, help="always compile by torch.compile")  # type: ignore[arg-type]
     add("--preset", action=switch, help="use presets (the default), or the plain defaults")
 
 

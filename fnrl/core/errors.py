@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 SIMILAR = 0.6  # difflib's ratio, from which a name may be a slip for another
@@ -27,8 +27,18 @@ def unknown(kind: str, name: str, valid: Iterable[str], otherwise: str = "") -> 
     return FnrlError(f"unknown {kind} {name!r}; there are {listed}{more}{otherwise}")
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, then each one that it was raised from or while handling."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def install_command(extra: str) -> str:
+    # Only this interpreter's pip knows the installed fnrl, and so adds to it without replacing it.
+    return shlex.join([sys.executable, "-m", "pip", "install", f"fnrl[{extra}]"])
+
+
 def missing_extra(feature: str, extra: str) -> FnrlError:
     """An error naming the command that installs an optional dependency."""
-    # Only this interpreter's pip knows the installed fnrl, and so adds to it without replacing it.
-    command = shlex.join([sys.executable, "-m", "pip", "install", f"fnrl[{extra}]"])
-    return FnrlError(f"{feature} needs the {extra!r} extra; run: {command}")
+    return FnrlError(f"{feature} needs the {extra!r} extra; run: {install_command(extra)}")

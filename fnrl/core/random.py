@@ -35,7 +35,12 @@ def _fraction(word: Tensor) -> Tensor:
 
 def key(seed: int) -> Tensor:
     """The root key of a seed."""
-    return _mix(torch.tensor(seed, dtype=torch.int64) + GOLDEN)
+    return keys(seed)
+
+
+def keys(seeds: Sequence[int] | int) -> Tensor:
+    """The root key of each seed."""
+    return _mix(torch.tensor(seeds, dtype=torch.int64) + GOLDEN)
 
 
 def fold_in(key: Tensor, label: str | int | Tensor) -> Tensor:

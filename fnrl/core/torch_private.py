@@ -1,6 +1,7 @@
 """Every use of a private torch name, so that an upgrade has one place to check."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+LAZY_ZEROS = torch.ops.aten._efficientzerotensor.default  # makes forward-mode autograd's zeros
 
 
 def register_torch_node(cls: type, split: Callable[..., Any], join: Callable[..., Any]) -> None:
@@ -34,11 +37,6 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def is_lazy_zero(tensor: Tensor) -> bool:
-    """Whether this is forward-mode autograd's zero, which has no memory."""
-    return tensor._is_zerotensor()
-
-
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast test that its arguments have the types, devices, shapes and strides of `tensors`."""
     guards = torch._C._dynamo.guards.TensorGuards
@@ -58,6 +56,22 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     pairs = zip(operator._schema.arguments, schema_arguments(operator, args, kwargs), strict=True)
     written = [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
     return [leaf for leaf in _pytree.tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+@cache
+def out_of_place(operator: Any) -> Any:
+    """The overload that returns what the in-place `operator` writes, or None."""
+
+    def signature(overload: Any) -> list[str]:
+        return [str(formal.type) for formal in overload._schema.arguments]
+
+    name = operator.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
+    if not (packet := getattr(torch.ops.aten, name, None)):
+        return None
+    overloads = (getattr(packet, each) for each in packet.overloads())
+    pure = (each for each in overloads if not each._schema.is_mutable)
+    return next((each for each in pure if signature(each) == signature(operator)), None)
 
 
 def is_view(operator: Any) -> bool:
@@ -80,6 +94,19 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Many copies, in few kernel launches."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def inductor_pass_class() -> type:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+def inductor_build_errors() -> tuple[type[Exception], ...]:
+    """What Inductor raises, beneath its own wrappers, when the C++ compiler fails."""
+    from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
+
+    return CppCompileError, InvalidCxxCompiler
 
 
 def inductor_cache_hits() -> int:

@@ -1,5 +1,6 @@
 """Chooses the `Call` for an ensemble."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,16 @@ from torch import Tensor
 
 from fnrl.core.errors import FnrlError
 from fnrl.engine.compiled import CompiledCall
-from fnrl.engine.cpu.build import find_compiler
+from fnrl.engine.cpu.build import BuildFailed
 from fnrl.engine.cpu.graph import Unsupported
 from fnrl.engine.cpu.kernel import Kernel
 from fnrl.engine.eager import Eager
-from fnrl.engine.inductor import compile_with_inductor
+from fnrl.engine.inductor import check_inductor, compile_with_inductor
 from fnrl.engine.phase import Compiled, Phase
+from fnrl.engine.toolchain import find_compiler
+
+FALLBACK_COST = "which takes about ten times as long to compile and runs about three times slower"
+_announced: set[str] = set()  # the causes of fallbacks that this process has warned of
 
 
 def checked_device(name: Any, here: bool) -> torch.device:
@@ -33,12 +38,16 @@ def checked_device(name: Any, here: bool) -> torch.device:
     return device
 
 
-def check_compile(compile: object, device: torch.device | str = "cpu") -> None:
-    """Refuse a `compile` that means nothing, or that this machine has no compiler for."""
+def check_compile(compile: object, device: torch.device | None) -> None:
+    """Refuse a `compile` that means nothing, or that this machine cannot do for `device`."""
     if compile is not True and compile is not False and compile != "inductor":
         raise FnrlError(f"compile must be True, False or 'inductor'; got {compile!r}")
-    if compile and torch.device(device).type == "cpu":
+    if not compile or device is None:
+        return
+    if compile is True and device.type == "cpu":
         find_compiler()
+    else:
+        check_inductor(device)
 
 
 def make_call(
@@ -53,10 +62,10 @@ def make_call(
             that the device has, which on a CPU is the member-loop kernel.
         on_compile: called with a phase's name as its compilation starts.
     """
+    device = torch.device(device)
     check_compile(compile, device)
     if not compile:
         return Eager()
-    device = torch.device(device)
     backend = (
         _kernel_or_inductor if compile is True and device.type == "cpu" else compile_with_inductor
     )
@@ -67,7 +76,16 @@ def _kernel_or_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) 
     try:
         return Kernel(phase, examples)
     except Unsupported as missing:
-        reason = str(missing)
+        cause = reason = str(missing)
+        trouble = f"the CPU compiler lacks {reason}, so each phase that uses it"
+    except BuildFailed as failure:
+        cause, reason = "build", str(failure)
+        trouble = f"{reason}; each phase that fails to build"
+    check_inductor(examples[0].device, trouble)
+    if cause not in _announced:
+        message = f"{trouble} goes through torch.compile, {FALLBACK_COST}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _announced.add(cause)
     compiled = compile_with_inductor(phase, examples, masked)
     compiled.record = replace(compiled.record, fallback=reason)
     return compiled

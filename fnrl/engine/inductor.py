@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -14,25 +14,30 @@ from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
 from fnrl.core.call import skipped
-from fnrl.core.torch_private import fake_mode, inductor_cache_hits, storage_id
+from fnrl.core.errors import FnrlError, causes
+from fnrl.core.torch_private import (
+    fake_mode,
+    inductor_build_errors,
+    inductor_cache_hits,
+    storage_id,
+)
 from fnrl.core.tree import select
-from fnrl.engine.cpu.build import find_compiler
 from fnrl.engine.cpu.graph import dense_strides
 from fnrl.engine.cuda_graph import Replayed
-from fnrl.engine.phase import Compilation, Phase, Purity, Runner
+from fnrl.engine.phase import Compilation, Phase, Runner
+from fnrl.engine.toolchain import ZIG, find_compiler, first_error
+from fnrl.engine.watcher import Watcher
 
 InPlaceStep = Callable[..., Sequence[Tensor]]
 """Takes the inputs, then any mask. Overwrites the carry and returns the outputs."""
 
-
-aten = torch.ops.aten
 _dense_strides = cache(dense_strides)
 
 
 def in_place_step(phase: Phase, masked: bool) -> InPlaceStep:
     def step(*tensors: Tensor) -> list[Tensor]:
         inputs = tensors[:-1] if masked else tensors
-        with Purity(inputs):
+        with Watcher(inputs):
             results = phase.run(*inputs)
         old = [inputs[slot] for slot in phase.written]
         new, outputs = [results[slot] for slot in phase.written], results[phase.carried :]
@@ -79,20 +84,50 @@ class Stepwise:
         return run
 
 
-def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Stepwise:
-    device, start = examples[0].device, time.perf_counter()
+def check_inductor(device: torch.device, need: str = "compile='inductor'") -> None:
+    """Refuse a machine on which `torch.compile` cannot build for `device`."""
+    if device.type == "cuda" and not find_spec("triton"):
+        raise FnrlError(
+            "compiling for a GPU needs Triton; install the release of triton that your torch "
+            "requires, or pass compile=False"
+        )
+    if device.type == "cpu" and find_compiler().words == ZIG:
+        raise FnrlError(
+            f"{need} needs torch.compile, which cannot build with ziglang; install g++, "
+            "or pass compile=False"
+        )
+
+
+def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
+    """`graph` under `torch.compile`. It is built at its first call."""
+    from fnrl.engine.inductor_repairs import repaired
+
+    # Otherwise a GPU's reductions are chosen by timing them, and the bits vary from run to run.
+    options = repaired(graph) | {"deterministic": True}
     if device.type == "cpu":
-        find_compiler()
-    tensors = with_mask([_dense(x.detach()) for x in examples], masked)
-    graph = fake_trace(in_place_step(phase, masked), tensors, device)
-    options = _allow_for_hashes(graph)
-    traced, hits = time.perf_counter(), inductor_cache_hits()
+        options["cpp.cxx"] = (str(find_compiler().launcher()),)
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
     step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
-    step = torch.no_grad()(step)
-    step(
-        *(torch.zeros_like(x) if i in phase.written else x.detach() for i, x in enumerate(tensors))
-    )
+    return torch.no_grad()(step)
+
+
+def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Stepwise:
+    device, start = examples[0].device, time.perf_counter()
+    tensors = with_mask([_dense(x.detach()) for x in examples], masked)
+    graph = fake_trace(in_place_step(phase, masked), tensors, device)
+    traced, hits = time.perf_counter(), inductor_cache_hits()
+    step = compiled_graph(graph, device)
+    try:
+        step(*(torch.zeros_like(x) if i in phase.written else x for i, x in enumerate(tensors)))
+    except Exception as error:
+        for cause in causes(error):
+            if isinstance(cause, inductor_build_errors()):
+                raise FnrlError(
+                    f"the C++ compiler failed under torch.compile "
+                    f"({first_error(getattr(cause, 'output', str(cause)))}); "
+                    "point CXX at a working g++, or pass compile=False"
+                ) from None
+        raise
     record = Compilation(
         phase.name,
         "inductor",
@@ -108,25 +143,6 @@ def _dense(x: Tensor) -> Tensor:
     """Row-major, even along axes of size one: Dynamo would compile again for other strides."""
     strides = _dense_strides(x.shape)
     return x if x.stride() == strides else x.contiguous().as_strided(x.shape, strides)
-
-
-def _allow_for_hashes(graph: GraphModule) -> dict[str, Any]:
-    """Adapts a graph that draws random numbers, and gives the options to compile it with.
-
-    Inductor folds `arange * constant` into index arithmetic, which must not wrap, so ranges
-    become tensors. It also inlines a value once for each use, which is exponential in the rounds
-    of a hash unless values are stored often.
-    """
-    if not any(node.target is aten.bitwise_xor.Tensor for node in graph.graph.nodes):
-        return {}
-    for node in list(graph.graph.nodes):
-        if getattr(node.target, "overloadpacket", None) is aten.arange:
-            graph.register_buffer(node.name, node.target(*node.args, **node.kwargs))
-            with graph.graph.inserting_before(node):
-                node.replace_all_uses_with(graph.graph.get_attr(node.name), propagate_meta=True)
-            graph.graph.erase_node(node)
-    graph.recompile()
-    return {"realize_opcount_threshold": 12}
 
 
 def with_mask(inputs: Sequence[Tensor], masked: bool) -> list[Tensor]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.torch_private import DispatchMode, is_lazy_zero, storage_id, written_arguments
 from fnrl.core.tree import Structure, flatten, named_leaves
 from fnrl.core.user_code import user_line
+from fnrl.engine.watcher import CHANGES_INPUT
 
 Mode = Literal["call", "step", "scan", "repeat"]
 Runner = Callable[[list[Tensor], Tensor | None], tuple[list[Tensor] | None, list[Tensor]]]
@@ -19,11 +19,10 @@ Runner = Callable[[list[Tensor], Tensor | None], tuple[list[Tensor] | None, list
 
 _LEAVES_TORCH = "takes a tensor's data out of torch (to NumPy or a list); use torch functions"
 _READS_VALUE = "branches on a tensor or reads its value; use torch.where for `if`, and no .item()"
-_CHANGES_INPUT = "changes its input in place; make a new tensor, as in x = x - 1"
 _UNTRACEABLE = {
     "data-dependent control flow": _READS_VALUE,
     ".item()": _READS_VALUE,
-    "mutate a captured Tensor": _CHANGES_INPUT,
+    "mutate a captured Tensor": CHANGES_INPUT,
     "data pointer": _LEAVES_TORCH,
     "tensor to numpy": _LEAVES_TORCH,
     "dynamic shape": "makes a shape that depends on a tensor's values; use torch.where",
@@ -161,20 +160,3 @@ def require_tensors(tree: Any, subject: str) -> None:
                 f"{subject} a {type(leaf).__name__}{f' at {path!r}' if path else ''}; "
                 "make it a tensor or wrap it in Static"
             )
-
-
-class Purity(DispatchMode):
-    """Sees each operator of a phase, and refuses one that would write to an input."""
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._inputs = {storage_id(tensor) for tensor in inputs}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in written_arguments(func, args, kwargs or {}):
-            if not is_lazy_zero(tensor) and storage_id(tensor) in self._inputs:
-                raise FnrlError(f"{user_line()}compiled code {_CHANGES_INPUT}")
-        return self.dispatch(func, args, kwargs or {})
-
-    def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return operator(*args, **kwargs)

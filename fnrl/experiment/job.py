@@ -1,9 +1,9 @@
 """Training one shard from its last checkpoint to the end, in whichever process runs it."""
 
-import gc
+import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,11 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.engine.calls import make_call
+from fnrl.engine.gpus import is_out_of_memory, release_memory
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment import history
 from fnrl.experiment.board import Board
-from fnrl.experiment.checkpoints import LOCK, Checkpoint, Saver, shard_directory
+from fnrl.experiment.checkpoints import LOCK, Checkpoint, Saver, last_checkpoint, shard_directory
 from fnrl.experiment.files import write_tensors, writing
 from fnrl.experiment.mailbox import Mailbox, Stage, Status
 from fnrl.training.evaluation import Evaluator
@@ -54,27 +55,55 @@ class Job:
     compile: bool | str
     device: str
     dtype: str
+    tf32: bool
     eval_every: int | None
     checkpoint_seconds: float | None
     boards: dict[str, list[int]]
 
-    def __call__(self, on_report: Callable[[], None] = lambda: None) -> None:
+    def __call__(self, on_report: Callable[[], None] | None = None) -> None:
+        """In a worker there is no `on_report`, and warnings go to the caller by the mailbox."""
         mailbox = Mailbox(self.run)
         if not mailbox.directory.is_dir():
             raise FnrlError(f"a worker cannot see {self.run}; choose a dir that all nodes share")
         if mailbox.stop():
             return
-        if self.shard:
-            gc.collect()  # an earlier shard's trainer and its compiled phases refer to each other
+        if self.shard or self.device != "cpu":
+            release_memory()
+        with self._locked(), nullcontext() if on_report else mailbox.forwarding_warnings():
+            try:
+                self._train(mailbox, on_report or (lambda: None))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._ask_to_be_split(mailbox)
+
+    def _train(self, mailbox: Mailbox, on_report: Callable[[], None]) -> None:
         with ExitStack() as stack:
-            stack.enter_context(self._locked())
-            stack.enter_context(reproducible(self.dtype))
+            stack.enter_context(reproducible(self.dtype, self.device, self.tf32))
             call = make_call(self.compile, self.device, mailbox.post_compiling)
-            trainer = make_trainer(self.members, self.seeds, self.env, call, self.device)
+            trainer = make_trainer(
+                self.members, self.seeds, self.env, call, self.device, self.steps
+            )
             stack.enter_context(closing(trainer))
             training = _Training(self, trainer, call, mailbox, on_report)
             stack.enter_context(closing(training.board))
             training.run()
+
+    def _ask_to_be_split(self, mailbox: Mailbox) -> None:
+        """Only a shard that has stored nothing can be, since its members' slots are then free."""
+        width = len(self.seeds)
+        if last_checkpoint(self.directory):
+            raise FnrlError(
+                f"a shard of {width:,} members ran out of memory on {self.device}; its checkpoint "
+                "is intact, so free some memory or lower workers, and resume"
+            )
+        if width == 1:
+            raise FnrlError(
+                f"one member alone runs out of memory on {self.device}; lower hidden, batch_size, "
+                "num_envs or buffer_size"
+            )
+        nothing = [math.nan] * width
+        mailbox.post(self.shard, Status("too wide", 0, nothing, nothing, [False] * width))
 
     @property
     def directory(self) -> Path:

@@ -1,5 +1,6 @@
 """Training a sweep: check the options, plan the shards, and see them through."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -12,6 +13,8 @@ import torch
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import count_rule
 from fnrl.engine.calls import check_compile, checked_device
+from fnrl.engine.gpus import free_memory, visible_gpus
+from fnrl.engine.reproducible import tf32_is_asked_for
 from fnrl.experiment import shards
 from fnrl.experiment.board import board_slots, check_boards
 from fnrl.experiment.checkpoints import last_checkpoint, shard_directory
@@ -34,7 +37,7 @@ from fnrl.experiment.sweep import Sweep, seed_list
 CHECKPOINT_SECONDS = 60.0
 MAX_STEPS = 10**12
 MAX_WORKERS = 100_000
-CLUSTER_SHARD_BYTES = 4 * 10**9  # the nodes' memory cannot be seen from here
+CLUSTER_SHARD_BYTES = 4 * 10**9  # for a CPU task, whose share of its node is not known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +82,12 @@ class Launch:
             executor = stack.enter_context(closing(self._executor(manifest, needs)))
             manifest, at_once = self._laid_out(manifest, needs, executor)
             manifest.write(directory)
-            self._supervise(directory, manifest, sweep, executor, at_once)
+            while too_wide := self._supervise(directory, manifest, sweep, executor, at_once):
+                manifest = replace(manifest, shards=shards.halved(manifest.shards, too_wide))
+                manifest.write(directory)
+                message = f"{_count(len(too_wide), 'shard')} ran out of memory; trying half as wide"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                executor = stack.enter_context(closing(self._executor(manifest, needs)))
             run = Run(directory, scratch, sweep)
         _warn_of_divergence(run)
         return run
@@ -96,44 +104,65 @@ class Launch:
             if self.dir is None:
                 raise FnrlError("tensorboard=True writes under dir, so give a dir")
             check_boards(configurations)
-        device = checked_device(self.device, here=self.executor == "local")
-        check_compile(self.compile, device)
+        here = self.executor == "local"
+        device = checked_device(self.device, here)
+        check_compile(self.compile, device if here else None)
         return {
             "device": device.type,
             "compile": self.compile,
             "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+            "tf32": device.type == "cuda" and tf32_is_asked_for(),
             "eval_every": period.check("eval_every", self.eval_every),
         }
 
     def _executor(self, manifest: Manifest, needs: Sequence[shards.Needs]) -> Executor:
-        on_gpu, local = manifest.options["device"] != "cpu", self.local or LocalWorkers()
+        on_gpu = manifest.options["device"] != "cpu"
         if self.executor == "ray":
             return RayCluster(on_gpu)
-        alone = on_gpu or shards.is_tiny(manifest.members(), needs)
+        local = LocalWorkers(self._gpus()) if on_gpu else self.local or LocalWorkers()
+        alone = (on_gpu and not self._gpus()) or shards.is_tiny(manifest.members(), needs)
         if (self.workers or (1 if alone else local.capacity())) > 1:
             return local
         local.close()
         return Inline()
 
+    def _gpus(self) -> list[str]:
+        """Those to spread the shards over: all for "cuda", and none for one such as "cuda:1"."""
+        return visible_gpus() if torch.device(self.device) == torch.device("cuda") else []
+
+    def _memories(self, executor: Executor, needs: Sequence[shards.Needs]) -> list[int]:
+        """The free bytes of each place where shards run: a machine, a GPU or a cluster's CPU."""
+        device = torch.device(self.device)
+        if isinstance(executor, RayCluster):
+            if device.type == "cuda":
+                return executor.on_each_gpu(free_memory)
+            largest = max(CLUSTER_SHARD_BYTES, *(2 * each.memory for each in needs))
+            return [largest] * (self.workers or executor.capacity())
+        count = len(self._gpus()) if isinstance(executor, LocalWorkers) else 0
+        devices = [torch.device("cuda", index) for index in range(count)] or [device]
+        return [shards.available_memory(each) for each in devices]
+
     def _laid_out(
         self, manifest: Manifest, needs: Sequence[shards.Needs], executor: Executor
     ) -> tuple[Manifest, int]:
         """With new shards for the members that have none, and how many shards may run at once."""
-        workers = int(self.workers or executor.capacity())
-        if self.executor == "ray":
-            memory = workers * max(CLUSTER_SHARD_BYTES, *(2 * each.memory for each in needs))
-        else:
-            memory = shards.available_memory(torch.device(self.device))
+        workers, memories = (
+            int(self.workers or executor.capacity()),
+            self._memories(executor, needs),
+        )
+        memory = min(memories)  # any shard may go to any place
+        for_each_worker = memory // math.ceil(workers / len(memories))
         placed = {member for shard in manifest.shards for member in shard}
         new = [member for member in manifest.members() if member not in placed]
-        layout = manifest.shards + shards.split(new, needs, workers, memory)
+        layout = manifest.shards + shards.split(new, needs, workers, workers * for_each_worker)
         if self.executor == "local":
-            workers = min(workers, shards.shards_at_once(layout, needs, memory))
+            workers = min(workers, len(memories) * shards.shards_at_once(layout, needs, memory))
         return replace(manifest, shards=layout, command=self.command or manifest.command), workers
 
     def _supervise(
         self, directory: Path, manifest: Manifest, sweep: Sweep, executor: Executor, at_once: int
-    ) -> None:
+    ) -> list[int]:
+        """Train what is pending. Gives the shards that did not fit in memory."""
         numbers = range(len(manifest.shards))
         last = [last_checkpoint(shard_directory(directory, number)) for number in numbers]
         pending = [
@@ -145,11 +174,12 @@ class Launch:
         tracker = Tracker(manifest, [c.steps if c else 0 for c in last], pending)
         if self.progress:
             _introduce(manifest, tracker, len(pending), min(at_once, len(pending)))
-        if pending:
-            jobs = [self._job(directory, manifest, sweep, number, labels) for number in pending]
-            display = make_display(tracker, labels) if self.progress else None
-            supervisor = Supervisor(Mailbox(directory), tracker, display, self.callback)
-            supervisor.run(executor, jobs, at_once)
+        if not pending:
+            return []
+        jobs = [self._job(directory, manifest, sweep, number, labels) for number in pending]
+        display = make_display(tracker, labels) if self.progress else None
+        supervisor = Supervisor(Mailbox(directory), tracker, display, self.callback)
+        return supervisor.run(executor, jobs, at_once)
 
     def _job(
         self, directory: Path, manifest: Manifest, sweep: Sweep, number: int, labels: list[str]

@@ -3,15 +3,19 @@
 Files reach every worker that can reach the checkpoints, so each executor needs nothing more.
 """
 
+import hashlib
 import json
+import os
 import shutil
+import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fnrl.experiment.files import write_bytes, writing
 
-Stage = Literal["compiling", "training", "evaluating", "done"]
+Stage = Literal["compiling", "training", "evaluating", "done", "too wide"]
 Stop = Literal["save", "score"]  # "score" also plays the final episodes
 
 
@@ -30,6 +34,7 @@ class Mailbox:
         self.directory = run / "live"
         self._read: dict[str, bytes] = {}
         self._done: set[str] = set()
+        self._warned: set[bytes] = set()
         self._posted: tuple[int, Status] | None = None
 
     def open(self) -> None:
@@ -58,6 +63,26 @@ class Mailbox:
             if status.stage == "done":
                 self._done.add(path.name)
             yield int(path.stem), status
+
+    @contextmanager
+    def forwarding_warnings(self) -> Iterator[None]:
+        """In a worker: send each warning to the caller as it arises, not when the shard ends."""
+
+        def post(message: Warning | str, *_: Any, **__: Any) -> None:
+            text = str(message).encode(errors="replace")
+            name = f"{hashlib.sha256(text).hexdigest()[:16]}-{os.getpid()}.warning"
+            write_bytes(self.directory / name, text, durable=False)
+
+        with warnings.catch_warnings():
+            warnings.showwarning = post
+            yield
+
+    def new_warnings(self) -> Iterator[str]:
+        """Each one once, however many workers gave it."""
+        for path in self.directory.glob("*.warning"):
+            if (text := path.read_bytes()) not in self._warned:
+                self._warned.add(text)
+                yield text.decode()
 
     def ask_to_stop(self, how: Stop) -> None:
         with writing(self.directory):

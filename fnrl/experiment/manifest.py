@@ -3,13 +3,13 @@
 import json
 import platform
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
 from pathlib import Path
 
 import gymnasium
 import numpy
 import torch
 
+from fnrl._version import VERSION
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.descriptions import (
     Describer,
@@ -18,8 +18,9 @@ from fnrl.experiment.descriptions import (
 from fnrl.experiment.files import write_bytes
 from fnrl.experiment.sweep import Sweep
 
-FORMAT = 1
+FORMAT = 2
 NAME = "run.json"
+LATER_OPTIONS = {"tf32": False}  # what format 1 did, for the options that it lacks
 
 Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
 
@@ -61,7 +62,8 @@ def read_manifest(directory: Path) -> Manifest:
             shards = [[(index, seed) for index, seed in shard] for shard in manifest.shards]
             if sorted(pair for shard in shards for pair in shard) != sorted(manifest.members()):
                 raise ValueError("its shards do not match its members")
-            return replace(manifest, shards=shards)
+            options = LATER_OPTIONS | manifest.options
+            return replace(manifest, format=FORMAT, options=options, shards=shards)
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
     raise FnrlError(
@@ -91,7 +93,7 @@ def describe_run(
 def current_versions() -> dict[str, str]:
     libraries = {module.__name__: str(module.__version__) for module in (torch, numpy, gymnasium)}
     return {
-        "fnrl": version("fnrl"),
+        "fnrl": VERSION,
         "python": platform.python_version(),
         **libraries,
         "machine": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",

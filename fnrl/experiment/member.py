@@ -77,13 +77,17 @@ class Member:
             warnings.warn(
                 "the environment was edited mid-run, so a replay may differ", stacklevel=2
             )
-        device = options["device"] if torch.cuda.is_available() else "cpu"
+        device = options["device"]
+        if device == "cuda" and not torch.cuda.is_available():
+            device, message = "cpu", "this run was trained on a GPU, and there is none here"
+            warnings.warn(f"{message}; a replay on the CPU ends with other weights", stacklevel=2)
         slots = [shard.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
-        with reproducible(options["dtype"]):
+        with reproducible(options["dtype"], device, options["tf32"]):
             sources = shard.sources(env, to_train=True)
             call = make_call(options["compile"] if compile is None else compile, device)
             seeds = [seed for _, seed in shard.slots]
-            with closing(make_trainer(slots, seeds, sources, call, device)) as trainer:
+            trainer = make_trainer(slots, seeds, sources, call, device, shard.manifest.steps)
+            with closing(trainer):
                 if compile is False:
                     earlier = (
                         c for c in whole_checkpoints(shard.directory) if c.steps < self.steps

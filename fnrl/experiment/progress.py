@@ -50,15 +50,19 @@ class Tracker:
         members, self._stages[shard] = self._members[shard], status.stage
         self.steps[members], self.diverged[members] = status.steps, status.diverged
         self.returns[members], self.eval_returns[members] = status.returns, status.eval_returns
-        if self._first is None and status.stage != "compiling":
+        if self._first is None and status.stage not in ("compiling", "too wide"):
             self._first = time.monotonic(), self.fraction
 
     @property
     def stage(self) -> str:
         present = set(self._stages.values())
-        order = ("training", "compiling", "evaluating", "starting")
+        order = ("training", "compiling", "evaluating", "starting", "too wide")
         stage = next((stage for stage in order if stage in present), "done")
         return "stopping" if self.stopping else stage
+
+    @property
+    def too_wide(self) -> list[int]:
+        return [shard for shard, stage in self._stages.items() if stage == "too wide"]
 
     @property
     def has_trained(self) -> bool:

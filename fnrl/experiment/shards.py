@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import leaves
+from fnrl.engine.gpus import free_memory
 from fnrl.experiment.manifest import Shard
 from fnrl.experiment.sweep import Sweep
+from fnrl.training.footprint import working_bytes
 from fnrl.training.loops import LOOPS, iteration_steps
 from fnrl.training.trainer import Sources, by_task, first_state
 
@@ -33,8 +35,8 @@ class Needs:
     """What one member takes. Members with the same `Needs` object can share a shard.
 
     Attributes:
-        memory: bytes that it touches. On a CPU, replay takes memory only as it fills.
-        reserved: bytes of replay at full capacity.
+        memory: bytes that it touches.
+        reserved: bytes of replay that it asks for. On a CPU that is the full capacity.
         disk: bytes of checkpoints.
         setting: what to lower if it does not fit.
     """
@@ -70,17 +72,20 @@ def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> 
     state, sources = first_state(algo, 0, env), by_task(env).values()
     features = sum(observation_size(source.observation_space) for source in sources)
     rollout = iteration_steps(algo) * (2 * features + 16) * torch.get_default_dtype().itemsize
+    loop, on_cpu = LOOPS[algo.loop], device.type == "cpu"
     filled = reserved = stored = 0
-    for name, (row, capacity) in LOOPS[algo.loop].buffer_layout(algo, state, env).items():
-        rewritten = name == "model"  # it fills, and turns over, whatever the steps
-        size = _bytes(row) * (capacity if rewritten else min(capacity, steps))
-        filled, reserved = filled + size, reserved + _bytes(row) * capacity
-        stored += size * (STORED_COPIES if rewritten else 1)
+    for buffer in loop.buffer_layout(algo, state, env).values():
+        size = _bytes(buffer.row) * loop.rows(algo, buffer, steps)
+        filled += size
+        reserved += _bytes(buffer.row) * buffer.capacity if on_cpu else size
+        stored += size * (STORED_COPIES if buffer.turns_over else 1)
     in_tensors = all(source.tensor is not None for source in sources)
-    on_cpu = device.type == "cpu"
-    largest = max((filled, "buffer_size"), (rollout, "num_envs"), (_bytes(state), "hidden"))
+    working = 0 if on_cpu else working_bytes(algo, env)  # a CPU works on one member at a time
+    largest = max(
+        (filled, "buffer_size"), (rollout, "num_envs"), (_bytes(state) + working, "hidden")
+    )
     return Needs(
-        memory=WORKING_COPIES * (_bytes(state) + rollout) + (filled if on_cpu else reserved),
+        memory=WORKING_COPIES * (_bytes(state) + rollout) + filled + working,
         reserved=reserved,
         disk=STORED_COPIES * _bytes(state) + stored,
         work=steps * ((1 if in_tensors else GYMNASIUM_STEP) + (REPLAY_STEP if reserved else 0)),
@@ -95,7 +100,7 @@ def is_tiny(members: Shard, needs: Sequence[Needs]) -> bool:
 
 def available_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        return free_memory(device)
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.exists() else "max"
     return min(psutil.virtual_memory().available, 2**63 if limit == "max" else int(limit))
@@ -117,6 +122,13 @@ def split(members: Shard, needs: Sequence[Needs], workers: int, memory: int) -> 
         cuts = [len(group) * part // count for part in range(count + 1)]
         shards += [group[cuts[part] : cuts[part + 1]] for part in range(count)]
     return shards
+
+
+def halved(shards: Sequence[Shard], numbers: Collection[int]) -> list[Shard]:
+    """With the second half of each of those shards as a new one. The others keep their numbers."""
+    cuts = {number: len(shards[number]) // 2 for number in sorted(numbers)}
+    kept = [shard[: cuts.get(number)] for number, shard in enumerate(shards)]
+    return kept + [shards[number][cut:] for number, cut in cuts.items()]
 
 
 def shards_at_once(shards: Sequence[Shard], needs: Sequence[Needs], memory: int) -> int:

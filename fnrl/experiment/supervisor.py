@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -28,7 +29,8 @@ class Supervisor:
         self._error: Exception | None = None
         self._interruption: BaseException | None = None
 
-    def run(self, executor: Executor, jobs: Sequence[Job], at_once: int) -> None:
+    def run(self, executor: Executor, jobs: Sequence[Job], at_once: int) -> list[int]:
+        """Gives the shards that proved too wide for the memory, unless the run was stopped."""
         try:
             self._mailbox.open()
             with self._catching_signals():
@@ -43,8 +45,11 @@ class Supervisor:
                 self._display.close()
         if ending := self._error or self._interruption:
             raise ending
+        return [] if self._tracker.stopping else self._tracker.too_wide
 
     def _tick(self) -> None:
+        for message in self._mailbox.new_warnings():
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         before = int(self._tracker.steps.sum())
         for shard, status in self._mailbox.news():
             self._tracker.add(shard, status)

@@ -43,10 +43,10 @@ def train(
         points: the combinations to try, in place of a grid.
         dir: where to store the run. Calling again resumes it, and more steps or seeds extend it.
         env_kwargs: passed to `gymnasium.make` or to the factory.
-        device: "cpu", or a CUDA device.
-        compile: False runs the same code eagerly.
+        device: "cpu"; "cuda" for every GPU; or one such as "cuda:1".
+        compile: False runs the same code eagerly; "inductor" always uses `torch.compile`.
         workers: how many shards run at once. 1 stays in this process. The default is one for
-            each core, or 1 for a tiny job or a GPU.
+            each core or GPU, or 1 for a tiny job.
         executor: "local" or "ray".
         eval_every: steps between greedy evaluations, which become the metric `eval_return`.
         callback: called with a `Progress` as training advances.

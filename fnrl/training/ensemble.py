@@ -9,7 +9,7 @@ import torch
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves, tree_map
-from fnrl.engine.calls import make_call
+from fnrl.engine.calls import check_compile, make_call
 
 
 def ensemble(
@@ -27,8 +27,8 @@ def ensemble(
         raise FnrlError(
             f"ensemble takes an algorithm, such as PPO(), or a function; got {target!r}"
         )
+    check_compile(compile, device=None)
     call_on = cache(partial(make_call, compile))
-    call_on(torch.device("cpu"))  # refuses a bad `compile` now
 
     def batched(*args: Any) -> Any:
         call = call_on(_shared_device(args))

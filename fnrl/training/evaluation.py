@@ -33,8 +33,7 @@ class Evaluator:
 
     def __call__(self, state: Any, seeds: list[int], purpose: str) -> np.ndarray:
         """Returns `[members, episodes]`. Each seed and `purpose` has start states of its own."""
-        keys = torch.stack([random.key(seed) for seed in seeds])
-        keys = random.fold_in(random.fold_in(keys, "evaluation"), purpose)
+        keys = random.fold_in(random.fold_in(random.keys(seeds), "evaluation"), purpose)
         if self.envs:
             return self._play_tensor(self.envs, state, keys.to(state.experience.steps.device))
         width = self.source.vector_size or min(self.episodes, 10)

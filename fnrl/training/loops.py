@@ -30,12 +30,17 @@ def make_trainer(
     env: Sources,
     call: Call,
     device: torch.device | str = "cpu",
+    steps: int | None = None,
 ) -> Trainer[Any]:
-    """The loop for one shard. `members[i]` holds the swept settings that go with `seeds[i]`."""
+    """The loop for one shard. `members[i]` holds the swept settings that go with `seeds[i]`.
+
+    On a GPU, replay has room for `steps` at most. On a CPU it takes memory only as it fills, and
+    keeps one size so that other `steps` need no compilation.
+    """
     place = torch.device(device)
     fused = FusedReplayTrainer.suits(members[0], env, call, place)
     loop: type[Trainer[Any]] = FusedReplayTrainer if fused else LOOPS[members[0].loop]
-    return loop(members, seeds, env, call, place)
+    return loop(members, seeds, env, call, place, None if place.type == "cpu" else steps)
 
 
 def iteration_steps(algo: Algorithm) -> int:

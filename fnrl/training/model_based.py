@@ -1,6 +1,5 @@
 """The model-based loop: store real steps, refit the model now and then, and update on a mix."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch import Tensor
 from fnrl.algorithms.mbpo import MBPO, imagine, mixed_batch, rollout_length_at, sample_action
 from fnrl.algorithms.tom import TOM, Occupancy
 from fnrl.core import random
-from fnrl.core.call import Call
 from fnrl.core.tree import Static
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Termination, Transition
@@ -20,7 +18,7 @@ from fnrl.training.model_fitting import fit_model
 from fnrl.training.replay import ReplayTrainer, as_rows, updates_per_round
 from fnrl.training.replay_rows import Lottery, present_rows
 from fnrl.training.row_weights import weigh_rows
-from fnrl.training.trainer import Sources, crosses
+from fnrl.training.trainer import Buffer, Sources, crosses
 
 STARTS_KEPT = 10_000  # the newest first observations of episodes
 ROLLOUTS_AT_ONCE = 1_024
@@ -34,29 +32,22 @@ def termination_rule(algo: MBPO, env: EnvSource) -> Termination | None:
 class ModelBasedTrainer(ReplayTrainer[MBPO]):
     """Buffers: `replay` of real rows, `model` of imagined ones, and for TOM episodes' `starts`."""
 
-    def __init__(
-        self,
-        members: Sequence[MBPO],
-        seeds: Sequence[int],
-        env: Sources,
-        call: Call,
-        device: torch.device,
-    ) -> None:
-        super().__init__(members, seeds, env, call, device)
-        assert isinstance(env, EnvSource)
-        self.rule = termination_rule(self.algo, env)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        assert isinstance(self.env, EnvSource)
+        self.rule = termination_rule(self.algo, self.env)
         self.occupancy = Occupancy(self.algo) if isinstance(self.algo, TOM) else None
         # Fits have a stream of their own, so TOM's extra draws shift nothing that MBPO draws.
         self.fitting = random.fold_in(self.sampling, "model")
-        self.fresh = self.alive.new_ones(len(members), 1, self.algo.num_envs)
+        self.fresh = self.alive.new_ones(len(self.alive), 1, self.algo.num_envs)
 
     @classmethod
-    def buffer_layout(cls, algo: MBPO, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
+    def buffer_layout(cls, algo: MBPO, state: Any, env: Sources) -> dict[str, Buffer]:
         layout = super().buffer_layout(algo, state, env)
-        row = layout["replay"][0]
-        layout["model"] = row, algo.model_buffer_size
+        row = layout["replay"].row
+        layout["model"] = Buffer(row, algo.model_buffer_size, turns_over=True)
         if isinstance(algo, TOM):
-            layout["starts"] = row.obs, min(STARTS_KEPT, algo.buffer_size)
+            layout["starts"] = Buffer(row.obs, min(STARTS_KEPT, algo.buffer_size))
         return layout
 
     def kept(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import OffPolicy
+from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.spaces import observation_size
@@ -13,12 +13,12 @@ from fnrl.core.tree import take, tree_map
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
 from fnrl.envs.source import EnvSource
-from fnrl.training.trainer import Sources, Trainer, next_key
+from fnrl.training.trainer import Buffer, Sources, Trainer, next_key
 
 A = TypeVar("A", bound=OffPolicy)
 
 
-def example_row(algo: OffPolicy, state: Any, env: EnvSource) -> Transition:
+def example_row(algo: Algorithm, state: Any, env: EnvSource) -> Transition:
     """One transition with the shapes and dtypes that this member stores."""
     obs = torch.zeros(algo.num_envs, observation_size(env.observation_space))
     noise = algo.act_noise(state, random.key(0))
@@ -42,9 +42,9 @@ class ReplayTrainer(Trainer[A]):
         return algo.train_freq
 
     @classmethod
-    def buffer_layout(cls, algo: A, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
+    def buffer_layout(cls, algo: A, state: Any, env: Sources) -> dict[str, Buffer]:
         assert isinstance(env, EnvSource)
-        return {"replay": (example_row(algo, state, env), algo.buffer_size)}
+        return {"replay": Buffer(example_row(algo, state, env), algo.buffer_size)}
 
     def learn(self, rollout: Transition) -> None:
         self.store(as_rows(rollout))

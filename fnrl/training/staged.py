@@ -10,12 +10,12 @@ from fnrl.core import random
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
 from fnrl.training.replay import ReplayTrainer
-from fnrl.training.trainer import Sources
+from fnrl.training.trainer import Buffer, Sources
 
 
 class StagedTrainer(ReplayTrainer[OffPolicy]):
     @classmethod
-    def buffer_layout(cls, algo: OffPolicy, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
+    def buffer_layout(cls, algo: OffPolicy, state: Any, env: Sources) -> dict[str, Buffer]:
         layout = super().buffer_layout(algo, state, env)["replay"]
         return {f"stage{stage}": layout for stage in range(len(state.units))}
 

@@ -3,17 +3,21 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from functools import partial
+from itertools import groupby
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core import random
 from fnrl.core.call import Call, Masked
 from fnrl.core.errors import FnrlError
-from fnrl.core.tree import from_named, leaves, named_leaves, stack, tree_map, under
+from fnrl.core.tree import from_named, leaves, named_leaves, stack, take, tree_map, under
 from fnrl.data.replay import Replay
+from fnrl.engine.eager import vmapped
 from fnrl.envs.source import EnvSource, Tasks, resolve
 from fnrl.nets.module import learned_weights
 from fnrl.nets.net import named_nets
@@ -50,9 +54,43 @@ def first_state(algo: Algorithm, seed: int, env: Sources) -> Any:
                 f"the factory gives {source.vector_size} environments but num_envs is "
                 f"{algo.num_envs}; make them equal"
             )
+    return _initial(algo, env, random.key(seed))
+
+
+def first_states(
+    members: Sequence[Algorithm], seeds: Sequence[int], env: Sources, batched: bool
+) -> Any:
+    """The members' states, stacked.
+
+    If `batched`, the seeds of each built-in algorithm with built-in networks take one `vmap` call.
+    Users' code may need a key's value, as a module's constructor does.
+    """
+    parts = []
+    for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
+        (algo, *_), own = zip(*group, strict=True)
+        built_in = type(algo) in ALGORITHMS.values()
+        if batched and built_in and not (algo.actor_network or algo.critic_network):
+            parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))
+        else:
+            parts.append(stack([first_state(algo, seed, env) for seed in own]))
+    return tree_map(lambda *columns: torch.cat(columns), *parts)
+
+
+def _initial(algo: Algorithm, env: Sources, key: Tensor) -> Any:
     observation_space: Any = tree_map(lambda source: source.observation_space, env)
     action_space: Any = tree_map(lambda source: source.action_space, env)
-    return algo.init(random.fold_in(random.key(seed), "init"), observation_space, action_space)
+    return algo.init(random.fold_in(key, "init"), observation_space, action_space)
+
+
+class Buffer(NamedTuple):
+    """A member's replay buffer: an example row, and how many it keeps.
+
+    It gains at most a row for each step, unless it `turns_over` whatever the steps are.
+    """
+
+    row: Any
+    capacity: int
+    turns_over: bool = False
 
 
 class Trainer(ABC, Generic[A]):
@@ -71,11 +109,14 @@ class Trainer(ABC, Generic[A]):
         env: Sources,
         call: Call,
         device: torch.device,
+        most_steps: int | None = None,
     ) -> None:
+        """With `most_steps`, replay is no larger than that many steps can fill."""
         self.algo, self.env, self.device = members[0], env, device
-        states = [first_state(algo, seed, env) for algo, seed in zip(members, seeds, strict=True)]
-        self.state = tree_map(lambda x: x.to(device), stack(states))
-        keys = torch.stack([random.key(seed) for seed in seeds]).to(device)
+        # Only a CPU promises a member the same bits in any shard, and batching could change them.
+        states = first_states(members, seeds, env, batched=device.type != "cpu")
+        self.state = tree_map(lambda x: x.to(device), states)
+        keys = random.keys(seeds).to(device)
         self.iterations, self._has_begun = 0, False
         self.collect_seconds = 0.0  # for profiles
         self.diverged_at = torch.full((len(members),), NEVER)
@@ -93,9 +134,10 @@ class Trainer(ABC, Generic[A]):
             )
             for task, source in by_task(env).items()
         }
+        layout = self.buffer_layout(self.algo, take(states, 0), env)
         self.buffers = {
-            name: Replay(row, len(members), capacity, device)
-            for name, (row, capacity) in self.buffer_layout(self.algo, states[0], env).items()
+            name: Replay(buffer.row, len(members), self.rows(self.algo, buffer, most_steps), device)
+            for name, buffer in layout.items()
         }
 
     @staticmethod
@@ -108,9 +150,16 @@ class Trainer(ABC, Generic[A]):
         """Move `state` by one iteration's rollout, or by a dict of the tasks' rollouts."""
 
     @classmethod
-    def buffer_layout(cls, algo: A, state: Any, env: Sources) -> dict[str, tuple[Any, int]]:
-        """For each buffer of a member with this `state`: an example row, and the capacity."""
+    def buffer_layout(cls, algo: A, state: Any, env: Sources) -> dict[str, Buffer]:
+        """The buffers of a member with this `state`."""
         return {}
+
+    @classmethod
+    def rows(cls, algo: A, buffer: Buffer, steps: int | None) -> int:
+        """How many rows `buffer` holds, at most, after `steps` rounded up to whole iterations."""
+        if steps is None or buffer.turns_over:
+            return buffer.capacity
+        return min(buffer.capacity, steps + -steps % (cls.rollout_steps(algo) * algo.num_envs))
 
     @property
     def steps(self) -> int:

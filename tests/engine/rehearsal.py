@@ -1,54 +1,76 @@
-"""Checks, on a machine without a GPU, that phases would run on one."""
+"""Checks, on a machine without a GPU, that phases would run on one.
+
+Autograd refuses even fake `cuda` tensors where there is no GPU. So a phase is traced on `cpu:1`,
+which tells its tensors from those that are made with no device, and the graph moves to `cuda`.
+"""
 
 import traceback
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.fx import Interpreter
 
 from fnrl import engine
 from fnrl.core.errors import FnrlError
-from fnrl.core.torch_private import DispatchMode
+from fnrl.core.torch_private import DispatchMode, fake_mode
 from fnrl.core.tree import leaves
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.inductor import Stepwise, fake_trace, in_place_step, matmul_flops, with_mask
-from fnrl.engine.phase import Compilation, Phase
+from fnrl.engine.phase import Compilation
 
-ELSEWHERE = torch.device("meta")
+ELSEWHERE, CUDA = torch.device("cpu:1"), torch.device("cuda:0")
 
 
-def rehearsal(device: torch.device | str = "cpu") -> CompiledCall:
-    """A `Call` that traces each phase as for a GPU, on fake tensors of another device.
+def rehearsal(device="cpu", then=lambda phase, graph, inputs: None):
+    """A `Call` that traces each phase as for a GPU, and runs the graph on fake `cuda` tensors.
 
-    It refuses a phase that reads a value, or that makes or uses a CPU tensor. Then it runs the
-    phase uncompiled on `device`: `"cpu"` gives real results, and `"meta"` also makes any read of
-    a value between the phases fail.
+    It refuses a phase that reads a value, or that makes or uses a CPU tensor. The results come
+    from running the phase uncompiled on `device`: `"cpu"` gives real ones, and `"meta"` also makes
+    any read of a value between the phases fail. `then` is given each graph and its fake inputs.
     """
-    return CompiledCall(_rehearse, torch.device(device))
+    return CompiledCall(partial(_rehearse, then), torch.device(device))
 
 
-def _rehearse(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Stepwise:
-    step = in_place_step(phase, masked)
+def _rehearse(then, phase, examples, masked):
+    step, examples = in_place_step(phase, masked), with_mask(examples, masked)
 
-    def watched(*tensors: Tensor) -> Sequence[Tensor]:
+    def watched(*tensors):
         with _OneDevice(phase.name):
             return step(*tensors)
 
-    graph = fake_trace(watched, with_mask(examples, masked), ELSEWHERE)
+    graph = fake_trace(watched, examples, ELSEWHERE)
     flops = matmul_flops(graph) // len(examples[0])
+    with fake_mode():
+        _move_to_cuda(graph)
+        inputs = [torch.empty(x.shape, dtype=x.dtype, device=CUDA) for x in examples]
+        assert all(output.is_cuda for output in Interpreter(graph).run(*inputs))
+    then(phase, graph, inputs)
     return Stepwise(phase, step, Compilation(phase.name, "rehearsal", 0, 0, False, flops))
+
+
+def _move_to_cuda(graph):
+    for node in graph.graph.nodes:
+        if node.kwargs.get("device") == ELSEWHERE:
+            node.update_kwarg("device", CUDA)
+        if node.op == "get_attr":
+            like = getattr(graph, node.target)
+            setattr(graph, node.target, torch.empty(like.shape, dtype=like.dtype, device=CUDA))
+    graph.recompile()
 
 
 class _OneDevice(DispatchMode):
     """A CPU tensor with axes either fails on a GPU or is copied there, which a graph cannot do."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name):
         super().__init__()
         self._name = name
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(x, Tensor) and x.is_cpu and x.ndim for x in leaves((args, kwargs))):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
+        if func is not torch.ops.prim.device.default and any(
+            x.ndim and x.device != ELSEWHERE for x in tensors
+        ):
             ours = (__file__, *torch.__path__, *engine.__path__)
             *_, frame = (f for f in traceback.extract_stack() if not f.filename.startswith(ours))
             raise FnrlError(

@@ -21,7 +21,8 @@ def on_kernel(function, *args):
     """`function` for every member, through the member-loop kernel and nothing else."""
     call = make_call(True)
     result = call(function, *args)
-    assert [(record.backend, record.fallback) for record in call.compilations] == [("kernel", None)]
+    [record] = call.compilations
+    assert record.backend == "kernel", record.fallback
     return result
 
 

@@ -1,5 +1,6 @@
 """The `Call` protocol on every backend, against the direct call for one member."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +108,51 @@ def test_a_masked_scan_overwrites_its_carry_safely(backend):
     assert_close(actual, expected)
     assert_close(given[1:], (xs, weight, where))
     assert actual[1]["sum"][0].isnan().all()
+
+
+def shift(carry):
+    """Each leaf takes an old value of another, in a way that a compiler may see as no work."""
+    a, b, c, d, e = carry
+    return (a + 1, a, b * 1, c.clone()[None][0], d + 0), e.clone()
+
+
+def test_an_unmasked_step_shifts_its_carry(backend):
+    carry = tuple(normal(3, seed=seed) for seed in range(5))
+
+    moved, out = backend.call.step(shift, *backend.given(carry))
+
+    assert_close((moved, out), ((carry[0] + 1, *carry[:4]), carry[4]))
+
+
+def overwritten_with_infinity(x, y):
+    z = x * 2
+    z[:, 0] = -torch.inf
+    return z * y
+
+
+WITH_A_CONSTANT = [
+    lambda x, y: torch.add(x, y, alpha=2),
+    lambda x, y: torch.addcmul(x, y, y, value=2),
+    lambda x, y: torch.addmm(y, x, y, beta=2),
+    lambda x, y: x.index_add(0, torch.arange(3, device=x.device), y, alpha=2),
+    lambda x, y: F.linear(y, x).tanh(),
+    F.cosine_similarity,
+    overwritten_with_infinity,  # the zero tangent of y times -inf must be zero
+]
+
+
+def test_forward_mode_with_constant_operands(backend):
+    def tangents(x, y):
+        return [
+            torch.func.jvp(partial(lambda f, x: f(x, y), f), (x,), (y,)) for f in WITH_A_CONSTANT
+        ]
+
+    inputs = normal(3, 3), normal(3, 3, seed=1)
+
+    actual = backend.call(tangents, *backend.given(*inputs))
+
+    assert_close(actual, one_by_one(tangents, *inputs))
+    assert actual[-1][1].isfinite().all()
 
 
 def blend(carry, other):
@@ -283,27 +329,6 @@ def test_twelve_widths_all_compile(compile):
         for width in range(1, 13):
             assert_close(call(scaling(width), normal(width)), normal(width) * width)
     assert len(call.compilations) == 12
-
-
-@pytest.mark.compiled
-def test_only_a_phase_with_an_unsupported_operator_falls_back():
-    def convolve(image, weight):
-        return F.conv2d(image, weight)
-
-    started = []
-    call, inputs = (
-        make_call(True, on_compile=started.append),
-        (normal(1, 2, 5, 5), normal(3, 2, 2, 2)),
-    )
-
-    assert_close(call(convolve, *inputs), one_by_one(convolve, *inputs))
-    call(torch.mm, normal(3, 4), normal(4, 5))
-
-    slow, fast = call.compilations
-    assert (slow.backend, slow.flops) == ("inductor", 2 * 3 * 16 * 8)
-    assert "convolution" in slow.fallback
-    assert (fast.backend, fast.flops, fast.fallback) == ("kernel", 2 * 3 * 4 * 5, None)
-    assert started == [slow.name, fast.name]
 
 
 def stray(x):

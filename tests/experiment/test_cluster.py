@@ -45,12 +45,28 @@ def on_ray(directory, **env_kwargs):
     train(SAC, Fatal, steps=STEPS, dir=directory, **options)
 
 
+def place_on_gpus():
+    """Each task reports the GPU that Ray gave it, which the planner is told has 20 GB."""
+    from fnrl.experiment import launch, shards
+    from tests.experiment.test_gpu_planning import GB
+
+    class Placed(launch.Job):
+        def __call__(self):
+            (self.run / f"{os.environ['CUDA_VISIBLE_DEVICES']}-{len(self.seeds)}.gpu").touch()
+            wait_for(lambda: len(list(self.run.glob("*.gpu"))) == 2)
+
+    launch.Job, launch.free_memory = Placed, lambda: 20 * GB
+    shards.working_bytes = lambda algo, env: GB
+    train(env="CartPole-v1", seeds=36, dir="gpus", device="cuda", executor="ray", workers=None)
+
+
 def on_a_new_cluster(scratch):
     import ray
 
     cluster = ray.init(
         address="local",
         num_cpus=2,
+        num_gpus=2,  # Ray only counts them, so they need not exist
         include_dashboard=False,
         object_store_memory=100 * 2**20,
         _temp_dir=scratch,
@@ -61,6 +77,7 @@ def on_a_new_cluster(scratch):
         sys.modules["fnrl.experiment.launch"].CHECKPOINT_SECONDS = 0.0
         on_ray("run", home=str(Path.cwd()))
         assert ray.is_initialized()
+        place_on_gpus()
         family = psutil.Process().children(recursive=True)
     finally:
         ray.shutdown()
@@ -83,6 +100,7 @@ def test_ray_runs_the_shards_and_a_killed_worker_changes_no_result(tmp_path, mon
         )
         run_python(code, scratch)
 
+    assert sorted(path.name for path in Path("gpus").glob("*.gpu")) == ["0-18.gpu", "1-18.gpu"]
     assert Path("killed").exists()
     assert len(list(Path("run/shards").iterdir())) == 2
     assert_same_run("run", "unbroken")

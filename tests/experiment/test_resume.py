@@ -296,9 +296,9 @@ def test_a_newer_format_and_other_versions_are_noticed(unbroken):
     with pytest.warns(RuntimeWarning, match="torch: '1.0' ->"):
         train(SAC, steps=24, dir="run")
 
-    path.write_text(json.dumps(stored | {"format": 2, "novelty": True}))
+    path.write_text(json.dumps(stored | {"format": 99, "novelty": True}))
     for attempt in (lambda: fnrl.load("run"), lambda: train(SAC, steps=24, dir="run")):
-        with pytest.raises(fnrl.FnrlError, match=r"has format 2.*upgrade fnrl"):
+        with pytest.raises(fnrl.FnrlError, match=r"has format 99.*upgrade fnrl"):
             attempt()
 
 

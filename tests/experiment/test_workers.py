@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import psutil
@@ -148,3 +149,26 @@ def test_workers_die_with_a_killed_caller():
 
     assert len(family) == 2
     wait_for(lambda: all(map(is_gone, family)), seconds=10)
+
+
+class Grumbling(Point):
+    """In a worker it warns, and then waits until the caller has heard."""
+
+    def step(self, action):
+        if os.getsid(0) == os.getpid() != int(Path("caller").read_text()):
+            warnings.warn("the floor is wet", stacklevel=1)
+            wait_for(Path("heard").exists)
+        return super().step(action)
+
+
+@pytest.mark.slow
+def test_the_workers_warning_arrives_once_and_while_they_train():
+    Path("caller").write_text(str(os.getpid()))
+    heard = []
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda text, *_: (heard.append(str(text)), Path("heard").touch())
+        train(env=Grumbling, workers=2)
+
+    assert heard == ["the floor is wet"]

@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.tree import named_leaves, take
-from fnrl.training.trainer import NEVER
-from tests.support import trained
+from fnrl.training.evaluation import Evaluator
+from fnrl.training.trainer import NEVER, by_task
+from tests.support import EVERY_FORM, trained
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 
@@ -51,13 +52,24 @@ def test_compiled_training(name):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("ppo", "sac", "trpo") else pytest.param(name, marks=pytest.mark.inductor)
+        for name in EVERY_FORM
+    ],
+)
 def test_training_through_torch_compile(name):
-    trainer = trained(name, [0, 1], compile="inductor")
-    assert {each.backend for each in trainer.call.call.compilations} == {"inductor"}
-    assert_close(
-        named_leaves(trainer.state), named_leaves(trained(name, [0, 1]).state), atol=2e-4, rtol=2e-3
-    )
+    trainers = [trained(name, [0, 1], compile) for compile in ("inductor", False)]
+    assert {each.backend for each in trainers[0].call.call.compilations} == {"inductor"}
+    assert_close(*(each.snapshot() for each in trainers), atol=2e-4, rtol=2e-3)
+
+    plays = [
+        Evaluator(each.algo.for_task(task), source, 2, each.call.call)(each.state, [0, 1], "final")
+        for each in trainers
+        for task, source in list(by_task(each.env).items())[-1:]
+    ]
+    assert_close(*plays, atol=0, rtol=1e-2)
 
 
 @pytest.mark.gpu

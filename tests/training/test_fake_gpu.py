@@ -3,12 +3,11 @@
 import pytest
 from torch.testing import assert_close
 
-from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.tree import named_leaves
 from fnrl.training.loops import make_trainer
 from fnrl.training.trainer import resolve_sources
 from tests.engine.rehearsal import rehearsal
-from tests.support import tiny, trained
+from tests.support import EVERY_FORM, tiny, trained
 
 
 def rehearse(name, device):
@@ -21,7 +20,7 @@ def rehearse(name, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(ALGORITHMS))
+@pytest.mark.parametrize("name", EVERY_FORM)
 def test_no_phase_reads_a_value_or_uses_a_cpu_tensor(name):
     trainer = rehearse(name, "cpu")
 

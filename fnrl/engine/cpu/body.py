@@ -37,7 +37,7 @@ class Value:
 class Body:
     def __init__(self, loop: Loop, layout: Layout, memory: Memory) -> None:
         self.values: dict[View, Value] = {}
-        self.stores: list[tuple[Access, Value, bool]] = []
+        self.stores: list[tuple[Access, Value, str | None]] = []
         self.pointers: dict[tuple[str, str], str] = {}
         """The parameter's name for each element type and address."""
         self._loaded = set(loop.reads)
@@ -54,7 +54,7 @@ class Body:
     def store(self, write: Piece) -> None:
         value = self.value(write.value)
         if write.place.node in self._memory.homes:
-            self.stores.append((self.access(write.place, write.indices), value, write.add))
+            self.stores.append((self.access(write.place, write.indices), value, write.reducer))
 
     def value(self, view: View) -> Value:
         if view in self.values:

@@ -107,15 +107,19 @@ class _Nest:
             text = f"-cast<i32>({text})" if access.bytes_as_mask else text
         return f"const Vec<{ctype}, L> {value.name} = {text};"
 
-    def store(self, access: Access, value: str, add: bool = False, count: str = "n") -> str:
+    def store(
+        self, access: Access, value: str, reducer: str | None = None, count: str = "n"
+    ) -> str:
         start = f"{access.pointer} + {self._address(access, '0')}"
+        if reducer:
+            old = f"splat<L>(*({start}))"
+            old = f"-cast<i32>({old})" if access.bytes_as_mask else old
+            value = f"{reducer}::of({old}, {value})"
         value = f"cast<u8>(-{value})" if access.bytes_as_mask else value
-        if add:
-            value = f"splat<L>(*({start})) + {value}"
         return f"store<{self._step(access.steps)}>({start}, {value}, {count});"
 
     def stores(self) -> list[str]:
-        return [self.store(access, value.name, add) for access, value, add in self.body.stores]
+        return [self.store(access, value.name, how) for access, value, how in self.body.stores]
 
     def _step(self, steps: Sequence[int]) -> int:
         return steps[self.vector.dim] if self.vector and self.vector.dim < len(steps) else 0
@@ -143,7 +147,7 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
 
     Axes from `parallel` on are reduced. A scatter goes one element at a time.
     """
-    target, _, adds = body.stores[0]
+    target, _, reducer = body.stores[0]
     accesses = body.accesses
     walks = [access.steps for access in accesses]
     walks += [value.position for value in body.values.values() if value.position]
@@ -157,7 +161,7 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
             axes[-1] = Axis(d, last.size * shape[d], last.dims | {d})
         else:
             axes.append(Axis(d, shape[d], frozenset([d])))
-    if not axes or target.lookups or adds:
+    if not axes or target.lookups or reducer:
         return _Nest(body, axes, None, 1)
     widest = layout.vector_bytes // max(4, *(v.dtype.itemsize for v in body.values.values()))
 
@@ -182,7 +186,7 @@ def _preamble(nest: _Nest) -> list[str]:
 
 
 def _elementwise(loop: Loop, body: Body, layout: Layout) -> list[str]:
-    if all(value.access and _same(value.access, access) for access, value, _ in body.stores):
+    if all(v.access and _same(v.access, to) and not how for to, v, how in body.stores):
         return []  # a carried value that stays where it is
     nest = _nest(body, loop.shape, len(loop.shape), layout)
     return _preamble(nest) + nest.around(0, len(nest.axes), nest.stores())
@@ -197,7 +201,7 @@ def _reduction(loop: Loop, body: Body, layout: Layout) -> list[str]:
     terms = [body.value(arg) for arg in arguments(node.whole)]
     shape = node.args[0].shape
     target = body.access(node.whole.spread(shape, range(parallel)))
-    body.stores.append((target, terms[0], False))
+    body.stores.append((target, terms[0], None))
     nest = _nest(body, shape, parallel, layout)
     split = sum(axis.dim < parallel for axis in nest.axes)
     across = nest.vector is not None and nest.vector.dim >= parallel
@@ -216,9 +220,9 @@ def _reduction(loop: Loop, body: Body, layout: Layout) -> list[str]:
 
 def _transpose(loop: Loop, body: Body) -> list[str]:
     """A plain copy that swaps the contiguous axis goes by square blocks."""
-    (target, value, adds), source = body.stores[0], body.stores[0][1].access
+    (target, value, reducer), source = body.stores[0], body.stores[0][1].access
     plain = len(body.stores) == len(body.values) == 1 and value.dtype == torch.float32
-    if adds or not (plain and source and 1 in source.steps and 1 in target.steps):
+    if reducer or not (plain and source and 1 in source.steps and 1 in target.steps):
         return []
     rows, columns = source.steps.index(1), target.steps.index(1)
     if rows == columns or loop.shape[rows] < 4 or loop.shape[columns] < 8:
@@ -232,8 +236,10 @@ def _transpose(loop: Loop, body: Body) -> list[str]:
 def _rows(loop: Loop, body: Body) -> list[str]:
     node = loop.head
     axes = _plain_axes(loop.shape, range(len(loop.shape) - 1))
-    pointers = _starts(axes, body.access(node.args[0]), body.access(node.whole))
-    return [*map(_for, axes), f"{node.op}({pointers}, {loop.shape[-1]});", "}" * len(axes)]
+    accesses = [body.access(view) for view in (*node.args, node.whole)]
+    pitches = [each.steps[-2] for each in accesses if len(each.steps) > len(loop.shape)]
+    call = f"{node.op}({_starts(axes, *accesses)}, {_listed(loop.shape[-1], *pitches)});"
+    return [*map(_for, axes), call, "}" * len(axes)]
 
 
 def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:

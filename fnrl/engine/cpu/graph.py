@@ -84,7 +84,7 @@ class View(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Part of an assembled node: `value` is written at `place`, or added there.
+    """Part of an assembled node: `value` is written at `place`, or combined with what is there.
 
     `place` has one extra last axis for each of `indices`, which choose the position along it.
     """
@@ -92,7 +92,7 @@ class Piece(NamedTuple):
     place: View
     value: View
     indices: tuple[View, ...] = ()
-    add: bool = False
+    reducer: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -106,7 +106,7 @@ class Node:
     | map | a C++ expression of the arguments | the expression |
     | gather | of `args[0]`, whose extra axes the other arguments index | |
     | reduce | over the extra axes; two arguments are multiplied first | the C++ reducer |
-    | rows | a C++ routine, applied along the last axis | its name |
+    | rows | a C++ routine, applied along the last axis; an argument may be a matrix | its name |
     | assemble | `pieces`, written in turn | |
     """
 

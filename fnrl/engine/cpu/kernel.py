@@ -15,6 +15,7 @@ from fnrl.engine.cpu.layout import CACHE_LINE
 from fnrl.engine.cpu.program import generate
 from fnrl.engine.cpu.trace import trace
 from fnrl.engine.phase import Compilation, Phase, Pinnable, Runner
+from fnrl.engine.toolchain import find_compiler
 
 
 class Role(IntEnum):
@@ -52,7 +53,7 @@ class Kernel:
     reusable = True
 
     def __init__(self, phase: Phase, examples: Sequence[Tensor]) -> None:
-        compiler, start = build.find_compiler(), time.perf_counter()
+        compiler, start = find_compiler(), time.perf_counter()
         traced = trace(phase, [example[:1] for example in examples])
         program = generate(phase, traced, compiler.vector_bytes)
         generated = time.perf_counter()

@@ -56,8 +56,8 @@ class Layout:
         self.varying.update(self.results)
         needed = ordered(self.results)
         for node in (node for node in needed if node.kind == "rows"):
-            self._place(node, len(node.shape) - 1)
-            self._place(node.args[0].node, len(node.shape) - 1)
+            for each in (node, *(arg.node for arg in node.args)):
+                self._place(each, len(each.shape) - 1)
         for node in reversed(needed):
             self._choose_strides(node)
         for node in needed:

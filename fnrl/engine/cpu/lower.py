@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fnrl.engine.cpu import pointwise
-from fnrl.engine.cpu.graph import Graph, Piece, Shape, Unsupported, View, blank, copy, fill
+from fnrl.engine.cpu.graph import Graph, Piece, Shape, View, blank, fill
 from fnrl.engine.cpu.indexing import advanced, along
 
 Operand = View | float
@@ -28,6 +28,10 @@ class Op:
     def operand(self, x: Operand, dtype: torch.dtype | None = None) -> View:
         dtype = dtype or self.dtype
         return self.graph.cast(x, dtype) if isinstance(x, View) else self.graph.constant(x, dtype)
+
+    def numeric(self, x: Operand, dtype: torch.dtype) -> View:
+        """`x` in `dtype`, with booleans as the integers 0 and 1."""
+        return self.operand(self.operand(x, dtype), torch.int32 if dtype == torch.bool else dtype)
 
     def map(self, expression: str, *args: Operand) -> View:
         return self.graph.map(expression, self.dtype, *map(self.operand, args))
@@ -52,11 +56,6 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def _numeric(op: Op, x: Operand, dtype: torch.dtype) -> View:
-    """`x` in `dtype`, with booleans as the integers 0 and 1."""
-    return op.operand(op.operand(x, dtype), torch.int32 if dtype == torch.bool else dtype)
-
-
 def _dims(x: View, dim: Dims) -> list[int]:
     rank = len(x.shape)
     listed = [dim] if isinstance(dim, int) else dim or range(rank)
@@ -65,9 +64,9 @@ def _dims(x: View, dim: Dims) -> list[int]:
 
 @lowers(*pointwise.ARITHMETIC)
 def _arithmetic(op: Op, *args: Operand) -> View:
-    operands = [_numeric(op, x, op.dtype) for x in args]
+    operands = [op.numeric(x, op.dtype) for x in args]
     if op.name in ("add", "sub", "rsub") and len(args) == 2:
-        operands.append(_numeric(op, 1, op.dtype))
+        operands.append(op.numeric(1, op.dtype))
     return op.operand(op.graph.map(pointwise.ARITHMETIC[op.name], operands[0].dtype, *operands))
 
 
@@ -78,7 +77,7 @@ def _bitwise(op: Op, *args: Operand) -> View:
 
 @lowers(*pointwise.COMPARISONS)
 def _compare(op: Op, *args: Operand) -> View:
-    operands = [_numeric(op, x, op.common_dtype()) for x in args]
+    operands = [op.numeric(x, op.common_dtype()) for x in args]
     return op.graph.map(pointwise.COMPARISONS[op.name], torch.bool, *operands)
 
 
@@ -132,7 +131,7 @@ def _constant(value: Callable[[Sequence[Any]], float]) -> Lowering:
 
 _ZEROS = (
     "zero zeros zeros_like new_zeros empty empty_like new_empty empty_strided new_empty_strided "
-    "empty_permuted _efficientzerotensor"
+    "empty_permuted _new_zeros_with_same_feature_meta"
 )
 lowers(*_ZEROS.split())(_constant(lambda args: 0))
 lowers("ones", "ones_like", "new_ones")(_constant(lambda args: 1))
@@ -170,24 +169,13 @@ def _concatenate(op: Op, parts: Sequence[View], dim: int) -> View:
     return fill(target, *pieces)
 
 
-@lowers("roll")
-def _roll(op: Op, x: View, shifts: Sequence[int], dims: Sequence[int]) -> View:
-    if not dims:
-        raise Unsupported("roll without dims")
-    for shift, dim in zip(shifts, (dim % len(x.shape) for dim in dims), strict=True):
-        size = x.shape[dim]
-        cut = -shift % size
-        x = _concatenate(op, [x.strided(dim, cut, size - cut), x.strided(dim, 0, cut)], dim)
-    return x
-
-
 _REDUCERS = {"sum": "Sum", "prod": "Product", "amax": "Max", "amin": "Min"}
 
 
 @lowers(*_REDUCERS, "mean")
 def _reduce(op: Op, x: View, dim: Any = None, *_: Any) -> View:
     dims = _dims(x, None if isinstance(dim, torch.dtype) else dim)
-    total = op.graph.reduce(_REDUCERS.get(op.name, "Sum"), _numeric(op, x, op.dtype), dims)
+    total = op.graph.reduce(_REDUCERS.get(op.name, "Sum"), op.numeric(x, op.dtype), dims)
     if op.name == "mean":
         total = op.map("{0} / {1}", total, math.prod(x.shape[d] for d in dims))
     return op.reshaped(op.operand(total))
@@ -216,7 +204,7 @@ def _variance(op: Op, x: View, dim: Dims, correction: float | None, _keep: bool)
 @lowers("max", "min", "argmax", "argmin")
 def _extreme(op: Op, x: View, dim: Any = None, *_: Any) -> Any:
     graph, reducer = op.graph, op.name[-3:].capitalize()
-    dims, values = _dims(x, dim), _numeric(op, x, x.dtype)
+    dims, values = _dims(x, dim), op.numeric(x, x.dtype)
     best = graph.reduce(reducer, values, dims)
     if dim is None and not op.name.startswith("arg"):
         return op.reshaped(op.operand(best))
@@ -240,37 +228,6 @@ def _matmul(op: Op, a: View, b: View) -> View:
     return op.graph.add("reduce", "Sum", op.shape, op.dtype, a, b)
 
 
-def _along_rows(op: Op, routine: str, x: View, dim: int, dtype: torch.dtype) -> View:
-    order = [d for d in range(len(x.shape)) if d != dim] + [dim]
-    rows = copy(x.permute(order))
-    result = op.graph.add("rows", routine, rows.shape, dtype, rows)
-    return result.permute([order.index(d) for d in range(len(order))])
-
-
-@lowers("cumsum", "cumprod")
-def _cumulative(op: Op, x: View, dim: int, *_: Any) -> View:
-    if not x.shape or x.shape[dim] < 2:
-        return op.operand(x)
-    routine = "accumulate<Sum>" if op.name == "cumsum" else "accumulate<Product>"
-    return _along_rows(op, routine, op.operand(x), dim % len(x.shape), op.dtype)
-
-
-@lowers("sort")
-def _sort(op: Op, x: View, *options: Any) -> tuple[View, ...]:
-    dim, descending = options[-2:]
-    if not x.shape or x.shape[dim] < 2:
-        return x, op.graph.constant(0, torch.int64)
-    routine = f"argsort<{str(descending).lower()}>"
-    order = _along_rows(op, routine, _numeric(op, x, x.dtype), dim % len(x.shape), torch.int64)
-    return op.graph.gather(*along(x, dim, order)), order
-
-
-@lowers("topk")
-def _top(op: Op, x: View, count: int, dim: int, largest: bool, _sorted: bool) -> Any:
-    ranked = _sort(op, x, dim, largest)
-    return tuple(v.broadcast(x.shape).strided(dim % len(x.shape), 0, count) for v in ranked)
-
-
 @lowers("gather")
 def _gather(op: Op, x: View, dim: int, index: View, *_: Any) -> View:
     return op.graph.gather(*along(x, dim, index))
@@ -286,14 +243,40 @@ def _index_select(op: Op, x: View, dim: int, index: View) -> View:
     return op.reshaped(op.graph.gather(*advanced(x, [None] * (dim % len(x.shape)) + [index])))
 
 
-@lowers("scatter", "scatter_add")
-def _scatter(op: Op, x: View, dim: int, index: View, source: Operand, *reducer: str) -> View:
-    if reducer:
-        raise Unsupported("scatter with a reduction")
-    target, value = blank(op.shape, op.dtype), op.operand(source)
-    place, indices = along(target, dim, index)
-    written = Piece(place, value.broadcast(index.shape), indices, op.name == "scatter_add")
-    return fill(target, Piece(target, x), written)
+_SCATTERED = {"add": "Sum", "multiply": "Product", **_REDUCERS}
+
+
+@lowers("scatter", "scatter_add", "scatter_reduce")
+def _scatter(
+    op: Op,
+    x: View,
+    dim: int,
+    index: View,
+    source: Operand,
+    how: str | None = None,
+    include_self: bool = True,
+) -> View:
+    def scattered(base: Operand, values: Operand, reducer: str | None) -> View:
+        target = blank(op.shape, op.dtype)
+        place, indices = along(target, dim, index)
+        written = Piece(place, op.operand(values).broadcast(index.shape), indices, reducer)
+        return fill(target, Piece(target, op.operand(base).broadcast(op.shape)), written)
+
+    how = "add" if op.name == "scatter_add" else how
+    reducer = how and _for_dtype(_SCATTERED.get(how, "Sum"), op.dtype)
+    if not include_self:  # whatever gets a value starts from the reducer's identity
+        x = scattered(x, op.map(f"splat<L>({reducer}::identity<{{T}}>())", 0), None)
+    result = scattered(x, source, reducer)
+    if how != "mean":
+        return result
+    count = op.map("Max::of({0}, {1})", scattered(int(include_self), 1, "Sum"), 1)
+    return _divide(op, result, count, None if op.dtype.is_floating_point else "floor")
+
+
+def _for_dtype(reducer: str, dtype: torch.dtype) -> str:
+    if dtype != torch.bool:
+        return reducer
+    return "Or" if reducer in ("Sum", "Max") else "And"
 
 
 @lowers("index_put", "_unsafe_index_put", "_index_put_impl")
@@ -307,4 +290,5 @@ def _index_put(
     spread = op.operand(value).spread(
         shape, [d if d >= 0 else None for d in range(-extra, len(shape))]
     )
-    return fill(target, Piece(target, x), Piece(place, spread, indices, add))
+    reducer = _for_dtype("Sum", op.dtype) if add else None
+    return fill(target, Piece(target, x), Piece(place, spread, indices, reducer))

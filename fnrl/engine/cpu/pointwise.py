@@ -1,7 +1,7 @@
 """The C++ expression of each elementwise aten operator.
 
 `{0}`, `{1}`... are its tensor and scalar arguments in the order of its schema, all cast to the
-type `{T}` in which it computes. The functions are those of `include/maths.h`.
+type `{T}` in which it computes. The functions are those of `include/maths.h` and `special.h`.
 """
 
 import torch
@@ -20,7 +20,7 @@ C_TYPES = {
 UNARY = (
     *("abs", "sqrt", "exp", "expm1", "exp2", "log", "log1p", "log2", "log10", "sigmoid"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
-    *("atanh", "erf", "erfc", "lgamma", "floor", "ceil", "trunc"),
+    *("atanh", "erf", "erfc", "erfinv", "lgamma", "digamma", "floor", "ceil", "trunc"),
 )
 
 ARITHMETIC = {
@@ -40,6 +40,7 @@ ARITHMETIC = {
     "clamp_max": "Min::of({0}, {1})",
     "hardtanh": "Min::of(Max::of({0}, {1}), {2})",
     "atan2": "atan2_({0}, {1})",
+    "polygamma": "polygamma_({0}, {1})",
     "fmod": "fmod_({0}, {1})",
     "remainder": "remainder_({0}, {1})",
     "floor_divide": "floor_divide_({0}, {1})",

@@ -91,9 +91,8 @@ def _squeezed(piece: Piece) -> Piece:
         dims = [kept.index(d) if d in kept else None for d in range(len(view.shape))]
         return view.spread([view.shape[d] for d in kept], dims)
 
-    return Piece(
-        squeeze(piece.place), squeeze(piece.value), tuple(map(squeeze, piece.indices)), piece.add
-    )
+    indices = tuple(map(squeeze, piece.indices))
+    return Piece(squeeze(piece.place), squeeze(piece.value), indices, piece.reducer)
 
 
 def _fuse(loops: list[Loop], layout: Layout) -> list[Loop]:
@@ -155,7 +154,7 @@ def _elementwise(loop: Loop) -> bool:
     return (
         loop.head.kind in (*ELEMENTWISE, "assemble")
         and not loop.writes[0].indices
-        and not loop.writes[0].add
+        and not loop.writes[0].reducer
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fnrl.core.torch_private import is_lazy_zero, storage_id
+from fnrl.core.torch_private import storage_id
 from fnrl.engine.cpu.graph import (
     Affine,
     Graph,
@@ -40,10 +40,16 @@ class Storages:
         self._merges: dict[tuple[View, Shape], View] = {}
 
     def bind(self, tensor: Tensor, value: View) -> None:
-        """Record that `tensor`, which fills its storage, holds `value`."""
+        """Record that `tensor`, which has a new storage, holds `value`."""
         if tensor.dtype not in C_TYPES or not tensor.is_cpu:
             raise Unsupported(f"{tensor.dtype} on {tensor.device}")
-        if tensor.numel() == 0 or is_lazy_zero(tensor):
+        if tensor.numel() == 0:
+            return
+        room = tensor.untyped_storage().nbytes() // tensor.element_size()
+        if value.node.kind == "constant" and room != tensor.numel():  # it fills the gaps too
+            self._bindings[storage_id(tensor)] = _Binding(
+                value.node.whole.broadcast([room]), tensor
+            )
             return
         order = sorted((d for d, n in enumerate(tensor.shape) if n > 1), key=tensor.stride)[::-1]
         shape = tuple(tensor.shape[d] for d in order)
@@ -54,7 +60,7 @@ class Storages:
         self._bindings[storage_id(tensor)] = _Binding(content, tensor)
 
     def read(self, tensor: Tensor) -> View:
-        if tensor.numel() == 0 or is_lazy_zero(tensor):
+        if tensor.numel() == 0:
             return self._graph.constant(0, tensor.dtype, tensor.shape)
         if storage_id(tensor) not in self._bindings:
             return self._captured(tensor)

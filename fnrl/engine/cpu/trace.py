@@ -7,14 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnrl.core.torch_private import decompose, is_view, schema_arguments
-from fnrl.engine.cpu.graph import Graph, Node, Unsupported, View
+from fnrl.core.torch_private import (
+    decompose,
+    is_view,
+    out_of_place,
+    schema_arguments,
+    written_arguments,
+)
+from fnrl.engine.cpu import rows  # noqa: F401  (it adds to LOWERINGS)
+from fnrl.engine.cpu.graph import Graph, Node, Unsupported, View, ordered
 from fnrl.engine.cpu.lower import LOWERINGS, Op
+from fnrl.engine.cpu.rewrites import REWRITES
 from fnrl.engine.cpu.storages import Storages, flat
-from fnrl.engine.phase import Phase, Purity
+from fnrl.engine.phase import Phase
+from fnrl.engine.watcher import Watcher
 
-_INDEXED = {"index", "index_select", "gather", "scatter", "scatter_add", "index_put"}
-_NO_RESULT = {"_local_scalar_dense", "equal", "is_same_size", "_has_same_storage_numel"}
+_INDEXED = {
+    "index",
+    "index_select",
+    "gather",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+    "index_put",
+}
+_READS_VALUES = {"_local_scalar_dense", "equal"}
+_READS_SHAPES = {"is_same_size", "_has_same_storage_numel"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +67,7 @@ def _supported(x: Tensor) -> Tensor:
     return x
 
 
-class _Recorder(Purity):
+class _Recorder(Watcher):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__(inputs)
         self.graph = Graph()
@@ -58,14 +76,17 @@ class _Recorder(Purity):
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = operator.overloadpacket.__name__
-        if "out" in kwargs:
-            raise Unsupported(f"{operator} with out=")
-        if torch.Tag.inplace_view in operator.tags or name in _NO_RESULT:
-            return operator(*args, **kwargs)  # vmap has refused any that reads a member's data
-        if name.endswith("_") and not name.endswith("__"):
-            return self._in_place(name[:-1], args, kwargs)
+        if name in _READS_VALUES and any(map(self._depends_on_inputs, args)):
+            raise self._lacking(operator)
+        if torch.Tag.inplace_view in operator.tags or name in _READS_VALUES | _READS_SHAPES:
+            return operator(*args, **kwargs)
+        if operator.namespace == "aten" and written_arguments(operator, args, kwargs):
+            return self._in_place(operator, args, kwargs)
         if name in LOWERINGS and operator.namespace == "aten" and not _composite(operator):
             return self._lower(operator, name, args, kwargs)
+        if name in REWRITES and operator.namespace == "aten" and not _composite(operator):
+            with self:
+                return REWRITES[name](*schema_arguments(operator, args, kwargs))
         if operator not in self._decomposing:
             self._decomposing.append(operator)
             try:
@@ -77,14 +98,23 @@ class _Recorder(Purity):
                 return result
         if is_view(operator):
             return operator(*args, **kwargs)
-        raise Unsupported(str(operator))
+        raise self._lacking(operator)
 
-    def _in_place(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        target = args[0]
-        if not hasattr(torch.ops.aten, name):
-            raise Unsupported(f"aten.{name}_")
+    def _lacking(self, operator: Any) -> Unsupported:
+        """Names the operator that the phase called, rather than a part of its decomposition."""
+        return Unsupported(str([*self._decomposing, operator][0]))
+
+    def _depends_on_inputs(self, argument: Any) -> bool:
+        """`vmap` refuses a user's `.item()`, but not one in a decomposition beneath it."""
+        nodes = ordered([self.storages.read(argument).node]) if isinstance(argument, Tensor) else []
+        return any(node.kind == "input" for node in nodes)
+
+    def _in_place(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        target, pure = args[0], out_of_place(operator)
+        if pure is None:
+            raise self._lacking(operator)
         with self:
-            result = getattr(torch.ops.aten, name)(*args, **kwargs)
+            result = pure(*args, **kwargs)
         self.storages.write(target, self.graph.cast(self.storages.read(result), target.dtype))
         return target.copy_(result)
 
@@ -99,8 +129,6 @@ class _Recorder(Purity):
         if name == "copy":
             result = result.clone()  # it has the strides of its target, gaps included
         results = result if isinstance(result, tuple) else (result,)
-        if results[0].is_meta:
-            return result  # forward-mode autograd works out the shapes of its zeros this way
         arguments = schema_arguments(operator, args, kwargs)
         op = Op(
             self.graph,

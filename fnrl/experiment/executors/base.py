@@ -2,9 +2,8 @@
 
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import cloudpickle
 
@@ -45,20 +44,6 @@ class Inline:
         pass
 
 
-class Outcome(NamedTuple):
-    """What another process sends back about a task."""
-
-    warnings: list[str]
-    error: Exception | None
-
-    def delivered(self) -> Iterator[Exception]:
-        """Repeat its warnings here, and yield its error."""
-        for message in self.warnings:
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        if self.error:
-            yield self.error
-
-
 def pack(task: Task) -> tuple[list[str], bytes]:
     """The arguments of `attempt`. Functions of a notebook or a script travel by value."""
     try:
@@ -70,18 +55,17 @@ def pack(task: Task) -> tuple[list[str], bytes]:
         ) from error
 
 
-def attempt(import_path: list[str], pickled: bytes) -> Outcome:
-    """Run a packed task in a worker."""
+def attempt(import_path: list[str], pickled: bytes) -> list[Exception]:
+    """Run a packed task in a worker. Gives its error, if it had one."""
     sys.path[:] = dict.fromkeys(import_path + sys.path)
-    failure: Exception | None = None
-    with warnings.catch_warnings(record=True) as caught:
-        try:
-            cloudpickle.loads(pickled)()
-        except Exception as error:
-            known = isinstance(error, FnrlError)
-            failure = FnrlError(str(error)) if known else RuntimeError(f"a worker raised {error!r}")
-            failure.add_note(f"In the worker:\n{traceback.format_exc()}")
-    return Outcome(list(dict.fromkeys(str(warning.message) for warning in caught)), failure)
+    try:
+        cloudpickle.loads(pickled)()
+    except Exception as error:
+        known = isinstance(error, FnrlError)
+        failure = FnrlError(str(error)) if known else RuntimeError(f"a worker raised {error!r}")
+        failure.add_note(f"In the worker:\n{traceback.format_exc()}")
+        return [failure]
+    return []
 
 
 def kept_dying(detail: str) -> FnrlError:

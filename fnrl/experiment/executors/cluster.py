@@ -1,6 +1,6 @@
 """Shards as Ray tasks, one for each CPU or GPU of the cluster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -42,6 +42,11 @@ class RayCluster:
             raise FnrlError(f"the Ray cluster has no {self._resource}; add a node with one")
         return count
 
+    def on_each_gpu(self, function: Callable[[], int]) -> list[int]:
+        """The results of as many calls as there are GPUs, each in a task that holds one."""
+        remote = self._ray.remote(num_gpus=1, scheduling_strategy="SPREAD")(lambda: function())
+        return self._ray.get([remote.remote() for _ in range(self.capacity())])
+
     def run(self, tasks: Sequence[Task], at_once: int, tick: Tick) -> Iterator[Exception]:
         ray, waiting = self._ray, list(reversed(tasks))
         gpus = int(self._resource == "GPU")
@@ -53,7 +58,7 @@ class RayCluster:
             tick()
             for reference in done:
                 try:
-                    yield from ray.get(reference).delivered()
+                    yield from ray.get(reference)
                 except ray.exceptions.RayTaskError as error:
                     yield error
                 except ray.exceptions.RayError as error:

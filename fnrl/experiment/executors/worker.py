@@ -27,9 +27,9 @@ def serve(connection: Connection) -> None:
     import_module("fnrl.experiment.job")
     attempt = import_module("fnrl.experiment.executors.base").attempt
     while True:
-        outcome = attempt(*tasks.get())
+        errors = attempt(*tasks.get())
         sys.stdout.flush()
-        connection.send(outcome)
+        connection.send(errors)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from fnrl.core.settings import count_rule, number_rule
 from fnrl.engine.calls import checked_device, make_call
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.eager import Eager
-from fnrl.engine.reproducible import reproducible
+from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
 from fnrl.experiment import shards
 from fnrl.experiment.profiling.result import Profile
 from fnrl.experiment.profiling.shard import TimedShard
@@ -54,7 +54,7 @@ def profile(
     _check_room(algo, sources, members, place)
 
     with ExitStack() as stack:
-        stack.enter_context(reproducible("float32"))
+        stack.enter_context(reproducible("float32", place, tf32_is_asked_for()))
         stack.enter_context(_empty_caches())
 
         def shard(width: int) -> TimedShard:
@@ -91,8 +91,8 @@ def profile(
 
 
 def _check_room(algo: Algorithm, env: Sources, members: int, device: torch.device) -> None:
-    """A profile keeps about three shards alive. Their replay is reserved, but hardly touched."""
-    each = shards.measure(algo, env, 1, device)
+    """A profile keeps about three shards alive. A CPU hardly touches their replay."""
+    each = shards.measure(algo, env, 1 if device.type == "cpu" else sys.maxsize, device)
     memory = max(3 * each.memory, each.reserved)
     setting = "members" if memory > each.reserved else "members or buffer_size"
     needs = replace(each, memory=memory, setting=setting)

@@ -7,13 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.func import grad
 
 from fnrl.core.errors import FnrlError
 from fnrl.engine.calls import make_call
-from fnrl.engine.eager import Eager
+from tests.engine import differential
 from tests.engine.support import normal, on_kernel
 
 pytestmark = pytest.mark.compiled
@@ -139,37 +137,6 @@ def test_two_processes_share_an_empty_cache_and_only_one_compiles(tmp_path):
     assert sorted(reports) == ["-3.0 False", "-3.0 True"]
 
 
-MOVES = [
-    lambda a, b: a + b,
-    lambda a, b: (a * b).tanh(),
-    lambda a, b: a.T,
-    lambda a, b: (a @ b).sin(),
-    lambda a, b: a - b.mean(0),
-    lambda a, b: a / (1 + b.abs().amax(1, keepdim=True)),
-    lambda a, b: torch.cat([a[5:], b[:5]]),
-    lambda a, b: a.flip(1),
-    lambda a, b: a.reshape(2, -1).T.reshape(a.shape),
-    lambda a, b: (a.reshape(3, 6, 18) * 0.5).reshape(a.shape),
-    lambda a, b: a[torch.arange(18) * 5 % 18],
-    lambda a, b: b[3].expand_as(a),
-    lambda a, b: (a.cumsum(0) / 4).cos(),
-]
-moves = st.tuples(st.sampled_from(MOVES), st.integers(1, 6), st.integers(1, 6))
-
-
-@settings(max_examples=12)
-@given(st.lists(moves, min_size=25, max_size=25), st.permutations(range(1, 11)))
-def test_random_programs_survive_fusion_and_reuse_of_memory(program, picks):
-    def phase(carry, x, fixed):
-        values = [x, *carry, fixed, fixed.T * 2]
-        for move, first, second in program:
-            values.append(move(values[-first], values[-second]))
-        return tuple(values[-3 * pick] for pick in picks[:3]), [values[-1], values[-picks[3]]]
-
-    def arguments():
-        carry = tuple(normal(18, 18, dtype=torch.float64, seed=seed) for seed in range(3))
-        return carry, normal(2, 18, 18, dtype=torch.float64), normal(18, 18).double()
-
-    call = make_call(True)
-    torch.testing.assert_close(call.scan(phase, *arguments()), Eager().scan(phase, *arguments()))
-    assert call.compilations[0].backend == "kernel"
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_equals_eager_torch(seed):
+    assert differential.check(seed) == "equal"

@@ -4,8 +4,11 @@ import itertools
 import math
 
 import pytest
+import scipy
 import torch
 from torch import nn
+from torch._decomp import decomposition_table
+from torch.distributions import Beta, Dirichlet, MultivariateNormal, kl_divergence
 from torch.func import functional_call, grad, jvp, vjp, vmap
 from torch.nn import functional as F
 
@@ -172,7 +175,20 @@ def overwrite(x):
     y.view(-1)[::7] = 0
     y.masked_fill_(x > 1, 4.0)
     y += 1
+    y[0, 0] = x[1, 1]
+    flags = x > 0
+    flags[1] &= x[2] < 0
+    y.clamp_(max=3).mul_(flags)
     return y, row
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_decomposition_never_fixes_one_members_value(monkeypatch):
+    reading = lambda x: x * x.sum().item()  # noqa: E731
+    monkeypatch.setitem(decomposition_table, torch.ops.aten.sinc.default, reading)
+
+    with pytest.raises(RuntimeWarning, match=r"lacks aten\.sinc"):
+        on_kernel(torch.sinc, normal(3))
 
 
 def test_views_and_assembly():
@@ -195,7 +211,8 @@ def test_views_and_assembly():
         "cat": lambda x: (torch.cat([x, x[:1] * 2, x[:0]]), torch.cat([x, x > 0], -1)),
         "stack": lambda x: (torch.stack(x.unbind(1), 2), torch.stack([x.sum(), x.mean()])),
         "split": lambda x: (x.split(4, -1), x.chunk(2, 1), x.unfold(2, 3, 2)),
-        "flip": lambda x: (x.flip(0, 2), x.roll(3, 1), x.roll((1, -2), (0, 2))),
+        "flip": lambda x: (x.flip(0, 2), x.roll(3, 1), x.roll((1, -2), (0, 2)), x.roll(5)),
+        "empty": lambda x: (x[:0].roll(1, 0), x[:0].cumsum(1), x[:0].sort(1)[0], x[:0].flip(0)),
         "pad": lambda x: F.pad(x, (1, 2, 0, 3), value=7.0),
         "triangles": lambda x: (x.tril(), x.triu(2), torch.eye(9) @ x[0], torch.diag(x[0, 0])),
         "cumulative": lambda x: (x.cumsum(1), x.cumprod(-1), x.flip(0).cumsum(0)),
@@ -346,3 +363,127 @@ def test_transforms_of_a_module(dtype):
     }
     tolerance = {"atol": 2e-4, "rtol": 1e-4} if dtype == torch.float32 else {}
     assert_cases_match_torch(cases, weights, normal(35, 5, dtype=dtype), **tolerance)
+
+
+def with_derivatives(function):
+    """Its value, its gradient, and its Hessian times a vector."""
+
+    def slope(x):
+        return grad(lambda x: function(x).sin().sum())(x)
+
+    return lambda x: (function(x), slope(x), grad(lambda x: slope(x).sin().sum())(x))
+
+
+@both_precisions
+def test_special_functions_across_their_range(dtype):
+    spread = torch.logspace(-6, 6, 500, dtype=dtype)
+    x = torch.cat([spread, torch.linspace(-7.9, -0.1, 79, dtype=dtype) + 0.013])[None]
+    y = torch.cat([spread[:250], 1 - spread[:250], -spread[:250]])[None]
+
+    def functions(x, y):
+        return [x.digamma(), *(x.polygamma(n) for n in (1, 2, 3)), y.erfinv()]
+
+    exact = [scipy.special.polygamma(n, x.double()) for n in range(4)]
+    exact.append(scipy.special.erfinv(y.double().numpy()))
+    tolerance = 2e-7 if dtype == torch.float32 else 1e-12
+    for actual, expected in zip(on_kernel(functions, x, y), exact, strict=True):
+        expected = torch.as_tensor(expected)
+        torch.testing.assert_close(actual.double(), expected, rtol=tolerance, atol=tolerance / 100)
+
+
+def test_distributions_that_policies_use():
+    def beta(x):
+        return Beta(F.softplus(x[0]) + 1, F.softplus(x[1]) + 1, validate_args=False)
+
+    def correlated(x):
+        scale = x[:4].tril() / 4 + 2 * torch.eye(4)
+        return MultivariateNormal(x[4], scale_tril=scale, validate_args=False)
+
+    functions = {
+        "beta": lambda x: beta(x).log_prob(x[2].sigmoid()) + beta(x).entropy(),
+        "beta's KL": lambda x: kl_divergence(beta(x), beta(x[2:])),
+        "dirichlet": lambda x: Dirichlet(x.exp(), validate_args=False).entropy(),
+        "correlated": lambda x: correlated(x).log_prob(x) + correlated(x).entropy(),
+        "truncated normal": lambda x: (0.9 * x.tanh()).erfinv(),
+    }
+    cases = {name: with_derivatives(function) for name, function in functions.items()}
+    assert_cases_match_torch(cases, normal(5, 4, dtype=torch.float64), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*(performance drop|non-contiguous)")
+def test_searches_and_ranks_with_ties_and_nan():
+    x, atoms = (2 * normal(4, 13)).round(), torch.linspace(-3, 3, 7)
+    x[1, 2, 5], x[1, 3, :2], x[0, 0, 0] = math.nan, -math.inf, math.inf
+    cases = {
+        "searchsorted": lambda x: [
+            torch.searchsorted(x.sort().values, x[:, :5], right=right) for right in (False, True)
+        ],
+        "one row of edges": lambda x: torch.searchsorted(x[0].sort().values, x, side="right"),
+        "sorter": lambda x: torch.searchsorted(x, x / 2, sorter=x.argsort(), out_int32=True),
+        "a number": lambda x: torch.searchsorted(x[0].sort().values, 0.5),
+        "no edges": lambda x: torch.searchsorted(x[:, :0], x),
+        "bucketize": lambda x: (torch.bucketize(x, atoms), torch.bucketize(x, atoms, right=True)),
+        "median": lambda x: (x.median(), tuple(x.median(1)), tuple(x.median(0, keepdim=True))),
+        "median of integers": lambda x: (x > 0).sum(0).median(),
+        "kthvalue": lambda x: x.kthvalue(3).values,
+        "quantile": lambda x: x.clamp(-9, 9).quantile(0.3, 1),
+        "cummax": lambda x: (tuple(x.cummax(1)), tuple(x.cummin(0)), tuple(x[:1].cummax(0))),
+        "logcumsumexp": lambda x: (x.logcumsumexp(1), x.logcumsumexp(0)),
+    }
+    assert_cases_match_torch(cases, x)
+
+
+def test_ties_are_ranked_in_the_order_of_their_indices():
+    def ranks(x):
+        return x.argsort(), x.argsort(descending=True), x.topk(3).indices
+
+    found = on_kernel(ranks, torch.tensor([[1.0, 2, 1, 2, 2]]))
+
+    assert [each[0].tolist() for each in found] == [[0, 2, 1, 3, 4], [1, 3, 4, 0, 2], [1, 3, 4]]
+
+
+@pytest.mark.filterwarnings("ignore:.*(performance drop|deprecated|reduce argument)")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_scatters_that_reduce(dtype):
+    def case(how, own):
+        return lambda x, i: x.scatter_reduce(1, i, x.flip(0), how, include_self=own)
+
+    ways = ["sum", "prod", "amax", "amin", *["mean"] * (dtype != torch.bool)]
+    cases = {f"{how} {own}": case(how, own) for how in ways for own in (False, True)}
+    cases["index_put"] = lambda x, i: x.index_put((i[0, :3] % 3,), x.flip(1), accumulate=True)
+    cases["scatter"] = lambda x, i: x.scatter(1, i, 2, reduce="multiply")
+    x = 2 * normal(3, 9)
+    assert_cases_match_torch(
+        cases, x > 0 if dtype == torch.bool else x.to(dtype), integers(0, 7, 3, 9)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*(performance drop|deprecated)")
+def test_gradients_of_ranks_scatters_distances_and_solves():
+    index, firm = integers(0, 5, 2, 6, 6)[0], 4 * torch.eye(6)
+
+    def solve(upper, left, unit):
+        return lambda x: torch.linalg.solve_triangular(
+            x[0] / 2 + firm, x, upper=upper, left=left, unitriangular=unit
+        )
+
+    twice = {f"solve {way}": solve(*way) for way in itertools.product([False, True], repeat=3)}
+    twice |= {
+        "one equation": lambda x: torch.linalg.solve_triangular(x[:, :1, :1], x[0, :1], upper=True),
+        "triangular_solve": lambda x: torch.triangular_solve(x[0], x + firm, transpose=True)[0],
+        "cholesky_solve": lambda x: torch.cholesky_solve(x[1, :, :2], (x[0] + firm).tril()),
+        "median": lambda x: x.median(1).values + x.median(),
+        "cummax": lambda x: x.cummax(1).values,
+        "scatter_reduce": lambda x: x.scatter_reduce(2, index, x.flip(0), "amax"),
+        "scatter's mean": lambda x: x.scatter_reduce(2, index, x, "mean", include_self=False),
+    }
+    once = {f"cdist {p}": lambda x, p=p: torch.cdist(x, x[0], p) for p in (0.5, 1, 2, 3, math.inf)}
+    once |= {
+        "cdist by products": lambda x: torch.cdist(x.reshape(36, 2), x[0, :, :2] + 5),
+        "logcumsumexp": lambda x: x.logcumsumexp(1),
+    }
+    cases = {name: with_derivatives(function) for name, function in twice.items()}
+    cases |= {
+        name: lambda x, f=f: (f(x), grad(lambda x: f(x).sin().sum())(x)) for name, f in once.items()
+    }
+    assert_cases_match_torch(cases, normal(2, 6, 6, dtype=torch.float64))

@@ -2,7 +2,8 @@
 #pragma once
 #include "maths.h"
 #include "matmul.h"
-#include "reduce.h"
+#include "rows.h"
+#include "special.h"
 
 // The generated code: what is the same for every step of a scan, and one step.
 static void prepare(char* const* slots, char* arena);

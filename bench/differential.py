@@ -1,0 +1,88 @@
+"""Checks a compiler against eager torch on random programs, each in the manner of a user's phase.
+
+    python -m bench.differential --count 2000
+    python -m bench.differential --count 2000 --sanitize     under AddressSanitizer; needs g++
+    python -m bench.differential --first 417 --count 1       one program again
+
+It prints each failure, then the counts. The exit status is 1 if any program failed.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections import Counter
+
+from bench.peers.protocol import ROOT
+
+FAILURES = ("wrong", "raised", "crashed")
+
+
+def work(seeds: range, compile: bool | str) -> None:
+    """Prints a line for each program. The caller notices if this process dies."""
+    import torch
+
+    from fnrl.engine.cpu import kernel
+    from tests.engine.differential import check
+
+    torch.set_num_threads(1)
+    for seed in seeds:
+        kernel._arena.size = -1  # scratch memory of the exact size, so that overruns show
+        try:
+            verdict = check(seed, compile)
+        except Exception as error:
+            verdict = "wrong" if isinstance(error, AssertionError) else "raised"
+            traceback.print_exc(limit=-4)
+        print(seed, verdict, flush=True)
+
+
+def sanitizing() -> dict[str, str]:
+    """Python is not built with the sanitiser, so its runtime and libstdc++ must be loaded first."""
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return {
+        "CXX": "env -u LD_PRELOAD g++ -fsanitize=address",
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--first", type=int, default=0, help="the first program's seed")
+    parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument("--sanitize", action="store_true")
+    parser.add_argument("--inductor", action="store_true", help="check torch.compile instead")
+    arguments = parser.parse_args()
+    seed, end = arguments.first, arguments.first + arguments.count
+    compile, counts = "inductor" if arguments.inductor else True, Counter[str]()
+
+    def note(verdict: str) -> None:
+        counts[verdict] += 1
+        if verdict not in ("equal", "refused"):
+            print(f"program {seed}: {verdict}", flush=True)
+
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"FNRL_CACHE": cache} | (sanitizing() if arguments.sanitize else {})
+        while seed < end:
+            code = f"from bench.differential import work; work(range({seed}, {end}), {compile!r})"
+            options = {"env": env, "cwd": ROOT, "stdout": subprocess.PIPE, "text": True}
+            with subprocess.Popen([sys.executable, "-c", code], **options) as worker:
+                for line in worker.stdout:
+                    note(line.split()[1])
+                    seed += 1
+            if seed < end:
+                note("crashed")
+                seed += 1
+    print(", ".join(f"{count:,} {verdict}" for verdict, count in counts.most_common()))
+    return int(any(counts[verdict] for verdict in FAILURES))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

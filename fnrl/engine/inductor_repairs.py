@@ -1,0 +1,69 @@
+"""Changes to a graph without which Inductor compiles it wrongly, or for minutes.
+
+Importing this loads Inductor, which takes seconds.
+"""
+
+import operator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from fnrl.core.torch_private import inductor_pass_class, is_view
+
+aten = torch.ops.aten
+
+
+def repaired(graph: fx.GraphModule) -> dict[str, Any]:
+    """Adapts `graph` in place, and gives the options to compile it with."""
+    options: dict[str, Any] = {"post_grad_custom_post_pass": KeepCopies()}
+    if any(node.target is aten.bitwise_xor.Tensor for node in graph.graph.nodes):
+        _store_ranges(graph)
+        # A value is inlined once for each use, which is exponential in the rounds of a hash.
+        options["realize_opcount_threshold"] = 12
+    return options
+
+
+def _store_ranges(graph: fx.GraphModule) -> None:
+    """Inductor folds `arange * constant` into index arithmetic, which must not wrap."""
+    for node in list(graph.graph.nodes):
+        if getattr(node.target, "overloadpacket", None) is aten.arange:
+            graph.register_buffer(node.name, node.target(*node.args, **node.kwargs))
+            with graph.graph.inserting_before(node):
+                node.replace_all_uses_with(graph.graph.get_attr(node.name), propagate_meta=True)
+            graph.graph.erase_node(node)
+    graph.recompile()
+
+
+class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
+    """Saves an old value of the carry that is to become another of its new values.
+
+    Inductor deletes a clone, or `x * 1`, as doing nothing, even where the input behind it is
+    overwritten before it is read (pytorch issue 198131). This runs after those deletions.
+    """
+
+    def __call__(self, graph: fx.Graph) -> None:
+        writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        overwritten = {_base(write.args[0]) for write in writes}
+        for write in writes:
+            source = write.args[1]
+            if _base(source) in overwritten:
+                with graph.inserting_before(writes[0]):
+                    saved = graph.call_function(aten.clone.default, (source,))
+                with source.meta["val"].fake_mode:
+                    saved.meta["val"] = source.meta["val"].clone()
+                write.update_arg(1, saved)
+
+    def uuid(self) -> bytes:
+        """Part of the key of Inductor's cache."""
+        return Path(__file__).read_bytes()
+
+
+def _base(node: fx.Node) -> fx.Node:
+    """The node that `node` is a view of, or itself."""
+    while node.target is operator.getitem or (
+        hasattr(node.target, "is_view") and is_view(node.target)
+    ):
+        node = node.all_input_nodes[0]
+    return node

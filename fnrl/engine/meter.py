@@ -1,0 +1,54 @@
+"""A `Call` that measures the memory of each phase, and computes nothing."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fnrl.core.torch_private import storage_id
+from fnrl.core.tree import leaves
+from fnrl.engine.compiled import CompiledCall
+from fnrl.engine.inductor import Stepwise, fake_trace, in_place_step, with_mask
+from fnrl.engine.phase import Compilation, Phase
+
+
+class MemoryMeter(CompiledCall):
+    """Every phase keeps its carry and outputs zeros.
+
+    Attributes:
+        total: the bytes that the phases so far need beside their inputs. They add up, since each
+            CUDA graph keeps its working memory to itself.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(self._measure, torch.device("cpu"))
+        self.total = 0
+
+    def any(self, flag: Tensor) -> bool:
+        return False  # a loop that waits for a value would never end
+
+    def _measure(self, phase: Phase, examples: Sequence[Tensor], masked: bool) -> Stepwise:
+        graph = fake_trace(in_place_step(phase, masked), with_mask(examples, masked), self._device)
+        self.total += peak_bytes(graph)
+        forms = [node.meta["val"] for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+        zeros = [torch.zeros(x.shape, dtype=x.dtype) for x in forms]
+        return Stepwise(phase, lambda *_: zeros, Compilation(phase.name, "meter", 0, 0, False, 0))
+
+
+def peak_bytes(graph: GraphModule) -> int:
+    """The most that is alive at once if no operators are fused, leaving out the inputs."""
+    nodes = list(graph.graph.nodes)
+    times = {node: time for time, node in enumerate(nodes)}
+    lives: dict[int, list[int]] = {}  # by storage: its bytes, its first time and its last
+    for time, node in enumerate(nodes):
+        for tensor in leaves(node.meta.get("val")):
+            if isinstance(tensor, Tensor):
+                size = tensor.untyped_storage().nbytes() * (node.op != "placeholder")
+                life = lives.setdefault(storage_id(tensor), [size, time, time])
+                life[2] = max([life[2], *(times[user] for user in node.users)])
+    changes = torch.zeros(len(nodes) + 1, dtype=torch.int64)
+    for size, first, last in lives.values():
+        changes[first] += size
+        changes[last + 1] -= size
+    return int(changes.cumsum(0).max())
