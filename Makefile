@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint bench
+# With no C++ compiler, the one that pip can install.
+EXTRAS := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,[compiler])
+
+.PHONY: demo test test-quick test-inductor test-targets lint bench
 
 demo: .venv/installed
 	$(BIN)/fnrl train ppo CartPole-v1 --seeds 32
@@ -11,6 +14,12 @@ test: .venv/installed-dev
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -m "not compiled and not slow"
+
+test-inductor: .venv/installed-dev
+	$(BIN)/pytest -m inductor
+
+test-targets: .venv/installed-dev
+	$(BIN)/pytest -m targets -rs
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -23,7 +32,7 @@ bench: .venv/installed-dev
 
 .venv/installed: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
 	touch $@
 
 .venv/installed-dev: .venv/installed

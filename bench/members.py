@@ -4,15 +4,45 @@ python -m bench.members ppo-cartpole sac-pendulum --device cuda
 """
 
 import argparse
+import sys
 from contextlib import closing
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from bench.fnrl_worker import algorithm
+from bench.peers.protocol import launch
 from bench.workloads import WORKLOADS
 from fnrl.engine.calls import make_call
+from fnrl.engine.gpus import release_memory
+from fnrl.engine.reproducible import reproducible
 from fnrl.envs.source import resolve
 from fnrl.experiment.profiling.shard import TimedShard
+
+
+def fnrl_rate(name: str, members: int, device: torch.device, seconds: float) -> tuple[float, float]:
+    """Member-steps a second, and the seconds spent compiling."""
+    algo, env = algorithm(WORKLOADS[name]), resolve(WORKLOADS[name].env)
+    with reproducible("float32", device):
+        call = make_call(True, device)
+        with closing(TimedShard(algo, env, members, call, device)) as shard:
+            return shard.rate(seconds), shard.compile_seconds
+
+
+def jax_rate(name: str, members: int, device: torch.device, seconds: float) -> str:
+    """rejax in this Python's own JAX. On a GPU it keeps JAX's default, which is TF32."""
+    if not find_spec("jax"):
+        return "no JAX"
+    env = {"JAX_PLATFORMS": device.type, "PYTHONWARNINGS": "ignore:Explicitly requested dtype"}
+    try:
+        options: Any = {"pinned": device.type == "cpu", "env": env}
+        found = launch(
+            sys.executable, "bench.peers.rejax_worker", name, [members], seconds, **options
+        )
+    except RuntimeError:  # it has printed why, and fnrl's figures are still wanted
+        return "failed"
+    return f"{found.rate:,.0f}"
 
 
 def main() -> None:
@@ -21,16 +51,16 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--members", type=int, nargs="+", default=[1, 16, 256, 2048, 4096])
     parser.add_argument("--seconds", type=float, default=3.0, help="for each width")
+    parser.add_argument("--jax", action="store_true", help="time rejax too, which must import")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    print("| Workload | Members | Member-steps/s | Compiling, s |\n| --- | --- | --- | --- |")
+    print("| Workload | Members | Member-steps/s | Compiling, s | rejax |\n" + "| --- " * 5 + "|")
     for name in arguments.workloads:
-        algo, env = algorithm(WORKLOADS[name]), resolve(WORKLOADS[name].env)
         for members in arguments.members:
-            call = make_call(True, arguments.device)
-            with closing(TimedShard(algo, env, members, call, arguments.device)) as shard:
-                rate = shard.rate(arguments.seconds)
-            print(f"| {name} | {members} | {rate:,.0f} | {shard.compile_seconds:.1f} |", flush=True)
+            job = name, members, arguments.device, arguments.seconds
+            rate, compiling = fnrl_rate(*job)
+            release_memory()
+            peer = jax_rate(*job) if arguments.jax else ""
+            print(f"| {name} | {members} | {rate:,.0f} | {compiling:.1f} | {peer} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Plants classic mistakes in a copy of the project, one at a time, and runs the maths tests.
+"""Plants classic mistakes in a copy of the project, one at a time, and runs tests.
 
-    python -m bench.mutants
+    python -m bench.mutants [maths] [compiler] [tracing]
 
 It prints the first test that catches each. The exit status is 1 if any survives.
 """
@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench.peers.protocol import ROOT
@@ -73,40 +74,77 @@ MISTAKES = {
     ],
 }  # fmt: skip
 
+# The compilers' mistakes. Only the random programs may catch the CPU compiler's.
+RANDOM_PROGRAMS = ["tests/engine/cpu/test_kernel.py", "-k", "random_program"]
+COMPILER_MISTAKES = {
+    "engine/cpu/memory.py": [
+        ("a carry overwritten before it is read", "when < time\n", "True\n"),
+        ("scratch memory reused too early", "block[2] >= time", "block[2] > time"),
+    ],
+    "engine/cpu/layout.py": [("a scan's step treated as fixed", "if any(view.node in self.varying", "if all(view.node in self.varying")],
+    "engine/cpu/schedule.py": [("a loop fused with one that it reads out of step", "return whole and all(", "return all(")],
+    "engine/cpu/storages.py": [("a write through a view that loses the rest", "Piece(target, content), Piece(place, value)", "Piece(place, value)")],
+    "engine/cpu/emit.py": [("a scatter that overwrites in place of adding", "        if reducer:\n", "        if False:\n")],
+    "engine/cpu/include/reduce.h": [("a sum that takes in the lanes past its row", "if constexpr (N < L)", "if constexpr (false)")],
+    "engine/cpu/include/matmul.h": [("a product that leaves out its last columns", "if constexpr (REST > 0)", "if constexpr (false)")],
+    "engine/cpu/include/driver.h": [
+        ("a mask that is ignored", "if (masked && ", "if (false && "),
+        ("aliased carries written in place", "if (shared > 1)", "if (false)"),
+    ],
+}  # fmt: skip
+CALLS = ["tests/engine/test_calls.py", "-k", "shifts or forward_mode"]
+TRACING_MISTAKES = {
+    "engine/watcher.py": [
+        ("lazy zero tangents left to the tracers", "if func is LAZY_ZEROS", "if False"),
+        ("a zero tangent times infinity", "if self._zeros and any(", "if False and any("),
+    ],
+    "engine/inductor_repairs.py": [("a shifted carry's copy deleted", "if _base(source) in overwritten", "if False")],
+}  # fmt: skip
+SUITES = {
+    "maths": (MISTAKES, ["-m", "not compiled and not slow and not gpu", *TESTS.split()]),
+    "compiler": (COMPILER_MISTAKES, RANDOM_PROGRAMS),
+    "tracing": (TRACING_MISTAKES, CALLS),
+}
 
-def first_failure(copy: Path) -> str | None:
-    options = ["-xq", "--tb=no", "-m", "not compiled and not slow and not gpu"]
-    command = [sys.executable, "-B", "-m", "pytest", *options, *TESTS.split()]
+
+def first_failure(copy: Path, tests: list[str]) -> str | None:
+    command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", *tests]
     done = subprocess.run(command, cwd=copy, capture_output=True, text=True, check=False)
+    if done.returncode < 0:
+        return f"the tests crashed with signal {-done.returncode}"
     failed = re.findall(r"^FAILED (\S+)", done.stdout, re.MULTILINE)
     if done.returncode and not failed:
         raise RuntimeError(f"the tests did not run:\n{done.stdout}")
     return failed[0] if failed else None
 
 
+def catches(copy: Path, suite: str) -> Iterator[bool]:
+    """Whether each of the suite's mistakes is caught."""
+    mistakes_by_file, tests = SUITES[suite]
+    if failure := first_failure(copy, tests):
+        raise RuntimeError(f"{failure} fails with no mistake planted")
+    for file, mistakes in mistakes_by_file.items():
+        path = copy / "fnrl" / file
+        source = path.read_text()
+        for name, right, wrong in mistakes:
+            if source.count(right) != 1:
+                raise RuntimeError(f"{file} must hold {right!r} exactly once")
+            path.write_text(source.replace(right, wrong))
+            failure = first_failure(copy, tests)
+            print(f"{name}: {failure or 'SURVIVED'}", flush=True)
+            yield failure is not None
+        path.write_text(source)
+
+
 def main() -> int:
-    survivors = 0
     with tempfile.TemporaryDirectory() as directory:
         copy, ignore = Path(directory), shutil.ignore_patterns("__pycache__")
         for name in ("fnrl", "tests", "bench"):
             shutil.copytree(ROOT / name, copy / name, ignore=ignore)
         shutil.copy(ROOT / "pyproject.toml", copy)
-        if failure := first_failure(copy):
-            raise RuntimeError(f"{failure} fails with no mistake planted")
-        for file, mistakes in MISTAKES.items():
-            path = copy / "fnrl" / file
-            source = path.read_text()
-            for name, right, wrong in mistakes:
-                if source.count(right) != 1:
-                    raise RuntimeError(f"{file} must hold {right!r} exactly once")
-                path.write_text(source.replace(right, wrong))
-                failure = first_failure(copy)
-                survivors += failure is None
-                print(f"{name}: {failure or 'SURVIVED'}", flush=True)
-            path.write_text(source)
-    total = sum(map(len, MISTAKES.values()))
-    print(f"{total - survivors} of {total} mistakes were caught")
-    return int(survivors > 0)
+        caught = [each for suite in sys.argv[1:] or SUITES for each in catches(copy, suite)]
+    print(f"{sum(caught)} of {len(caught)} mistakes were caught")
+    return int(not all(caught))
 
 
 if __name__ == "__main__":

@@ -7,9 +7,19 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cuda", help="cpu rehearses the tests that need a GPU")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    rehearsed = item.config.getoption("device") == "cpu" and "device" in item.fixturenames
+    if item.get_closest_marker("gpu") and not (rehearsed or torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("device")
 
 
 @pytest.fixture(autouse=True)

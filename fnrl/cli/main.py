@@ -57,8 +57,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
         module.add_arguments(command)
         command.set_defaults(command=name)
     for index in reversed(range(len(words))):
-        if "=".join(words[index : index + 2]).lower() == train.INDUCTOR:
-            words[index : index + 2] = [train.INDUCTOR]
+        for span in (slice(index, index + 1), slice(index, index + 2)):
+            if "=".join(words[span]).lower() == train.INDUCTOR:
+                words[span] = [train.INDUCTOR]
     if words and words[0] in COMMANDS:  # only a command's own parser lets settings follow flags
         return commands.choices[words[0]].parse_intermixed_args(words[1:])
     return parser.parse_args(words)

@@ -31,6 +31,8 @@ from fnrl.engine.watcher import Watcher
 InPlaceStep = Callable[..., Sequence[Tensor]]
 """Takes the inputs, then any mask. Overwrites the carry and returns the outputs."""
 
+# Otherwise a GPU's reductions are chosen by timing them, and the bits vary from run to run.
+OPTIONS = {"deterministic": True}
 _dense_strides = cache(dense_strides)
 
 
@@ -102,8 +104,7 @@ def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
     """`graph` under `torch.compile`. It is built at its first call."""
     from fnrl.engine.inductor_repairs import repaired
 
-    # Otherwise a GPU's reductions are chosen by timing them, and the bits vary from run to run.
-    options = repaired(graph) | {"deterministic": True}
+    options = repaired(graph) | OPTIONS
     if device.type == "cpu":
         options["cpp.cxx"] = (str(find_compiler().launcher()),)
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.

@@ -7,7 +7,7 @@ import pytest
 
 import fnrl
 from fnrl.cli.building import build_sweep
-from fnrl.cli.main import COMMANDS, main
+from fnrl.cli.main import COMMANDS, _parse, main
 from tests.experiment.runs import PPO, assert_same_run, run_python, train
 
 TINY = "hidden=[4] num_envs=2 rollout_steps=4 batch_size=8 epochs=1 --no-compile"
@@ -243,3 +243,19 @@ def test_bad_input_gets_one_line_and_leaves_nothing(cli, line, message):
     assert (status, out, len(errors)) == (2, "", 1)
     assert message in errors[0]
     assert set(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("ppo CartPole-v1 --compile inductor", "inductor"),
+        ("--compile=Inductor ppo CartPole-v1", "inductor"),
+        ("--compile ppo CartPole-v1", True),
+        ("ppo CartPole-v1 --compile lr=0.1", True),
+        ("ppo CartPole-v1 --no-compile", False),
+    ],
+)
+def test_compile_takes_inductor_and_no_other_word(words, expected):
+    arguments = _parse(["train", *words.split()])
+
+    assert (arguments.algo, arguments.env, arguments.compile) == ("ppo", "CartPole-v1", expected)

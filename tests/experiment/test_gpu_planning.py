@@ -232,10 +232,16 @@ def test_a_worker_that_dies_is_replaced_on_its_own_gpu(monkeypatch):
         workers.close()
 
 
-@pytest.mark.usefixtures("three_gpus")
-def test_tf32_is_recorded_only_if_it_was_asked_for(monkeypatch):
+@pytest.fixture
+def switches():
+    yield torch.backends.cuda.matmul, torch.backends.cudnn
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = False
+
+
+@pytest.mark.usefixtures("three_gpus", "switches")
+def test_tf32_is_recorded_only_if_it_was_asked_for():
     train(device="cuda:0", dir="plain")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch.set_float32_matmul_precision("high")
     train(device="cuda:0", dir="asked")
     train(device="cpu", dir="cpu")
 
@@ -244,10 +250,9 @@ def test_tf32_is_recorded_only_if_it_was_asked_for(monkeypatch):
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-def test_a_shard_has_its_runs_precision_and_puts_the_callers_back(tf32, monkeypatch):
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    monkeypatch.setattr(matmul, "allow_tf32", not tf32)
-    monkeypatch.setattr(cudnn, "benchmark", True)
+def test_a_shard_has_its_runs_precision_and_puts_the_callers_back(tf32, switches):
+    matmul, cudnn = switches
+    matmul.allow_tf32, cudnn.benchmark = not tf32, True
 
     with reproducible("float32", "cuda", tf32):
         assert (matmul.allow_tf32, cudnn.allow_tf32, tf32_is_asked_for()) == (tf32,) * 3

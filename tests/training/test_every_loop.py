@@ -73,10 +73,9 @@ def test_training_through_torch_compile(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compile", [False, True])
 @every_algorithm
-def test_training_on_a_gpu_follows_the_cpu(name, compile):
-    on_gpu = trained(name, [0, 1], compile, device="cuda")
+def test_eager_training_on_a_gpu_follows_the_cpu(name, device):
+    on_gpu = trained(name, [0, 1], device=device)
     assert_close(
         named_leaves(on_gpu.state),
         named_leaves(trained(name, [0, 1]).state),

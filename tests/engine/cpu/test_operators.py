@@ -16,7 +16,7 @@ from fnrl.core import random
 from fnrl.engine.cpu import pointwise
 from tests.engine.support import MEMBERS, assert_cases_match_torch, integers, normal, on_kernel
 
-pytestmark = pytest.mark.compiled
+pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("target")]
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 SPECIAL = [

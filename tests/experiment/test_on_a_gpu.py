@@ -1,0 +1,37 @@
+"""`fnrl.train` itself on a GPU. `scripts/gpu` runs these first."""
+
+import pytest
+from torch.testing import assert_close
+
+import fnrl
+from fnrl.algorithms.table import ALGORITHMS
+from tests.experiment.runs import train
+from tests.support import tiny
+
+pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
+
+
+def weights(run):
+    return [member.params for member in run.members]
+
+
+def test_ppo_learns_cartpole(device):
+    algo = fnrl.preset("ppo", "CartPole-v1")
+
+    run = train(algo, "CartPole-v1", steps=50_000, seeds=32, device=device, compile=True)
+
+    assert run.scores()["score"].median() > 400
+
+
+@pytest.mark.parametrize("name", [*ALGORITHMS, "ppo-gymnasium"])
+def test_a_run_follows_the_cpu_and_resumes_to_the_same_bits(name, device):
+    algo, env = tiny(name)
+    algo, options = algo.replace(schedule_steps=100), {"device": device, "compile": True}
+
+    train(algo, env, steps=32, dir="halves", **options)
+    resumed = train(algo, env, steps=64, dir="halves", **options)
+    unbroken = train(algo, env, steps=64, **options)
+
+    assert [member.status for member in resumed.members] == ["finished"] * 2
+    assert_close(weights(unbroken), weights(train(algo, env, steps=64)), atol=1e-3, rtol=1e-2)
+    assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
