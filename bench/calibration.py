@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fnrl.experiment import statistics
-from fnrl.experiment.comparison import Comparison
+from fnrl.experiment.analysis import statistics
+from fnrl.experiment.analysis.comparison import Comparison
 
 TRIALS = 2000
 

@@ -23,9 +23,9 @@ import gymnasium as gym
 import psutil
 
 import fnrl
-import fnrl.experiment.launch
-from fnrl.experiment.checkpoints import last_checkpoint, shard_directory
-from fnrl.experiment.files import UNFINISHED, read_tensors
+import fnrl.experiment.running.runner
+from fnrl.experiment.store.checkpoints import last_checkpoint, shard_directory
+from fnrl.experiment.store.files import UNFINISHED, read_tensors
 
 STEPS_AHEAD = 5000  # of the last checkpoint, so that a kill always finds the run unfinished
 SAVE_SECONDS = 0.005
@@ -49,7 +49,7 @@ def train(directory: Path, steps: int, workers: int = 1) -> fnrl.Run:
 
 
 def train_saving_often(directory: Path, steps: int, workers: int) -> None:
-    fnrl.experiment.launch.CHECKPOINT_SECONDS = SAVE_SECONDS
+    fnrl.experiment.running.runner.CHECKPOINT_SECONDS = SAVE_SECONDS
     train(directory, steps, workers)
 
 
@@ -87,7 +87,7 @@ def kill_once(
 ) -> tuple[bool, int]:
     """Kill a run `delay` after its first save. Gives: was a file half written; processes left."""
     before, context = saved_steps(directory), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fnrl.experiment.launch"])
+    context.set_forkserver_preload(["fnrl.experiment.running.runner"])
     victim = context.Process(target=train_saving_often, args=(directory, steps, workers))
     victim.start()
     while saved_steps(directory) == before and victim.is_alive():

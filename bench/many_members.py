@@ -67,7 +67,7 @@ class Stopwatch:
 def overhead(name: str, env: str, seeds: int) -> bool:
     import fnrl
     from fnrl.algorithms.presets import find_preset
-    from fnrl.experiment import job
+    from fnrl.experiment.running import job
     from fnrl.training.logbook import Logbook
 
     def make_call(*args: Any) -> Any:

@@ -18,7 +18,7 @@ from fnrl.engine.calls import make_call
 from fnrl.engine.gpus import release_memory
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.source import resolve
-from fnrl.experiment.profiling.shard import TimedShard
+from fnrl.experiment.tools.profiling.shard import TimedShard
 
 
 def fnrl_rate(name: str, members: int, device: torch.device, seconds: float) -> tuple[float, float]:

@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 
 import fnrl
 from fnrl.algorithms.base import Algorithm
-from fnrl.experiment.figures import COLORS, save
-from fnrl.experiment.progress import Progress
-from fnrl.experiment.statistics import iqm_band, iqm_estimate
+from fnrl.experiment.analysis.figures import COLORS, save
+from fnrl.experiment.analysis.statistics import iqm_band, iqm_estimate
+from fnrl.experiment.running.progress import Progress
 
 PENDULUM_TARGET = -200
 HOPPER_STEPS = 125_000  # the length of the published runs; the time limit comes first

@@ -13,7 +13,7 @@ import torch
 from matplotlib.figure import Figure
 
 import fnrl
-from fnrl.experiment.figures import COLORS, save
+from fnrl.experiment.analysis.figures import COLORS, save
 
 SEEDS = 10
 START, GOAL = np.array([0.1, 0.5]), np.array([0.9, 0.5])

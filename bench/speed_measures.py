@@ -30,7 +30,7 @@ def flops_per_step(name: str) -> float:
 
     from fnrl.engine.calls import make_call
     from fnrl.envs.source import resolve
-    from fnrl.experiment.profiling.shard import TimedShard
+    from fnrl.experiment.tools.profiling.shard import TimedShard
 
     workload, call = WORKLOADS[name], make_call(True)
     if workload.update_only:

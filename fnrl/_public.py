@@ -19,13 +19,13 @@ from fnrl.core.tree import stack
 from fnrl.data.transition import Transition
 from fnrl.envs.source import Tasks
 from fnrl.envs.tensor import TensorEnv
-from fnrl.experiment.comparison import Comparison
+from fnrl.experiment.analysis.comparison import Comparison
+from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.member import Member
 from fnrl.experiment.policy import Policy
-from fnrl.experiment.profiling.measure import profile
-from fnrl.experiment.progress import Progress
 from fnrl.experiment.run import Run, load
-from fnrl.experiment.statistics import Estimate
+from fnrl.experiment.running.progress import Progress
+from fnrl.experiment.tools.profiling.measure import profile
 from fnrl.experiment.train import train
 from fnrl.training.ensemble import ensemble
 from fnrl.training.weighting import weigh_transitions

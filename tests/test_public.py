@@ -13,7 +13,7 @@ import fnrl
 from fnrl.cli.config import KEYS
 from fnrl.cli.main import COMMANDS
 from fnrl.core.spaces import Actions
-from fnrl.experiment.profiling.result import PhaseProfile, Profile
+from fnrl.experiment.tools.profiling.result import PhaseProfile, Profile
 from fnrl.training.weighting import FittedModel, Weighting
 
 MODULES = ("fnrl", "fnrl.random", "fnrl.parts", "fnrl.testing")

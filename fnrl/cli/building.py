@@ -12,7 +12,7 @@ from fnrl.cli.loading import is_reference, loaded
 from fnrl.core.errors import FnrlError
 from fnrl.core.other_names import unknown_setting
 from fnrl.envs.source import Tasks
-from fnrl.experiment.sweep import Sweep, as_algorithm, make_sweep
+from fnrl.experiment.plan.sweep import Sweep, as_algorithm, make_sweep
 
 
 def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int | None]:

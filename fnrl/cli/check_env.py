@@ -6,7 +6,7 @@ The exit status is 1 if it cannot train.
 import argparse
 
 from fnrl.cli.loading import loaded
-from fnrl.cli.words import add_env_kwargs, parse_keywords
+from fnrl.cli.values import add_env_kwargs, parse_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fnrl.experiment.check_env import check_env
+    from fnrl.experiment.tools.check_env import check_env
 
     found = check_env(loaded(arguments.env), parse_keywords(arguments.env_kwarg))
     print(found)

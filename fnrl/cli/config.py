@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fnrl.cli.loading import anchored, short_name
-from fnrl.cli.words import split_commas
+from fnrl.cli.values import split_commas
 from fnrl.core.errors import FnrlError, unknown
 
 Config = dict[str, Any]

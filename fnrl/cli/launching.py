@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fnrl.cli.config import Config
-from fnrl.cli.words import parse_seeds, parse_value
+from fnrl.cli.values import parse_seeds, parse_value
 
 if TYPE_CHECKING:
-    from fnrl.experiment.executors.local import LocalWorkers
-    from fnrl.experiment.sweep import Sweep
+    from fnrl.experiment.plan.sweep import Sweep
+    from fnrl.experiment.running.executors.local import LocalWorkers
 
 CURVES = "learning_curves.png"
 
@@ -44,7 +44,7 @@ def speaker(quiet: bool) -> Callable[[str], None]:
 @contextmanager
 def early_workers(config: Config) -> Iterator["LocalWorkers"]:
     """Start the workers that the run will probably want, so they load torch when we do."""
-    from fnrl.experiment.executors.local import LocalWorkers
+    from fnrl.experiment.running.executors.local import LocalWorkers
 
     with closing(LocalWorkers()) as local:
         seeds = config.get("seeds", 1)
@@ -60,7 +60,7 @@ def launch(
     sweep: "Sweep", config: Config, command: Any, local: "LocalWorkers", quiet: bool
 ) -> None:
     """Train, then print the scores and draw the learning curves."""
-    from fnrl.experiment.launch import Launch
+    from fnrl.experiment.running.runner import Launch
 
     directory = Path(config["dir"]).expanduser()
     how = Launch(
@@ -82,9 +82,9 @@ def launch(
         print(f"stopped; to go on: fnrl resume {shlex.quote(str(directory))}", file=sys.stderr)
         raise
 
-    from fnrl.experiment.figures import save_learning_curves
-    from fnrl.experiment.files import writing
-    from fnrl.experiment.summary import summary
+    from fnrl.experiment.analysis.figures import save_learning_curves
+    from fnrl.experiment.analysis.summary import summary
+    from fnrl.experiment.store.files import writing
 
     print(summary(run))
     with writing(directory / CURVES):

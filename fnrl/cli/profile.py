@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fnrl.cli.loading import loaded
-from fnrl.cli.words import add_env_kwargs, parse_keywords
+from fnrl.cli.values import add_env_kwargs, parse_keywords
 from fnrl.core.errors import FnrlError
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fnrl.experiment.profiling.measure import profile
-    from fnrl.experiment.sweep import as_algorithm
+    from fnrl.experiment.plan.sweep import as_algorithm
+    from fnrl.experiment.tools.profiling.measure import profile
 
     for path in filter(None, (arguments.json, arguments.plot, arguments.trace)):
         if path.is_dir() or not path.parent.is_dir():

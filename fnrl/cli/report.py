@@ -10,8 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from fnrl.experiment.analysis.summary import summary
     from fnrl.experiment.run import load
-    from fnrl.experiment.summary import summary
 
     stored = load(arguments.dir)
     page = stored.report(arguments.out)

@@ -17,10 +17,10 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from fnrl.cli.building import build_sweep
-    from fnrl.experiment.directory import as_directory
-    from fnrl.experiment.executors.local import LocalWorkers
-    from fnrl.experiment.manifest import read_manifest
-    from fnrl.experiment.rebuilding import rebuild_sweep
+    from fnrl.experiment.plan.rebuilding import rebuild_sweep
+    from fnrl.experiment.running.executors.local import LocalWorkers
+    from fnrl.experiment.store.directory import as_directory
+    from fnrl.experiment.store.manifest import read_manifest
 
     manifest = read_manifest(as_directory(arguments.dir))
     torch.set_default_dtype(getattr(torch, manifest.options["dtype"]))

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from fnrl.cli import launching
 from fnrl.cli.config import KEYS, Config, normalised, read_config
-from fnrl.cli.words import add_env_kwargs, parse_assignments, parse_keywords, parse_value
+from fnrl.cli.values import add_env_kwargs, parse_assignments, parse_keywords, parse_value
 from fnrl.core.errors import FnrlError
 
 INDUCTOR = "--compile=inductor"
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         sweep, preset_steps = build_sweep(config, say)
         if config.setdefault("steps", preset_steps) is None:
-            from fnrl.experiment.shards import check_pairings
+            from fnrl.experiment.plan.shards import check_pairings
 
             check_pairings(sweep)
             raise FnrlError("no preset says how long to train; give --steps")
@@ -95,7 +95,7 @@ def _config(arguments: argparse.Namespace) -> Config:
 @contextmanager
 def _new_directory(config: Config) -> Iterator[Path]:
     """Made at once, so that commands started together get one each. It goes if it stays empty."""
-    from fnrl.experiment.files import writing
+    from fnrl.experiment.store.files import writing
 
     stem = re.sub(r"[^\w-]+", "_", "-".join([*config["algo"], *config["env"]]), flags=re.ASCII)
     with writing(RUNS):

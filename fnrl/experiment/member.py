@@ -12,9 +12,9 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, take
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
-from fnrl.experiment.checkpoints import restore, whole_checkpoints
 from fnrl.experiment.policy import Policy
-from fnrl.experiment.stored import StoredShard
+from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
+from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.loops import make_trainer
 from fnrl.training.trainer import REVIEW_STEPS
 
@@ -45,7 +45,7 @@ class Member:
     settings: dict[str, Any] = field(repr=False)
     _shard: StoredShard = field(repr=False)
     _slot: int = field(repr=False)
-    _replayed: dict[str, Tensor] | None = field(default=None, repr=False)
+    _retrained: dict[str, Tensor] | None = field(default=None, repr=False)
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -100,9 +100,9 @@ class Member:
                     if trainer.iterations % REVIEW_STEPS == 0:
                         trainer.drain()
         tensors = named_leaves({"state": take(trainer.state, self._slot)})
-        return replace(self, _replayed={name: x.cpu() for name, x in tensors.items()})
+        return replace(self, _retrained={name: x.cpu() for name, x in tensors.items()})
 
     def _tensors(self) -> dict[str, Tensor]:
-        if self._replayed is None:
+        if self._retrained is None:
             return self._shard.tensors("state.", self._slot)
-        return {name: x.clone() for name, x in self._replayed.items()}
+        return {name: x.clone() for name, x in self._retrained.items()}

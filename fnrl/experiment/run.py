@@ -11,17 +11,17 @@ from fnrl.core.errors import unknown
 from fnrl.core.settings import count_rule
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
-from fnrl.experiment.comparison import Comparison, Point, compare
-from fnrl.experiment.descriptions import readable
-from fnrl.experiment.directory import Scratch, as_directory
-from fnrl.experiment.job import PURPOSES
-from fnrl.experiment.labels import readable_points
-from fnrl.experiment.manifest import read_manifest
+from fnrl.experiment.analysis.comparison import Comparison, Point, compare
+from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
+from fnrl.experiment.analysis.statistics import seed_warnings
 from fnrl.experiment.member import Member
-from fnrl.experiment.scoreboard import Normalize, Scoreboard
-from fnrl.experiment.statistics import seed_warnings
-from fnrl.experiment.stored import StoredShard
-from fnrl.experiment.sweep import Sweep
+from fnrl.experiment.plan.sweep import Sweep
+from fnrl.experiment.running.job import PURPOSES
+from fnrl.experiment.store.descriptions import readable
+from fnrl.experiment.store.directory import Scratch, as_directory
+from fnrl.experiment.store.labels import readable_points
+from fnrl.experiment.store.manifest import read_manifest
+from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.trainer import NEVER, by_task
 
@@ -104,13 +104,13 @@ class Run:
 
     def episodes(self) -> "pd.DataFrame":
         """Training episodes: `member`, the `step` at their end, `return`, `length`, any `task`."""
-        from fnrl.experiment import tables
+        from fnrl.experiment.store import tables
 
         return tables.episodes(self._shards)
 
     def dataframe(self) -> "pd.DataFrame":
         """Metrics: `member`, `variant`, `env`, `seed`, the grid's keys, `step`, then one each."""
-        from fnrl.experiment import tables
+        from fnrl.experiment.store import tables
 
         return tables.metrics(self._shards, self.members)
 
@@ -122,7 +122,7 @@ class Run:
         """
         if purpose not in PURPOSES:
             raise unknown("purpose", str(purpose), PURPOSES)
-        from fnrl.experiment import tables
+        from fnrl.experiment.store import tables
 
         return tables.scores(self._shards, self.members, purpose)
 
@@ -155,7 +155,7 @@ class Run:
 
     def report(self, out_dir: str | Path | None = None) -> Path:
         """Write a report with its PNG and CSV files, by default under `dir`. Gives its page."""
-        from fnrl.experiment.report import write_report
+        from fnrl.experiment.analysis.report import write_report
 
         return write_report(self, out_dir)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from fnrl.experiment.launch import Launch
-from fnrl.experiment.progress import Progress
+from fnrl.experiment.plan.sweep import make_sweep
 from fnrl.experiment.run import Run
-from fnrl.experiment.sweep import make_sweep
+from fnrl.experiment.running.progress import Progress
+from fnrl.experiment.running.runner import Launch
 
 
 def train(

@@ -15,7 +15,7 @@ from fnrl.envs import source as source_module
 from fnrl.envs.bridge import GymBatch
 from fnrl.envs.builtin import OWN_TASKS, TWINS
 from fnrl.envs.source import Tasks, resolve
-from fnrl.experiment.executors.local import LocalWorkers
+from fnrl.experiment.running.executors.local import LocalWorkers
 from tests.envs.toys import Counter, TensorCounter
 
 

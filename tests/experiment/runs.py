@@ -13,8 +13,8 @@ import psutil
 import torch
 
 import fnrl
-from fnrl.experiment.checkpoints import last_checkpoint
-from fnrl.experiment.files import read_tensors
+from fnrl.experiment.store.checkpoints import last_checkpoint
+from fnrl.experiment.store.files import read_tensors
 
 ROOT = Path(__file__).parents[2]
 PPO = fnrl.PPO(hidden=(4,), num_envs=2, rollout_steps=4, batch_size=8, epochs=1, schedule_steps=1e6)

@@ -56,7 +56,7 @@ def test_an_extended_run_equals_the_unbroken_one(unbroken):
 
 
 def test_a_save_writes_only_new_rows_and_deletes_what_no_checkpoint_needs(unbroken, monkeypatch):
-    monkeypatch.setattr("fnrl.experiment.rows.FILE_BYTES", 200)  # three rows a member
+    monkeypatch.setattr("fnrl.experiment.store.replay_files.FILE_BYTES", 200)  # three rows a member
 
     train(SAC, steps=32, dir="run")
 
@@ -268,7 +268,7 @@ class Faulty(Point):
     [(lambda: 1 / 0, "raised ZeroDivisionError in step"), (lambda: np.nan, "nan in its reward")],
 )
 def test_a_failing_environment_is_named_and_the_checkpoint_survives(monkeypatch, reward, message):
-    monkeypatch.setattr("fnrl.experiment.launch.CHECKPOINT_SECONDS", 0.0)
+    monkeypatch.setattr("fnrl.experiment.running.runner.CHECKPOINT_SECONDS", 0.0)
 
     with monkeypatch.context() as patch, pytest.raises(fnrl.FnrlError, match=message):
         train(env=Faulty, dir="run", callback=lambda _: patch.setitem(FAULTS, "reward", reward))

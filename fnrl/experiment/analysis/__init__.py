@@ -1,0 +1,1 @@
+"""Statistics, comparisons, curves, figures and the report. It takes tables, never a `Run`."""

@@ -1,0 +1,105 @@
+"""The tables of a report, and their CSV form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fnrl.experiment.analysis.comparison import Comparison
+from fnrl.experiment.analysis.curves import Curve
+from fnrl.experiment.analysis.scoreboard import Scoreboard
+from fnrl.experiment.analysis.statistics import Band
+from fnrl.experiment.store.labels import setting_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fnrl.experiment.run import Run
+
+
+def to_csv(table: pd.DataFrame) -> bytes:
+    """UTF-8 CSV in which text that a spreadsheet would run as a formula starts with `'`."""
+    texts = table.select_dtypes(exclude=["number", "bool"])
+    table = table.assign(**{name: np.frompyfunc(_as_text, 1, 1)(texts[name]) for name in texts})
+    # With this line end, the writer also quotes a cell that holds a lone carriage return.
+    return table.to_csv(index=False, lineterminator="\r\n").encode()
+
+
+def labelled(board: Scoreboard, table: pd.DataFrame) -> pd.DataFrame:
+    """`table` with its configurations' positions turned into a variant and a label."""
+    rows = [board.configurations[position] for position in table["configuration"]]
+    table = table.assign(configuration=[row.label for row in rows])
+    table.insert(table.columns.get_loc("configuration"), "variant", [row.variant for row in rows])
+    return table.rename(columns={"stratum": "env"})
+
+
+def scores(board: Scoreboard) -> pd.DataFrame:
+    """Each member's stored scores, and the final one as the statistics count it."""
+    keys = ["member", "stratum"]
+    selection = board.selection[keys].assign(selection_score=board.selection["stored"])
+    table = board.final.rename(columns={"stored": "score", "score": "counted_score"})
+    table = table.merge(selection, how="left", on=keys).join(board.members["seed"], on="member")
+    columns = ["member", "configuration", "stratum", "seed", "status"]
+    return labelled(board, table[[*columns, "score", "counted_score", "selection_score"]])
+
+
+def members(board: Scoreboard, run: Run) -> pd.DataFrame:
+    """Each member's status, steps and settings."""
+    import pandas as pd
+
+    settings = pd.DataFrame(
+        [{key: _cell(value) for key, value in m.settings.items()} for m in run.members],
+        dtype=object,  # keeps whole numbers whole where another variant lacks the setting
+    )
+    table = labelled(board, board.members.drop(columns="variant").reset_index())
+    return table.join(settings.add_prefix("settings."))
+
+
+def curves(board: Scoreboard, curves: Sequence[Curve]) -> pd.DataFrame:
+    """The points of the learning curves."""
+    import pandas as pd
+
+    rows = [
+        (curve.configuration, curve.stratum, *point)
+        for curve in curves
+        for point in zip(curve.steps, *curve.band, strict=True)
+    ]
+    columns = ["configuration", "stratum", "step", "iqm", "low", "high"]
+    return labelled(board, pd.DataFrame(rows, columns=columns))
+
+
+def profiles(board: Scoreboard, thresholds: np.ndarray, bands: Mapping[int, Band]) -> pd.DataFrame:
+    """The points of the performance profiles."""
+    import pandas as pd
+
+    rows = [
+        (position, *point)
+        for position, band in bands.items()
+        for point in zip(thresholds, *band, strict=True)
+    ]
+    columns = ["configuration", "threshold", "share", "low", "high"]
+    return labelled(board, pd.DataFrame(rows, columns=columns))
+
+
+def comparisons(comparisons: Sequence[Comparison]) -> pd.DataFrame:
+    """One row for each pair of variants."""
+    import pandas as pd
+
+    estimates = ["iqm_a", "iqm_b", "difference", "probability_of_improvement"]
+    rows = [
+        (c.a, c.b, c.seeds, c.winner, *(x for name in estimates for x in getattr(c, name)))
+        for c in comparisons
+    ]
+    numbers = [name + suffix for name in estimates for suffix in ("", "_low", "_high")]
+    return pd.DataFrame(rows, columns=["a", "b", "seeds", "winner", *numbers])
+
+
+def _cell(setting: Any) -> Any:
+    return setting if isinstance(setting, int | float) else setting_text(setting)
+
+
+def _as_text(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

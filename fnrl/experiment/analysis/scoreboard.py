@@ -1,0 +1,249 @@
+"""A run's stored scores, arranged by configuration and environment for the statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fnrl.core.errors import FnrlError, unknown
+from fnrl.experiment.analysis.statistics import iqm, iqm_band, normalize_scores
+from fnrl.experiment.store import labels
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fnrl.experiment.run import Run
+
+Normalize = Literal["minmax"] | Mapping[str, tuple[float, float]] | None
+
+_WORST_RULE = "A score that is not finite counts as the worst return seen in its environment."
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A variant at one grid point. Its members differ only in seed and environment."""
+
+    label: str
+    variant: str
+    point: Mapping[str, Any] = field(hash=False)
+
+
+def worst_of(returns: ArrayLike) -> float:
+    """The lowest finite value, or NaN if there is none."""
+    values = np.asarray(returns, dtype=float)
+    finite = values[np.isfinite(values)]
+    return float(finite.min()) if finite.size else np.nan
+
+
+class Scoreboard:
+    """Everything that comparisons, figures and reports know of a run's members.
+
+    A *stratum* is an environment or, in a multi-task run, a task.
+
+    Attributes:
+        configurations: in the order of their first members. Tables refer to them by position.
+        members: indexed by member; configuration, variant, env, seed, status, steps.
+        final, selection: member, configuration, stratum, status, `stored` (the score as it was
+            measured) and `score` (as it counts; see `_WORST_RULE`).
+    """
+
+    def __init__(self, run: Run) -> None:
+        import pandas as pd
+
+        self._run = run
+        positions: dict[Configuration, int] = {}
+        rows = []
+        for m in run.members:
+            configuration = Configuration(labels.label(m.variant, m.point), m.variant, m.point)
+            position = positions.setdefault(configuration, len(positions))
+            rows.append((m.index, position, m.variant, m.env, m.seed, m.status, m.steps))
+        columns = ["member", "configuration", "variant", "env", "seed", "status", "steps"]
+        self.configurations = list(positions)
+        self.members = pd.DataFrame(rows, columns=columns).set_index("member")
+        self.variants: list[str] = list(self.members["variant"].unique())
+        self.final = self._counted("final")
+        self.selection = self._counted("selection")
+        self.strata: list[str] = list(self.final["stratum"].unique())
+
+    def episodes(self) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+        """The name, members and training episodes of each stratum that has any."""
+        episodes = self._run.episodes()
+        for env, members in self.members.groupby("env", sort=False):
+            rows = episodes[episodes["member"].isin(members.index)]
+            tasks = rows.groupby("task", sort=False, dropna=False) if "task" in rows else None
+            for task, own in tasks or [(None, rows)]:
+                if len(own):
+                    yield self._stratum_name(env, task), members, own
+
+    def scores(
+        self, table: pd.DataFrame, normalize: Normalize = None
+    ) -> dict[int, dict[str, np.ndarray]]:
+        """The rows of `table` as `{configuration: {stratum: scores}}`.
+
+        A stratum with no finite score or training return has no statistics, and is absent.
+        """
+        table = table.dropna(subset="score")
+        values = _normalized(table, normalize)
+        arranged: dict[int, dict[str, np.ndarray]] = {}
+        for (position, stratum), rows in table.groupby(
+            ["configuration", "stratum"]
+        ).indices.items():
+            arranged.setdefault(int(position), {})[stratum] = values[rows]
+        return arranged
+
+    @cached_property
+    def ranking(self) -> list[int]:
+        """All configurations, best first, by the IQM of their min-max scaled selection scores.
+
+        Those whose members have all diverged come last; a tie goes to the one with fewer.
+        """
+        return self.rank(self.selection)
+
+    def rank(self, selection: pd.DataFrame) -> list[int]:
+        """As `ranking`, on some rows of `self.selection`."""
+        scores = self.scores(selection, "minmax")
+        diverged = (self.members["status"] == "diverged").groupby(self.members["configuration"])
+        shares = diverged.mean().to_numpy()
+
+        def badness(position: int) -> tuple[bool, float, float]:
+            score = float(iqm(*scores[position].values())) if position in scores else -np.inf
+            return shares[position] == 1, -score, shares[position]
+
+        return sorted(range(len(self.configurations)), key=badness)
+
+    def leaders(self, count: int) -> list[int]:
+        """The `count` configurations to show: each variant's best, then the best of the rest."""
+        best: dict[str, int] = {}
+        for position in self.ranking:
+            best.setdefault(self.configurations[position].variant, position)
+        return sorted(list(dict.fromkeys([*best.values(), *self.ranking]))[:count])
+
+    def within(self, table: pd.DataFrame, env: str | None) -> pd.DataFrame:
+        """The rows of one environment or task, or all of them for None."""
+        if env is None:
+            return table
+        envs = self.members["env"]
+        if env not in (names := [*self.strata, *envs.unique()]):
+            raise unknown("environment", str(env), names)
+        return table[(table["stratum"] == env) | (table["member"].map(envs) == env)]
+
+    def best_member(self, env: str | None = None) -> int:
+        """The index of the member that did best on the selection episodes.
+
+        A diverged member is chosen only if there is no other. A multi-task member is judged by
+        its mean over tasks, unless `env` names a task.
+        """
+        if env is None and self._has_several_envs:
+            first = self.members["env"].iloc[0]
+            raise FnrlError(f"scores of different environments do not compare; pass env={first!r}")
+        selection = self.within(self.selection, env)
+        if selection.empty:
+            raise FnrlError("no member has a score yet; resume the run to its end")
+        merit = selection.assign(
+            healthy=selection["status"] != "diverged",
+            finite=selection["score"] == selection["stored"],
+        )
+        merit = merit.groupby("member")[["healthy", "finite", "score"]].mean()
+        return int(merit.sort_values(list(merit), ascending=False).index[0])
+
+    def estimates(self, positions: Sequence[int]) -> pd.DataFrame:
+        """Final scores: configuration, stratum, seeds, diverged, iqm, low, high."""
+        rows = self.final[self.final["configuration"].isin(positions)]
+        groups = rows.assign(diverged=rows["status"] == "diverged").groupby(
+            ["configuration", "stratum"], as_index=False
+        )
+        table = groups.agg(
+            seeds=("score", "size"), diverged=("diverged", "sum"), scores=("score", list)
+        ).assign(iqm=np.nan, low=np.nan, high=np.nan)
+        finite = groups["score"].count()["score"] > 0
+        # One bootstrap serves all the rows that have the same number of seeds.
+        for _, alike in table[finite].groupby("seeds"):
+            band = iqm_band(alike["scores"].tolist())
+            table.loc[alike.index, ["iqm", "low", "high"]] = np.column_stack(band)
+        return table.drop(columns="scores")
+
+    def member_notes(self, positions: Sequence[int], named: int = 10) -> list[str]:
+        """Sentences that name these configurations' diverged, stopped and unscored members."""
+        members = self.members[self.members["configuration"].isin(positions)]
+        scored = members.index.isin(self.final["member"])
+        diverged = members["status"] == "diverged"
+        broken = members.index.isin(self.final["member"][~np.isfinite(self.final["stored"])])
+        kinds = [
+            (diverged, "diverged", f"They are not dropped. {_WORST_RULE}"),
+            (broken & ~diverged, "without a finite score", _WORST_RULE),
+            (scored & (members["status"] == "stopped"), "stopped early", "They count as they are."),
+            (~scored, "without a score yet", "They are left out until the run is resumed."),
+        ]
+        return [
+            f"{which.sum()} of {len(members)} members {what}: "
+            f"{self._name(members[which], named)}. {rule}"
+            for which, what, rule in kinds
+            if which.any()
+        ]
+
+    def _name(self, members: pd.DataFrame, limit: int) -> str:
+        names = []
+        for m in members.head(limit).itertuples():
+            env = f", {m.env}" if self._has_several_envs else ""
+            label = self.configurations[m.configuration].label
+            names.append(f"#{m.Index} ({label}{env}, seed {m.seed})")
+        more = len(members) - len(names)
+        return ", ".join(names) + (f" and {more} more" if more else "")
+
+    @cached_property
+    def _has_several_envs(self) -> bool:
+        return self.members["env"].nunique() > 1
+
+    def _counted(self, purpose: Literal["final", "selection"]) -> pd.DataFrame:
+        stored = self._run.scores(purpose)
+        tasks = stored["task"] if "task" in stored else [None] * len(stored)
+        table = stored[["member", "status"]].assign(
+            configuration=stored["member"].map(self.members["configuration"]),
+            stratum=list(map(self._stratum_name, stored["env"], tasks)),
+            stored=stored["score"].astype(float),
+        )
+        score = table["stored"].where(np.isfinite(table["stored"]))
+        if score.isna().any():
+            worst_score = score.groupby(table["stratum"]).transform("min")
+            score = score.fillna(np.fmin(worst_score, table["stratum"].map(self._worst_episodes)))
+        return table.assign(score=score)
+
+    @cached_property
+    def _worst_episodes(self) -> dict[str, float]:
+        """Needed since the worst *score* may be a perfect one, if every healthy member has won."""
+        return {stratum: worst_of(rows["return"]) for stratum, _, rows in self.episodes()}
+
+    def _stratum_name(self, env: str, task: Any) -> str:
+        """The environment's name, the task's, or both where one alone would be ambiguous."""
+        if not isinstance(task, str):
+            return env
+        return f"{env}/{task}" if self._has_several_envs else task
+
+
+def _normalized(table: pd.DataFrame, normalize: Normalize) -> np.ndarray:
+    values = table["score"].to_numpy(dtype=float, copy=True)
+    if normalize is None:
+        return values
+    if not isinstance(normalize, Mapping) and normalize != "minmax":
+        raise FnrlError(f"normalize is 'minmax' or {{environment: (low, high)}}; got {normalize!r}")
+    for stratum, rows in table.groupby("stratum").indices.items():
+        if isinstance(normalize, Mapping):
+            values[rows] = normalize_scores(values[rows], *_bounds(normalize, stratum))
+        elif np.ptp(values[rows]) > 0:
+            values[rows] = normalize_scores(values[rows], values[rows].min(), values[rows].max())
+        else:
+            values[rows] = 0.5
+    return values
+
+
+def _bounds(normalize: Mapping[str, tuple[float, float]], stratum: str) -> tuple[float, float]:
+    try:
+        low, high = normalize[stratum]
+        return float(low), float(high)
+    except (KeyError, TypeError, ValueError):
+        raise FnrlError(f"normalize needs two numbers, (low, high), for {stratum!r}") from None

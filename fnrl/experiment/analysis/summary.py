@@ -1,0 +1,38 @@
+"""What the command line prints of a run."""
+
+from fnrl.experiment.analysis import statistics
+from fnrl.experiment.analysis.scoreboard import Scoreboard
+from fnrl.experiment.analysis.statistics import Estimate
+from fnrl.experiment.run import Run
+from fnrl.experiment.store.labels import aligned
+
+_SUMMARY_CONFIGURATIONS = 12
+
+
+def summary(run: Run) -> str:
+    """Plain text: the IQM of final scores for each configuration and environment."""
+    board = Scoreboard(run)
+    everything = range(len(board.configurations))
+    shown = board.leaders(_SUMMARY_CONFIGURATIONS)
+    estimates = board.estimates(shown)
+    lines = []
+    for stratum in board.strata:
+        rows = [
+            (
+                board.configurations[row.configuration].label,
+                str(Estimate(row.iqm, row.low, row.high)),
+                f"{row.seeds} seed{'s' * (row.seeds > 1)}"
+                + (f", {row.diverged} diverged" if row.diverged else ""),
+            )
+            for row in estimates[estimates["stratum"] == stratum].itertuples()
+        ]
+        lines += [f"{stratum}: final greedy return, IQM [95% interval]", *aligned(rows)]
+    if len(shown) < len(everything):
+        lines.append(
+            f"These are the leading {len(shown)} of {len(everything)} configurations, "
+            "chosen on the selection episodes. The report has them all."
+        )
+    lines += board.member_notes(everything)
+    if len(estimates):
+        lines += statistics.seed_warnings(estimates["seeds"].min())
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""From arguments to members and shards: what they need, and whether they continue a stored run."""

@@ -1,0 +1,98 @@
+"""What a stored run's descriptions give back without the user's code."""
+
+from dataclasses import fields
+
+import gymnasium as gym
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.table import ALGORITHMS
+from fnrl.core.errors import FnrlError
+from fnrl.envs.builtin import OWN_TASKS
+from fnrl.envs.source import EnvSource, Tasks, resolve
+from fnrl.experiment.plan.sweep import Configuration, Sweep
+from fnrl.experiment.store.descriptions import Describer, Json, is_code, readable
+from fnrl.experiment.store.manifest import Manifest
+from fnrl.training.trainer import resolve_sources
+
+
+class NeedsCode(FnrlError):
+    """The stored run names code of the user's that was not handed over."""
+
+    what: str
+
+
+def acts(setting: str) -> bool:
+    """Whether a policy depends on the function in this setting."""
+    return setting.endswith("network")
+
+
+def are_scalars(kwargs: Json) -> bool:
+    """Then they are stored exactly. A stored list may have been a tuple, and a key a number."""
+    return not any(isinstance(value, list | dict) for value in kwargs.values())
+
+
+def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
+    """A built-in algorithm from its description.
+
+    To act, it needs none of the user's functions but the networks; defaults stand in for the rest.
+    """
+    name = stored["algorithm"]
+    if is_code(name) or name not in ALGORITHMS:
+        raise _needs(f"the algorithm class {readable(name)}", "algo")
+    cls, settings = ALGORITHMS[name], {}
+    for entry in fields(cls):
+        if entry.name not in stored["settings"]:
+            continue
+        value = stored["settings"][entry.name]
+        if not is_code(value):
+            settings[entry.name] = readable(value)
+        elif value != Describer()(entry.default) and (to_train or acts(entry.name)):
+            raise _needs(f"{entry.name}={value['code']}", "algo")
+    algo = cls(**settings)
+    swept = {n: stored["settings"].get(n, value) for n, value in algo.swept_settings().items()}
+    return algo.replace(**swept)
+
+
+def rebuild_source(stored: Json) -> EnvSource:
+    """A registered environment from its description. No module that it names is imported."""
+    inexact = "registered" in stored and not are_scalars(stored["kwargs"])
+    if is_code(stored["source"]) or _holds_code(stored["kwargs"]) or inexact:
+        raise _needs(f"the environment {readable(stored['source'])}", "env")
+    module, _, name = stored["source"].rpartition(":")
+    if module or (name not in gym.registry and name not in OWN_TASKS):
+        raise _needs(f"the environment {stored['source']}", "env")
+    return resolve(name, stored["kwargs"])
+
+
+def rebuild_env(stored: Json) -> EnvSource | Tasks:
+    """What `train` takes as `env`, from the result of `Describer.sources`."""
+    tasks = {task: rebuild_source(source) for task, source in stored}
+    return tasks.get(None) or Tasks(tasks)
+
+
+def rebuild_sweep(manifest: Manifest) -> Sweep:
+    """The sweep of a run that uses only built-in algorithms and registered environments."""
+    configurations = []
+    try:
+        for stored in manifest.configurations:
+            algo = rebuild_algorithm(stored, to_train=True)
+            point = {key: algo.settings()[key] for key in stored["point"]}
+            configurations.append(Configuration(stored["variant"], stored["env"], point, algo))
+        envs = {name: rebuild_env(tasks) for name, tasks in manifest.environments.items()}
+    except NeedsCode as error:
+        raise FnrlError(
+            f"this run was started from Python with {error.what}; to resume it, call fnrl.train "
+            "again with the same dir"
+        ) from None
+    return Sweep(configurations, {name: resolve_sources(env, None) for name, env in envs.items()})
+
+
+def _holds_code(value: Json) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return is_code(value) or any(map(_holds_code, parts))
+
+
+def _needs(what: str, argument: str) -> NeedsCode:
+    error = NeedsCode(f"this needs {what}, and a stored run holds no code; pass it as {argument}=")
+    error.what = what
+    return error

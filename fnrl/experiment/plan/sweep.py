@@ -1,0 +1,189 @@
+"""Variants x environments x points: the configurations of an experiment, checked."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from inspect import isfunction
+from itertools import product
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.table import algorithm_class
+from fnrl.core.errors import FnrlError
+from fnrl.core.other_names import unknown_setting
+from fnrl.core.settings import count_rule
+from fnrl.core.spaces import one_line
+from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
+from fnrl.training.trainer import Sources, resolve_sources
+
+MAX_MEMBERS = 1_000_000
+MAX_NAME_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """What the members that differ only in their seed share."""
+
+    variant: str
+    env: str
+    point: dict[str, Any]
+    algo: Algorithm
+
+
+@dataclass(frozen=True)
+class Sweep:
+    configurations: list[Configuration]
+    envs: dict[str, Sources]
+
+    def scheduled(self, steps: int) -> "Sweep":
+        """With `steps` as the horizon of every algorithm that has none."""
+        filled = [
+            c if c.algo.schedule_steps else replace(c, algo=c.algo.replace(schedule_steps=steps))
+            for c in self.configurations
+        ]
+        return replace(self, configurations=filled)
+
+
+def make_sweep(
+    algo: Any,
+    env: Any,
+    grid: Any,
+    points: Any,
+    env_kwargs: Any,
+    fixed: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Sweep:
+    """`fixed` has settings by variant. They are applied with each point, and checked with it."""
+    variants, settings = named_variants(algo), _points(grid, points)
+    expanded = {
+        name: _apply(variant, (fixed or {}).get(name, {}), settings)
+        for name, variant in variants.items()
+    }
+    used = {key for pairs in expanded.values() for point, _ in pairs for key in point}
+    for key in dict.fromkeys(key for point in settings for key in point):
+        if key not in used:
+            known = {n for pairs in expanded.values() for _, each in pairs for n in each.settings()}
+            raise unknown_setting(key, known)
+    if isinstance(env, Mapping):
+        envs = {
+            name: resolve_sources(part, env_kwargs) for name, part in _named("env", env).items()
+        }
+    else:
+        only = resolve_sources(env, env_kwargs)
+        envs = {"+".join(only) if isinstance(only, dict) else only.name: only}
+    configurations = [
+        Configuration(variant, env_name, point, changed)
+        for variant, env_name in product(variants, envs)
+        for point, changed in expanded[variant]
+    ]
+    return Sweep(configurations, envs)
+
+
+def seed_list(seeds: Any, configurations: int) -> list[int]:
+    if isinstance(seeds, str) or not isinstance(seeds, Iterable):
+        seeds = range(count_rule(1, MAX_MEMBERS).check("seeds", seeds))
+    seeds = seeds if isinstance(seeds, range) else list(seeds)
+    if len(seeds) * configurations > MAX_MEMBERS:
+        raise FnrlError(
+            f"{configurations:,} configurations x {len(seeds):,} seeds is over the limit of "
+            f"{MAX_MEMBERS:,} members; split the experiment"
+        )
+    for seed in seeds:
+        if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
+            raise FnrlError(f"a seed must be a whole number from 0 to 2**63 - 1; got {seed!r}")
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise FnrlError("seeds must be a count, or a list of at least one seed with no repeats")
+    return [int(seed) for seed in seeds]
+
+
+def as_algorithm(value: Any) -> Algorithm:
+    """An algorithm from itself, its class or its name."""
+    value = algorithm_class(value) if isinstance(value, str) else value
+    value = value() if isinstance(value, type) and issubclass(value, Algorithm) else value
+    if not isinstance(value, Algorithm):
+        as_loss = "; a loss is a setting, such as policy_loss or critic_loss"
+        raise FnrlError(
+            "algo must be an algorithm, such as fnrl.PPO(), or a dict of named ones; "
+            f"got {one_line(value):.80}{as_loss if isfunction(value) else ''}"
+        )
+    return value
+
+
+def named_variants(algo: Any) -> dict[str, Algorithm]:
+    if isinstance(algo, Mapping):
+        return {name: as_algorithm(part) for name, part in _named("algo", algo).items()}
+    only = as_algorithm(algo)
+    return {built_in_name(only) or type(only).__name__.lower(): only}
+
+
+def _settings_of(algo: Algorithm, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of `wanted` that `algo` has, counting those that a wanted loss declares."""
+    own = algo.settings()
+    functions = {name: value for name, value in wanted.items() if name in own and callable(value)}
+    own = algo.replace(**functions).settings() if functions else own
+    return {name: value for name, value in wanted.items() if name in own}
+
+
+def _named(argument: str, parts: Mapping[Any, Any]) -> Mapping[str, Any]:
+    if not parts:
+        raise FnrlError(f"{argument} is an empty dict; give it at least one entry")
+    for name in parts:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
+            raise FnrlError(
+                f"a name in {argument} must be 1 to {MAX_NAME_LENGTH} printable characters; "
+                f"got {name!r:.80}"
+            )
+    return parts
+
+
+def _points(grid: Any, points: Any) -> list[Mapping[str, Any]]:
+    if grid is not None and points is not None:
+        raise FnrlError("give either grid or points, not both")
+    if points is not None:
+        if not isinstance(points, list | tuple) or not points or not all(map(_is_table, points)):
+            raise FnrlError("points must be a list of dicts, such as [{'lr': 1e-3}, {'lr': 1e-4}]")
+        _refuse_repeats("points", points)
+        return list(points)
+    grid = {} if grid is None else grid
+    if not _is_table(grid):
+        raise FnrlError("grid must be a dict of lists, such as {'lr': [3e-4, 1e-3]}")
+    axes = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in grid.items()}
+    for key, values in axes.items():
+        if not isinstance(values, list | tuple | range) or not values:
+            raise FnrlError(f"grid[{key!r}] must be a list of values; got {one_line(values):.80}")
+    if (size := math.prod(map(len, axes.values()))) > MAX_MEMBERS:
+        raise FnrlError(f"the grid has {size:,} points; the limit is {MAX_MEMBERS:,}")
+    for key, values in axes.items():
+        _refuse_repeats(f"grid[{key!r}]", values)
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+
+
+def _refuse_repeats(where: str, values: Iterable[Any]) -> None:
+    seen = set()
+    for described in map(Describer(), values):
+        if (text := json.dumps(described, sort_keys=True)) in seen:
+            raise FnrlError(
+                f"{where} has {readable(described)!r} twice; for repeats add seeds, and put a "
+                "value that is itself a list in brackets, such as [64, 64]"
+            )
+        seen.add(text)
+
+
+def _apply(
+    algo: Algorithm, fixed: Mapping[str, Any], points: list[Mapping[str, Any]]
+) -> list[tuple[dict[str, Any], Algorithm]]:
+    """Each distinct point, cut down to the settings that `algo` has, and `algo` there."""
+    describe, found = Describer(), {}
+    for wanted in points:
+        own = _settings_of(algo, {**fixed, **wanted})
+        changed = algo.replace(**own)
+        point = {name: changed.settings()[name] for name in wanted if name in own}
+        found[json.dumps(describe(point), sort_keys=True)] = point, changed
+    return list(found.values())

@@ -1,0 +1,109 @@
+"""Progress on standard error: a live table in a terminal, and a line now and then elsewhere."""
+
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from fnrl.experiment.running.progress import Tracker
+
+SHOWN_CONFIGURATIONS = 8  # of a larger sweep, the best ones
+LINE_SECONDS = 10.0
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Lines:
+    """For logs and notebooks."""
+
+    def __init__(self, tracker: Tracker, labels: Sequence[str]) -> None:
+        self.tracker, self.labels = tracker, labels
+        self._stages: set[str] = set()
+        self._began = self._shown = time.monotonic()
+
+    def update(self) -> None:
+        stage, now = self.tracker.stage, time.monotonic()
+        if stage not in self._stages or now - self._shown >= LINE_SECONDS:
+            self._stages.add(stage)
+            self._shown = now
+            rows = [f"{label}: {text}" for label, text in self.rows() if text]
+            say(" | ".join([self.headline(), *rows]))
+
+    def close(self) -> None:
+        pass
+
+    def headline(self) -> str:
+        tracker, left = self.tracker, self.tracker.seconds_left()
+        parts = [
+            f"{tracker.stage} {tracker.fraction:.0%}",
+            f"{tracker.fraction * tracker.target:,.0f} of {tracker.target:,} steps",
+            f"{_clock(time.monotonic() - self._began)} elapsed",
+        ]
+        return ", ".join(parts + ([] if left is None else [f"ETA {_clock(left)}"]))
+
+    def rows(self) -> list[tuple[str, str]]:
+        """Each shown configuration's label, and its means over seeds."""
+        tracker, shape = self.tracker, (len(self.labels), -1)
+        diverged = tracker.diverged.reshape(shape)
+        columns = {"return": tracker.returns, "eval": tracker.eval_returns}
+        means = {
+            name: np.ma.masked_invalid(np.where(diverged, np.nan, values.reshape(shape)))
+            .mean(1)
+            .filled(np.nan)
+            for name, values in columns.items()
+        }
+        rows = []
+        for index in sorted(np.argsort(-means["return"], kind="stable")[:SHOWN_CONFIGURATIONS]):
+            parts = [f"{n} {m[index]:,.1f}" for n, m in means.items() if not np.isnan(m[index])]
+            parts += [f"{count} diverged"] if (count := diverged[index].sum()) else []
+            rows.append((self.labels[index], ", ".join(parts)))
+        hidden = len(self.labels) - len(rows)
+        return rows + ([(f"{hidden:,} more", "not shown")] if hidden else [])
+
+
+class Table(Lines):
+    """For a terminal. A thread redraws it, so it moves while this process compiles."""
+
+    def __init__(self, tracker: Tracker, labels: Sequence[str]) -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.spinner import Spinner
+
+        super().__init__(tracker, labels)
+        self._spinner = Spinner("dots")
+        self._live = Live(
+            console=Console(stderr=True), get_renderable=self._draw, redirect_stdout=False
+        )
+        self._live.start()
+
+    def update(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def _draw(self) -> Any:
+        from rich import table
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        top, rows = table.Table.grid(padding=(0, 1)), table.Table.grid(padding=(0, 2))
+        bar = ProgressBar(1.0, self.tracker.fraction, width=10)
+        top.add_row(" " if self.tracker.stage == "done" else self._spinner, bar, self.headline())
+        for label, text in self.rows():
+            rows.add_row(Text(f"  {label}"), Text(text))
+        return Group(top, rows)
+
+
+def make_display(tracker: Tracker, labels: Sequence[str]) -> Lines:
+    return (Table if sys.stderr.isatty() else Lines)(tracker, labels)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

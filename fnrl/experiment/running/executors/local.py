@@ -1,0 +1,117 @@
+"""Single-threaded worker processes on this machine."""
+
+import os
+import signal
+import subprocess
+import sys
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Pipe, wait
+from pathlib import Path
+
+from loky import cpu_count
+
+from fnrl.experiment.running.executors.base import (
+    POLL_SECONDS,
+    RETRIES,
+    Task,
+    Tick,
+    kept_dying,
+    pack,
+)
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class _Worker:
+    """A new interpreter, so the caller's script needs no `__main__` guard."""
+
+    def __init__(self, gpu: str | None) -> None:
+        self.gpu = gpu
+        self.connection, theirs = Pipe()
+        script = Path(__file__).with_name("worker.py")
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", script, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ONE_THREAD | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
+                start_new_session=True,  # Ctrl-C is the caller's to handle
+            )
+
+    def start(self, task: Task) -> None:
+        message = pack(task)
+        with suppress(ConnectionError):  # `errors` will report its death
+            self.connection.send(message)
+
+    def has_news(self) -> bool:
+        return self.connection.poll() or self.process.poll() is not None
+
+    def errors(self) -> list[Exception] | None:
+        """None if it has died."""
+        with suppress(EOFError, ConnectionError):
+            return self.connection.recv() if self.connection.poll() else None
+        return None
+
+    def kill(self) -> int:
+        """End it and whatever it started. Gives its exit status."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.connection.close()
+        return self.process.wait()
+
+
+class LocalWorkers:
+    """A worker that dies is replaced, and its task is tried again. The others go on."""
+
+    def __init__(self, gpus: Sequence[str] = ()) -> None:
+        """Each worker sees only one of `gpus`: that which has the fewest."""
+        self._gpus = gpus
+        self._idle: list[_Worker] = []
+        self._busy: dict[_Worker, int] = {}
+
+    def capacity(self) -> int:
+        return len(self._gpus) or cpu_count()
+
+    def warm_up(self, count: int) -> None:
+        """Have `count` workers load torch while the caller prepares their tasks."""
+        while len(self._idle) > count:
+            self._idle.pop().kill()
+        while len(self._idle) < count:
+            self._idle.append(self._new_worker())
+
+    def _new_worker(self) -> _Worker:
+        users = Counter(worker.gpu for worker in (*self._idle, *self._busy))
+        return _Worker(min(self._gpus, key=users.__getitem__) if self._gpus else None)
+
+    def run(self, tasks: Sequence[Task], at_once: int, tick: Tick) -> Iterator[Exception]:
+        waiting, deaths = deque(range(len(tasks))), Counter[int]()
+        self.warm_up(min(at_once, len(tasks)))
+        while waiting or self._busy:
+            while waiting and len(self._busy) < at_once:
+                worker = self._idle.pop() if self._idle else self._new_worker()
+                self._busy[worker] = waiting.popleft()
+                worker.start(tasks[self._busy[worker]])
+            wait([worker.connection for worker in self._busy], POLL_SECONDS)
+            tick()
+            for worker in [worker for worker in self._busy if worker.has_news()]:
+                index = self._busy.pop(worker)
+                if (errors := worker.errors()) is not None:
+                    self._idle.append(worker)
+                    yield from errors
+                    continue
+                status = f"exit status {worker.kill()}"
+                deaths[index] += 1
+                if deaths[index] > RETRIES:
+                    yield kept_dying(status)
+                    continue
+                message = f"a worker died ({status}); its shard goes on from its last checkpoint"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                waiting.appendleft(index)
+
+    def close(self) -> None:
+        for worker in (*self._idle, *self._busy):
+            worker.kill()
+        self._idle, self._busy = [], {}

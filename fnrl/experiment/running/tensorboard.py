@@ -1,0 +1,62 @@
+"""TensorBoard logs: one curve for the seeds of a configuration that share a shard."""
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fnrl.core.errors import FnrlError, missing_extra
+from fnrl.experiment.store.manifest import Shard
+from fnrl.training.logbook import Log
+
+MAX_CONFIGURATIONS = 500  # each one holds a file and a thread
+
+
+def check_boards(configurations: int) -> None:
+    if not find_spec("tensorboard"):
+        raise missing_extra("tensorboard=True", "tensorboard")
+    if configurations > MAX_CONFIGURATIONS:
+        raise FnrlError(
+            f"TensorBoard logs are limited to {MAX_CONFIGURATIONS} configurations, and this run "
+            f"has {configurations:,}; use run.dataframe() instead"
+        )
+
+
+def tensorboard_slots(shard: Shard, labels: Sequence[str]) -> dict[str, list[int]]:
+    """A directory for each configuration in the shard, with its slots. No label is a path."""
+    slots: dict[int, list[int]] = {}
+    for slot, (index, _) in enumerate(shard):
+        slots.setdefault(index, []).append(slot)
+    names = {index: re.sub(r"[^\w=.+-]", "_", labels[index], flags=re.ASCII) for index in slots}
+    return {
+        f"{index}-{names[index][:150]}/seeds-{shard[own[0]][1]}-{shard[own[-1]][1]}": own
+        for index, own in slots.items()
+    }
+
+
+class TensorBoardLogs:
+    def __init__(self, run: Path, slots: Mapping[str, list[int]], start: int) -> None:
+        """Whatever an earlier attempt logged after step `start` is hidden."""
+        self._writers: list[tuple[Any, torch.Tensor]] = []
+        for name, own in slots.items():
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = SummaryWriter(run / "tensorboard" / name, purge_step=start + 1, flush_secs=5)
+            self._writers.append((writer, torch.tensor(own)))
+
+    def add(self, log: Log) -> None:
+        for writer, slots in self._writers:
+            for step, metrics in log.metrics:
+                for name, values in metrics.items():
+                    writer.add_scalar(name, values[slots].nanmean(), step)
+            for task, episodes in log.episodes.items():
+                if (own := torch.isin(episodes.slot, slots)).any():
+                    name = "return" + (f"/{task}" if task else "")
+                    writer.add_scalar(name, episodes.total[own].mean(), episodes.step[own].max())
+
+    def close(self) -> None:
+        for writer, _ in self._writers:
+            writer.close()

@@ -1,0 +1,1 @@
+"""The run directory: its manifest, checkpoints, logs, replay files and code hashes."""

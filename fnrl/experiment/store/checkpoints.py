@@ -1,0 +1,167 @@
+"""One shard's directory: its last two checkpoints, the files that they name, and its scores."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import named_leaves
+from fnrl.experiment.store.files import read_notes, read_tensors, write_tensors, writing
+from fnrl.experiment.store.replay_files import Segment, read_rows, write_rows
+from fnrl.nets.net import named_weights
+from fnrl.training.trainer import Trainer
+
+LOCK = "lock"
+
+
+def shard_directory(run: Path, shard: int) -> Path:
+    return run / "shards" / f"{shard:04}"
+
+
+def has_checkpoints(run: Path) -> bool:
+    return any(run.glob("shards/*/checkpoint-*.safetensors"))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint file and its notes.
+
+    Attributes:
+        weights: the tensor that holds each network weight, by the weight's name.
+        logs: the files with all episodes and metrics up to here, in order.
+        rows: for each buffer, the files with its rows, in order.
+    """
+
+    path: Path
+    steps: int
+    weights: dict[str, str]
+    logs: list[str]
+    rows: dict[str, list[str]]
+
+    @property
+    def result(self) -> Path:
+        """Where its scores are, if training ended here."""
+        return self.path.with_name(f"result-{self.steps}.safetensors")
+
+    def files(self) -> list[Path]:
+        """The other files that it needs."""
+        names = self.logs + [name for files in self.rows.values() for name in files]
+        return [self.path.with_name(name) for name in names]
+
+    def is_scored(self) -> bool:
+        try:
+            read_notes(self.result)
+        except FnrlError as error:
+            if self.result.exists():
+                warnings.warn(f"{error}; resume the run to score it again", stacklevel=2)
+            return False
+        return True
+
+
+def whole_checkpoints(directory: Path, with_rows: bool = True) -> Iterator[Checkpoint]:
+    """Newest first. A damaged one is passed over with a warning, unless none is left."""
+    damage, found = None, False
+    paths = directory.glob("checkpoint-*.safetensors")
+    for path in sorted(paths, key=lambda path: (len(path.name), path.name), reverse=True):
+        try:
+            checkpoint = _read_checkpoint(path, with_rows)
+        except FnrlError as error:
+            damage = damage or error
+            continue
+        if damage and not found:
+            message = f"{damage}; using the checkpoint at step {checkpoint.steps:,}"
+            warnings.warn(message, stacklevel=2)
+        found = True
+        yield checkpoint
+    if damage and not found:
+        raise FnrlError(
+            f"{damage}, and no earlier checkpoint is whole; restore the file, or delete "
+            f"{directory} and resume to train its members again"
+        )
+
+
+def last_checkpoint(directory: Path, with_rows: bool = True) -> Checkpoint | None:
+    return next(whole_checkpoints(directory, with_rows), None)
+
+
+def _read_checkpoint(path: Path, with_rows: bool) -> Checkpoint:
+    notes = read_notes(path)
+    try:
+        checkpoint = Checkpoint(path, **notes)
+        needed = checkpoint.files()[: None if with_rows else len(checkpoint.logs)]
+    except (TypeError, ValueError, AttributeError):
+        raise FnrlError(f"{path} is not a checkpoint of this fnrl") from None
+    for file in needed:
+        read_notes(file)
+    return checkpoint
+
+
+def restore(trainer: Trainer[Any], checkpoint: Checkpoint) -> dict[str, list[Segment]]:
+    """Bring a new trainer to where the checkpoint was written."""
+    stored = read_tensors(checkpoint.path)
+    trainer.restore(stored)
+    segments = {}
+    for name, replay in trainer.buffers.items():
+        files = checkpoint.rows[name]
+        segments[name] = [read_rows(checkpoint.path.with_name(file), replay) for file in files]
+        replay.set_added(stored[f"added.{name}"])
+    return segments
+
+
+class Saver:
+    """Keeps a trainer's checkpoints. It starts by restoring the last one, if there is one.
+
+    A save writes its log and rows first, and takes effect when the checkpoint file gets its name.
+    """
+
+    def __init__(self, directory: Path, trainer: Trainer[Any], with_rows: bool) -> None:
+        self._directory, self._trainer = directory, trainer
+        self._buffers = trainer.buffers if with_rows else {}
+        self.last = last_checkpoint(directory)
+        self._segments = restore(trainer, self.last) if self.last else {}
+        self._saved = self._counts()
+
+    def save(self, log: Mapping[str, Tensor]) -> Checkpoint:
+        """Store the trainer, with the episodes and metrics since the last save."""
+        trainer, previous = self._trainer, self.last
+        if previous and previous.steps == trainer.steps:
+            return previous
+        span = f"{previous.steps if previous else 0}-{trainer.steps}"
+        logs = [*(previous.logs if previous else []), f"log-{span}.safetensors"]
+        write_tensors(self._directory / logs[-1], log)
+        for index, (name, replay) in enumerate(self._buffers.items()):
+            held = [old for old in self._segments.get(name, []) if old.is_held_by(replay)]
+            new = write_rows(self._directory, f"rows{index}-{span}", replay, self._saved[name])
+            self._segments[name] = [*held, *new]
+        self._saved = self._counts()
+        notes: dict[str, Any] = {
+            "steps": trainer.steps,
+            "weights": _weight_paths(trainer.state),
+            "logs": logs,
+            "rows": {name: [part.file for part in parts] for name, parts in self._segments.items()},
+        }
+        path = self._directory / f"checkpoint-{trainer.steps}.safetensors"
+        write_tensors(path, trainer.snapshot() | named_leaves({"added": self._saved}), notes)
+        self.last = Checkpoint(path, **notes)
+        self._delete_all_but([self.last, previous] if previous else [self.last])
+        return self.last
+
+    def _counts(self) -> dict[str, Tensor]:
+        return {name: replay.added.to("cpu", copy=True) for name, replay in self._buffers.items()}
+
+    def _delete_all_but(self, checkpoints: list[Checkpoint]) -> None:
+        kept = {path for c in checkpoints for path in (c.path, c.result, *c.files())}
+        with writing(self._directory):
+            # In sorted order a checkpoint goes before the files that it names.
+            for path in sorted(set(self._directory.glob("*.safetensors*")) - kept):
+                path.unlink()
+
+
+def _weight_paths(state: Any) -> dict[str, str]:
+    paths: dict[torch.Tensor, str] = {x: path for path, x in named_leaves({"state": state}).items()}
+    return {name: paths[weight] for name, weight in named_weights(state).items()}

@@ -1,0 +1,140 @@
+"""`fnrl.profile`: runs one shard in the calling process in several ways, and times it."""
+
+import os
+import resource
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core.errors import FnrlError
+from fnrl.core.settings import count_rule, number_rule
+from fnrl.engine.calls import checked_device, make_call
+from fnrl.engine.compiled import CompiledCall
+from fnrl.engine.eager import Eager
+from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
+from fnrl.experiment.plan import shards
+from fnrl.experiment.tools.profiling.result import Profile
+from fnrl.experiment.tools.profiling.shard import TimedShard
+from fnrl.experiment.tools.profiling.stopwatch import Alone, now
+from fnrl.training.trainer import Sources, by_task, resolve_sources
+
+MAX_MEMBERS = 16_384
+
+
+def profile(
+    algo: Algorithm,
+    env: Any,
+    *,
+    members: int = 32,
+    seconds: float = 1.0,
+    device: str | torch.device = "cpu",
+    env_kwargs: Mapping[str, Any] | None = None,
+    trace: str | Path | None = None,
+) -> Profile:
+    """Measure how fast `algo` trains on one core or one GPU, and where the time goes.
+
+    Args:
+        env: as `fnrl.train` takes it.
+        members: the width of the shard. Scaling is measured from 1 member up to this.
+        seconds: the least time for each measurement; each takes whole iterations.
+        trace: where to write a `torch.profiler` trace of the compiled iterations.
+    """
+    if not isinstance(algo, Algorithm):
+        raise FnrlError(f"profile takes one algorithm, such as fnrl.PPO(); got {algo!r}")
+    members = count_rule(1, MAX_MEMBERS).check("members", members)
+    seconds = number_rule(0, 3600).check("seconds", seconds)
+    place, sources = checked_device(device, here=True), resolve_sources(env, env_kwargs)
+    _check_room(algo, sources, members, place)
+
+    with ExitStack() as stack:
+        stack.enter_context(reproducible("float32", place, tf32_is_asked_for()))
+        stack.enter_context(_empty_caches())
+
+        def shard(width: int) -> TimedShard:
+            call = cast(CompiledCall, make_call(True, place))
+            return stack.enter_context(closing(TimedShard(algo, sources, width, call, place)))
+
+        whole = shard(members)
+        compiled = whole.rate(seconds)
+        phases, split, flops_per_step = whole.breakdown(seconds)
+        if trace is not None:
+            _write_trace(whole, trace)
+        memory = _peak_memory(place)
+        narrower = {n: shard(n) for n in (4**power for power in range(8)) if n < members}
+        alone, again = narrower.get(1, whole), shard(members)
+        return Profile(
+            algorithm=type(algo).__name__,
+            env=", ".join(source.name for source in by_task(sources).values()),
+            device=str(place),
+            members=members,
+            scaling={n: each.rate(seconds) for n, each in narrower.items()} | {members: compiled},
+            rates={
+                "eager": alone.rate(seconds, Alone()),
+                "vmapped": again.rate(seconds, Eager()),
+                "compiled": compiled,
+            },
+            cold_seconds=whole.compile_seconds,
+            warm_seconds=again.compile_seconds,
+            split=split,
+            phases=phases,
+            flops_per_step=flops_per_step,
+            peak_flops=max(_peak_flops(place), *(phase.flops_per_second for phase in phases)),
+            peak_memory=memory,
+        )
+
+
+def _check_room(algo: Algorithm, env: Sources, members: int, device: torch.device) -> None:
+    """A profile keeps about three shards alive. A CPU hardly touches their replay."""
+    each = shards.measure(algo, env, 1 if device.type == "cpu" else sys.maxsize, device)
+    memory = max(3 * each.memory, each.reserved)
+    setting = "members" if memory > each.reserved else "members or buffer_size"
+    needs = replace(each, memory=memory, setting=setting)
+    shards.check_memory(members, needs, shards.available_memory(device))
+
+
+@contextmanager
+def _empty_caches() -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in ("FNRL_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
+    with tempfile.TemporaryDirectory() as directory:
+        os.environ.update(dict.fromkeys(before, directory))
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                del os.environ[name]
+                os.environ.update({} if value is None else {name: value})
+
+
+def _write_trace(shard: TimedShard, path: str | Path) -> None:
+    shard.watch.running = True
+    with torch.profiler.profile() as profiler:
+        shard.run(seconds=0.05)
+    shard.watch.running = False
+    profiler.export_chrome_trace(str(path))
+
+
+def _peak_flops(device: torch.device) -> float:
+    """The better of torch's product and the engine's, since torch's BLAS is slow on some CPUs."""
+    size = 4096 if device.type == "cuda" else 256
+    x = torch.ones(4, size, size, device=device)
+    call, times = make_call(True, device), []
+    products: list[Any] = [torch.bmm, lambda a, b: call(torch.mm, a, b)]
+    for product in products * 100:
+        start = now(device)
+        product(x, x)
+        times.append(now(device) - start)
+    return 2 * len(x) * size**3 / min(times)
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
