@@ -87,7 +87,7 @@ def kill_once(
 ) -> tuple[bool, int]:
     """Kill a run `delay` after its first save. Gives: was a file half written; processes left."""
     before, context = saved_steps(directory), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fnrl.experiment.running.runner"])
+    context.set_forkserver_preload(["fnrl.experiment.train"])
     victim = context.Process(target=train_saving_often, args=(directory, steps, workers))
     victim.start()
     while saved_steps(directory) == before and victim.is_alive():

@@ -1,7 +1,7 @@
 """From an experiment's plain data to its sweep: files are imported, and presets looked up."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,8 @@ from fnrl.algorithms.presets import find_preset
 from fnrl.cli.config import Config
 from fnrl.cli.loading import is_reference, loaded
 from fnrl.core.errors import FnrlError
-from fnrl.core.other_names import unknown_setting
 from fnrl.envs.source import Tasks
-from fnrl.experiment.plan.sweep import Sweep, as_algorithm, make_sweep
+from fnrl.experiment.plan.sweep import Sweep, as_algorithm, check_known, make_sweep
 
 
 def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int | None]:
@@ -38,9 +37,9 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
             )
         fixed = {name: settings | loaded(own) for name, own in owns.items()}
         sweep = make_sweep(variants, {env_name: env}, grid, points, config.get("env_kwargs"), fixed)
-        _check_known(settings, [c.algo for c in sweep.configurations])
+        check_known(settings, [c.algo for c in sweep.configurations])
         for name, own in owns.items():
-            _check_known(own, [c.algo for c in sweep.configurations if c.variant == name])
+            check_known(own, [c.algo for c in sweep.configurations if c.variant == name])
         sweeps.append(sweep)
     order = list(config["algo"])
     configurations = [c for sweep in sweeps for c in sweep.configurations]
@@ -50,13 +49,6 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
         envs={name: env for sweep in sweeps for name, env in sweep.envs.items()},
     )
     return merged, max(steps, default=None)
-
-
-def _check_known(keys: Iterable[str], algos: list[Algorithm]) -> None:
-    known = {name for algo in algos for name in algo.settings()}
-    for key in keys:
-        if key not in known:
-            raise unknown_setting(key, known)
 
 
 def _environments(config: Config) -> dict[str, Any]:

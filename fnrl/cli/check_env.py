@@ -5,8 +5,9 @@ The exit status is 1 if it cannot train.
 
 import argparse
 
+from fnrl.cli.flags import add_env_kwargs
 from fnrl.cli.loading import loaded
-from fnrl.cli.values import add_env_kwargs, parse_keywords
+from fnrl.cli.values import parse_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 from fnrl.cli.loading import anchored, short_name
 from fnrl.cli.values import split_commas
 from fnrl.core.errors import FnrlError, unknown
+from fnrl.experiment.plan.options import WRITTEN
 
 Config = dict[str, Any]
 
-# The types that each key of a file may have.
-KEYS: dict[str, tuple[type, ...]] = {
+# The types that each key of a file may have. The keys of the sweep, then the run's options.
+SWEEP_KEYS: dict[str, tuple[type, ...]] = {
     "algo": (str, list, dict),
     "env": (str, list, dict),
     "settings": (dict,),
@@ -19,16 +20,8 @@ KEYS: dict[str, tuple[type, ...]] = {
     "points": (list,),
     "env_kwargs": (dict,),
     "preset": (bool,),
-    "steps": (int, float),
-    "seeds": (int, list),
-    "dir": (str,),
-    "device": (str,),
-    "compile": (bool, str),
-    "workers": (int,),
-    "executor": (str,),
-    "eval_every": (int, float),
-    "tensorboard": (bool,),
 }
+KEYS = SWEEP_KEYS | {name: written.types for name, written in WRITTEN.items() if written.in_file}
 _TYPE_NAMES = {
     str: "text in quotes",
     list: "a list",

@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fnrl.cli.flags import add_env_kwargs
 from fnrl.cli.loading import loaded
-from fnrl.cli.values import add_env_kwargs, parse_keywords
+from fnrl.cli.values import parse_keywords
 from fnrl.core.errors import FnrlError
 
 if TYPE_CHECKING:

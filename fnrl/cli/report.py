@@ -11,9 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from fnrl.experiment.analysis.summary import summary
-    from fnrl.experiment.run import load
+    from fnrl.experiment.run import load, scoreboard
 
     stored = load(arguments.dir)
     page = stored.report(arguments.out)
-    print(f"{summary(stored)}\nreport: {page}")
+    print(f"{summary(scoreboard(stored))}\nreport: {page}")
     return 0

@@ -5,12 +5,13 @@ This imports the Python files that the run was started with, so resume only runs
 
 import argparse
 
-from fnrl.cli import launching
+from fnrl.cli import flags, launching
+from fnrl.experiment.plan.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", metavar="DIR", help="the run's directory")
-    launching.add_arguments(parser)
+    flags.add_resume_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -18,7 +19,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     from fnrl.cli.building import build_sweep
     from fnrl.experiment.plan.rebuilding import rebuild_sweep
-    from fnrl.experiment.running.executors.local import LocalWorkers
     from fnrl.experiment.store.directory import as_directory
     from fnrl.experiment.store.manifest import read_manifest
 
@@ -30,6 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         sweep = rebuild_sweep(manifest)
     stored = {"steps": manifest.steps, "seeds": manifest.seeds, **manifest.options}
-    config = stored | launching.given_flags(arguments, "dir")
-    launching.launch(sweep, config, manifest.command, LocalWorkers(), arguments.quiet)
+    options = Options.among(stored | flags.given_options(arguments))
+    launching.launch(sweep, options, manifest.command)
     return 0

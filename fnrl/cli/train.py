@@ -15,14 +15,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
-from fnrl.cli import launching
-from fnrl.cli.config import KEYS, Config, normalised, read_config
-from fnrl.cli.values import add_env_kwargs, parse_assignments, parse_keywords, parse_value
+from fnrl.cli import flags, launching
+from fnrl.cli.config import KEYS, SWEEP_KEYS, Config, normalised, read_config
+from fnrl.cli.values import parse_assignments, parse_keywords
 from fnrl.core.errors import FnrlError
+from fnrl.experiment.plan.options import Options
 
 INDUCTOR = "--compile=inductor"
 RUNS = Path("runs")
-SWEEP_KEYS = ("algo", "env", "settings", "grid", "points", "env_kwargs", "preset")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("algo", nargs="?", metavar="ALGO", help="names or my.py:name, separated by commas")
     add("env", nargs="?", metavar="ENV", help="Gymnasium ids or my.py:name, separated by commas")
     add("settings", nargs="*", default=[], metavar="KEY=VALUE", help="key=a,b is a grid axis")
-    launching.add_arguments(parser)
-    add("--dir", help="where to store the run (default: a new directory under runs/)")
+    flags.add_resume_options(parser)
+    flags.add_options(parser, "dir")
     add("--config", type=Path, metavar="FILE.toml", help="an experiment; flags override it")
-    add_env_kwargs(parser)
-    add("--eval-every", type=parse_value, metavar="N", help="steps between greedy evaluations")
-    add("--device", help="cpu (the default), cuda for every GPU, or cuda:N")
-    add("--compile", action=switch, help="compile (the default), or run eagerly")
+    flags.add_env_kwargs(parser)
+    flags.add_options(parser, "eval_every", "device", "compile")
     # One word, so that `--compile ppo` goes on meaning the flag and then the algorithm.
     inductor = {"action": "store_const", "dest": "compile", "const": "inductor"}
     add(INDUCTOR, **inductor, help="always compile by torch.compile")  # type: ignore[arg-type]
@@ -45,18 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config, say = _config(arguments), launching.speaker(arguments.quiet)
-    with launching.early_workers(config) as local:
+    with launching.early_workers(Options.among(config)) as started:
         from fnrl.cli.building import build_sweep
 
         sweep, preset_steps = build_sweep(config, say)
         if config.setdefault("steps", preset_steps) is None:
-            from fnrl.experiment.plan.shards import check_pairings
+            from fnrl.experiment.plan.needs import check_pairings
 
             check_pairings(sweep)
             raise FnrlError("no preset says how long to train; give --steps")
         command = {key: config[key] for key in SWEEP_KEYS if key in config}
         with nullcontext(config["dir"]) if "dir" in config else _new_directory(config) as directory:
-            launching.launch(sweep, config | {"dir": directory}, command, local, arguments.quiet)
+            launching.launch(sweep, Options.among(config | {"dir": directory}), command, started)
     return 0
 
 
@@ -65,11 +63,10 @@ def _config(arguments: argparse.Namespace) -> Config:
     words = [word for word in (arguments.algo, arguments.env) if word is not None]
     names = [word for word in words if not re.match(r"\w+=", word)]
     values = parse_assignments([word for word in words if word not in names] + arguments.settings)
-    for key in sorted(values.keys() & (KEYS.keys() - SWEEP_KEYS)):
-        raise FnrlError(f"{key} is not a setting of an algorithm; write --{key.replace('_', '-')}")
-    flags = launching.given_flags(arguments, "dir", "eval_every", "device", "compile", "preset")
+    for key in sorted(values.keys() & (KEYS.keys() - SWEEP_KEYS.keys())):
+        raise FnrlError(f"{key} is not a setting of an algorithm; write {flags.flag(key)}")
     typed = {
-        **flags,
+        **flags.given_options(arguments, "preset"),
         **dict(zip(("algo", "env"), names, strict=False)),
         "settings": {key: value[0] for key, value in values.items() if len(value) == 1},
         "grid": {key: value for key, value in values.items() if len(value) > 1},

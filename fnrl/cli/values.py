@@ -1,6 +1,5 @@
 """Reading values as they are typed on a command line."""
 
-import argparse
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -66,10 +65,3 @@ def parse_seeds(text: str) -> Any:
     if re.fullmatch(r"[^\[(].*,.*", text):
         text = f"[{text}]"
     return parse_value(text)
-
-
-def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
-    """The repeatable flag whose words `parse_keywords` reads."""
-    parser.add_argument(
-        "--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment"
-    )

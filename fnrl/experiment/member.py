@@ -12,6 +12,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, take
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
+from fnrl.experiment.plan.trained_with import TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
 from fnrl.experiment.store.stored_shard import StoredShard
@@ -44,6 +45,7 @@ class Member:
     score: float
     settings: dict[str, Any] = field(repr=False)
     _shard: StoredShard = field(repr=False)
+    _trained_with: TrainedWith = field(repr=False)
     _slot: int = field(repr=False)
     _retrained: dict[str, Tensor] | None = field(default=None, repr=False)
 
@@ -57,9 +59,9 @@ class Member:
     def policy(self, task: str | None = None, *, algo: Any = None) -> Policy:
         """Its greedy policy, on the CPU. A multi-task member needs the `task`."""
         shard, task = self._shard, self._shard.task(task)
-        algo = shard.algorithm(self._slot, algo)
-        state = shard.state(algo, self._tensors(), stacked=False)
-        return Policy(algo.for_task(task), state, *shard.spaces[task])
+        algo = self._trained_with.algorithm(self._slot, algo)
+        algo, state = shard.agent(algo, task, self._tensors(), stacked=False)
+        return Policy(algo, state, *shard.spaces[task])
 
     def replay(
         self, compile: bool | str | None = None, *, algo: Any = None, env: Any = None
@@ -81,9 +83,9 @@ class Member:
         if device == "cuda" and not torch.cuda.is_available():
             device, message = "cpu", "this run was trained on a GPU, and there is none here"
             warnings.warn(f"{message}; a replay on the CPU ends with other weights", stacklevel=2)
-        slots = [shard.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
+        slots = [self._trained_with.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
         with reproducible(options["dtype"], device, options["tf32"]):
-            sources = shard.sources(env, to_train=True)
+            sources = self._trained_with.sources(env, to_train=True)
             call = make_call(options["compile"] if compile is None else compile, device)
             seeds = [seed for _, seed in shard.slots]
             trainer = make_trainer(slots, seeds, sources, call, device, shard.manifest.steps)

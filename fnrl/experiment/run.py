@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fnrl.core.errors import unknown
+from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import count_rule
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
@@ -16,14 +16,15 @@ from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.analysis.statistics import seed_warnings
 from fnrl.experiment.member import Member
 from fnrl.experiment.plan.sweep import Sweep
-from fnrl.experiment.running.job import PURPOSES
+from fnrl.experiment.plan.trained_with import TrainedWith
+from fnrl.experiment.store.checkpoints import PURPOSES
 from fnrl.experiment.store.descriptions import readable
 from fnrl.experiment.store.directory import Scratch, as_directory
 from fnrl.experiment.store.labels import readable_points
 from fnrl.experiment.store.manifest import read_manifest
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import Evaluator
-from fnrl.training.trainer import NEVER, by_task
+from fnrl.training.trainer import NEVER
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,12 +54,13 @@ class Run:
         self, directory: Path, scratch: Scratch | None = None, sweep: Sweep | None = None
     ) -> None:
         self._manifest = manifest = read_manifest(directory)
+        self._sweep = sweep
         self.dir = None if scratch else directory
         self.versions = manifest.versions
         index = {member: number for number, member in enumerate(manifest.members())}
         self._shards = [
             (
-                StoredShard(directory, manifest, number, sweep, scratch),
+                StoredShard(directory, manifest, number, scratch),
                 np.array([index[member] for member in shard]),
             )
             for number, shard in enumerate(manifest.shards)
@@ -93,11 +95,12 @@ class Run:
         returns = np.full((len(self.members), episodes), np.nan)
         with reproducible(self._manifest.options["dtype"]):
             for shard, indices in self._shards:
-                source = by_task(shard.sources(env))[shard.task(task)]
+                trained_with = TrainedWith(shard, self._sweep)
+                source = trained_with.source(task, env)
                 if shard.checkpoint:
-                    own = shard.algorithm(0, algo)
-                    state = shard.state(own, shard.tensors("state."), stacked=True)
-                    play = Evaluator(own.for_task(task), source, episodes, make_call(False))
+                    own = trained_with.algorithm(0, algo)
+                    own, state = shard.agent(own, task, shard.tensors("state."), stacked=True)
+                    play = Evaluator(own, source, episodes, make_call(False))
                     returns[indices] = play(state, [seed for _, seed in shard.slots], purpose)
         returns[[member.status == "diverged" for member in self.members]] = np.nan
         return returns
@@ -112,7 +115,7 @@ class Run:
         """Metrics: `member`, `variant`, `env`, `seed`, the grid's keys, `step`, then one each."""
         from fnrl.experiment.store import tables
 
-        return tables.metrics(self._shards, self.members)
+        return tables.metrics(self._shards, _member_table(self.members))
 
     def scores(self, purpose: str = "final") -> "pd.DataFrame":
         """Each member's mean return over ten greedy episodes, stored when its training ended.
@@ -124,7 +127,7 @@ class Run:
             raise unknown("purpose", str(purpose), PURPOSES)
         from fnrl.experiment.store import tables
 
-        return tables.scores(self._shards, self.members, purpose)
+        return tables.scores(self._shards, _member_table(self.members), purpose)
 
     def compare(
         self,
@@ -144,20 +147,25 @@ class Run:
             env: one environment or task; by default all of them.
             at: grid values to hold fixed, such as `{"lr": 1e-3}`, or a pair: one for each side.
         """
-        comparison = compare(Scoreboard(self), a, b, normalize=normalize, env=env, at=at)
+        comparison = compare(scoreboard(self), a, b, normalize=normalize, env=env, at=at)
         for message in seed_warnings(comparison.seeds):
             warnings.warn(message, stacklevel=2)
         return comparison
 
     def best(self, env: str | None = None) -> Member:
         """The member that did best on the "selection" episodes. Its `score` is from the others."""
-        return self.members[Scoreboard(self).best_member(env)]
+        return self.members[scoreboard(self).best_member(env)]
 
     def report(self, out_dir: str | Path | None = None) -> Path:
         """Write a report with its PNG and CSV files, by default under `dir`. Gives its page."""
         from fnrl.experiment.analysis.report import write_report
 
-        return write_report(self, out_dir)
+        if out_dir is None:
+            if self.dir is None:
+                raise FnrlError("this run has no directory; say where the report should go")
+            out_dir = self.dir / "report"
+        title = self.dir.resolve().name if self.dir else "run"
+        return write_report(scoreboard(self), Path(out_dir).expanduser(), title, self.versions)
 
     def _members(self) -> Iterator[Member]:
         configurations, points = self._manifest.configurations, readable_points(self._manifest)
@@ -165,6 +173,7 @@ class Run:
             readable(c["settings"]) | p for c, p in zip(configurations, points, strict=True)
         ]
         for shard, indices in self._shards:
+            trained_with = TrainedWith(shard, self._sweep)
             finished = shard.steps >= self._manifest.steps and shard.result
             scores, ends = shard.scores("final").mean(0).tolist(), shard.diverged_at.tolist()
             for slot, (number, seed) in enumerate(shard.slots):
@@ -180,5 +189,20 @@ class Run:
                     score=scores[slot],
                     settings=dict(settings[number]),
                     _shard=shard,
+                    _trained_with=trained_with,
                     _slot=slot,
                 )
+
+
+def scoreboard(run: Run) -> Scoreboard:
+    """Its tables, as the analysis takes them."""
+    final, selection = run.scores("final"), run.scores("selection")
+    return Scoreboard(_member_table(run.members), final, selection, run.episodes)
+
+
+def _member_table(members: list[Member]) -> "pd.DataFrame":
+    import pandas as pd
+
+    names = ("variant", "env", "seed", "status", "steps", "point", "settings")
+    columns = {name: [getattr(member, name) for member in members] for name in names}
+    return pd.DataFrame({"member": [member.index for member in members], **columns})

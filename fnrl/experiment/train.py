@@ -1,15 +1,22 @@
 """`fnrl.train`."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fnrl.experiment.plan.sweep import make_sweep
+from fnrl.experiment.plan.continuation import continued
+from fnrl.experiment.plan.options import Options
+from fnrl.experiment.plan.planning import make_plan
+from fnrl.experiment.plan.sweep import Sweep, make_sweep
 from fnrl.experiment.run import Run
+from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.progress import Progress
-from fnrl.experiment.running.runner import Launch
+from fnrl.experiment.running.runner import run_plan
+from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.directory import open_store
 
 
 def train(
@@ -17,20 +24,20 @@ def train(
     env: Any,
     *,
     steps: int,
-    seeds: int | Iterable[int] = 1,
+    seeds: int | Iterable[int] = Options.seeds,
     grid: Mapping[str, Any] | None = None,
     points: Sequence[Mapping[str, Any]] | None = None,
-    dir: str | Path | None = None,
+    dir: str | Path | None = Options.dir,
     env_kwargs: Mapping[str, Any] | None = None,
-    device: str | torch.device = "cpu",
-    compile: bool | str = True,
-    workers: int | None = None,
-    executor: str = "local",
-    eval_every: int | None = None,
-    callback: Callable[[Progress], Any] | None = None,
-    progress: bool = True,
-    tensorboard: bool = False,
-    accept_env_edits: bool = False,
+    device: str | torch.device = Options.device,
+    compile: bool | str = Options.compile,
+    workers: int | None = Options.workers,
+    executor: str = Options.executor,
+    eval_every: int | None = Options.eval_every,
+    callback: Callable[[Progress], Any] | None = Options.callback,
+    progress: bool = Options.progress,
+    tensorboard: bool = Options.tensorboard,
+    accept_env_edits: bool = Options.accept_env_edits,
 ) -> Run:
     """Train one member for each variant, environment, point and seed.
 
@@ -54,16 +61,33 @@ def train(
         tensorboard: write TensorBoard logs under `dir`.
         accept_env_edits: resume although the environment's code has changed, as after a crash.
     """
-    launch = Launch(
-        dir=dir,
-        device=device,
-        compile=compile,
-        workers=workers,
-        executor=executor,
-        eval_every=eval_every,
-        callback=callback,
-        progress=progress,
-        tensorboard=tensorboard,
-        accept_env_edits=accept_env_edits,
-    )
-    return launch.train(make_sweep(algo, env, grid, points, env_kwargs), steps, seeds)
+    options = Options.among(locals())
+    return train_sweep(make_sweep(algo, env, grid, points, env_kwargs), options)
+
+
+def train_sweep(
+    sweep: Sweep, options: Options, command: Json = None, started: LocalWorkers | None = None
+) -> Run:
+    """Plan, open the store, run, and return the results.
+
+    Args:
+        command: what `fnrl resume` needs to build the sweep again.
+        started: workers that the command line has started already.
+    """
+    plan = make_plan(sweep, options, command)
+    with open_store(options.dir) as store:
+        plan = continued(plan, store)
+        run_plan(plan, store.directory, started)
+        run = Run(store.directory, store.scratch, plan.sweep)
+    _warn_of_divergence(run)
+    return run
+
+
+def _warn_of_divergence(run: Run) -> None:
+    if diverged := [member for member in run.members if member.status == "diverged"]:
+        warnings.warn(
+            f"{len(diverged):,} of {len(run.members):,} members diverged and were frozen; "
+            f"the first is {diverged[0]!r}",
+            RuntimeWarning,
+            stacklevel=4,
+        )

@@ -8,7 +8,7 @@ from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis import statistics
 from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.analysis.statistics import Estimate
-from fnrl.experiment.store.labels import aligned, setting_text
+from fnrl.experiment.text import aligned, setting_text
 
 Point = Mapping[str, Any]
 

@@ -13,14 +13,12 @@ import numpy as np
 from fnrl.experiment.analysis.curves import Curve, learning_curves
 from fnrl.experiment.analysis.scoreboard import Scoreboard
 from fnrl.experiment.analysis.statistics import Band
-from fnrl.experiment.store.labels import setting_text
+from fnrl.experiment.text import setting_text
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from fnrl.experiment.run import Run
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, then a purple and a brown.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#5D3A9B", "#8C6D31")
@@ -31,9 +29,8 @@ _GREY = "#B8BEC6"
 _WIDTH = 10.0  # inches
 
 
-def save_learning_curves(run: Run, path: str | Path) -> None:
+def save_learning_curves(board: Scoreboard, path: str | Path) -> None:
     """Write a PNG of each configuration's IQM training return against steps."""
-    board = Scoreboard(run)
     leaders = board.leaders(len(COLORS))
     save(draw_curves(board, learning_curves(board, leaders), leaders), path)
 

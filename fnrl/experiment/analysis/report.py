@@ -19,12 +19,10 @@ from fnrl.experiment.analysis.comparison import SEEDS_FOR_A_VERDICT, Comparison,
 from fnrl.experiment.analysis.curves import learning_curves
 from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.analysis.statistics import Band, Estimate, performance_profile, seed_warnings
-from fnrl.experiment.store.labels import setting_text
+from fnrl.experiment.text import setting_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from fnrl.experiment.run import Run
 
 _ROWS_ON_THE_PAGE = 30
 _VARIANTS_COMPARED = 5
@@ -32,20 +30,13 @@ _VALUES_LISTED = 8
 _THRESHOLDS = 81
 
 
-def write_report(run: Run, out_dir: str | Path | None = None) -> Path:
-    """Write `index.html`, PNG and CSV files, and return the page's path.
-
-    Args:
-        out_dir: by default `report` inside the run's directory.
-    """
-    if out_dir is None:
-        if run.dir is None:
-            raise FnrlError("this run has no directory; say where the report should go")
-        out_dir = run.dir / "report"
-    directory = Path(out_dir).expanduser()
+def write_report(
+    board: Scoreboard, directory: Path, title: str, versions: Mapping[str, str]
+) -> Path:
+    """Write `index.html`, PNG and CSV files, and return the page's path."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        for name, content in _render(run).items():
+        for name, content in _render(board, title, versions).items():
             (directory / name).write_bytes(content)
     except OSError as error:
         raise FnrlError(
@@ -54,9 +45,8 @@ def write_report(run: Run, out_dir: str | Path | None = None) -> Path:
     return directory / "index.html"
 
 
-def _render(run: Run) -> dict[str, bytes]:
+def _render(board: Scoreboard, title: str, versions: Mapping[str, str]) -> dict[str, bytes]:
     """The report's files. Their names are fixed, so no user's text reaches a path."""
-    board = Scoreboard(run)
     everything = range(len(board.configurations))
     leaders = board.leaders(len(figures.COLORS))
     normalize: Normalize = "minmax" if len(board.strata) > 1 else None
@@ -68,7 +58,7 @@ def _render(run: Run) -> dict[str, bytes]:
     tables = {
         "summary": report_tables.labelled(board, estimates),
         "scores": report_tables.scores(board),
-        "members": report_tables.members(board, run),
+        "members": report_tables.members(board),
         "learning_curves": report_tables.curves(board, curves),
     }
     if comparisons:
@@ -88,7 +78,7 @@ def _render(run: Run) -> dict[str, bytes]:
     listed = board.leaders(_ROWS_ON_THE_PAGE)
     ranked = estimates[estimates["configuration"].isin(listed)].sort_values("iqm", ascending=False)
     page = _page(
-        title=run.dir.resolve().name if run.dir else "run",
+        title=title,
         board=board,
         envs=list(board.members["env"].unique()),
         seeds=board.members["seed"].nunique(),
@@ -103,8 +93,8 @@ def _render(run: Run) -> dict[str, bytes]:
         seeds_for_a_verdict=SEEDS_FOR_A_VERDICT,
         failed=list(board.members[board.members["status"] == "diverged"].itertuples()),
         max_rows=_ROWS_ON_THE_PAGE,
-        settings=_settings(run),
-        versions=run.versions,
+        settings=_settings(board),
+        versions=versions,
         files=sorted(files),
         Estimate=Estimate,
     )
@@ -140,12 +130,12 @@ def _swept_keys(board: Scoreboard) -> list[str]:
     return [key for key, texts in values.items() if len(texts) > 1]
 
 
-def _settings(run: Run) -> dict[str, dict[str, str]]:
+def _settings(board: Scoreboard) -> dict[str, dict[str, str]]:
     """`{setting: {variant: the values that its members have}}`."""
     values: dict[str, dict[str, dict[str, None]]] = {}
-    for member in run.members:
-        for key, value in member.settings.items():
-            values.setdefault(key, {}).setdefault(member.variant, {})[setting_text(value)] = None
+    for variant, settings in zip(board.members["variant"], board.settings, strict=True):
+        for key, value in settings.items():
+            values.setdefault(key, {}).setdefault(variant, {})[setting_text(value)] = None
     return {
         key: {variant: _shortened(list(texts)) for variant, texts in values[key].items()}
         for key in sorted(values)

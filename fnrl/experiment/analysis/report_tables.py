@@ -11,12 +11,10 @@ from fnrl.experiment.analysis.comparison import Comparison
 from fnrl.experiment.analysis.curves import Curve
 from fnrl.experiment.analysis.scoreboard import Scoreboard
 from fnrl.experiment.analysis.statistics import Band
-from fnrl.experiment.store.labels import setting_text
+from fnrl.experiment.text import setting_text
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from fnrl.experiment.run import Run
 
 
 def to_csv(table: pd.DataFrame) -> bytes:
@@ -45,12 +43,12 @@ def scores(board: Scoreboard) -> pd.DataFrame:
     return labelled(board, table[[*columns, "score", "counted_score", "selection_score"]])
 
 
-def members(board: Scoreboard, run: Run) -> pd.DataFrame:
+def members(board: Scoreboard) -> pd.DataFrame:
     """Each member's status, steps and settings."""
     import pandas as pd
 
     settings = pd.DataFrame(
-        [{key: _cell(value) for key, value in m.settings.items()} for m in run.members],
+        [{key: _cell(value) for key, value in own.items()} for own in board.settings],
         dtype=object,  # keeps whole numbers whole where another variant lacks the setting
     )
     table = labelled(board, board.members.drop(columns="variant").reset_index())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,12 +12,10 @@ from numpy.typing import ArrayLike
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis.statistics import iqm, iqm_band, normalize_scores
-from fnrl.experiment.store import labels
+from fnrl.experiment.text import label
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from fnrl.experiment.run import Run
 
 Normalize = Literal["minmax"] | Mapping[str, tuple[float, float]] | None
 
@@ -25,7 +23,7 @@ _WORST_RULE = "A score that is not finite counts as the worst return seen in its
 
 
 @dataclass(frozen=True)
-class Configuration:
+class VariantPoint:
     """A variant at one grid point. Its members differ only in seed and environment."""
 
     label: str
@@ -48,31 +46,45 @@ class Scoreboard:
     Attributes:
         configurations: in the order of their first members. Tables refer to them by position.
         members: indexed by member; configuration, variant, env, seed, status, steps.
+        settings: each member's, in the order of `members`.
         final, selection: member, configuration, stratum, status, `stored` (the score as it was
             measured) and `score` (as it counts; see `_WORST_RULE`).
     """
 
-    def __init__(self, run: Run) -> None:
-        import pandas as pd
+    def __init__(
+        self,
+        members: pd.DataFrame,
+        final: pd.DataFrame,
+        selection: pd.DataFrame,
+        read_episodes: Callable[[], pd.DataFrame],
+    ) -> None:
+        """The tables may have other columns too. Scores and episodes may have a `task`.
 
-        self._run = run
-        positions: dict[Configuration, int] = {}
-        rows = []
-        for m in run.members:
-            configuration = Configuration(labels.label(m.variant, m.point), m.variant, m.point)
-            position = positions.setdefault(configuration, len(positions))
-            rows.append((m.index, position, m.variant, m.env, m.seed, m.status, m.steps))
-        columns = ["member", "configuration", "variant", "env", "seed", "status", "steps"]
+        Args:
+            members: member, variant, env, seed, status, steps, and the dicts point and settings.
+            final, selection: member, env, status, score.
+            read_episodes: gives member, step, return. That table is large, and not always needed.
+        """
+        positions: dict[VariantPoint, int] = {}
+        own = [
+            positions.setdefault(
+                VariantPoint(label(variant, point), variant, point), len(positions)
+            )
+            for variant, point in zip(members["variant"], members["point"], strict=True)
+        ]
+        columns = ["configuration", "variant", "env", "seed", "status", "steps"]
+        self._read_episodes = read_episodes
         self.configurations = list(positions)
-        self.members = pd.DataFrame(rows, columns=columns).set_index("member")
+        self.members = members.assign(configuration=own).set_index("member")[columns]
+        self.settings: list[Mapping[str, Any]] = list(members["settings"])
         self.variants: list[str] = list(self.members["variant"].unique())
-        self.final = self._counted("final")
-        self.selection = self._counted("selection")
+        self.final = self._counted(final)
+        self.selection = self._counted(selection)
         self.strata: list[str] = list(self.final["stratum"].unique())
 
     def episodes(self) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
         """The name, members and training episodes of each stratum that has any."""
-        episodes = self._run.episodes()
+        episodes = self._read_episodes()
         for env, members in self.members.groupby("env", sort=False):
             rows = episodes[episodes["member"].isin(members.index)]
             tasks = rows.groupby("task", sort=False, dropna=False) if "task" in rows else None
@@ -190,8 +202,8 @@ class Scoreboard:
         names = []
         for m in members.head(limit).itertuples():
             env = f", {m.env}" if self._has_several_envs else ""
-            label = self.configurations[m.configuration].label
-            names.append(f"#{m.Index} ({label}{env}, seed {m.seed})")
+            name = self.configurations[m.configuration].label
+            names.append(f"#{m.Index} ({name}{env}, seed {m.seed})")
         more = len(members) - len(names)
         return ", ".join(names) + (f" and {more} more" if more else "")
 
@@ -199,8 +211,7 @@ class Scoreboard:
     def _has_several_envs(self) -> bool:
         return self.members["env"].nunique() > 1
 
-    def _counted(self, purpose: Literal["final", "selection"]) -> pd.DataFrame:
-        stored = self._run.scores(purpose)
+    def _counted(self, stored: pd.DataFrame) -> pd.DataFrame:
         tasks = stored["task"] if "task" in stored else [None] * len(stored)
         table = stored[["member", "status"]].assign(
             configuration=stored["member"].map(self.members["configuration"]),

@@ -3,15 +3,13 @@
 from fnrl.experiment.analysis import statistics
 from fnrl.experiment.analysis.scoreboard import Scoreboard
 from fnrl.experiment.analysis.statistics import Estimate
-from fnrl.experiment.run import Run
-from fnrl.experiment.store.labels import aligned
+from fnrl.experiment.text import aligned
 
 _SUMMARY_CONFIGURATIONS = 12
 
 
-def summary(run: Run) -> str:
+def summary(board: Scoreboard) -> str:
     """Plain text: the IQM of final scores for each configuration and environment."""
-    board = Scoreboard(run)
     everything = range(len(board.configurations))
     shown = board.leaders(_SUMMARY_CONFIGURATIONS)
     estimates = board.estimates(shown)

@@ -1,109 +1,12 @@
-"""Splitting members into shards that use every worker and fit in memory and on the disk."""
+"""Splitting members into shards that use every worker and fit in memory."""
 
 import math
-import shutil
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-import psutil
-import torch
-
-from fnrl.algorithms.base import Algorithm
-from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import observation_size
-from fnrl.core.tree import leaves
-from fnrl.engine.gpus import free_memory
-from fnrl.experiment.plan.sweep import Sweep
+from fnrl.experiment.plan.needs import Needs, check_memory
 from fnrl.experiment.store.manifest import Shard
-from fnrl.training.footprint import working_bytes
-from fnrl.training.loops import LOOPS, iteration_steps
-from fnrl.training.trainer import Sources, by_task, first_state
 
-WIDEST_TENSOR, WIDEST_GYMNASIUM, WIDEST_GPU = 1024, 64, 16_384
 WORKER_BYTES = 400 * 10**6  # Python, torch and the compiler
-WORKING_COPIES = 5  # of a state and a rollout: gradients, new values, and a checkpoint's bytes
-STORED_COPIES = 3  # two checkpoints, and the one being written
-# Work is counted in steps of an on-policy algorithm in a tensor environment.
-GYMNASIUM_STEP, REPLAY_STEP = 20, 100
-TINY_WORK = 1_000_000  # about as long as starting a worker takes
-
-
-@dataclass(frozen=True, eq=False)
-class Needs:
-    """What one member takes. Members with the same `Needs` object can share a shard.
-
-    Attributes:
-        memory: bytes that it touches.
-        reserved: bytes of replay that it asks for. On a CPU that is the full capacity.
-        disk: bytes of checkpoints.
-        setting: what to lower if it does not fit.
-    """
-
-    memory: int
-    reserved: int
-    disk: int
-    work: int
-    widest: int
-    setting: str
-
-
-def check_pairings(sweep: Sweep) -> None:
-    """Refuse an algorithm that cannot train in its environment."""
-    needs_of(sweep, 1, torch.device("cpu"))
-
-
-def needs_of(sweep: Sweep, steps: int, device: torch.device) -> list[Needs]:
-    """For each configuration. An algorithm that cannot train in its environment is refused."""
-    known: list[tuple[Any, Needs]] = []
-    result = []
-    for c in sweep.configurations:
-        kind = c.env, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
-        needs = next((needs for other, needs in known if other == kind), None)
-        if needs is None:
-            needs = measure(c.algo, sweep.envs[c.env], steps, device)
-            known.append((kind, needs))
-        result.append(needs)
-    return result
-
-
-def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
-    state, sources = first_state(algo, 0, env), by_task(env).values()
-    features = sum(observation_size(source.observation_space) for source in sources)
-    rollout = iteration_steps(algo) * (2 * features + 16) * torch.get_default_dtype().itemsize
-    loop, on_cpu = LOOPS[algo.loop], device.type == "cpu"
-    filled = reserved = stored = 0
-    for buffer in loop.buffer_layout(algo, state, env).values():
-        size = _bytes(buffer.row) * loop.rows(algo, buffer, steps)
-        filled += size
-        reserved += _bytes(buffer.row) * buffer.capacity if on_cpu else size
-        stored += size * (STORED_COPIES if buffer.turns_over else 1)
-    in_tensors = all(source.tensor is not None for source in sources)
-    working = 0 if on_cpu else working_bytes(algo, env)  # a CPU works on one member at a time
-    largest = max(
-        (filled, "buffer_size"), (rollout, "num_envs"), (_bytes(state) + working, "hidden")
-    )
-    return Needs(
-        memory=WORKING_COPIES * (_bytes(state) + rollout) + filled + working,
-        reserved=reserved,
-        disk=STORED_COPIES * _bytes(state) + stored,
-        work=steps * ((1 if in_tensors else GYMNASIUM_STEP) + (REPLAY_STEP if reserved else 0)),
-        widest=(WIDEST_TENSOR if on_cpu else WIDEST_GPU) if in_tensors else WIDEST_GYMNASIUM,
-        setting=largest[1],
-    )
-
-
-def is_tiny(members: Shard, needs: Sequence[Needs]) -> bool:
-    return len(members) == 1 or sum(needs[index].work for index, _ in members) < TINY_WORK
-
-
-def available_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return free_memory(device)
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return min(psutil.virtual_memory().available, 2**63 if limit == "max" else int(limit))
 
 
 def split(members: Shard, needs: Sequence[Needs], workers: int, memory: int) -> list[Shard]:
@@ -137,31 +40,3 @@ def shards_at_once(shards: Sequence[Shard], needs: Sequence[Needs], memory: int)
     each = needs[shard[0][0]]
     check_memory(len(shard), each, memory)
     return max(1, memory // (len(shard) * each.memory + WORKER_BYTES))
-
-
-def check_memory(members: int, each: Needs, memory: int) -> None:
-    if (size := members * each.memory) > memory:
-        who = "one member" if members == 1 else f"a shard of {members} members"
-        raise FnrlError(
-            f"{who} needs {_size(size)} of memory, but {_size(memory)} is available; "
-            f"lower {each.setting}"
-        )
-
-
-def check_disk(directory: Path, members: Shard, needs: Sequence[Needs]) -> None:
-    needed = sum(needs[index].disk for index, _ in members)
-    used = sum(path.stat().st_size for path in directory.glob("shards/*/*"))
-    if needed > (available := shutil.disk_usage(directory).free + used):
-        setting = max(needs, key=lambda each: each.disk).setting
-        raise FnrlError(
-            f"the checkpoints of {len(members):,} members need {_size(needed)}, but {directory} "
-            f"has room for {_size(available)}; lower {setting} or seeds, or choose another disk"
-        )
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in leaves(tree))
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from inspect import isfunction
 from itertools import product
@@ -63,10 +63,8 @@ def make_sweep(
         for name, variant in variants.items()
     }
     used = {key for pairs in expanded.values() for point, _ in pairs for key in point}
-    for key in dict.fromkeys(key for point in settings for key in point):
-        if key not in used:
-            known = {n for pairs in expanded.values() for _, each in pairs for n in each.settings()}
-            raise unknown_setting(key, known)
+    algos = [each for pairs in expanded.values() for _, each in pairs]
+    check_known((key for point in settings for key in point), algos, used)
     if isinstance(env, Mapping):
         envs = {
             name: resolve_sources(part, env_kwargs) for name, part in _named("env", env).items()
@@ -80,6 +78,16 @@ def make_sweep(
         for point, changed in expanded[variant]
     ]
     return Sweep(configurations, envs)
+
+
+def check_known(
+    keys: Iterable[str], algos: list[Algorithm], used: Container[str] | None = None
+) -> None:
+    """Refuse a key that is not a setting of any of `algos`, or is not among the `used` ones."""
+    known = {name for algo in algos for name in algo.settings()}
+    for key in keys:
+        if key not in (known if used is None else used):
+            raise unknown_setting(key, known)
 
 
 def seed_list(seeds: Any, configurations: int) -> list[int]:

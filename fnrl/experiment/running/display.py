@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from fnrl.experiment.running.progress import Tracker
+from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.text import counted
 
 SHOWN_CONFIGURATIONS = 8  # of a larger sweep, the best ones
 LINE_SECONDS = 10.0
@@ -16,6 +18,20 @@ LINE_SECONDS = 10.0
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def introduce(manifest: Manifest, tracker: Tracker, pending: int, workers: int) -> None:
+    """Say what is about to be trained, in `pending` shards."""
+    for tasks in manifest.environments.values():
+        for _, source in tasks:
+            if source["twin"]:
+                say(f"{source['source']} runs as its built-in tensor twin")
+    members = counted(len(tracker.steps), "member")
+    if not pending:
+        say(f"nothing to do: {members} finished {manifest.steps:,} steps")
+        return
+    verb = "resuming" if tracker.steps.any() else "training"
+    say(f"{verb} {members} in {counted(pending, 'shard')}, {workers} at a time")
 
 
 class Lines:

@@ -23,6 +23,7 @@ from fnrl.experiment.running.tensorboard import TensorBoardLogs
 from fnrl.experiment.store import logs
 from fnrl.experiment.store.checkpoints import (
     LOCK,
+    PURPOSES,
     Checkpoint,
     Saver,
     last_checkpoint,
@@ -35,7 +36,6 @@ from fnrl.training.loops import make_trainer
 from fnrl.training.trainer import NEVER, Sources, Trainer, by_task, crosses
 
 EPISODES = 10  # in each stored evaluation
-PURPOSES = ("final", "selection")
 REPORT_SECONDS = 0.5
 LEAST_REPORTS = 20  # however quick the run, so that a callback can stop it
 RECENT_EPISODES = 10  # the live return forgets at about this pace

@@ -2,27 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.experiment.store.manifest import Shard
 from fnrl.training.logbook import Log
-
-MAX_CONFIGURATIONS = 500  # each one holds a file and a thread
-
-
-def check_boards(configurations: int) -> None:
-    if not find_spec("tensorboard"):
-        raise missing_extra("tensorboard=True", "tensorboard")
-    if configurations > MAX_CONFIGURATIONS:
-        raise FnrlError(
-            f"TensorBoard logs are limited to {MAX_CONFIGURATIONS} configurations, and this run "
-            f"has {configurations:,}; use run.dataframe() instead"
-        )
 
 
 def tensorboard_slots(shard: Shard, labels: Sequence[str]) -> dict[str, list[int]]:

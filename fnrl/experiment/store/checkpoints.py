@@ -17,6 +17,7 @@ from fnrl.nets.net import named_weights
 from fnrl.training.trainer import Trainer
 
 LOCK = "lock"
+PURPOSES = ("final", "selection")  # of the evaluations in a result file
 
 
 def shard_directory(run: Path, shard: int) -> Path:

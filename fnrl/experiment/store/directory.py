@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.store import manifest
 from fnrl.experiment.store.checkpoints import LOCK, has_checkpoints
 from fnrl.experiment.store.files import UNFINISHED, writing
+from fnrl.experiment.store.manifest import NAME, Manifest, read_manifest
 
 
 def as_directory(value: Any) -> Path:
@@ -31,17 +31,32 @@ class Scratch:
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
+class Store(NamedTuple):
+    """A directory that this process has locked.
+
+    Attributes:
+        manifest: of the run that it holds. One that saved nothing does not count.
+        scratch: what keeps the directory, if it is a temporary one.
+    """
+
+    directory: Path
+    manifest: Manifest | None
+    scratch: Scratch | None
+
+
 @contextmanager
-def claimed(directory: Path) -> Iterator[manifest.Manifest | None]:
-    """Lock the directory, and give the run that it holds. One that saved nothing does not count."""
+def open_store(dir: str | Path | None) -> Iterator[Store]:
+    """Lock `dir`, or a temporary directory if it is None."""
+    scratch = Scratch() if dir is None else None
+    directory = scratch.path if scratch else as_directory(dir)
     with writing(directory):
         if directory.is_file():
             raise FnrlError(f"{directory} is a file, not a run; choose a new or empty directory")
         directory.mkdir(parents=True, exist_ok=True)
         names = {path.name for path in directory.iterdir() if not path.name.startswith(".")}
-    if manifest.NAME in names:
-        manifest.read_manifest(directory)
-    elif names - {LOCK, manifest.NAME + UNFINISHED}:
+    if NAME in names:
+        read_manifest(directory)
+    elif names - {LOCK, NAME + UNFINISHED}:
         raise FnrlError(
             f"{directory} is not a run, and holds other files; choose a new or empty directory"
         )
@@ -54,6 +69,7 @@ def claimed(directory: Path) -> Iterator[manifest.Manifest | None]:
                 f"another process is training in {directory}; wait for it, or stop it"
             ) from None
     try:
-        yield manifest.read_manifest(directory) if has_checkpoints(directory) else None
+        stored = read_manifest(directory) if has_checkpoints(directory) else None
+        yield Store(directory, stored, scratch)
     finally:
         lock.release()

@@ -11,11 +11,7 @@ import torch
 
 from fnrl._version import VERSION
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.plan.sweep import Sweep
-from fnrl.experiment.store.descriptions import (
-    Describer,
-    Json,
-)
+from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.files import write_bytes
 
 FORMAT = 2
@@ -68,25 +64,6 @@ def read_manifest(directory: Path) -> Manifest:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
     raise FnrlError(
         f"{directory} has format {number}, and this fnrl reads up to format {FORMAT}; upgrade fnrl"
-    )
-
-
-def describe_run(
-    sweep: Sweep, steps: int, schedule_steps: int, seeds: list[int], options: dict[str, Json]
-) -> Manifest:
-    """The manifest of a new run, still without shards."""
-    describe = Describer()
-    return Manifest(
-        versions=current_versions(),
-        steps=steps,
-        schedule_steps=schedule_steps,
-        seeds=seeds,
-        options=options,
-        environments={name: describe.sources(env) for name, env in sweep.envs.items()},
-        configurations=[
-            {"variant": c.variant, "env": c.env, "point": describe(c.point), **describe(c.algo)}
-            for c in sweep.configurations
-        ],
     )
 
 

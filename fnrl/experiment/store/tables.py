@@ -1,4 +1,7 @@
-"""A run's episodes, metrics and scores as DataFrames."""
+"""A run's episodes, metrics and scores as DataFrames.
+
+A `members` table has a row for each member, in order, with its `point` and `settings` as dicts.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fnrl.experiment.member import Member
 from fnrl.experiment.store import logs
 from fnrl.experiment.store.stored_shard import StoredShard
 
@@ -25,7 +27,7 @@ def episodes(shards: Placed) -> pd.DataFrame:
     return _in_order(parts, ["member", "step"])
 
 
-def scores(shards: Placed, members: Sequence[Member], purpose: str) -> pd.DataFrame:
+def scores(shards: Placed, members: pd.DataFrame, purpose: str) -> pd.DataFrame:
     parts = [
         pd.DataFrame({"member": indices, "score": values.numpy(), **_task_column(task)})
         for shard, indices in shards
@@ -38,7 +40,7 @@ def scores(shards: Placed, members: Sequence[Member], purpose: str) -> pd.DataFr
     return rows[known].reset_index(drop=True)
 
 
-def metrics(shards: Placed, members: Sequence[Member]) -> pd.DataFrame:
+def metrics(shards: Placed, members: pd.DataFrame) -> pd.DataFrame:
     labels = _labels(members, ("variant", "env", "seed"))
     taken = {*labels.columns, "step"}
     parts = [_shard_metrics(shard, indices, taken) for shard, indices in shards]
@@ -61,13 +63,12 @@ def _task_column(task: str | None) -> dict[str, str]:
     return {} if task is None else {"task": task}
 
 
-def _labels(members: Sequence[Member], names: Sequence[str]) -> pd.DataFrame:
+def _labels(members: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     """With the grid's keys. One that is named like another column gets the suffix `_setting`."""
-    columns: dict[str, Any] = {"member": [member.index for member in members]}
-    columns |= {name: [getattr(member, name) for member in members] for name in names}
-    for key in dict.fromkeys(key for member in members for key in member.point):
+    columns: dict[str, Any] = {name: members[name] for name in ("member", *names)}
+    for key in dict.fromkeys(key for point in members["point"] for key in point):
         name = f"{key}_setting" if key in FIXED_COLUMNS else key
-        columns[name] = [member.settings.get(key) for member in members]
+        columns[name] = [settings.get(key) for settings in members["settings"]]
     return pd.DataFrame(columns)
 
 

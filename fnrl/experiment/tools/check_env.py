@@ -45,11 +45,6 @@ class EnvCheck:
     resume: Finding
     compile: Finding
 
-    @property
-    def ok(self) -> bool:
-        """Whether the environment can train."""
-        return self.train.ok
-
     def __str__(self) -> str:
         rows = {"train": self.train, "resume exactly": self.resume, "compile": self.compile}
         lines = [

@@ -4,9 +4,14 @@ import pytest
 from fnrl import Run
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis.summary import summary
+from fnrl.experiment.run import scoreboard
 from tests.experiment.analysis.fake_run import FakeRun, group
 
 compare = Run.compare
+
+
+def summary_of(run):
+    return summary(scoreboard(run))
 
 
 def best(run, env=None):
@@ -118,7 +123,7 @@ def test_a_diverged_member_counts_as_it_is_or_as_the_worst(bad):
     result = compare(run, "a", "b")
     assert result.iqm_a.value == pytest.approx((-20 * 2 + 40 + 100 * 3) / 6)
     assert "5 of 20 members diverged: #0 (a, seed 0)" in str(result)
-    assert "10 seeds, 5 diverged" in summary(run)
+    assert "10 seeds, 5 diverged" in summary_of(run)
 
 
 def test_diverged_members_do_not_inherit_a_perfect_score():
@@ -162,7 +167,7 @@ def test_best_needs_scores():
 
 def test_summary_gives_each_configuration_in_each_environment():
     run = FakeRun(group("a", [5] * 10, env="X"), group("a", [-1234.5] * 10, env="Y"))
-    assert summary(run).splitlines() == [
+    assert summary_of(run).splitlines() == [
         "X: final greedy return, IQM [95% interval]",
         "  a  5 [5, 5]  10 seeds",
         "Y: final greedy return, IQM [95% interval]",
@@ -172,13 +177,13 @@ def test_summary_gives_each_configuration_in_each_environment():
 
 def test_summary_of_a_large_sweep_is_short_and_keeps_every_variant():
     sweep = (group("a", [i], point={"lr": i}) for i in range(1000))
-    text = summary(FakeRun(*sweep, group("weak", [-1], status={0: "diverged"})))
+    text = summary_of(FakeRun(*sweep, group("weak", [-1], status={0: "diverged"})))
     assert len(text.splitlines()) < 20
     for part in ["a lr=999 ", "  weak ", "12 of 1001", "#1000 (weak, seed 0)", "Too few seeds"]:
         assert part in text
 
 
 def test_summary_names_every_member_whose_score_needs_a_caveat():
-    text = summary(FakeRun(group("a", [1, None, np.nan], status={0: "stopped", 1: "stopped"})))
+    text = summary_of(FakeRun(group("a", [1, None, np.nan], status={0: "stopped", 1: "stopped"})))
     for part in ["stopped early: #0 ", "without a score yet: #1 ", "without a finite score: #2 "]:
         assert part in text

@@ -1,12 +1,12 @@
 import numpy as np
 
 from fnrl.experiment.analysis.curves import learning_curves
-from fnrl.experiment.analysis.scoreboard import Scoreboard
+from fnrl.experiment.run import scoreboard
 from tests.experiment.analysis.fake_run import FakeRun, group
 
 
 def curves_of(run):
-    return learning_curves(Scoreboard(run), with_interval=[0])
+    return learning_curves(scoreboard(run), with_interval=[0])
 
 
 def values_at(curve, *steps):

@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+from fnrl import Run
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.analysis.report import write_report
 from tests.experiment.analysis.fake_run import FakeRun, group
 
 NAMES = ["<script>", "=1+1", "../x", "@é\r=2"]
@@ -41,7 +41,7 @@ def report(tmp_path_factory):
     failed = group(NAMES[3], [np.nan, -50], status={0: "diverged"}, env="-env")
     run = FakeRun(*groups, failed, dir=tmp_path_factory.mktemp("run")).with_rising_episodes()
     run.episode_table.loc[0, "return"] = -70
-    return write_report(run)
+    return Run.report(run)
 
 
 def test_the_files_are_the_same_whatever_the_variants_are_called(report):
@@ -91,14 +91,14 @@ def test_the_csv_shows_how_a_diverged_member_was_counted(report):
 )
 def test_a_run_without_usable_scores_still_gets_a_page(tmp_path, score, note):
     run = FakeRun(group("a", [score]), group("b", [score]))
-    assert note in write_report(run, tmp_path).read_text("utf-8")
+    assert note in Run.report(run, tmp_path).read_text("utf-8")
 
 
 @pytest.mark.slow
 def test_a_multi_task_report_is_normalised_and_repeats_exactly(tmp_path):
     scores = [{"small": seed, "large": 1000 * seed} for seed in range(3)]
     run = FakeRun(group("a", scores)).with_rising_episodes()
-    first, second = (write_report(run, tmp_path / name) for name in "12")
+    first, second = (Run.report(run, tmp_path / name) for name in "12")
     assert first.read_bytes() == second.read_bytes()
     profile = rows_of(first.parent / "performance_profiles.csv")
     assert {round(3 * float(row["share"]), 6) for row in profile} == {0, 1, 2, 3}
@@ -107,7 +107,7 @@ def test_a_multi_task_report_is_normalised_and_repeats_exactly(tmp_path):
 def test_a_report_needs_somewhere_to_go(tmp_path):
     run = FakeRun(group("a", [1]))
     with pytest.raises(FnrlError, match="no directory"):
-        write_report(run)
+        Run.report(run)
     (tmp_path / "file").touch()
     with pytest.raises(FnrlError, match="cannot write the report"):
-        write_report(run, tmp_path / "file")
+        Run.report(run, tmp_path / "file")

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 import fnrl
 from fnrl.experiment.plan import shards
+from fnrl.experiment.plan.needs import Needs, needs_of
 from fnrl.experiment.plan.sweep import make_sweep
+from fnrl.experiment.running import placement
 from tests.experiment.runs import PPO, Point, train
 
 GB = 10**9
@@ -30,7 +32,7 @@ class Wide(Point):
 
 
 def needs(algo, env, steps, grid=None):
-    return shards.needs_of(make_sweep(algo, env, grid, None, None), steps, torch.device("cpu"))
+    return needs_of(make_sweep(algo, env, grid, None, None), steps, torch.device("cpu"))
 
 
 def test_178_gb_of_replay_goes_into_shards_that_fit():
@@ -52,7 +54,7 @@ def test_replay_counts_only_the_rows_that_will_be_filled():
 
 
 def test_a_member_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(shards, "available_memory", lambda device: 2 * GB)
+    monkeypatch.setattr(placement, "available_memory", lambda device: 2 * GB)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000 * GB))
 
     with pytest.raises(fnrl.FnrlError, match=r"needs 2.8 GB .* 2.0 GB is .*lower buffer_size"):
@@ -74,7 +76,7 @@ def test_only_static_settings_keep_members_apart():
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=300), st.integers(1, 9))
 def test_every_member_is_in_one_shard_of_its_own_kind(kinds, workers):
-    each = [shards.Needs(GB // 10, 0, 0, 0, widest, "hidden") for widest in (5, 64, 1024)]
+    each = [Needs(GB // 10, 0, 0, 0, widest, "hidden") for widest in (5, 64, 1024)]
     members = [(kind, seed) for seed, kind in enumerate(kinds)]
 
     layout = shards.split(members, each, workers, 20 * GB)

@@ -47,8 +47,8 @@ def on_ray(directory, **env_kwargs):
 
 def place_on_gpus():
     """Each task reports the GPU that Ray gave it, which the planner is told has 20 GB."""
-    from fnrl.experiment.plan import shards
-    from fnrl.experiment.running import runner
+    from fnrl.experiment.plan import needs
+    from fnrl.experiment.running import placement, runner
     from tests.experiment.running.test_gpu_planning import GB
 
     class Placed(runner.Job):
@@ -56,8 +56,8 @@ def place_on_gpus():
             (self.run / f"{os.environ['CUDA_VISIBLE_DEVICES']}-{len(self.seeds)}.gpu").touch()
             wait_for(lambda: len(list(self.run.glob("*.gpu"))) == 2)
 
-    runner.Job, runner.free_memory = Placed, lambda: 20 * GB
-    shards.working_bytes = lambda algo, env: GB
+    runner.Job, placement.free_memory = Placed, lambda: 20 * GB
+    needs.working_bytes = lambda algo, env: GB
     train(env="CartPole-v1", seeds=36, dir="gpus", device="cuda", executor="ray", workers=None)
 
 
@@ -96,7 +96,7 @@ def test_ray_runs_the_shards_and_a_killed_worker_changes_no_result(tmp_path, mon
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only, on Linux too
 
     with tempfile.TemporaryDirectory() as scratch:  # socket paths must be short
-        code = "import sys, tests.experiment.running.test_cluster as test; test.on_a_new_cluster(sys.argv[1])"
+        code = "from tests.experiment.running.test_cluster import *; on_a_new_cluster(sys.argv[1])"
         run_python(code, scratch)
 
     assert sorted(path.name for path in Path("gpus").glob("*.gpu")) == ["0-18.gpu", "1-18.gpu"]

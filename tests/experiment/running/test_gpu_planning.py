@@ -17,7 +17,7 @@ from fnrl.core.tree import named_leaves
 from fnrl.engine import gpus
 from fnrl.engine.eager import Eager
 from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
-from fnrl.experiment.plan import shards
+from fnrl.experiment.plan import needs, shards
 from fnrl.experiment.plan.sweep import make_sweep
 from fnrl.experiment.running import job, runner
 from fnrl.experiment.running.executors.local import LocalWorkers
@@ -35,7 +35,7 @@ GB = 10**9
 
 def gpu_needs(algo, env, steps):
     sweep = make_sweep(algo, env, None, None, None)
-    return shards.needs_of(sweep, steps, torch.device("cuda"))[0]
+    return needs.needs_of(sweep, steps, torch.device("cuda"))[0]
 
 
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_cached_blocks_are_released_before_free_memory_is_read(monkeypatch):
     monkeypatch.setattr(torch.cuda, "empty_cache", cached.clear)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (78 * GB - sum(cached), 80 * GB))
 
-    assert shards.available_memory(torch.device("cuda")) == 78 * GB
+    assert needs.available_memory(torch.device("cuda")) == 78 * GB
 
 
 def failing_above(width, monkeypatch, steps=0):
@@ -187,7 +187,7 @@ def three_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 7,GPU-abc")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80 * GB, 80 * GB))
-    monkeypatch.setattr(shards, "working_bytes", lambda algo, env: GB)
+    monkeypatch.setattr(needs, "working_bytes", lambda algo, env: GB)
     monkeypatch.setattr(runner, "Job", Placed)
 
 

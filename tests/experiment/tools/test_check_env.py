@@ -39,7 +39,7 @@ class NanReward(TensorCounter):
 
 def test_a_gymnasium_environment_trains_and_resumes_but_does_not_compile():
     check = check_env("Pendulum-v1", {"max_episode_steps": 30})
-    assert check.ok
+    assert check.train.ok
     assert [line.split()[:3] for line in str(check).splitlines()] == [
         ["Pendulum-v1"],
         ["train", "yes", "a"],
@@ -80,7 +80,7 @@ def test_the_reason_for_an_inexact_resume(env, reason):
 )
 def test_the_reason_why_it_cannot_train(env, reason):
     check = check_env(env)
-    assert not check.ok
+    assert not check.train.ok
     assert reason in check.train.reason
 
 

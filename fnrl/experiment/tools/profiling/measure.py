@@ -19,7 +19,7 @@ from fnrl.engine.calls import checked_device, make_call
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.eager import Eager
 from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
-from fnrl.experiment.plan import shards
+from fnrl.experiment.plan.needs import available_memory, check_memory, measure
 from fnrl.experiment.tools.profiling.result import Profile
 from fnrl.experiment.tools.profiling.shard import TimedShard
 from fnrl.experiment.tools.profiling.stopwatch import Alone, now
@@ -92,11 +92,11 @@ def profile(
 
 def _check_room(algo: Algorithm, env: Sources, members: int, device: torch.device) -> None:
     """A profile keeps about three shards alive. A CPU hardly touches their replay."""
-    each = shards.measure(algo, env, 1 if device.type == "cpu" else sys.maxsize, device)
+    each = measure(algo, env, 1 if device.type == "cpu" else sys.maxsize, device)
     memory = max(3 * each.memory, each.reserved)
     setting = "members" if memory > each.reserved else "members or buffer_size"
     needs = replace(each, memory=memory, setting=setting)
-    shards.check_memory(members, needs, shards.available_memory(device))
+    check_memory(members, needs, available_memory(device))
 
 
 @contextmanager

@@ -1,0 +1,46 @@
+"""The flags that several commands have. Those of a run's options follow from `Options`."""
+
+import argparse
+from typing import Any
+
+from fnrl.cli.values import parse_seeds, parse_value
+from fnrl.experiment.plan.options import WRITTEN
+
+# How a flag is read, by the types of its option. One that is not given is None.
+_READING: dict[tuple[type, ...], dict[str, Any]] = {
+    (str,): {},
+    (int,): {"type": int, "metavar": "N"},
+    (int, float): {"type": parse_value, "metavar": "N"},
+    (int, list): {"type": parse_seeds, "metavar": "N"},
+    (bool,): {"action": "store_true", "default": None},
+    (bool, str): {"action": argparse.BooleanOptionalAction},
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        parser.add_argument(flag(name), help=WRITTEN[name].help, **_READING[WRITTEN[name].types])
+
+
+def add_resume_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `train` and `resume` share."""
+    add_options(parser, *(name for name, written in WRITTEN.items() if written.on_resume))
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+
+
+def given_options(arguments: argparse.Namespace, *others: str) -> dict[str, Any]:
+    """The options, and the `others`, as far as they were given."""
+    values = {name: getattr(arguments, name, None) for name in (*WRITTEN, *others)}
+    given = {name: value for name, value in values.items() if value is not None}
+    return given | {"progress": not arguments.quiet}
+
+
+def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
+    """The repeatable flag whose words `parse_keywords` reads."""
+    parser.add_argument(
+        "--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment"
+    )

@@ -1,0 +1,71 @@
+"""The options of a run, as `train`, the command line and a config file all take them.
+
+This imports no torch, so that `fnrl --help` does not wait for it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Written(NamedTuple):
+    """How an option is written outside Python.
+
+    Attributes:
+        types: those that its value may have.
+        in_file: whether it is a key of a config file, as well as a flag.
+        on_resume: whether `fnrl resume` has the flag too.
+    """
+
+    types: tuple[type, ...]
+    help: str
+    in_file: bool = True
+    on_resume: bool = False
+
+
+def _option(default: Any, types: tuple[type, ...], help: str, **where: bool) -> Any:
+    return field(default=default, metadata={"written": Written(types, help, **where)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to train a sweep, still unchecked. `train` explains each option."""
+
+    steps: int | None = _option(
+        None, (int, float), "environment steps for each member", on_resume=True
+    )
+    seeds: int | Iterable[int] = _option(
+        1, (int, list), "a count, or a list such as 3,5,7", on_resume=True
+    )
+    workers: int | None = _option(
+        None, (int,), "shards at once (default: one for each core)", on_resume=True
+    )
+    executor: str = _option("local", (str,), "local (the default) or ray", on_resume=True)
+    tensorboard: bool = _option(False, (bool,), "write TensorBoard logs", on_resume=True)
+    accept_env_edits: bool = _option(
+        False, (bool,), "resume after fixing its code", in_file=False, on_resume=True
+    )
+    dir: str | Path | None = _option(
+        None, (str,), "where to store the run (default: a new directory under runs/)"
+    )
+    eval_every: int | None = _option(None, (int, float), "steps between greedy evaluations")
+    device: "str | torch.device" = _option(
+        "cpu", (str,), "cpu (the default), cuda for every GPU, or cuda:N"
+    )
+    compile: bool | str = _option(True, (bool, str), "compile (the default), or run eagerly")
+    progress: bool = True
+    callback: Callable[[Any], Any] | None = None
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> "Options":
+        """The options that `values` names, and the defaults of the others."""
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+
+WRITTEN: dict[str, Written] = {
+    each.name: each.metadata["written"] for each in fields(Options) if each.metadata
+}

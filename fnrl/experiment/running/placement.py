@@ -1,0 +1,64 @@
+"""Where a plan runs: in this process, in local workers, on GPUs or on a Ray cluster."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from fnrl.engine.gpus import free_memory, visible_gpus
+from fnrl.experiment.plan.needs import available_memory, is_tiny
+from fnrl.experiment.plan.planning import Plan
+from fnrl.experiment.plan.shards import shards_at_once, split
+from fnrl.experiment.running.executors.base import Executor, Inline
+from fnrl.experiment.running.executors.cluster import RayCluster
+from fnrl.experiment.running.executors.local import LocalWorkers
+from fnrl.experiment.store.manifest import Manifest
+
+CLUSTER_SHARD_BYTES = 4 * 10**9  # for a CPU task, whose share of its node is not known
+
+
+def choose_executor(plan: Plan, started: LocalWorkers | None) -> Executor:
+    """It takes over the workers that were `started` early, if they suit it."""
+    on_gpu = plan.manifest.options["device"] != "cpu"
+    if plan.options.executor == "ray":
+        return RayCluster(on_gpu)
+    gpus = _gpus(plan)
+    local = LocalWorkers(gpus) if on_gpu else started or LocalWorkers()
+    alone = (on_gpu and not gpus) or is_tiny(plan.manifest.members(), plan.needs)
+    if (plan.options.workers or (1 if alone else local.capacity())) > 1:
+        return local
+    local.close()
+    return Inline()
+
+
+def laid_out(plan: Plan, executor: Executor) -> tuple[Manifest, int]:
+    """With new shards for the members that have none, and how many shards may run at once."""
+    manifest, needs = plan.manifest, plan.needs
+    workers = int(plan.options.workers or executor.capacity())
+    memories = _memories(plan, executor)
+    memory = min(memories)  # any shard may go to any place
+    for_each_worker = memory // math.ceil(workers / len(memories))
+    placed = {member for shard in manifest.shards for member in shard}
+    new = [member for member in manifest.members() if member not in placed]
+    layout = manifest.shards + split(new, needs, workers, workers * for_each_worker)
+    if plan.options.executor == "local":
+        workers = min(workers, len(memories) * shards_at_once(layout, needs, memory))
+    return replace(manifest, shards=layout), workers
+
+
+def _gpus(plan: Plan) -> list[str]:
+    """Those to spread the shards over: all for "cuda", and none for one such as "cuda:1"."""
+    return visible_gpus() if torch.device(plan.options.device) == torch.device("cuda") else []
+
+
+def _memories(plan: Plan, executor: Executor) -> list[int]:
+    """The free bytes of each place where shards run: a machine, a GPU or a cluster's CPU."""
+    device = torch.device(plan.options.device)
+    if isinstance(executor, RayCluster):
+        if device.type == "cuda":
+            return executor.on_each_gpu(free_memory)
+        largest = max(CLUSTER_SHARD_BYTES, *(2 * each.memory for each in plan.needs))
+        return [largest] * (plan.options.workers or executor.capacity())
+    count = len(_gpus(plan)) if isinstance(executor, LocalWorkers) else 0
+    devices = [torch.device("cuda", index) for index in range(count)] or [device]
+    return [available_memory(each) for each in devices]

@@ -1,0 +1,29 @@
+"""How settings, counts and tables are written for people."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def setting_text(value: Any) -> str:
+    """A setting as people type it, to six digits. Lists and tuples read alike, as in JSON."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(setting_text, value))})"
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.6g}"
+    return str(value)
+
+
+def label(name: str, point: Mapping[str, Any]) -> str:
+    """Such as `ppo lr=0.001`."""
+    return " ".join([name, *(f"{key}={setting_text(value)}" for key, value in point.items())])
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as `1,024 members`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The indented lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
