@@ -68,6 +68,13 @@ def test_help_does_not_import_torch():
     )
 
 
+def test_workers_can_start_before_torch_loads():
+    run_python(
+        "import sys; from fnrl.cli.launching import Options, early_workers\n"
+        "with early_workers(Options()): assert 'torch' not in sys.modules"
+    )
+
+
 @pytest.mark.slow
 def test_train_says_what_it_uses_and_leaves_a_run_with_a_picture(cli):
     status, out, err = cli(f"train PPO CartPole-v1 --seeds 2 --steps 64 {TINY}")

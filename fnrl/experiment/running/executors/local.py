@@ -11,8 +11,6 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
-from loky import cpu_count
-
 from fnrl.experiment.running.executors.base import (
     POLL_SECONDS,
     RETRIES,
@@ -21,6 +19,7 @@ from fnrl.experiment.running.executors.base import (
     kept_dying,
     pack,
 )
+from fnrl.experiment.running.executors.cores import usable_cores
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
@@ -73,7 +72,7 @@ class LocalWorkers:
         self._busy: dict[_Worker, int] = {}
 
     def capacity(self) -> int:
-        return len(self._gpus) or cpu_count()
+        return len(self._gpus) or usable_cores()
 
     def warm_up(self, count: int) -> None:
         """Have `count` workers load torch while the caller prepares their tasks."""
