@@ -134,15 +134,6 @@ class Algorithm(Configurable, ABC):
             return FromModule(network, inputs, outputs)
         return MLP((inputs, *self.hidden, outputs), self.activation, output_gain)
 
-    def _continuous_actions(self, space: Space) -> Actions:
-        actions = describe_actions(space)
-        if actions.discrete:
-            raise FnrlError(
-                f"{type(self).__name__} needs continuous (Box) actions, but the environment has "
-                f"{space}; use PPO, TRPO or DQN"
-            )
-        return actions
-
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicy(Algorithm):
@@ -170,3 +161,14 @@ class OffPolicy(Algorithm):
 
     def warming_up(self, state: Any) -> Tensor:
         return state.experience.steps < self.learning_starts
+
+
+def continuous_actions(algo: Algorithm, space: Space) -> Actions:
+    """Describes `space`, or refuses it if it is discrete."""
+    actions = describe_actions(space)
+    if actions.discrete:
+        raise FnrlError(
+            f"{type(algo).__name__} needs continuous (Box) actions, but the environment has "
+            f"{space}; use PPO, TRPO or DQN"
+        )
+    return actions

@@ -8,13 +8,12 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy, Settings
-from fnrl.algorithms.critics import fit_critic
-from fnrl.algorithms.unused import refuse_unused
+from fnrl.algorithms.common.critics import fit_critic
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics
-from fnrl.core.settings import count, flag, loss, positive, swept
+from fnrl.core.settings import count, flag, loss, positive, refuse_unused, swept
 from fnrl.core.spaces import describe_actions, observation_size, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience
@@ -34,6 +33,7 @@ class DQNState(NamedTuple):
     choices: Static[int]
     settings: Settings
     experience: Experience
+    updates: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,7 @@ class DQN(OffPolicy):
             choices=Static(actions.size),
             settings=self.setting_tensors(),
             experience=self.new_experience(features),
+            updates=torch.tensor(0),
         )
 
     def act_noise(self, state: DQNState, key: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,7 +98,7 @@ class DQN(OffPolicy):
     def _gradient_step(self, state: DQNState, batch: Transition) -> tuple[DQNState, Metrics]:
         """Step the Q network, then move its target if that is due."""
         batch, settings = state.experience.normalize(batch), state.settings
-        tau = periodic(settings["tau"], state.critic.adam.steps, self.target_interval)
+        tau = periodic(settings["tau"], state.updates, self.target_interval)
         critic, metrics = fit_critic(
             state.critic,
             lambda q: pick(q(batch.obs), batch.action),
@@ -106,10 +107,11 @@ class DQN(OffPolicy):
             self.rate(state),
             settings,
         )
-        state = state._replace(critic=critic, target=polyak(state.target, critic.params, tau))
+        target = polyak(state.target, critic.params, tau)
+        state = state._replace(critic=critic, target=target, updates=state.updates + 1)
         return state, metrics | {"epsilon": self._epsilon(state)}
 
-    def _critic_target(self, state: DQNState, batch: Transition, noise: Any = ()) -> Tensor:
+    def _critic_target(self, state: DQNState, batch: Transition) -> Tensor:
         """`[B]`: what the Q network learns for a normalised batch."""
         next_value = self._target_value(state, batch.next_obs)
         return td_target(batch.reward, next_value, batch.terminated, state.settings["gamma"])

@@ -7,11 +7,11 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
-from fnrl.algorithms.critics import Critics
-from fnrl.algorithms.dynamics import Dynamics
-from fnrl.algorithms.sac import SAC
-from fnrl.algorithms.soft_actor import policy_noise, squashed_sample
+from fnrl.algorithms import sac
+from fnrl.algorithms.base import Settings, continuous_actions
+from fnrl.algorithms.common import soft_actor
+from fnrl.algorithms.common.critics import Critics
+from fnrl.algorithms.common.dynamics import Dynamics
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count, function, number, swept, widths
@@ -26,26 +26,8 @@ from fnrl.optim.learner import Learner
 FEWEST_ROWS = 20  # enough for the holdout to have one
 
 
-class ModelBasedState(NamedTuple):
-    """SAC's state, a dynamics model, and for TOM the dual Q network."""
-
-    actor: Learner
-    critics: Critics
-    targets: tuple[Net, ...]
-    temperature: Learner
-    settings: Settings
-    experience: Experience
-    model: Dynamics
-    dual: Learner | tuple[()]
-
-
 @dataclass(frozen=True, kw_only=True)
-class MBPO(SAC):
-    """SAC that learns mostly from one-step or short rollouts of a learned dynamics model.
-
-    `update` is SAC's own. The loop refits the model and refills its buffer between updates.
-    """
-
+class MBPOSettings(sac.SACSettings):
     loop: ClassVar[str] = "model_based"
 
     lr: float = swept(3e-4)
@@ -76,35 +58,68 @@ class MBPO(SAC):
     # Of (obs, action, next_obs). None: the task's known rule, or else a learned one.
     termination: Termination | None = function()
 
-    def check_settings(self) -> None:
-        super().check_settings()
-        if self.model_elites > self.model_nets:
-            raise FnrlError(
-                f"model_elites is {self.model_elites}, but model_nets is {self.model_nets}; "
-                "choose at most as many elites as nets"
-            )
-        if self.rollout_ramp_end <= self.rollout_ramp_start:
-            raise FnrlError(
-                f"rollout_ramp_end ({self.rollout_ramp_end:,}) must be above "
-                f"rollout_ramp_start ({self.rollout_ramp_start:,})"
-            )
 
-    def init(  # type: ignore[override]
-        self, key: Tensor, observation_space: Space, action_space: Space
-    ) -> ModelBasedState:
-        agent = super().init(key, observation_space, action_space)
-        sizes = observation_size(observation_space), self._continuous_actions(action_space).size
-        if self.termination is not None:
-            _check_termination(self.termination, *sizes)
-        return ModelBasedState(*agent, new_model(self, key, *sizes), dual=())
+class ModelBasedState(NamedTuple):
+    """SAC's state, a dynamics model, and for TOM the dual Q network."""
+
+    actor: Learner
+    critics: Critics
+    targets: tuple[Net, ...]
+    temperature: Learner
+    settings: Settings
+    experience: Experience
+    updates: Tensor
+    model: Dynamics
+    dual: Learner | tuple[()]
 
 
-def new_model(algo: MBPO, key: Tensor, features: int, actions: int) -> Dynamics:
+def check_settings(algo: MBPOSettings) -> None:
+    sac.check_settings(algo)
+    if algo.model_elites > algo.model_nets:
+        raise FnrlError(
+            f"model_elites is {algo.model_elites}, but model_nets is {algo.model_nets}; "
+            "choose at most as many elites as nets"
+        )
+    if algo.rollout_ramp_end <= algo.rollout_ramp_start:
+        raise FnrlError(
+            f"rollout_ramp_end ({algo.rollout_ramp_end:,}) must be above "
+            f"rollout_ramp_start ({algo.rollout_ramp_start:,})"
+        )
+
+
+def init(
+    algo: MBPOSettings, key: Tensor, observation_space: Space, action_space: Space
+) -> ModelBasedState:
+    agent = sac.init(algo, key, observation_space, action_space)
+    sizes = observation_size(observation_space), continuous_actions(algo, action_space).size
+    if algo.termination is not None:
+        _check_termination(algo.termination, *sizes)
+    return ModelBasedState(*agent, new_model(algo, key, *sizes), dual=())
+
+
+@dataclass(frozen=True, kw_only=True)
+class MBPO(MBPOSettings):
+    """SAC that learns mostly from one-step or short rollouts of a learned dynamics model.
+
+    `update` is SAC's own. The loop refits the model and refills its buffer between updates.
+    """
+
+    check_settings = check_settings
+    init = init
+    act_noise = soft_actor.act_noise
+    act = soft_actor.act
+    greedy = soft_actor.greedy
+    update_noise = sac.update_noise
+    run_update = sac.run_update
+    _gradient_step = sac.gradient_step
+
+
+def new_model(algo: MBPOSettings, key: Tensor, features: int, actions: int) -> Dynamics:
     shape = algo.model_hidden, algo.model_nets, algo.model_elites
     return Dynamics.init(random.fold_in(key, "model"), features, actions, *shape)
 
 
-def rollout_length_at(algo: MBPO, steps: int) -> int:
+def rollout_length_at(algo: MBPOSettings, steps: int) -> int:
     """The length of the model's rollouts after `steps` environment steps, rounded down."""
     ramp = algo.rollout_ramp_end - algo.rollout_ramp_start
     done = min(max(steps - algo.rollout_ramp_start, 0), ramp)
@@ -114,7 +129,7 @@ def rollout_length_at(algo: MBPO, steps: int) -> int:
 
 def sample_action(state: ModelBasedState, obs: Tensor, key: Tensor) -> Tensor:
     """One draw from the policy for each row of `obs` `[B, features]`."""
-    return squashed_sample(state, obs, policy_noise(state, key, len(obs)))
+    return soft_actor.squashed_sample(state, obs, soft_actor.policy_noise(state, key, len(obs)))
 
 
 def imagine(
@@ -129,7 +144,7 @@ def imagine(
     return rows, reward.isfinite() & next_obs.isfinite().all(-1)
 
 
-def mixed_batch(algo: MBPO, real: Ring, imagined: Ring, key: Tensor) -> Transition:
+def mixed_batch(algo: MBPOSettings, real: Ring, imagined: Ring, key: Tensor) -> Transition:
     """`batch_size` rows: `real_share` of them from replay, then the model's."""
     real_rows = round(algo.real_share * algo.batch_size)
     sources = (real, real_rows), (imagined, algo.batch_size - real_rows)

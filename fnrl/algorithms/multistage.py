@@ -9,15 +9,14 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy, Settings
+from fnrl.algorithms.common.stages import Stages
 from fnrl.algorithms.ddpg import DDPG
 from fnrl.algorithms.dqn import DQN
-from fnrl.algorithms.stages import Stages
-from fnrl.algorithms.unused import refuse_unused
 from fnrl.core import random
 from fnrl.core.call import Call, Masked
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics
-from fnrl.core.settings import Rule, loss
+from fnrl.core.settings import Rule, loss, refuse_unused
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import Static, select
 from fnrl.data.normalizers import Experience

@@ -2,28 +2,37 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
-from fnrl.algorithms.critics import Critics, fit_critics, lowest_q, networks, new_critics
-from fnrl.algorithms.soft_actor import SoftActorCritic, policy_noise
-from fnrl.algorithms.unused import refuse_unused
+from fnrl.algorithms.base import Settings, continuous_actions
+from fnrl.algorithms.common import soft_actor
+from fnrl.algorithms.common.critics import Critics, fit_critics, lowest_q, networks, new_critics
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import choice, positive, swept
+from fnrl.core.settings import choice, positive, refuse_unused, swept
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.targets import soft_value, td_target
+from fnrl.nets.heads import check_log_std_range
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
 from fnrl.optim.polyak import periodic, polyak
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACSettings(soft_actor.SoftSettings):
+    alpha: float = positive(1.0)  # the first temperature
+    alpha_lr: float | None = swept(None)  # None: `lr`; 0 keeps the temperature fixed
+    alpha_form: str = choice("log", "raw")  # Adam steps log alpha, or alpha
+    alpha_min: float = swept(1e-4)  # the floor of the raw form
+    target_entropy: float | None = swept(None, low=-math.inf)  # None: minus the action size
 
 
 class SACState(NamedTuple):
@@ -33,6 +42,7 @@ class SACState(NamedTuple):
     temperature: Learner  # of log alpha, or of alpha itself in the raw form
     settings: Settings
     experience: Experience
+    updates: Tensor
 
 
 class SACNoise(NamedTuple):
@@ -42,78 +52,89 @@ class SACNoise(NamedTuple):
     action: Tensor
 
 
+# MBPO and TOM learn by SAC too, so its methods are functions that all three take.
+
+
+def check_settings(algo: SACSettings) -> None:
+    check_log_std_range(algo.log_std_min, algo.log_std_max)
+    if algo.alpha_form == "log":
+        refuse_unused(algo, "unless alpha_form is 'raw'", "alpha_min")
+
+
+def init(algo: SACSettings, key: Tensor, observation_space: Space, action_space: Space) -> SACState:
+    features, actions = observation_size(observation_space), continuous_actions(algo, action_space)
+    critics = new_critics(algo, key, features + actions.size, 2)
+    temperature = math.log(algo.alpha) if algo.alpha_form == "log" else algo.alpha
+    return SACState(
+        actor=soft_actor.new_actor(algo, key, features, actions),
+        critics=critics,
+        targets=tree_map(torch.clone, networks(critics)),
+        temperature=Learner.of(torch.tensor(temperature)),
+        settings={"target_entropy": torch.tensor(-1.0 * actions.size)} | algo.setting_tensors(),
+        experience=algo.new_experience(features),
+        updates=torch.tensor(0),
+    )
+
+
+def update_noise(algo: SACSettings, state: Any, key: Tensor) -> SACNoise:
+    keys = (random.fold_in(key, i) for i in range(2))
+    return SACNoise(*(soft_actor.policy_noise(state, each, algo.batch_size) for each in keys))
+
+
+def run_update(
+    algo: Any, call: Call, state: Any, batch: Transition, noise: SACNoise
+) -> tuple[Any, Metrics]:
+    return call.step(algo._gradient_step, state, batch, noise)
+
+
+def gradient_step(
+    algo: SACSettings, state: SACState, batch: Transition, noise: SACNoise
+) -> tuple[SACState, Metrics]:
+    """Step the critics, the actor, the temperature and the targets, in that order."""
+    batch, settings = state.experience.normalize(batch), state.settings
+    alpha = _alpha(algo, state.temperature)
+    tau = periodic(settings["tau"], state.updates, algo.target_interval)
+
+    next_action, next_log_prob = state.actor(batch.next_obs).tanh_sample(noise.next_action)
+    next_q = lowest_q(state.targets, batch.next_obs, next_action)
+    next_value = soft_value(next_q, next_log_prob, alpha)
+    target = td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
+    critics, metrics = fit_critics(
+        state.critics, batch, target, algo.critic_loss, algo.rate(state, "critic_lr"), settings
+    )
+    state = state._replace(critics=critics, updates=state.updates + 1)
+
+    actor, _, actor_metrics = soft_actor.improve_actor(algo, state, batch.obs, noise.action, alpha)
+    temperature, alpha_metrics = _tune_temperature(algo, state, actor_metrics["entropy"])
+    targets = polyak(state.targets, networks(critics), tau)
+    state = state._replace(actor=actor, temperature=temperature, targets=targets)
+    return state, metrics | actor_metrics | alpha_metrics
+
+
+def _alpha(algo: SACSettings, temperature: Learner) -> Tensor:
+    return temperature.params.exp() if algo.alpha_form == "log" else temperature.params
+
+
+def _tune_temperature(
+    algo: SACSettings, state: SACState, entropy: Tensor
+) -> tuple[Learner, Metrics]:
+    """Step `z` on `z (entropy - target_entropy)`, whose gradient is that difference."""
+    surplus = entropy - state.settings["target_entropy"]
+    tuned, _ = state.temperature.step(surplus, algo.rate(state, "alpha_lr"))
+    if algo.alpha_form == "raw":
+        tuned = tuned._replace(params=tuned.params.maximum(state.settings["alpha_min"]))
+    return tuned, {"alpha_loss": state.temperature.params * surplus, "alpha": _alpha(algo, tuned)}
+
+
 @dataclass(frozen=True, kw_only=True)
-class SAC(SoftActorCritic):
+class SAC(SACSettings):
     """Maximum-entropy learning with twin critics, for continuous actions."""
 
-    alpha: float = positive(1.0)  # the first temperature
-    alpha_lr: float | None = swept(None)  # None: `lr`; 0 keeps the temperature fixed
-    alpha_form: str = choice("log", "raw")  # Adam steps log alpha, or alpha
-    alpha_min: float = swept(1e-4)  # the floor of the raw form
-    target_entropy: float | None = swept(None, low=-math.inf)  # None: minus the action size
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        if self.alpha_form == "log":
-            refuse_unused(self, "unless alpha_form is 'raw'", "alpha_min")
-
-    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACState:
-        features = observation_size(observation_space)
-        actions = self._continuous_actions(action_space)
-        critics = new_critics(self, key, features + actions.size, 2)
-        temperature = math.log(self.alpha) if self.alpha_form == "log" else self.alpha
-        return SACState(
-            actor=self._new_actor(key, features, actions),
-            critics=critics,
-            targets=tree_map(torch.clone, networks(critics)),
-            temperature=Learner.of(torch.tensor(temperature)),
-            settings={"target_entropy": torch.tensor(-1.0 * actions.size)} | self.setting_tensors(),
-            experience=self.new_experience(features),
-        )
-
-    def update_noise(self, state: SACState, key: Tensor) -> SACNoise:
-        return SACNoise(
-            *(policy_noise(state, random.fold_in(key, i), self.batch_size) for i in range(2))
-        )
-
-    def run_update(
-        self, call: Call, state: SACState, batch: Transition, noise: SACNoise
-    ) -> tuple[SACState, Metrics]:
-        return call.step(self._gradient_step, state, batch, noise)
-
-    def _gradient_step(
-        self, state: SACState, batch: Transition, noise: SACNoise
-    ) -> tuple[SACState, Metrics]:
-        """Step the critics, the actor, the temperature and the targets, in that order."""
-        batch, settings = state.experience.normalize(batch), state.settings
-        alpha = self._alpha(state.temperature)
-        tau = periodic(settings["tau"], state.actor.adam.steps, self.target_interval)
-
-        next_action, next_log_prob = state.actor(batch.next_obs).tanh_sample(noise.next_action)
-        next_q = lowest_q(state.targets, batch.next_obs, next_action)
-        next_value = soft_value(next_q, next_log_prob, alpha)
-        target = td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
-        critics, metrics = fit_critics(
-            state.critics, batch, target, self.critic_loss, self.rate(state, "critic_lr"), settings
-        )
-        state = state._replace(critics=critics)
-
-        actor, _, actor_metrics = self._improve_actor(state, batch.obs, noise.action, alpha)
-        temperature, alpha_metrics = self._tune_temperature(state, actor_metrics["entropy"])
-        targets = polyak(state.targets, networks(critics), tau)
-        state = state._replace(actor=actor, temperature=temperature, targets=targets)
-        return state, metrics | actor_metrics | alpha_metrics
-
-    def _alpha(self, temperature: Learner) -> Tensor:
-        return temperature.params.exp() if self.alpha_form == "log" else temperature.params
-
-    def _tune_temperature(self, state: SACState, entropy: Tensor) -> tuple[Learner, Metrics]:
-        """Step `z` on `z (entropy - target_entropy)`, whose gradient is that difference."""
-        surplus = entropy - state.settings["target_entropy"]
-        tuned, _ = state.temperature.step(surplus, self.rate(state, "alpha_lr"))
-        if self.alpha_form == "raw":
-            tuned = tuned._replace(params=tuned.params.maximum(state.settings["alpha_min"]))
-        return tuned, {
-            "alpha_loss": state.temperature.params * surplus,
-            "alpha": self._alpha(tuned),
-        }
+    check_settings = check_settings
+    init = init
+    act_noise = soft_actor.act_noise
+    act = soft_actor.act
+    greedy = soft_actor.greedy
+    update_noise = update_noise
+    run_update = run_update
+    _gradient_step = gradient_step

@@ -7,9 +7,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
-from fnrl.algorithms.critics import Critics, fit_critics, new_critics
-from fnrl.algorithms.soft_actor import SoftActorCritic, policy_noise
+from fnrl.algorithms.base import Settings, continuous_actions
+from fnrl.algorithms.common import soft_actor
+from fnrl.algorithms.common.critics import Critics, fit_critics, new_critics
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
@@ -20,7 +20,7 @@ from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.losses import mse
 from fnrl.kernels.targets import td_target
-from fnrl.nets.heads import Scalar
+from fnrl.nets.heads import Scalar, check_log_std_range
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner, gradient
 from fnrl.optim.polyak import periodic, polyak
@@ -33,32 +33,41 @@ class SACVState(NamedTuple):
     value_target: Net
     settings: Settings
     experience: Experience
+    updates: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACV(SoftActorCritic):
+class SACV(soft_actor.SoftSettings):
     """The first form of SAC: twin critics bootstrap from a network of the soft state value."""
 
     alpha: float = swept(0.2)  # the temperature
     value_lr: float | None = swept(None)  # None: `lr`
 
+    def check_settings(self) -> None:
+        check_log_std_range(self.log_std_min, self.log_std_max)
+
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACVState:
         features = observation_size(observation_space)
-        actions = self._continuous_actions(action_space)
+        actions = continuous_actions(self, action_space)
         architecture = Scalar(self.body(self.critic_network, features, 1))
         value = Net.init(architecture, random.fold_in(key, "value"))
         return SACVState(
-            actor=self._new_actor(key, features, actions),
+            actor=soft_actor.new_actor(self, key, features, actions),
             critics=new_critics(self, key, features + actions.size, 2),
             value=Learner.of(value),
             value_target=tree_map(torch.clone, value),
             settings=self.setting_tensors(),
             experience=self.new_experience(features),
+            updates=torch.tensor(0),
         )
+
+    act_noise = soft_actor.act_noise
+    act = soft_actor.act
+    greedy = soft_actor.greedy
 
     def update_noise(self, state: SACVState, key: Tensor) -> Tensor:
         """`[batch_size, action size]`: standard normal draws for the actor's sample."""
-        return policy_noise(state, key, self.batch_size)
+        return soft_actor.policy_noise(state, key, self.batch_size)
 
     def run_update(
         self, call: Call, state: SACVState, batch: Transition, noise: Tensor
@@ -70,16 +79,18 @@ class SACV(SoftActorCritic):
     ) -> tuple[SACVState, Metrics]:
         """Step the critics, the actor, the value network and its target, in that order."""
         batch, settings = state.experience.normalize(batch), state.settings
-        tau = periodic(settings["tau"], state.actor.adam.steps, self.target_interval)
+        tau = periodic(settings["tau"], state.updates, self.target_interval)
 
         next_value = state.value_target(batch.next_obs)
         target = td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
         critics, metrics = fit_critics(
             state.critics, batch, target, self.critic_loss, self.rate(state, "critic_lr"), settings
         )
-        state = state._replace(critics=critics)
+        state = state._replace(critics=critics, updates=state.updates + 1)
 
-        actor, soft, actor_metrics = self._improve_actor(state, batch.obs, noise, settings["alpha"])
+        actor, soft, actor_metrics = soft_actor.improve_actor(
+            self, state, batch.obs, noise, settings["alpha"]
+        )
         value, value_metrics = self._fit_value(state, batch.obs, soft)
         value_target = polyak(state.value_target, value.params, tau)
         state = state._replace(actor=actor, value=value, value_target=value_target)

@@ -8,17 +8,24 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from fnrl.algorithms import ppo
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.on_policy import Rows
-from fnrl.algorithms.ppo import Proximal
+from fnrl.algorithms.common.policy_gradient import (
+    Rows,
+    actor_and_critic,
+    bounded,
+    rows_with_advantages,
+    sampled_action,
+)
 from fnrl.core import random
+from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import MAX_WIDTH, choice, count, swept, widths
-from fnrl.core.spaces import Actions, observation_size
+from fnrl.core.spaces import observation_size
 from fnrl.core.tree import take
 from fnrl.data.normalizers import Experience
-from fnrl.kernels.distributions import Categorical, Gaussian
+from fnrl.kernels.distributions import Categorical, Gaussian, sampling_noise
 from fnrl.nets.mlp import ACTIVATIONS
 from fnrl.nets.shared import Block, Parts, apply_parts, init_parts
 from fnrl.optim.clipping import clip_by_norm
@@ -48,7 +55,7 @@ class SharedPPOState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedPPO(Proximal):
+class SharedPPO(ppo.PPOSettings):
     """Each step minimises the sum of the tasks' PPO losses. Their spaces may differ.
 
     Spaces, rollouts and noise are dicts by task. `for_task(name)` acts in one of them.
@@ -66,7 +73,7 @@ class SharedPPO(Proximal):
     lr_rest: float | None = swept(None)
 
     def check_settings(self) -> None:
-        super().check_settings()
+        ppo.check_ppo_settings(self)
         for name in ("actor_network", "critic_network"):
             if getattr(self, name) is not None:
                 raise FnrlError(
@@ -83,8 +90,8 @@ class SharedPPO(Proximal):
         actors, critics = {}, {}
         for task in tasks:
             task_key = random.fold_in(random.fold_in(key, "top"), task)
-            actors[task], critics[task] = self._networks(
-                task_key, len(tasks) * block.outputs, action_space[task]
+            actors[task], critics[task] = actor_and_critic(
+                self, task_key, len(tasks) * block.outputs, action_space[task]
             )
         return SharedPPOState(
             actor=_learners(init_parts(random.fold_in(key, "actor"), features, block, actors)),
@@ -104,8 +111,18 @@ class SharedPPO(Proximal):
             raise FnrlError(f"SharedPPO acts in one task at a time; call for_task({first!r}) first")
         return first
 
-    def _actions(self, state: SharedPPOState) -> Actions:
-        return state.actor["top"].params[self._acting_task(state)].architecture.actions
+    def act_noise(self, state: SharedPPOState, key: Tensor) -> Tensor:
+        top = state.actor["top"].params[self._acting_task(state)]
+        return sampling_noise(key, self.num_envs, top.architecture.actions)
+
+    def act(
+        self, state: SharedPPOState, carry: Any, obs: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Any, Metrics]:
+        action, extras = sampled_action(self._policy(state, obs), noise, self.squash)
+        return action, carry, extras
+
+    def greedy(self, state: SharedPPOState, obs: Tensor) -> Tensor:
+        return bounded(self._policy(state, obs).mode(), self.squash)
 
     def _policy(self, state: SharedPPOState, obs: Tensor) -> Categorical | Gaussian:
         task = self._acting_task(state)
@@ -121,27 +138,43 @@ class SharedPPO(Proximal):
 
     def update_noise(self, state: SharedPPOState, key: Tensor) -> dict[str, Tensor]:
         return {
-            task: self._minibatches(random.fold_in(key, task)) for task in state.experience.tasks
+            task: ppo.minibatches(self, random.fold_in(key, task))
+            for task in state.experience.tasks
         }
 
-    def _rows(self, state: SharedPPOState, rollout: Any) -> tuple[dict[str, Rows], Metrics]:
+    def run_update(
+        self, call: Call, state: SharedPPOState, batch: Any, noise: Any
+    ) -> tuple[SharedPPOState, Metrics]:
+        rows, going, rollout_metrics = call(self._prepare, state, batch)
+        (state, _), metrics = call.scan(self._minibatch_step, (state, going), noise, rows)
+        return state, rollout_metrics | metrics
+
+    def _prepare(
+        self, state: SharedPPOState, rollout: Any
+    ) -> tuple[dict[str, Rows], Tensor, Metrics]:
+        """Each task's rows to learn from, and the flag that `target_kl` clears."""
         rows, metrics = {}, {}
         for task, experience in state.experience.tasks.items():
             critic = partial(apply_parts, _parts(state.critic), task)
-            rows[task], metrics[task] = self._rollout_rows(
-                critic, experience.normalize(rollout[task]), state.settings
+            rows[task], metrics[task] = rows_with_advantages(
+                critic,
+                experience.normalize(rollout[task]),
+                state.settings,
+                self.normalize_advantage,
             )
-        return rows, _labelled(metrics)
+        return rows, torch.ones_like(state.settings["lr"], dtype=torch.bool), _labelled(metrics)
 
-    def _descend(
-        self, state: SharedPPOState, index: dict[str, Tensor], rows: dict[str, Rows]
-    ) -> tuple[SharedPPOState, Metrics]:
+    def _minibatch_step(
+        self, carry: tuple[SharedPPOState, Tensor], index: dict[str, Tensor], rows: dict[str, Rows]
+    ) -> tuple[tuple[SharedPPOState, Tensor], Metrics]:
+        state, going = carry
+
         def summed(nets: tuple[Parts, Parts]) -> tuple[Tensor, dict[str, Metrics]]:
             losses, by_task = [], {}
             for task in sorted(rows):
                 actor, critic = (partial(apply_parts, parts, task) for parts in nets)
                 batch = take(rows[task], index[task])
-                loss, by_task[task] = self._objective(actor, critic, batch, state.settings)
+                loss, by_task[task] = ppo.objective(self, actor, critic, batch, state.settings)
                 losses.append(loss)
             return torch.stack(losses).sum(), by_task
 
@@ -150,7 +183,8 @@ class SharedPPO(Proximal):
         metrics = _labelled(by_task) | {"loss": total, "approx_kl": largest_kl}
         actor, metrics["actor_grad_norm"] = self._step(state, state.actor, grads[0])
         critic, metrics["critic_grad_norm"] = self._step(state, state.critic, grads[1])
-        return state._replace(actor=actor, critic=critic), metrics
+        moved = state._replace(actor=actor, critic=critic)
+        return ppo.within_target_kl(state, moved, going, metrics)
 
     def _step(
         self, state: SharedPPOState, learners: Learners, grads: Parts

@@ -10,8 +10,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from fnrl.algorithms import mbpo, sac
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.mbpo import MBPO, ModelBasedState
+from fnrl.algorithms.common import soft_actor
 from fnrl.core import random
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import choice, count, positive, swept, widths
@@ -27,7 +28,7 @@ from fnrl.optim.learner import Learner, gradient
 
 
 @dataclass(frozen=True, kw_only=True)
-class TOM(MBPO):
+class TOM(mbpo.MBPOSettings):
     """MBPO that fits its model, and starts its rollouts, where the current policy goes."""
 
     divergence: str = choice(*DIVERGENCES)
@@ -48,11 +49,20 @@ class TOM(MBPO):
     dual_weight_decay: float = swept(1e-4)
     dual_steps: int = count(1_000, high=10**6)  # in each fit
 
-    def init(  # type: ignore[override]
+    check_settings = mbpo.check_settings
+
+    def init(
         self, key: Tensor, observation_space: Space, action_space: Space
-    ) -> ModelBasedState:
-        state = super().init(key, observation_space, action_space)
+    ) -> mbpo.ModelBasedState:
+        state = mbpo.init(self, key, observation_space, action_space)
         return state._replace(dual=Occupancy(self).new_dual(key, len(state.model.inputs.mean)))
+
+    act_noise = soft_actor.act_noise
+    act = soft_actor.act
+    greedy = soft_actor.greedy
+    update_noise = sac.update_noise
+    run_update = sac.run_update
+    _gradient_step = sac.gradient_step
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,23 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.on_policy import PolicyGradient, Rows
+from fnrl.algorithms.common.policy_gradient import (
+    PolicySettings,
+    Rows,
+    actor_and_critic,
+    bounded,
+    rows_with_advantages,
+    sampled_action,
+)
 from fnrl.core.call import Call
 from fnrl.core.flat import dot, ravel, unravel
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import choice, count, flag, positive, swept
-from fnrl.core.spaces import Actions, observation_size
+from fnrl.core.spaces import observation_size
 from fnrl.core.tree import select
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
+from fnrl.kernels.distributions import sampling_noise
 from fnrl.kernels.losses import mse
 from fnrl.kernels.trust_region import (
     ConjugateGradient,
@@ -25,6 +33,7 @@ from fnrl.kernels.trust_region import (
     step_size,
     surrogate,
 )
+from fnrl.nets.heads import check_log_std_range
 from fnrl.nets.module import learned_weights
 from fnrl.nets.net import Net
 from fnrl.optim.clipping import squared_norm
@@ -63,7 +72,7 @@ class Search(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(PolicyGradient):
+class TRPO(PolicySettings):
     """One natural-gradient step a rollout, bounded by a KL divergence. Discrete or continuous.
 
     `lr`, `lr_schedule` and `max_grad_norm` belong to the critic's Adam.
@@ -83,9 +92,12 @@ class TRPO(PolicyGradient):
     critic_iters: int = count(10, high=10_000)  # Adam steps or L-BFGS trials, on the whole rollout
     l2: float = swept(1e-3)  # on the critic's weights and biases
 
+    def check_settings(self) -> None:
+        check_log_std_range(self.log_std_min, self.log_std_max)
+
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> TRPOState:
         features = observation_size(observation_space)
-        actor, critic = self._networks(key, features, action_space)
+        actor, critic = actor_and_critic(self, key, features, action_space)
         return TRPOState(
             actor=actor,
             critic=Learner.of(critic) if self.critic_fit == "adam" else critic,
@@ -93,8 +105,18 @@ class TRPO(PolicyGradient):
             experience=self.new_experience(features),
         )
 
-    def _actions(self, state: Any) -> Actions:
-        return state.actor.architecture.actions
+    def act_noise(self, state: Any, key: Tensor) -> Tensor:
+        return sampling_noise(key, self.num_envs, state.actor.architecture.actions)
+
+    def act(
+        self, state: TRPOState, carry: Any, obs: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Any, Metrics]:
+        policy = state.actor(state.experience.normalize_obs(obs))
+        action, extras = sampled_action(policy, noise, self.squash)
+        return action, carry, extras
+
+    def greedy(self, state: TRPOState, obs: Tensor) -> Tensor:
+        return bounded(state.actor(state.experience.normalize_obs(obs)).mode(), self.squash)
 
     def run_update(
         self, call: Call, state: TRPOState, batch: Transition, noise: Any
@@ -114,7 +136,9 @@ class TRPO(PolicyGradient):
         self, state: TRPOState, rollout: Transition
     ) -> tuple[Rows, Origin, ConjugateGradient, Metrics]:
         rollout = state.experience.normalize(rollout)
-        rows, metrics = self._rollout_rows(state.critic, rollout, state.settings)
+        rows, metrics = rows_with_advantages(
+            state.critic, rollout, state.settings, self.normalize_advantage
+        )
         grads, value, policy = gradient(lambda actor: _gain(actor, rows), state.actor)
         origin = Origin(policy, value, ravel(grads))
         metrics |= {

@@ -226,3 +226,10 @@ class Configurable:
         for each in losses:
             refuse_lost_defaults(*each, defaults | declared)
         return declared
+
+
+def refuse_unused(algo: Configurable, reason: str, *names: str) -> None:
+    """Raise if one of `names` is not at its default. `reason` follows "has no effect"."""
+    for entry in fields(algo):
+        if entry.name in names and getattr(algo, entry.name) != entry.default:
+            raise FnrlError(f"{entry.name} has no effect {reason}; leave it at its default")

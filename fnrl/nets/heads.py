@@ -25,6 +25,20 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Deterministic:
+    """A policy that gives `tanh(body(x))`: an action of `size` entries."""
+
+    body: Architecture
+    size: int
+
+    def init(self, key: Tensor) -> Weights:
+        return self.body.init(key)
+
+    def apply(self, weights: Weights, x: Tensor) -> Tensor:
+        return self.body.apply(weights, x).tanh()
+
+
+@dataclass(frozen=True)
 class Stochastic:
     """A policy, whose output is a distribution over `actions`.
 

@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.dynamics import Dynamics, choose_elites, model_step, score_rows, set_inputs
-from fnrl.algorithms.mbpo import MBPO
+from fnrl.algorithms.common.dynamics import (
+    Dynamics,
+    choose_elites,
+    model_step,
+    score_rows,
+    set_inputs,
+)
+from fnrl.algorithms.mbpo import MBPOSettings
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
 from fnrl.core.tree import Static, tree_map
@@ -33,7 +39,7 @@ class Patience:
 
 
 def fit_model(
-    algo: MBPO,
+    algo: MBPOSettings,
     call: Call,
     model: Dynamics,
     replay: Replay,

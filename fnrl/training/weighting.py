@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fnrl.algorithms.dynamics import Dynamics
+from fnrl.algorithms.common.dynamics import Dynamics
 from fnrl.algorithms.mbpo import FEWEST_ROWS, new_model
 from fnrl.algorithms.tom import TOM, Occupancy
 from fnrl.core import random

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fnrl import MBPO, random
-from fnrl.algorithms.dynamics import Dynamics, choose_elites, model_step
+from fnrl.algorithms.common.dynamics import Dynamics, choose_elites, model_step
 from fnrl.core.tree import Static
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition

@@ -4,6 +4,7 @@ from torch import nn
 
 import fnrl
 from fnrl import PPO, FnrlError, random
+from fnrl.algorithms.ppo import objective
 from fnrl.core.tree import leaves, take
 from fnrl.kernels.losses import clipped_surrogate
 from tests.algorithms.rollouts import DISCRETE, SMALL, member, rollout, same_bits
@@ -63,11 +64,11 @@ def test_target_kl_stops_each_member_at_its_own_minibatch():
 def test_value_clip_stops_the_gradient_of_a_value_that_has_moved_far_enough():
     algo = ppo(value_clip=0.5)
     state, batch, _ = member(algo)
-    rows, _ = algo._rows(state, batch)
+    rows, *_ = algo._prepare(state, batch)
     rows = rows._replace(value=torch.zeros(16), returns=torch.full((16,), 2.0))
     value = torch.tensor([0.25, 1.0, -1.0, 5.0]).repeat(4).requires_grad_()
 
-    total, metrics = algo._objective(state.actor, lambda _: value, rows, state.settings)
+    total, metrics = objective(algo, state.actor, lambda _: value, rows, state.settings)
 
     errors = torch.tensor([-1.75, -1.5, -3.0, 3.0])
     torch.testing.assert_close(metrics["value_loss"], errors.square().mean())

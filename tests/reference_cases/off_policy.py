@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Dict, Discrete
 
 from fnrl import DDPG, SAC, SACV, TD3, MultiStage, random
-from fnrl.algorithms.gsde import GSDE
+from fnrl.algorithms.common.gsde import GSDE
 from fnrl.algorithms.multistage import StageBatch
 from fnrl.algorithms.sac import SACNoise
 from fnrl.core.tree import Static
@@ -225,7 +225,7 @@ def check_multistage(case, updater):
             own["loss"], own["grad_norm"] = own["critic_loss"], own["critic_grad_norm"]
             unit_algo, unit = before[stage]
             rows = algo._hand_over(state, Static(stage), batch[stage].rows)
-            own["target"] = unit_algo._critic_target(unit, rows, ())
+            own["target"] = unit_algo._critic_target(unit, rows)
             assert_metrics(own, expected)
     for unit, stored in zip(state.units, case["final"]["stages"], strict=True):
         assert_unit(unit, stored)

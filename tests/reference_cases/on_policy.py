@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 
 from fnrl import PPO, TRPO, SharedPPO, Transition, random
-from fnrl.algorithms.philosophers import Philosophers
-from fnrl.algorithms.ppo import PhilosopherNoise
+from fnrl.algorithms.common.philosophers import PhilosopherNoise, Philosophers
 from fnrl.core.call import direct
 from fnrl.core.flat import ravel
 from fnrl.core.tree import stack, take, tree_map, under
@@ -75,7 +74,7 @@ def check_ppo(case, updater):
         if spares:
             fresh = loaded(critic, step.get("new_philosopher", critic.weights))
             noise = PhilosopherNoise(noise, fresh)
-        rows, _ = algo._rows(state, batch)
+        rows, *_ = algo._prepare(state, batch)
         state, metrics = update(state, batch, noise)
         assert_ppo_step(rows, metrics, step["expected"])
     assert_matches(state.actor, final["actor"])
@@ -126,7 +125,7 @@ def check_shared_ppo(case, updater):
     for step in case["steps"]:
         tasks = by_task(step["tasks"])
         batch = {task: rollout(inputs["batch"]) for task, inputs in tasks.items()}
-        rows, _ = algo._rows(state, batch)
+        rows, *_ = algo._prepare(state, batch)
         state, metrics = update(state, batch, {t: x["minibatches"] for t, x in tasks.items()})
         for task, expected in by_task(step["expected"]).items():
             own = {name.removeprefix(f"{task}/"): x for name, x in metrics.items() if task in name}

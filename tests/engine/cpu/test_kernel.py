@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._decomp import decomposition_table
 from torch.func import grad
 
 from fnrl.core.errors import FnrlError
@@ -140,3 +141,12 @@ def test_two_processes_share_an_empty_cache_and_only_one_compiles(tmp_path):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_program_equals_eager_torch(seed):
     assert differential.check(seed) == "equal"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_decomposition_never_fixes_one_members_value(monkeypatch):
+    reading = lambda x: x * x.sum().item()  # noqa: E731
+    monkeypatch.setitem(decomposition_table, torch.ops.aten.sinc.default, reading)
+
+    with pytest.raises(RuntimeWarning, match=r"lacks aten\.sinc"):
+        on_kernel(torch.sinc, normal(3))

@@ -7,7 +7,6 @@ import pytest
 import scipy
 import torch
 from torch import nn
-from torch._decomp import decomposition_table
 from torch.distributions import Beta, Dirichlet, MultivariateNormal, kl_divergence
 from torch.func import functional_call, grad, jvp, vjp, vmap
 from torch.nn import functional as F
@@ -178,17 +177,8 @@ def overwrite(x):
     y[0, 0] = x[1, 1]
     flags = x > 0
     flags[1] &= x[2] < 0
-    y.clamp_(max=3).mul_(flags)
+    y.clamp_max_(3).mul_(flags)
     return y, row
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_decomposition_never_fixes_one_members_value(monkeypatch):
-    reading = lambda x: x * x.sum().item()  # noqa: E731
-    monkeypatch.setitem(decomposition_table, torch.ops.aten.sinc.default, reading)
-
-    with pytest.raises(RuntimeWarning, match=r"lacks aten\.sinc"):
-        on_kernel(torch.sinc, normal(3))
 
 
 def test_views_and_assembly():

@@ -1,0 +1,102 @@
+"""What DDPG and TD3 share: their settings and state, and the steps of their actor and critics."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from fnrl.algorithms.base import OffPolicy, Settings, continuous_actions
+from fnrl.algorithms.common.critics import Critics, fit_critics, networks, new_critics
+from fnrl.core import random
+from fnrl.core.losses import Loss, Metrics, call_loss
+from fnrl.core.settings import choice, loss, positive, swept
+from fnrl.core.tree import tree_map
+from fnrl.data.normalizers import Experience
+from fnrl.data.transition import Transition
+from fnrl.kernels.losses import mse, soft_policy_loss
+from fnrl.nets.heads import Deterministic
+from fnrl.nets.net import Net
+from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.polyak import polyak
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeterministicSettings(OffPolicy):
+    actor_lr: float | None = swept(None)  # None: `lr`
+    critic_lr: float | None = swept(None)
+    tau: float = swept(0.005, high=1.0)  # moves the targets after each actor step
+    actor_tau: float | None = swept(None, high=1.0)  # in its place, for the actor's target
+    critic_step_tau: float | None = swept(None, high=1.0)  # critic targets, after each critic step
+    train_freq_unit: str = choice("step", "episode")
+    exploration_noise: float = swept(0.1)  # its scale, for actions in [-1, 1]
+    ou_theta: float = swept(0.15)
+    ou_dt: float = positive(0.01)
+    critic_loss: Loss = loss(mse)  # of (q, target)
+    actor_loss: Loss = loss(soft_policy_loss, inputs=1)  # of Q(s, mu(s))
+
+
+class DeterministicState(NamedTuple):
+    actor: Learner
+    critics: Critics
+    actor_target: Net
+    targets: tuple[Net, ...]  # of the critics
+    exploration: Any  # what exploration learns, if anything
+    settings: Settings
+    experience: Experience
+    updates: Tensor  # critic steps so far; masks can leave members at different counts
+
+
+def new_state(
+    algo: DeterministicSettings, key: Tensor, features: int, action_space: Space, critics: int
+) -> DeterministicState:
+    size = continuous_actions(algo, action_space).size
+    policy = Deterministic(algo.body(algo.actor_network, features, size), size)
+    actor = Net.init(policy, random.fold_in(key, "actor"))
+    learners = new_critics(algo, key, features + size, critics)
+    return DeterministicState(
+        actor=Learner.of(actor),
+        critics=learners,
+        actor_target=tree_map(torch.clone, actor),
+        targets=tree_map(torch.clone, networks(learners)),
+        exploration=(),
+        settings=algo.setting_tensors(),
+        experience=algo.new_experience(features),
+        updates=torch.tensor(0),
+    )
+
+
+def step_critics(
+    algo: DeterministicSettings, state: DeterministicState, batch: Transition, target: Tensor
+) -> tuple[DeterministicState, Metrics]:
+    """Step the critics towards `target` `[B]`. `critic_step_tau`, if set, moves their targets."""
+    settings, lr, targets = state.settings, algo.rate(state, "critic_lr"), state.targets
+    critics, metrics = fit_critics(state.critics, batch, target, algo.critic_loss, lr, settings)
+    if "critic_step_tau" in settings:
+        targets = polyak(targets, networks(critics), settings["critic_step_tau"])
+    return state._replace(critics=critics, targets=targets, updates=state.updates + 1), metrics
+
+
+def climb_first_critic(
+    algo: DeterministicSettings, state: DeterministicState, obs: Tensor
+) -> tuple[DeterministicState, Metrics]:
+    """Step the actor up `Q1(s, mu(s))`, for normalised `obs` `[B, features]`."""
+
+    def objective(actor: Net) -> tuple[Tensor, Metrics]:
+        return call_loss(algo.actor_loss, state.settings, state.critics[0](obs, actor(obs)))
+
+    grads, value, metrics = gradient(objective, state.actor.params)
+    lr, max_norm = algo.rate(state, "actor_lr"), state.settings.get("max_grad_norm")
+    actor, norm = state.actor.step(grads, lr, max_norm)
+    return state._replace(actor=actor), metrics | {"actor_loss": value, "actor_grad_norm": norm}
+
+
+def move_targets(state: DeterministicState) -> DeterministicState:
+    """Polyak averaging of the actor's target, and of the critics'."""
+    tau = state.settings["tau"]
+    actor_tau = state.settings.get("actor_tau", tau)
+    return state._replace(
+        actor_target=polyak(state.actor_target, state.actor.params, actor_tau),
+        targets=polyak(state.targets, networks(state.critics), tau),
+    )

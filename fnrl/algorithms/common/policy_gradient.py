@@ -1,0 +1,105 @@
+"""What PPO and TRPO call: their networks, their acting, and the advantages of a rollout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gymnasium import Space
+from torch import Tensor
+
+from fnrl.algorithms.base import OnPolicy, Settings
+from fnrl.core import random
+from fnrl.core.losses import Metrics
+from fnrl.core.settings import flag, number, swept
+from fnrl.core.spaces import describe_actions
+from fnrl.core.tree import tree_map
+from fnrl.data.transition import Transition
+from fnrl.kernels.distributions import Categorical, Gaussian
+from fnrl.kernels.returns import explained_variance, gae, standardize
+from fnrl.nets.heads import Scalar, Stochastic
+from fnrl.nets.net import Net
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings(OnPolicy):
+    """The form of the policy, and of its advantages."""
+
+    lam: float = swept(0.95, high=1.0)
+    normalize_advantage: bool = flag(True)  # once, over the whole rollout
+    squash: bool = flag(False)  # continuous samples reach [-1, 1] by tanh instead of clipping
+    state_dependent_std: bool = flag(False)
+    log_std_init: float = number(0.0)  # of a log-std that ignores the state
+    log_std_min: float = number(-20.0)  # of one that depends on it
+    log_std_max: float = number(2.0)
+
+
+class Rows(NamedTuple):
+    """A rollout that is ready to learn from. Every field leads with `[N]`."""
+
+    obs: Tensor
+    sample: Tensor
+    log_prob: Tensor
+    value: Tensor
+    advantage: Tensor
+    returns: Tensor
+
+
+def actor_and_critic(
+    algo: PolicySettings, key: Tensor, inputs: int, action_space: Space
+) -> tuple[Net, Net]:
+    """A new categorical or Gaussian policy, and a new value network."""
+    actions = describe_actions(action_space)
+    free_log_std = None if algo.state_dependent_std else algo.log_std_init
+    outputs = Stochastic.outputs(actions, free_log_std)
+    actor = Stochastic(
+        algo.body(algo.actor_network, inputs, outputs, output_gain=0.01),
+        actions,
+        free_log_std,
+        (algo.log_std_min, algo.log_std_max),
+    )
+    critic = Scalar(algo.body(algo.critic_network, inputs, 1, output_gain=1.0))
+    return (
+        Net.init(actor, random.fold_in(key, "actor")),
+        Net.init(critic, random.fold_in(key, "critic")),
+    )
+
+
+def sampled_action(
+    policy: Categorical | Gaussian, noise: Tensor, squash: bool
+) -> tuple[Tensor, Metrics]:
+    """The action, and as extras the unbounded sample behind it and its log-probability."""
+    sample = policy.sample(noise)
+    return bounded(sample, squash), {"sample": sample, "log_prob": policy.log_prob(sample)}
+
+
+def bounded(sample: Tensor, squash: bool) -> Tensor:
+    """An index as it is, and a real vector squashed or clipped to [-1, 1]."""
+    if not sample.is_floating_point():
+        return sample
+    return sample.tanh() if squash else sample.clamp(-1, 1)
+
+
+def rows_with_advantages(
+    critic: Callable[[Tensor], Tensor], rollout: Transition, settings: Settings, normalize: bool
+) -> tuple[Rows, Metrics]:
+    """Add values, advantages and returns to a normalised `[T, E]` rollout, and merge its axes."""
+    value = critic(rollout.obs)
+    advantage, returns = gae(
+        rollout.reward,
+        value,
+        critic(rollout.next_obs),
+        rollout.terminated,
+        rollout.truncated,
+        settings["gamma"],
+        settings["lam"],
+    )
+    rows = Rows(
+        obs=rollout.obs,
+        sample=rollout.extras["sample"],
+        log_prob=rollout.extras["log_prob"],
+        value=value,
+        advantage=standardize(advantage) if normalize else advantage,
+        returns=returns,
+    )
+    metrics = {"explained_variance": explained_variance(value, returns)}
+    return tree_map(lambda x: x.flatten(0, 1), rows), metrics
