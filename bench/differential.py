@@ -24,12 +24,12 @@ def work(seeds: range, compile: bool | str) -> None:
     """Prints a line for each program. The caller notices if this process dies."""
     import torch
 
-    from fnrl.engine.cpu import kernel
+    from fnrl.engine.cpu import member_loop
     from tests.engine.differential import check
 
     torch.set_num_threads(1)
     for seed in seeds:
-        kernel._arena.size = -1  # scratch memory of the exact size, so that overruns show
+        member_loop.arena.size = -1  # scratch memory of the exact size, so that overruns show
         try:
             verdict = check(seed, compile)
         except Exception as error:

@@ -15,7 +15,7 @@ from bench.fnrl_worker import algorithm
 from bench.peers.protocol import launch
 from bench.workloads import WORKLOADS
 from fnrl.engine.calls import make_call
-from fnrl.engine.gpus import release_memory
+from fnrl.engine.cuda.gpus import release_memory
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.source import resolve
 from fnrl.experiment.tools.profiling.shard import TimedShard

@@ -14,76 +14,46 @@ import torch
 
 import fnrl
 from fnrl.core import random
-from fnrl.core.call import Call, direct
-from fnrl.core.tree import take, tree_map
+from fnrl.core.call import Call
 from fnrl.engine.calls import make_call
 from fnrl.envs.source import resolve
-from fnrl.training.model_based import ModelBasedTrainer
+from fnrl.experiment.tools.profiling.alone import Alone
+from fnrl.training.loop_state import LoopState
+from fnrl.training.trainer import Trainer
 
 MEMBERS = {"Pendulum-v1": 16, "Hopper-v5": 4}
 EPOCHS, TIMED_UPDATES, REPEATS = 4, 50, 2
 RESULTS = Path("bench/results/model_speed.json")
 
 
-class OneEager:
-    """Plain calls for one member, with no vmap and no mask.
-
-    `overhead` is the time spent removing and adding the member axis, which is not counted.
-    """
-
-    def __init__(self) -> None:
-        self.overhead = 0.0
-
-    def __call__(self, phase: Any, *args: Any) -> Any:
-        return self._run(phase, args)
-
-    def step(self, phase: Any, *args: Any, where: Any = None) -> Any:
-        return self._run(phase, args)
-
-    def scan(self, phase: Any, carry: Any, xs: Any, *args: Any, where: Any = None) -> Any:
-        if isinstance(xs, int):
-            return self._run(lambda c, *rest: direct.scan(phase, c, xs, *rest), (carry, *args))
-        return self._run(lambda *rest: direct.scan(phase, *rest), (carry, xs, *args))
-
-    def any(self, flag: torch.Tensor) -> bool:
-        return direct.any(flag)
-
-    def _run(self, function: Any, args: Any) -> Any:
-        began = time.process_time()
-        inputs = take(args, 0)
-        entered = time.process_time()
-        outputs = function(*inputs)
-        left = time.process_time()
-        outputs = tree_map(lambda x: x[None], outputs)
-        self.overhead += entered - began + time.process_time() - left
-        return outputs
-
-
 def seconds_by_phase(env: str, members: int, call: Call) -> dict[str, float]:
     algo: Any = fnrl.preset("tom", env).replace(model_epochs=EPOCHS, model_patience=EPOCHS)
-    trainer = ModelBasedTrainer(
-        [algo] * members, range(members), resolve(env), call, torch.device("cpu")
-    )
+    trainer = Trainer([algo] * members, range(members), resolve(env), call)
     while trainer.steps < algo.learning_starts:
-        trainer.iterate()
+        trainer.advance(algo.learning_starts)
+    loop: Any = trainer.loop
     keys = random.bits(random.key(0), (members,))
-    weights = trainer.weigh(keys)
+    state, weights, _ = loop.weigh(call, trainer.current, keys)
 
-    def fastest(work: Callable[[], object]) -> float:
+    def fastest(work: Callable[[LoopState], LoopState], times: int = 1) -> float:
         """The first repeat may compile."""
-        times = []
+        nonlocal state
+        found = []
         for _ in range(REPEATS):
             began = time.process_time() - getattr(call, "overhead", 0)
-            work()
-            times.append(time.process_time() - getattr(call, "overhead", 0) - began)
-        return min(times) / members
+            for _ in range(times):
+                state = work(state)
+            found.append(time.process_time() - getattr(call, "overhead", 0) - began)
+        return min(found) / members / times
 
     updates = algo.model_interval * algo.gradient_steps / algo.train_freq
     seconds = {
-        "weighting": fastest(lambda: trainer.weigh(keys)),
-        "model fit": fastest(lambda: trainer.fit(weights, keys)),
-        "rollouts": fastest(lambda: trainer.roll_out(weights, keys)),
-        "SAC updates": fastest(lambda: trainer.practise(TIMED_UPDATES)) * updates / TIMED_UPDATES,
+        "weighting": fastest(lambda now: loop.weigh(call, now, keys)[0]),
+        "model fit": fastest(lambda now: loop.fit(call, now, weights, keys)[0]),
+        "rollouts": fastest(
+            lambda now: loop.roll_out(call, now, weights, keys, algo.rollout_length)
+        ),
+        "SAC updates": fastest(lambda now: loop.practise(call, now)[0], TIMED_UPDATES) * updates,
     }
     trainer.close()
     return seconds | {"all": sum(seconds.values())}
@@ -93,7 +63,7 @@ def main() -> None:
     torch.set_num_threads(1)
     results = {}
     for env, members in MEMBERS.items():
-        eager = seconds_by_phase(env, 1, OneEager())
+        eager = seconds_by_phase(env, 1, Alone())
         compiled = seconds_by_phase(env, members, make_call(True))
         rows = {
             phase: {

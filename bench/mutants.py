@@ -67,15 +67,16 @@ MISTAKES = {
         ("the temperature moving the wrong way", 'entropy - state.settings["target_entropy"]', 'state.settings["target_entropy"] - entropy'),
     ],
     "algorithms/ddpg.py": [("no policy delay", "% self.policy_delay == 0", ">= 0")],
+    "algorithms/td3.py": [("no policy delay in TD3", "% self.policy_delay == 0", ">= 0")],
     "data/replay.py": [("sampling unwritten rows", "(batch_size,), self.size)", "(batch_size,), self.capacity)")],
     "data/normalizers.py": [("next_obs left raw", "self.normalize_obs(batch.next_obs)", "batch.next_obs")],
     "training/collectors.py": [
-        ("the reset observation stored as next_obs", "(before.obs, action, reward, next_obs,", "(before.obs, action, reward, after.obs,"),
+        ("the reset observation stored as next_obs", "Transition(obs, action, reward, next_obs, terminated, truncated, extras)\n        return Coll", "Transition(obs, action, reward, after.obs, terminated, truncated, extras)\n        return Coll"),
     ],
 }  # fmt: skip
 
 # The compilers' mistakes. Only the random programs may catch the CPU compiler's.
-RANDOM_PROGRAMS = ["tests/engine/cpu/test_kernel.py", "-k", "random_program"]
+RANDOM_PROGRAMS = ["tests/engine/cpu/test_member_loop.py", "-k", "random_program"]
 COMPILER_MISTAKES = {
     "engine/cpu/memory.py": [
         ("a carry overwritten before it is read", "when < time\n", "True\n"),

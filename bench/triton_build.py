@@ -24,8 +24,8 @@ from triton.runtime import driver
 from fnrl.engine.inductor import OPTIONS
 from fnrl.engine.inductor_repairs import repaired
 from fnrl.training.evaluation import Evaluator
-from fnrl.training.loops import make_trainer
-from fnrl.training.trainer import by_task, resolve_sources
+from fnrl.training.sources import by_task, resolve_sources
+from fnrl.training.trainer import make_trainer
 from tests.engine.rehearsal import rehearsal
 from tests.support import EVERY_FORM, tiny
 
@@ -100,7 +100,7 @@ def build_every_phase(name: str) -> Counter[str]:
     (algo, env), call = tiny(name), rehearsal(then=build)
     trainer = make_trainer([algo] * 2, [0, 1], resolve_sources(env), call)
     while trainer.steps < 32:
-        trainer.iterate()
+        trainer.advance()
     for task, source in by_task(trainer.env).items():
         Evaluator(algo.for_task(task), source, 2, call)(trainer.state, [0, 1], "final")
     return counts

@@ -18,7 +18,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import stack
 from fnrl.data.transition import Transition
 from fnrl.envs.source import Tasks
-from fnrl.envs.tensor import TensorEnv
+from fnrl.envs.tensor.env import TensorEnv
 from fnrl.experiment.analysis.comparison import Comparison
 from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.member import Member
@@ -28,7 +28,7 @@ from fnrl.experiment.running.progress import Progress
 from fnrl.experiment.tools.profiling.measure import profile
 from fnrl.experiment.train import train
 from fnrl.training.ensemble import ensemble
-from fnrl.training.weighting import weigh_transitions
+from fnrl.training.model_based.weighting import weigh_transitions
 
 __all__ = [
     "DDPG",

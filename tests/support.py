@@ -6,10 +6,12 @@ import gymnasium as gym
 import torch
 
 from fnrl.algorithms.table import ALGORITHMS
+from fnrl.data.replay import append
 from fnrl.engine.calls import make_call
+from fnrl.engine.eager import Eager
 from fnrl.envs.source import Tasks
-from fnrl.training.loops import make_trainer
-from fnrl.training.trainer import resolve_sources
+from fnrl.training.sources import resolve_sources
+from fnrl.training.trainer import make_trainer
 
 ON_POLICY = {"hidden": (8,), "num_envs": 2, "rollout_steps": 8}
 OFF_POLICY = {
@@ -114,5 +116,10 @@ def trained(name, seeds, compile=False, steps=48, device="cpu", **swept):
 def run(members, seeds, env, compile, steps, device="cpu"):
     trainer = make_trainer(members, seeds, resolve_sources(env), make_call(compile, device), device)
     while trainer.steps < steps:
-        trainer.iterate()
+        trainer.advance(steps)
     return trainer
+
+
+def with_rows(rings, rows, where=None):
+    """An ensemble's replay with `[members, N, ...]` more rows."""
+    return Eager().step(append, rings, rows, where)[0]

@@ -14,7 +14,7 @@ from fnrl.cli.config import KEYS
 from fnrl.cli.main import COMMANDS
 from fnrl.core.spaces import Actions
 from fnrl.experiment.tools.profiling.result import PhaseProfile, Profile
-from fnrl.training.weighting import FittedModel, Weighting
+from fnrl.training.model_based.weighting import FittedModel, Weighting
 
 MODULES = ("fnrl", "fnrl.random", "fnrl.parts", "fnrl.testing")
 RETURNED = (Actions, FittedModel, PhaseProfile, Profile, Weighting)  # but not exported

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _environment(algo: "Algorithm", names: list[str]) -> object:
     from fnrl.envs.source import Tasks, resolve
-    from fnrl.training.trainer import first_state
+    from fnrl.training.sources import first_state
 
     if algo.multi_task:
         return Tasks({name: loaded(name) for name in names or USUAL_ENVS[:2]})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -56,6 +57,26 @@ class Call(Protocol):
 def skipped(out: Out) -> Out:
     """What a masked step reports: NaN for floats, and zero or false otherwise."""
     return tree_map(lambda x: torch.full_like(x, torch.nan if x.is_floating_point() else 0), out)
+
+
+@dataclass(frozen=True)
+class Scattering:
+    """A step that writes a few rows of a large carry, by the `index_put` that it is given first.
+
+    Compiled code does that in place by itself. An uncompiled ensemble would copy the carry.
+    """
+
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(Tensor.index_put, *args)
+
+
+def overwriting(phase: Step[Carry, Out], where: Tensor | None) -> Step[Carry, Out]:
+    """`phase`, in the form that is quickest to run uncompiled on a carry that is donated."""
+    if isinstance(phase, Scattering) and where is None:
+        return partial(phase.function, Tensor.index_put_)
+    return phase
 
 
 class Direct:

@@ -91,9 +91,8 @@ def decompose(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Many copies, in few kernel launches."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """Many copies in one call."""
+    torch._foreach_copy_(targets, sources)
 
 
 def inductor_pass_class() -> type:

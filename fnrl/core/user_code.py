@@ -1,4 +1,4 @@
-"""Finds the line of the user's own code that is behind an error."""
+"""Tells the user's own code from fnrl's, and finds the line of it that is behind an error."""
 
 import traceback
 from pathlib import Path
@@ -24,3 +24,8 @@ def user_line(error: Exception | None = None) -> str:
     file, line, function, _ = own[-1]
     # Code that was sent to a worker by value may have lost its file's name.
     return f"{function}(), line {line}: " if file.startswith("<") else f"{file}:{line}: "
+
+
+def is_fnrls(definition: object) -> bool:
+    """Whether a class or a function was defined in this package."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0] == "fnrl"

@@ -1,16 +1,20 @@
-"""Replay: one ring of rows for each member of a shard, written in place."""
+"""Replay: a ring of rows for each member."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fnrl.core import random
+from fnrl.core.call import Scattering
 from fnrl.core.tree import leaves, take, tree_map
+
+Put = Callable[..., Tensor]
 
 
 class Ring(NamedTuple):
-    """One member's replay, as a phase reads it.
+    """One member's replay. For an ensemble, each tensor has a member axis first.
 
     Attributes:
         rows: a tree of `[capacity + 1, ...]`. Row `i` of all that were ever added is at
@@ -23,77 +27,43 @@ class Ring(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        return len(leaves(self.rows)[0]) - 1
+        return leaves(self.rows)[0].shape[self.added.ndim] - 1
 
     @property
     def size(self) -> Tensor:
         return self.added.clamp(max=self.capacity)
 
-    def including(self, rows: Any) -> "Ring":
-        """With `[N, ...]` more rows, up to the capacity. Compiled as a carry, it copies nothing."""
+    def including(self, rows: Any, put: Put, where: Tensor | None = None) -> "Ring":
+        """With `[N, ...]` more rows, or only those with `where` `[N]` set."""
         count = len(leaves(rows)[0])
-        place = (self.added + torch.arange(count, device=self.added.device)) % self.capacity
-        written = tree_map(lambda column, new: column.index_put((place,), new), self.rows, rows)
-        return Ring(written, self.added + count)
+        if where is None:
+            number = self.added + torch.arange(count, device=self.added.device)
+            added = self.added + count
+        else:
+            number, added = self.added + where.cumsum(0) - 1, self.added + where.sum()
+        place = number % self.capacity
+        if where is not None or count > self.capacity:
+            kept = number >= added - self.capacity
+            place = torch.where(kept if where is None else kept & where, place, self.capacity)
+        return Ring(tree_map(lambda old, new: put(old, (place,), new), self.rows, rows), added)
 
     def sample(self, key: Tensor, batch_size: int) -> Any:
         """Rows `[batch_size, ...]`, drawn uniformly with replacement."""
         return take(self.rows, random.randint(key, (batch_size,), self.size))
 
 
-class Replay:
-    """The rings of `members` members. Memory is touched only as rows arrive."""
+def empty_rings(example: Any, members: int, capacity: int, device: torch.device) -> Ring:
+    """`example` has the shapes and dtypes of one row. Memory is touched only as rows arrive."""
+    rows = tree_map(
+        lambda x: torch.empty((members, capacity + 1, *x.shape), dtype=x.dtype, device=device),
+        example,
+    )
+    for column in leaves(rows):
+        column[:, 0] = 0  # what sampling an empty ring gives
+    return Ring(rows, torch.zeros(members, dtype=torch.int64, device=device))
 
-    def __init__(self, example: Any, members: int, capacity: int, device: torch.device) -> None:
-        """`example` is a tree with the shapes and dtypes of one row."""
-        self.capacity = capacity
-        self.rows = tree_map(
-            lambda x: torch.empty((members, capacity + 1, *x.shape), dtype=x.dtype, device=device),
-            example,
-        )
-        self.added = torch.zeros(members, dtype=torch.int64, device=device)
-        self._columns = leaves(self.rows)
-        self._members = torch.arange(members, device=device)[:, None]
-        self._cursor: int | None = 0  # the value of `added`, while it is the same for all members
-        for column in self._columns:
-            column[:, 0] = 0  # what sampling an empty ring gives
 
-    @property
-    def rings(self) -> Ring:
-        """The argument for a phase."""
-        return Ring(self.rows, self.added)
-
-    @rings.setter
-    def rings(self, rings: Ring) -> None:
-        """Take back rings that a phase has written to."""
-        if rings.rows is not self.rows:
-            self.rows, self._columns = rings.rows, leaves(rings.rows)
-        self.added, self._cursor = rings.added, None
-
-    def add(self, rows: Any, where: Tensor | None = None) -> None:
-        """Append `[members, N, ...]` rows, or only those with `where` `[members, N]` set."""
-        new = leaves(rows)
-        count = new[0].shape[1]
-        if where is None and self._cursor is not None:
-            start = self._cursor % self.capacity
-            if start + count <= self.capacity:
-                for column, values in zip(self._columns, new, strict=True):
-                    column.narrow(1, start, count).copy_(values)
-                self.added += count
-                self._cursor += count
-                return
-        self._cursor = self._cursor + count if where is None and self._cursor is not None else None
-        self._scatter(new, new[0].new_ones(new[0].shape[:2]).bool() if where is None else where)
-
-    def set_added(self, added: Tensor) -> None:
-        """Take up stored counts `[members]`, after `rows` has been filled from a checkpoint."""
-        self.added.copy_(added)
-        self._cursor = int(added[0]) if bool((added == added[0]).all()) else None
-
-    def _scatter(self, new: list[Tensor], where: Tensor) -> None:
-        number = self.added[:, None] + where.cumsum(1) - 1
-        self.added += where.sum(1)
-        kept = where & (number >= self.added[:, None] - self.capacity)
-        place = torch.where(kept, number % self.capacity, self.capacity)
-        for column, values in zip(self._columns, new, strict=True):
-            column[self._members, place] = values
+@Scattering
+def append(put: Put, ring: Ring, rows: Any, where: Tensor | None = None) -> tuple[Ring, tuple[()]]:
+    """The phase that adds rows."""
+    return ring.including(rows, put, where), ()

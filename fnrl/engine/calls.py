@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +11,13 @@ from fnrl.core.errors import FnrlError
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.cpu.build import BuildFailed
 from fnrl.engine.cpu.graph import Unsupported
-from fnrl.engine.cpu.kernel import Kernel
+from fnrl.engine.cpu.member_loop import MemberLoop
+from fnrl.engine.cpu.recording import record_natively
+from fnrl.engine.cuda.graphs import GraphRecording
 from fnrl.engine.eager import Eager
 from fnrl.engine.inductor import check_inductor, compile_with_inductor
 from fnrl.engine.phase import Compiled, Phase
+from fnrl.engine.reproducible import tf32_is_asked_for
 from fnrl.engine.toolchain import find_compiler
 
 FALLBACK_COST = "which takes about ten times as long to compile and runs about three times slower"
@@ -54,27 +56,35 @@ def make_call(
     compile: bool | str,
     device: torch.device | str = "cpu",
     on_compile: Callable[[str], object] | None = None,
+    shared: bool = False,
 ) -> Eager | CompiledCall:
     """The `Call` that runs phases for stacked members. Its `compilations` list what it built.
 
     Args:
         compile: False for plain `vmap`; `"inductor"` for `torch.compile`; True for the fastest
-            that the device has, which on a CPU is the member-loop kernel.
+            that the device has, which on a CPU is the member loop.
         on_compile: called with a phase's name as its compilation starts.
+        shared: reuse what other shared calls of this process compiled from built-in code.
     """
     device = torch.device(device)
     check_compile(compile, device)
     if not compile:
         return Eager()
-    backend = (
-        _kernel_or_inductor if compile is True and device.type == "cpu" else compile_with_inductor
+    if device.type == "cuda":
+        way = torch.empty(0, device=device).device, tf32_is_asked_for()
+        return CompiledCall(
+            compile_with_inductor, device, GraphRecording, on_compile, shared and way
+        )
+    backend = _member_loop_or_inductor if compile is True else compile_with_inductor
+    recorder = record_natively if compile is True else None
+    return CompiledCall(
+        backend, device, recorder, on_compile, shared and (compile, find_compiler())
     )
-    return CompiledCall(backend, device, on_compile)
 
 
-def _kernel_or_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Compiled:
+def _member_loop_or_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Compiled:
     try:
-        return Kernel(phase, examples)
+        return MemberLoop(phase, examples)
     except Unsupported as missing:
         cause = reason = str(missing)
         trouble = f"the CPU compiler lacks {reason}, so each phase that uses it"
@@ -87,5 +97,5 @@ def _kernel_or_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) 
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         _announced.add(cause)
     compiled = compile_with_inductor(phase, examples, masked)
-    compiled.record = replace(compiled.record, fallback=reason)
+    compiled.record.fallback = reason
     return compiled

@@ -1,18 +1,32 @@
 """The compiled `Call`: finds or compiles each phase, and runs it on flat tensors."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnrl.core.call import Call, Carry, Out, Step, direct
+from fnrl.core.call import Carry, Out, Step, direct
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import layout_check
 from fnrl.core.tree import Structure, flatten, named_leaves
-from fnrl.engine.phase import Compilation, Compiled, Mode, Phase, Pinnable, Runner, require_tensors
+from fnrl.engine import reuse
+from fnrl.engine.phase import (
+    Compilation,
+    Compiled,
+    Invocation,
+    Iteration,
+    Mode,
+    Phase,
+    Recording,
+    Runner,
+    phase_name,
+    require_tensors,
+)
 
 Backend = Callable[[Phase, Sequence[Tensor], bool], Compiled]
 """Compiles a phase, given the inputs of one step for every member and whether a mask follows."""
@@ -25,6 +39,7 @@ class _Binding(NamedTuple):
     run: Runner
     carry: Structure
     output: Structure
+    steps: int
 
 
 def _flatten(tree: Any, seen: Collection[Structure]) -> tuple[list[Any], Structure]:
@@ -36,22 +51,47 @@ def _flatten(tree: Any, seen: Collection[Structure]) -> tuple[list[Any], Structu
     return flatten(tree)
 
 
+@dataclass
+class Usage:
+    """A phase's time, and how often it ran, counting each member and each step of a scan."""
+
+    seconds: float = 0.0
+    runs: int = 0
+
+
+def now(device: torch.device) -> float:
+    """The time, once the device has finished its work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 class CompiledCall:
     """Compiles each phase once for each structure, shape and dtype of a member's arguments.
 
-    `compilations` has a record of each, in order.
+    Attributes:
+        compilations: a record of each, in order.
+        recorder: makes the recordings that `Repeated` runs. Without one, all runs in Python.
+        usage: set it to a dict to have each phase timed.
     """
 
     def __init__(
         self,
         backend: Backend,
         device: torch.device,
+        recorder: Callable[["CompiledCall", Iteration], Recording | None] | None = None,
         on_compile: Callable[[str], object] | None = None,
+        shared_as: Hashable | None = None,
     ) -> None:
+        """Calls with an equal `shared_as` reuse what each other compiled from built-in code."""
         self.compilations: list[Compilation] = []
+        self.recorder = recorder
+        self.usage: dict[str, Usage] | None = None
         self._backend, self._device, self._on_compile = backend, device, on_compile
+        self._shared_as = shared_as
         self._sites: dict[Hashable, dict[Structure, list[_Binding]]] = defaultdict(dict)
         self._compiled: dict[Hashable, tuple[Phase, Compiled]] = {}
+        self._tape: list[Invocation] | None = None
 
     def __call__(self, phase: Callable[..., Out], *args: Any) -> Out:
         return self._run(phase, "call", (None, None, args), None, None)[1]
@@ -76,20 +116,36 @@ class CompiledCall:
     def any(self, flag: Tensor) -> bool:
         return direct.any(flag)
 
-    def pinned(self, phase: Step[Carry, Out], carry: Carry, *args: Any) -> Iterator[Any]:
-        """The steps of `repeated` after its first, or none if the backend cannot be pinned."""
-        binding, inputs = self._find(phase, "step", (carry, None, args), None, None)
-        if isinstance(binding.run, Pinnable):
-            again, outputs = binding.run.pin(inputs)
-            result = carry, binding.output.unflatten(outputs)
-            while again() == -1:  # otherwise tensors overlap, and nothing has run
-                yield result
+    @contextmanager
+    def taping(self) -> Iterator[list[Invocation]]:
+        """Lists the phases that run meanwhile."""
+        self._tape = []
+        try:
+            yield self._tape
+        finally:
+            self._tape = None
+
+    def note_usage(self, name: str, seconds: float, runs: int) -> None:
+        assert self.usage is not None
+        usage = self.usage.setdefault(name, Usage())
+        usage.seconds, usage.runs = usage.seconds + seconds, usage.runs + runs
 
     def _run(
         self, function: Any, mode: Mode, tree: Any, where: Tensor | None, repeats: int | None
     ) -> tuple[Any, Any]:
         binding, inputs = self._find(function, mode, tree, where, repeats)
-        moved, outputs = binding.run(inputs, where)
+        if self.usage is None:
+            moved, outputs = binding.run(inputs, where)
+        else:
+            members = len(inputs[0]) if where is None else int(where.sum())
+            with torch.profiler.record_function(name := phase_name(function)):
+                start = now(self._device)
+                moved, outputs = binding.run(inputs, where)
+                self.note_usage(name, now(self._device) - start, members * binding.steps)
+        if self._tape is not None:
+            self._tape.append(
+                Invocation(function, binding.run, inputs, where, outputs, moved is None)
+            )
         carry = tree[0] if moved is None else binding.carry.unflatten(moved)
         return carry, binding.output.unflatten(outputs)
 
@@ -115,21 +171,34 @@ class CompiledCall:
     ) -> _Binding:
         steps = self._validate(phase, inputs, where, steps)
         examples = [x[:, 0] if i in phase.scanned else x for i, x in enumerate(inputs)]
-        signature = tuple((x.shape[1:], x.dtype) for x in examples)
-        key = phase.function, phase.mode, phase.structure, signature, torch.get_default_dtype()
-        exact = (*key, len(inputs[0]), where is not None)
-        found = self._compiled.get(key) or self._compiled.get(exact)
-        if found is None:
-            if self._on_compile:
-                self._on_compile(phase.name)
-            compiled = self._backend(phase, examples, where is not None)
-            found = self._compiled[key if compiled.reusable else exact] = phase, compiled
-            self.compilations.append(compiled.record)
-        phase, compiled = found
+        phase, compiled = self._compile(phase, examples, where is not None)
         assert phase.output is not None
         matches = layout_check(inputs if where is None else [*inputs, where])
         run = compiled.bind(inputs, where, steps)
-        return _Binding(matches, run, phase.structure.child(0), phase.output)
+        return _Binding(matches, run, phase.structure.child(0), phase.output, steps or 1)
+
+    def _compile(
+        self, phase: Phase, examples: list[Tensor], masked: bool
+    ) -> tuple[Phase, Compiled]:
+        signature = tuple((x.shape[1:], x.dtype) for x in examples)
+        general = phase.mode, phase.structure, signature, torch.get_default_dtype()
+        forms = general, (*general, len(examples[0]), masked)
+        for form in forms:
+            if found := self._compiled.get((phase.function, form)):
+                return found
+        name = self._shared_as and reuse.lasting_name(phase)
+        earlier = (reuse.recall((self._shared_as, name, form)) for form in forms if name)
+        found = next(filter(None, earlier), None)
+        if found is None:
+            if self._on_compile:
+                self._on_compile(phase.name)
+            found = phase, self._backend(phase, examples, masked)
+        form = forms[not found[1].reusable]
+        self._compiled[phase.function, form] = found
+        self.compilations.append(found[1].record)
+        if name:
+            reuse.keep((self._shared_as, name, form), found)
+        return found
 
     def _validate(
         self, phase: Phase, inputs: list[Tensor], where: Tensor | None, steps: int | None
@@ -156,20 +225,3 @@ class CompiledCall:
         if where is not None and (where.shape, where.dtype, where.device) != mask:
             raise FnrlError(f"`where` for {phase.name} must hold one boolean for each member")
         return steps
-
-
-def repeated(
-    call: Call, phase: Step[Carry, Out], carry: Carry, *args: Any
-) -> Iterator[tuple[Carry, Out]]:
-    """Endless `call.step`s on the same `args`, whose values the caller may change in between.
-
-    An output lasts only until the next step. In return, the CPU kernel skips all the checks and
-    allocations of a call, which cost more than a small phase does.
-    """
-    carry, out = call.step(phase, carry, *args)
-    yield carry, out
-    if isinstance(call, CompiledCall):
-        yield from call.pinned(phase, carry, *args)
-    while True:
-        carry, out = call.step(phase, carry, *args)
-        yield carry, out

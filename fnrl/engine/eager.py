@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnrl.core.call import Carry, Out, Step, direct
-from fnrl.core.tree import flatten, tree_map
+from fnrl.core.call import Carry, Out, Step, direct, overwriting
+from fnrl.core.torch_private import storage_id
+from fnrl.core.tree import flatten, leaves, tree_map
 from fnrl.engine.phase import Compilation
 
 
@@ -25,6 +26,12 @@ def vmapped(function: Callable[..., Out], *args: Any) -> Out:
     return structures[0].unflatten(outputs)
 
 
+def apart_from(arguments: Any, result: Out) -> Out:
+    """`result`, with copies for any views of `arguments`, which the caller may overwrite."""
+    given = {storage_id(x) for x in leaves(arguments) if isinstance(x, Tensor)}
+    return tree_map(lambda x: x.clone() if storage_id(x) in given else x, result)
+
+
 class Eager:
     """Runs each phase under `vmap`, one torch operation at a time."""
 
@@ -36,7 +43,9 @@ class Eager:
     def step(
         self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Tensor | None = None
     ) -> tuple[Carry, Out]:
-        return vmapped(lambda c, a, w: direct.step(phase, c, *a, where=w), carry, args, where)
+        phase = overwriting(phase, where)
+        result = vmapped(lambda c, a, w: direct.step(phase, c, *a, where=w), carry, args, where)
+        return apart_from(args, result)
 
     def scan(
         self,
@@ -49,7 +58,8 @@ class Eager:
         def member(carry: Carry, rows: Any, args: Any, where: Tensor | None) -> tuple[Carry, Out]:
             return direct.scan(phase, carry, xs if rows is None else rows, *args, where=where)
 
-        return vmapped(member, carry, None if isinstance(xs, int) else xs, args, where)
+        rows = None if isinstance(xs, int) else xs
+        return apart_from((rows, args), vmapped(member, carry, rows, args, where))
 
     def any(self, flag: Tensor) -> bool:
         return direct.any(flag)

@@ -1,4 +1,4 @@
-"""Compiles a vmapped phase with `torch.compile`: for GPUs, and for what the CPU kernel lacks."""
+"""Compiles a vmapped phase with `torch.compile`: for GPUs, and for what the CPU compiler lacks."""
 
 import time
 from collections import Counter
@@ -23,7 +23,6 @@ from fnrl.core.torch_private import (
 )
 from fnrl.core.tree import select
 from fnrl.engine.cpu.graph import dense_strides
-from fnrl.engine.cuda_graph import Replayed
 from fnrl.engine.phase import Compilation, Phase, Runner
 from fnrl.engine.toolchain import ZIG, find_compiler, first_error
 from fnrl.engine.watcher import Watcher
@@ -114,30 +113,37 @@ def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
 
 def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Stepwise:
     device, start = examples[0].device, time.perf_counter()
-    tensors = with_mask([_dense(x.detach()) for x in examples], masked)
-    graph = fake_trace(in_place_step(phase, masked), tensors, device)
-    traced, hits = time.perf_counter(), inductor_cache_hits()
-    step = compiled_graph(graph, device)
-    try:
-        step(*(torch.zeros_like(x) if i in phase.written else x for i, x in enumerate(tensors)))
-    except Exception as error:
-        for cause in causes(error):
-            if isinstance(cause, inductor_build_errors()):
-                raise FnrlError(
-                    f"the C++ compiler failed under torch.compile "
-                    f"({first_error(getattr(cause, 'output', str(cause)))}); "
-                    "point CXX at a working g++, or pass compile=False"
-                ) from None
-        raise
-    record = Compilation(
-        phase.name,
-        "inductor",
-        traced - start,
-        time.perf_counter() - traced,
-        inductor_cache_hits() > hits,
-        matmul_flops(graph) // len(examples[0]),
-    )
-    return Stepwise(phase, Replayed(step, phase.written) if device.type == "cuda" else step, record)
+    graph = fake_trace(in_place_step(phase, masked), with_mask(examples, masked), device)
+    flops = matmul_flops(graph) // len(examples[0])
+    record = Compilation(phase.name, "inductor", time.perf_counter() - start, 0, False, flops)
+    return Stepwise(phase, _built_at_first_call(compiled_graph(graph, device), record), record)
+
+
+def _built_at_first_call(step: InPlaceStep, record: Compilation) -> InPlaceStep:
+    """A trial run would need a copy of the carry, which may be all of replay."""
+
+    def run(*tensors: Tensor) -> Sequence[Tensor]:
+        if record.build_seconds:
+            return step(*tensors)
+        start, hits = time.perf_counter(), inductor_cache_hits()
+        try:
+            outputs = step(*tensors)
+        except Exception as error:
+            for cause in causes(error):
+                if isinstance(cause, inductor_build_errors()):
+                    raise FnrlError(
+                        "the C++ compiler failed under torch.compile "
+                        f"({first_error(getattr(cause, 'output', str(cause)))}); "
+                        "point CXX at a working g++, or pass compile=False"
+                    ) from None
+            raise
+        record.build_seconds, record.cached = (
+            time.perf_counter() - start,
+            inductor_cache_hits() > hits,
+        )
+        return outputs
+
+    return run
 
 
 def _dense(x: Tensor) -> Tensor:

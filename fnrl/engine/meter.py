@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from fnrl.core.call import Scattering
 from fnrl.core.torch_private import storage_id
 from fnrl.core.tree import leaves
 from fnrl.engine.compiled import CompiledCall
@@ -17,8 +18,8 @@ class MemoryMeter(CompiledCall):
     """Every phase keeps its carry and outputs zeros.
 
     Attributes:
-        total: the bytes that the phases so far need beside their inputs. They add up, since each
-            CUDA graph keeps its working memory to itself.
+        total: the bytes that the phases so far need beside their inputs. They add up, since the
+            outputs of one are still alive during the next.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,8 @@ class MemoryMeter(CompiledCall):
 
     def _measure(self, phase: Phase, examples: Sequence[Tensor], masked: bool) -> Stepwise:
         graph = fake_trace(in_place_step(phase, masked), with_mask(examples, masked), self._device)
-        self.total += peak_bytes(graph)
+        if not isinstance(phase.function, Scattering):  # the copy in its graph is never made
+            self.total += peak_bytes(graph)
         forms = [node.meta["val"] for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
         zeros = [torch.zeros(x.shape, dtype=x.dtype) for x in forms]
         return Stepwise(phase, lambda *_: zeros, Compilation(phase.name, "meter", 0, 0, False, 0))

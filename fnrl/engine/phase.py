@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from fnrl.core.call import Scattering
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import Structure, flatten, named_leaves
 from fnrl.core.user_code import user_line
@@ -31,15 +32,15 @@ _UNTRACEABLE = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compilation:
     """How one phase was compiled.
 
     Attributes:
-        backend: `"kernel"` or `"inductor"`.
+        backend: `"kernel"` for the member loop, or `"inductor"`.
         cached: whether the disk cache held the built code.
         flops: of matrix products, for one member and one step.
-        fallback: why the member-loop kernel could not be used, if it was tried.
+        fallback: why the member loop could not be used, if it was tried.
     """
 
     name: str
@@ -51,19 +52,39 @@ class Compilation:
     fallback: str | None = None
 
 
-@dataclass(frozen=True)
-class Pinnable:
-    """A runner that can be tied to inputs which it has already run on.
+class Invocation(NamedTuple):
+    """One run of a phase. It is `in_place` if the runner copied none of its inputs."""
 
-    `pin(inputs)` gives a function that runs a step on their memory, and the outputs that it fills.
-    The caller keeps the inputs alive.
+    function: Callable[..., Any]
+    run: Runner
+    inputs: list[Tensor]
+    where: Tensor | None
+    outputs: list[Tensor]
+    in_place: bool
+
+
+class Iteration(NamedTuple):
+    """What a backend makes a `Recording` from.
+
+    Attributes:
+        phases: in the order in which they ran.
+        again: runs them once more on the same state, and gives the new log's leaves.
+        log: the leaves of the log that they gave, each `[members, ...]`.
+        history: for each of those, `[members, room, ...]`.
     """
 
-    run: Runner
-    pin: Callable[[list[Tensor]], tuple[Callable[[], object], list[Tensor]]]
+    phases: list[Invocation]
+    again: Callable[[], list[Tensor]]
+    log: list[Tensor]
+    history: list[Tensor]
 
-    def __call__(self, inputs: list[Tensor], where: Tensor | None) -> Any:
-        return self.run(inputs, where)
+
+class Recording(Protocol):
+    log: list[Tensor]
+    """Each repeat overwrites these."""
+
+    def repeat(self, count: int, position: int) -> None:
+        """Run the iteration `count` times, and put its logs in the history from `position` on."""
 
 
 class Compiled(Protocol):
@@ -147,8 +168,8 @@ class Phase:
 
 
 def phase_name(function: Callable[..., Any]) -> str:
-    while isinstance(function, partial):
-        function = function.func
+    while isinstance(function, partial | Scattering):
+        function = function.func if isinstance(function, partial) else function.function
     return getattr(function, "__qualname__", type(function).__name__).replace("._", ".")
 
 

@@ -13,16 +13,19 @@ import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.spaces import check_spaces, describe_actions, one_line
 from fnrl.core.tree import tree_map
-from fnrl.envs.bridge import GymBatch
-from fnrl.envs.builtin import OWN_TASKS, TWINS
-from fnrl.envs.maker import Maker, failure, single_spaces
-from fnrl.envs.tensor import TensorBatch, TensorEnv
-from fnrl.envs.wrappers import time_limit, warn_of_normalizers
+from fnrl.envs.batch import EnvBatch
+from fnrl.envs.gymnasium.batch import GymnasiumBatch
+from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
+from fnrl.envs.gymnasium.wrappers import time_limit, warn_of_normalizers
+from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
+from fnrl.envs.tensor.env import TensorBatch, TensorEnv
 
 _OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
 
@@ -54,6 +57,11 @@ class EnvSource:
     origin: Any = None
     max_steps: int | None = None
     vector_size: int | None = None
+
+    def open(self, keys: Tensor, num_envs: int, processes: int = 1) -> EnvBatch:
+        """Its Gymnasium form for members with these `keys`, with tensors on the keys' device."""
+        assert self.make is not None
+        return GymnasiumBatch(self.make, keys, num_envs, processes)
 
     def real(self) -> "EnvSource":
         """The Gymnasium form of a twin. Any other source is its own real form."""

@@ -16,8 +16,7 @@ from fnrl.experiment.plan.trained_with import TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
 from fnrl.experiment.store.stored_shard import StoredShard
-from fnrl.training.loops import make_trainer
-from fnrl.training.trainer import REVIEW_STEPS
+from fnrl.training.trainer import make_trainer
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +95,12 @@ class Member:
                     )
                     if checkpoint := next(earlier, None):
                         restore(trainer, checkpoint)
-                trainer.alive &= torch.arange(len(slots), device=device) == self._slot
+                trainer.current.alive.logical_and_(
+                    torch.arange(len(slots), device=device) == self._slot
+                )
                 while trainer.steps < self.steps:
-                    trainer.iterate()
-                    if trainer.iterations % REVIEW_STEPS == 0:
-                        trainer.drain()
+                    trainer.advance(self.steps, seconds=0.5)  # so that Ctrl-C is answered
+                    trainer.drain()
         tensors = named_leaves({"state": take(trainer.state, self._slot)})
         return replace(self, _retrained={name: x.cpu() for name, x in tensors.items()})
 

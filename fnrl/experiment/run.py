@@ -24,7 +24,7 @@ from fnrl.experiment.store.labels import readable_points
 from fnrl.experiment.store.manifest import read_manifest
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import Evaluator
-from fnrl.training.trainer import NEVER
+from fnrl.training.loop_state import NEVER
 
 if TYPE_CHECKING:
     import pandas as pd

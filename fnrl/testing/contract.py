@@ -12,7 +12,7 @@ from fnrl.data.transition import Transition
 from fnrl.engine.reproducible import reproducible
 from fnrl.testing.examples import Inputs, example_inputs, suitable_envs
 from fnrl.training.ensemble import ensemble
-from fnrl.training.trainer import resolve_sources
+from fnrl.training.sources import resolve_sources
 
 TOLERANCE = 1e-6  # between ways of running; their sums differ in order
 

@@ -1,5 +1,6 @@
 """Inputs for an algorithm's update, made by letting it act in an environment of pure noise."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import stack, take, tree_map
 from fnrl.engine.eager import Eager, vmapped
 from fnrl.envs.source import resolve
-from fnrl.envs.tensor import TensorEnv
-from fnrl.training.collectors import make_collector
-from fnrl.training.trainer import Sources, by_task, first_state
+from fnrl.envs.tensor.env import TensorEnv
+from fnrl.training.collectors import open_collector
+from fnrl.training.loop_state import LoopState
+from fnrl.training.sources import Sources, by_task, first_state
 
 FEATURES, STAGES = 3, 2
 REPLAY_STEPS = 16
@@ -74,12 +76,13 @@ def example_inputs(algo: Algorithm, env: Sources, members: int) -> list[Inputs]:
     steps = algo.rollout_steps if isinstance(algo, OnPolicy) else REPLAY_STEPS
     state = stack([first_state(algo, seed, env) for seed in range(members)])
     keys = random.bits(random.key(0), (members,))
-    alive = torch.ones(members, dtype=torch.bool)
     rollouts = {}
     for task, source in by_task(env).items():
-        collector = make_collector(algo.for_task(task), state, keys, Eager(), source)
-        rollouts[task], _ = collector.collect(state, steps, alive)
-        collector.close()
+        with closing(open_collector(algo.for_task(task), source, keys, 0, steps, 1)) as collector:
+            collecting = (vmapped(collector.actor.start, state, keys),)
+            alive = torch.ones_like(keys, dtype=torch.bool)
+            loop = collector.prepare(Eager(), LoopState(state, collecting, keys, alive, keys, {}))
+            _, rollouts[task], _ = collector.collect(Eager(), loop)
     rollout = rollouts.get(None, rollouts)
     state, _ = vmapped(algo.observe, state, rollout)
     batch = vmapped(partial(_as_batch, algo), state, rollout)

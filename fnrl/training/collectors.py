@@ -1,23 +1,23 @@
-"""Rollouts for every member of a shard, from tensor environments or from Gymnasium."""
+"""Rollouts for every member of a shard, from tensor environments or from an `EnvBatch`."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call
-from fnrl.core.tree import flatten, from_named, named_leaves, select, tree_map, under
+from fnrl.core.torch_private import copy_each
+from fnrl.core.tree import leaves, select, tree_map
 from fnrl.data.transition import Transition
-from fnrl.engine.compiled import repeated
-from fnrl.engine.eager import vmapped
-from fnrl.envs.bridge import GymBatch
+from fnrl.engine.recording import Repeated
+from fnrl.envs.batch import EnvBatch
 from fnrl.envs.source import EnvSource
-from fnrl.envs.tensor import EnvState, TensorBatch
+from fnrl.envs.tensor.env import EnvState, TensorBatch
+from fnrl.training.loop_state import LoopState
 
 
 class Acting(NamedTuple):
@@ -35,6 +35,14 @@ class Tally(NamedTuple):
     length: Tensor
 
 
+class Collecting(NamedTuple):
+    """A collector's part of the loop state."""
+
+    acting: Acting
+    tally: Tally
+    env: EnvState | tuple[()] = ()
+
+
 def count_step(tally: Tally, step: tuple[Tensor, Tensor, Tensor]) -> tuple[Tally, Tally]:
     """Add one step's reward and flags. Gives the running tally, and that of finished episodes."""
     reward, terminated, truncated = step
@@ -43,136 +51,128 @@ def count_step(tally: Tally, step: tuple[Tensor, Tensor, Tensor]) -> tuple[Tally
     return select(done, zero, tally), select(done, tally, zero)
 
 
-class Collector(ABC):
-    """What both kinds share. `keys` `[members]` are the roots of this task's random streams."""
+@dataclass(frozen=True)
+class Actor:
+    """The phases of acting, for one member."""
 
-    def __init__(self, algo: Algorithm, state: Any, keys: Tensor, call: Call) -> None:
-        self.algo, self.call = algo, call
-        self.acting, self.tally = vmapped(self._start, state, keys)
+    algo: Algorithm
+    envs: TensorBatch | None = None
 
-    @abstractmethod
-    def collect(self, state: Any, steps: int, alive: Tensor) -> tuple[Transition, Tally]:
-        """The next `steps` steps, and the episodes that they finish: `[members, steps, E, ...]`."""
-
-    def snapshot(self) -> dict[str, Tensor]:
-        """All that later rollouts depend on."""
-        return named_leaves({"acting": self.acting, "tally": self.tally})
-
-    def restore(self, stored: Mapping[str, Tensor]) -> None:
-        self.acting = from_named(self.acting, under("acting", stored))
-        self.tally = from_named(self.tally, under("tally", stored))
-
-    def close(self) -> None:  # noqa: B027
-        """Release the environments."""
-
-    def _start(self, state: Any, key: Tensor) -> tuple[Acting, Tally]:
+    def start(self, state: Any, key: Tensor) -> Collecting:
         carry = tree_map(torch.clone, self.algo.new_carry(state))
         acting = Acting(carry, random.fold_in(key, "act"), torch.zeros_like(key))
         total = key.new_zeros(self.algo.num_envs, dtype=torch.get_default_dtype())
-        return acting, Tally(total, key.new_zeros(self.algo.num_envs))
+        env = self.envs.start(random.fold_in(key, "environment")) if self.envs else ()
+        return Collecting(acting, Tally(total, key.new_zeros(self.algo.num_envs)), env)
 
-    def decide(self, acting: Acting, state: Any, obs: Tensor, fresh: Tensor) -> tuple[Acting, Any]:
-        """One step's action and extras. `fresh` `[E]` marks episodes that start here."""
+    def decide(self, own: Collecting, state: Any, obs: Tensor) -> tuple[Collecting, Any]:
+        """One step's action and extras."""
+        acting, fresh = own.acting, own.tally.length == 0
         carry = select(fresh, self.algo.new_carry(state), acting.carry)
         key = random.fold_in(acting.key, self.algo.noise_index(acting.step))
         action, carry, extras = self.algo.act(state, carry, obs, self.algo.act_noise(state, key))
-        return Acting(carry, acting.key, acting.step + 1), (action, extras)
-
-
-class TensorCollector(Collector):
-    """Acting and the environment's step are one phase, scanned over the rollout."""
-
-    def __init__(
-        self, algo: Algorithm, state: Any, keys: Tensor, call: Call, envs: TensorBatch
-    ) -> None:
-        super().__init__(algo, state, keys, call)
-        self.envs = envs
-        self.env_state = vmapped(envs.start, random.fold_in(keys, "environment"))
-
-    def collect(self, state: Any, steps: int, alive: Tensor) -> tuple[Transition, Tally]:
-        carry = self.acting, self.env_state, self.tally
-        (self.acting, self.env_state, self.tally), out = self.call.scan(
-            self.rollout_step, carry, steps, state
-        )
-        return out
+        return own._replace(acting=Acting(carry, acting.key, acting.step + 1)), (action, extras)
 
     def rollout_step(
-        self, carry: tuple[Acting, EnvState, Tally], state: Any
-    ) -> tuple[tuple[Acting, EnvState, Tally], tuple[Transition, Tally]]:
-        acting, before, tally = carry
-        acting, (action, extras) = self.decide(acting, state, before.obs, tally.length == 0)
+        self, own: Collecting, state: Any
+    ) -> tuple[Collecting, tuple[Transition, Tally]]:
+        """Acting and a tensor environment's step, as one phase."""
+        assert self.envs and own.env
+        before, obs = own.env, own.env.obs
+        own, (action, extras) = self.decide(own, state, obs)
         after, (next_obs, reward, terminated, truncated) = self.envs.step(before, action)
-        tally, finished = count_step(tally, (reward, terminated, truncated))
-        transition = Transition(before.obs, action, reward, next_obs, terminated, truncated, extras)
-        return (acting, after, tally), (transition, finished)
+        tally, finished = count_step(own.tally, (reward, terminated, truncated))
+        transition = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
+        return Collecting(own.acting, tally, after), (transition, finished)
+
+
+class Collector:
+    """Collects `steps` steps at a time from tensor environments, as `loop.collectors[place]`."""
+
+    def __init__(self, actor: Actor, place: int, steps: int) -> None:
+        self.actor, self._place, self._steps = actor, place, steps
+
+    def prepare(self, call: Call, loop: LoopState) -> LoopState:
+        """The part of collecting that needs Python."""
+        return loop
+
+    def collect(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:
+        """The rollout, and the episodes that it finishes: `[members, steps, E, ...]`."""
+        own = loop.collectors[self._place]
+        own, collected = call.scan(self.actor.rollout_step, own, self._steps, loop.state)
+        return self._with(loop, own), *collected
 
     def snapshot(self) -> dict[str, Tensor]:
-        return super().snapshot() | named_leaves({"env": self.env_state})
+        """What its environments hold outside the loop state."""
+        return {}
 
-    def restore(self, stored: Mapping[str, Tensor]) -> None:
-        super().restore(stored)
-        self.env_state = from_named(self.env_state, under("env", stored))
-
-
-class GymCollector(Collector):
-    """One batched acting call for each step, between steps of the real environments."""
-
-    def __init__(
-        self, algo: Algorithm, state: Any, keys: Tensor, call: Call, source: EnvSource
-    ) -> None:
-        super().__init__(algo, state, keys, call)
-        assert source.make is not None
-        self.device = keys.device
-        self.envs = GymBatch(source.make, random.fold_in(keys, "environment").cpu(), algo.num_envs)
-
-    def collect(self, state: Any, steps: int, alive: Tensor) -> tuple[Transition, Tally]:
-        active = None if alive.all() else alive.cpu().numpy()
-        obs, fresh = self.envs.obs.copy(), (self.tally.length == 0).cpu().numpy()
-        seen = self._tensor(obs), self._tensor(fresh)  # on a CPU, these share the arrays' memory
-        decisions = repeated(self.call, self.decide, self.acting, state, *seen)
-        on_gpu, known = self.device.type != "cpu", None
-        rows: list[Any] = []
-        for _ in range(steps):
-            self.acting, decision = next(decisions)
-            if decision is not known:
-                known, (outputs, form) = decision, flatten(decision)
-                arrays: list[Any] = [output.numpy(force=True) for output in outputs]
-                viewed: Any = form.unflatten(arrays)
-            before, outcome = self.envs.obs, self.envs.step(viewed[0], active)
-            rows.append((before, *outcome, *[array.copy() for array in arrays]))
-            obs[...] = self.envs.obs
-            np.logical_or(outcome.terminated, outcome.truncated, out=fresh)
-            if on_gpu:
-                seen[0].copy_(torch.from_numpy(obs))
-                seen[1].copy_(torch.from_numpy(fresh))
-        columns = (self._tensor(np.stack(column, 1)) for column in zip(*rows, strict=True))
-        observed, next_obs, reward, terminated, truncated, *rest = columns
-        decided: Any = form.unflatten(rest)
-        action, extras = decided
-        rollout = Transition(observed, action, reward, next_obs, terminated, truncated, extras)
-        self.tally, finished = self.call.scan(
-            count_step, self.tally, (rollout.reward, rollout.terminated, rollout.truncated)
-        )
-        return rollout, finished
-
-    def snapshot(self) -> dict[str, Tensor]:
-        return super().snapshot() | named_leaves({"env": self.envs.snapshot()})
-
-    def restore(self, stored: Mapping[str, Tensor]) -> None:
-        super().restore(stored)
-        restarted = self._tensor(self.envs.restore(under("env", stored)))
-        self.tally = select(restarted, tree_map(torch.zeros_like, self.tally), self.tally)
+    def restore(self, loop: LoopState, stored: Mapping[str, Tensor]) -> LoopState:
+        return loop
 
     def close(self) -> None:
-        self.envs.close()
+        """Release the environments."""
 
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+    def _with(self, loop: LoopState, own: Collecting) -> LoopState:
+        before, after = loop.collectors[: self._place], loop.collectors[self._place + 1 :]
+        return loop._replace(collectors=(*before, own, *after))
 
 
-def make_collector(
-    algo: Algorithm, state: Any, keys: Tensor, call: Call, source: EnvSource
+class SteppedCollector(Collector):
+    """The recording is cut at each step of the environments: it decides, and then it counts."""
+
+    def __init__(self, actor: Actor, place: int, steps: int, envs: EnvBatch) -> None:
+        super().__init__(actor, place, steps)
+        self._envs = envs
+        self._deciding, self._counting = Repeated(self._decide), Repeated(self._count)
+        self._collected: Any = None  # at fixed addresses, for the recording that learns from it
+
+    def prepare(self, call: Call, loop: LoopState) -> LoopState:
+        alive = loop.alive.cpu()
+        active = None if alive.all() else alive
+        for _ in range(self._steps):
+            loop = self._deciding.run(call, loop)
+            self._outcome = self._envs.step(self._deciding.log[1], active)
+            loop = self._counting.run(call, loop)
+        [(_, (obs, action, extras))] = self._deciding.take_logs()
+        [(_, (outcome, finished))] = self._counting.take_logs()
+        next_obs, reward, terminated, truncated = outcome
+        rollout = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
+        if self._collected is None:
+            self._collected = tree_map(lambda x: x.new_empty(x.shape), (rollout, finished))
+        copy_each(leaves(self._collected), leaves((rollout, finished)))
+        return loop
+
+    def collect(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:
+        rollout, finished = self._collected
+        return loop, rollout, finished
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return self._envs.snapshot()
+
+    def restore(self, loop: LoopState, stored: Mapping[str, Tensor]) -> LoopState:
+        own, restarted = loop.collectors[self._place], self._envs.restore(stored)
+        tally = select(restarted, tree_map(torch.zeros_like, own.tally), own.tally)
+        return self._with(loop, own._replace(tally=tally))
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _decide(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
+        obs = self._envs.observe()
+        own, decision = call.step(self.actor.decide, loop.collectors[self._place], loop.state, obs)
+        return self._with(loop, own), (obs, *decision)
+
+    def _count(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
+        own = loop.collectors[self._place]
+        tally, finished = call.step(count_step, own.tally, self._outcome[1:])
+        return self._with(loop, own._replace(tally=tally)), (self._outcome, finished)
+
+
+def open_collector(
+    algo: Algorithm, source: EnvSource, keys: Tensor, place: int, steps: int, processes: int
 ) -> Collector:
-    if source.tensor is None:
-        return GymCollector(algo, state, keys, call, source)
-    return TensorCollector(algo, state, keys, call, TensorBatch(source.tensor, algo.num_envs))
+    """`keys` `[members]` are the roots of this task's random streams."""
+    if source.tensor is not None:
+        return Collector(Actor(algo, TensorBatch(source.tensor, algo.num_envs)), place, steps)
+    envs = source.open(random.fold_in(keys, "environment"), algo.num_envs, processes)
+    return SteppedCollector(Actor(algo), place, steps, envs)

@@ -1,7 +1,8 @@
 """What a shard has to report: finished episodes, and the means of its updates' metrics."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from fnrl.core.losses import Metrics
 from fnrl.training.collectors import Tally
+
+REVIEW_STEPS = 500  # about how often metrics are averaged and members are checked
 
 
 class Episodes(NamedTuple):
@@ -28,66 +31,66 @@ class Log(NamedTuple):
 
 
 class Logbook:
-    """Keeps tensors where they are until it is drained, so that recording never waits for a GPU."""
+    """Takes the logs of many iterations at a time.
 
-    def __init__(self, num_envs: int) -> None:
-        self._num_envs = num_envs
-        self._tallies: dict[str | None, list[Tally]] = defaultdict(list)
-        self._first_step: dict[str | None, int] = {}
-        self._updates: dict[str, list[Tensor]] = defaultdict(list)
-        self._sums: dict[str, Tensor] = {}  # [2, members]: the sum and the count of a metric
-        self._windows: list[tuple[int, Metrics]] = []
+    Window `w` holds the iterations that start at a step from `w * REVIEW_STEPS` up to the next.
+    """
+
+    def __init__(self, num_envs: int, iteration_steps: int) -> None:
+        self._num_envs, self._iteration_steps = num_envs, iteration_steps
+        self._episodes: dict[str | None, list[Episodes]] = defaultdict(list)
+        # By window and metric, `[2, members]`: the sum, and the count of values that are not NaN.
+        self._sums: dict[int, dict[str, Tensor]] = defaultdict(dict)
 
     def add_episodes(self, task: str | None, start: int, finished: Tally) -> None:
-        """Record a rollout that began at step `start`, straight after the one before."""
-        self._first_step.setdefault(task, start)
-        self._tallies[task].append(finished)
+        """Record `[members, steps, E]` steps that began at step `start`."""
+        slot, time, _ = found = finished.length.nonzero(as_tuple=True)
+        step = start + (time + 1) * self._num_envs
+        columns = slot, step, finished.total[found], finished.length[found]
+        self._episodes[task].append(Episodes(*(column.cpu() for column in columns)))
 
-    def add_metrics(self, metrics: Metrics) -> None:
-        for name, value in metrics.items():
-            self._updates[name].append(value)
+    def add_metrics(self, starts: Sequence[int], metrics: Metrics) -> None:
+        """Record `[members, len(starts), ...]` values, from iterations that began at `starts`."""
+        spans = [(w, len([*run])) for w, run in groupby(s // REVIEW_STEPS for s in starts)]
+        alike: dict[tuple[torch.Size, torch.dtype], list[str]] = defaultdict(list)
+        for name, values in metrics.items():
+            alike[values.shape, values.dtype].append(name)
+        for names in alike.values():  # together, since each torch call has a fixed cost
+            values = torch.stack([metrics[name] for name in names]).double()
+            values = values.reshape(*values.shape[:3], -1).permute(2, 0, 1, 3)
+            each = torch.stack([values.nansum(3), (values == values).sum(3)], 2)
+            lengths = torch.tensor([length for _, length in spans], device=each.device)
+            sums = torch.segment_reduce(each, "sum", lengths=lengths, unsafe=True).cpu()
+            for (window, _), found in zip(spans, sums, strict=True):
+                own = self._sums[window]
+                for name, new in zip(names, found, strict=True):
+                    own[name] = own[name] + new if name in own else new
 
-    def close_window(self, step: int) -> None:
-        """Report each metric's mean since the last window, leaving out NaN for skipped steps."""
-        self._sum_updates()
-        if self._sums:
-            names = sorted(self._sums)
-            total, count = torch.stack([self._sums[name] for name in names], 1)
-            self._windows.append((step, dict(zip(names, (total / count).float(), strict=True))))
-        self._sums = {}
+    def drain(self, steps: int, last_step: Tensor, final: bool = False) -> Log:
+        """All that is new at `steps`. A member's episodes after its `last_step` are left out.
 
-    def drain(self, last_step: Tensor) -> Log:
-        """All that is new. A member's episodes after its `last_step` `[members]` are left out."""
-        episodes = {task: self._episodes(task, last_step) for task in self._tallies}
-        log = Log(episodes, self._windows)
-        self._tallies, self._first_step, self._windows = defaultdict(list), {}, []
-        return log
+        Metrics are the means over each window that has ended, and if `final` over the open one.
+        """
+        episodes = {}
+        for task, parts in self._episodes.items():
+            whole = Episodes(*map(torch.cat, zip(*parts, strict=True)))
+            order = whole.slot.argsort(stable=True)
+            kept = order[(whole.step <= last_step[whole.slot])[order]]
+            episodes[task] = Episodes(*(column[kept] for column in whole))
+        self._episodes.clear()
+        metrics = []
+        for window in sorted(w for w in self._sums if final or w < steps // REVIEW_STEPS):
+            sums, end = self._sums.pop(window), (window + 1) * REVIEW_STEPS
+            total, count = torch.stack([sums[name] for name in sorted(sums)], 1)
+            means = dict(zip(sorted(sums), (total / count).float(), strict=True))
+            metrics.append((min(steps, end + -end % self._iteration_steps), means))
+        return Log(episodes, metrics)
 
-    def snapshot(self) -> dict[str, Tensor]:
+    def snapshot(self, steps: int) -> dict[str, Tensor]:
         """The open window. Everything else is stored by whoever drains it."""
-        self._sum_updates()
-        return {name: sums.clone() for name, sums in self._sums.items()}
+        return dict(self._sums.get(steps // REVIEW_STEPS, {}))
 
-    def restore(self, stored: Mapping[str, Tensor]) -> None:
-        self._sums = {name: sums.cpu().clone() for name, sums in stored.items()}
-
-    def _sum_updates(self) -> None:
-        """Metrics of one form are summed together, since each torch call has a fixed cost."""
-        alike: dict[tuple[int, torch.Size, torch.dtype], list[str]] = defaultdict(list)
-        for name, updates in self._updates.items():
-            alike[len(updates), updates[0].shape, updates[0].dtype].append(name)
-        for (count, *_), names in alike.items():
-            values = torch.stack([value for name in names for value in self._updates[name]])
-            values = values.double().reshape(len(names), count, values.shape[1], -1)
-            sums = torch.stack([values.nansum((1, 3)), (~values.isnan()).sum((1, 3))], 1).cpu()
-            for name, new in zip(names, sums, strict=True):
-                self._sums[name] = self._sums[name] + new if name in self._sums else new
-        self._updates.clear()
-
-    def _episodes(self, task: str | None, last_step: Tensor) -> Episodes:
-        total, length = (torch.cat(parts, 1) for parts in zip(*self._tallies[task], strict=True))
-        slot, time, env = length.nonzero(as_tuple=True)
-        step = self._first_step[task] + (time + 1) * self._num_envs
-        columns = [x.cpu() for x in (slot, step, total[slot, time, env], length[slot, time, env])]
-        kept = columns[1] <= last_step[columns[0]]
-        return Episodes(*(column[kept] for column in columns))
+    def restore(self, steps: int, stored: Mapping[str, Tensor]) -> None:
+        self._sums.clear()
+        if stored:
+            self._sums[steps // REVIEW_STEPS] = {name: sums.cpu() for name, sums in stored.items()}

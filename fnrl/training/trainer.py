@@ -1,248 +1,241 @@
-"""What every loop shares: a shard's state, environments, health and log."""
+"""Trains one shard: it holds the loop state, and repeats the loop's iterations over it."""
 
+import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm
-from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core import random
-from fnrl.core.call import Call, Masked
-from fnrl.core.errors import FnrlError
-from fnrl.core.tree import from_named, leaves, named_leaves, stack, take, tree_map, under
-from fnrl.data.replay import Replay
+from fnrl.core.call import Call
+from fnrl.core.tree import named_leaves, take, tree_map, under
+from fnrl.core.user_code import is_fnrls
+from fnrl.data.replay import Ring, empty_rings
+from fnrl.engine.compiled import now
 from fnrl.engine.eager import vmapped
-from fnrl.envs.source import EnvSource, Tasks, resolve
-from fnrl.nets.module import learned_weights
-from fnrl.nets.net import named_nets
-from fnrl.training.collectors import make_collector
-from fnrl.training.logbook import Log, Logbook
+from fnrl.engine.python_state import values_read
+from fnrl.engine.recording import Repeated
+from fnrl.training.collectors import SteppedCollector, open_collector
+from fnrl.training.health import freeze
+from fnrl.training.logbook import REVIEW_STEPS, Log, Logbook
+from fnrl.training.loop_state import NEVER, LoopState
+from fnrl.training.loop_table import loop_of
+from fnrl.training.loops.base import Stage
+from fnrl.training.sources import Sources, by_task, first_states
 
-A = TypeVar("A", bound=Algorithm)
-Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-task algorithm
-
-REVIEW_STEPS = 500  # about how often metrics are averaged and members are checked
-DIVERGED_WEIGHT = 1e4  # Adam moves a weight by about `lr` a step, so healthy ones stay far below
-NEVER = torch.iinfo(torch.int64).max
-
-
-def resolve_sources(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Sources:
-    """What a user passes as one environment, or as `Tasks`, checked and described."""
-    if isinstance(env, Tasks):
-        return {task: resolve(one, env_kwargs) for task, one in sorted(env.envs.items())}
-    return resolve(env, env_kwargs)
+GROWTH = 8  # of the iterations in one call of `advance`, until their speed is known
 
 
-def by_task(env: Sources) -> dict[str | None, EnvSource]:
-    return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
+@dataclass
+class _Work:
+    """Something that is repeated, the first steps of its unlogged runs, and how fast it has run."""
+
+    repeated: Repeated[LoopState]
+    starts: list[int] = field(default_factory=list)
+    per_second: float = 0.0
+    most: int = 1
 
 
-def first_state(algo: Algorithm, seed: int, env: Sources) -> Any:
-    """One member's state before training. It refuses a pairing that cannot train."""
-    if isinstance(env, dict) != algo.multi_task:
-        needs = "fnrl.Tasks({...})" if algo.multi_task else "one environment, not fnrl.Tasks"
-        raise FnrlError(f"{type(algo).__name__} needs {needs}")
-    for source in by_task(env).values():
-        if source.vector_size not in (None, algo.num_envs):
-            raise FnrlError(
-                f"the factory gives {source.vector_size} environments but num_envs is "
-                f"{algo.num_envs}; make them equal"
-            )
-    return _initial(algo, env, random.key(seed))
-
-
-def first_states(
-    members: Sequence[Algorithm], seeds: Sequence[int], env: Sources, batched: bool
-) -> Any:
-    """The members' states, stacked.
-
-    If `batched`, the seeds of each built-in algorithm with built-in networks take one `vmap` call.
-    Users' code may need a key's value, as a module's constructor does.
-    """
-    parts = []
-    for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
-        (algo, *_), own = zip(*group, strict=True)
-        built_in = type(algo) in ALGORITHMS.values()
-        if batched and built_in and not (algo.actor_network or algo.critic_network):
-            parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))
-        else:
-            parts.append(stack([first_state(algo, seed, env) for seed in own]))
-    return tree_map(lambda *columns: torch.cat(columns), *parts)
-
-
-def _initial(algo: Algorithm, env: Sources, key: Tensor) -> Any:
-    observation_space: Any = tree_map(lambda source: source.observation_space, env)
-    action_space: Any = tree_map(lambda source: source.action_space, env)
-    return algo.init(random.fold_in(key, "init"), observation_space, action_space)
-
-
-class Buffer(NamedTuple):
-    """A member's replay buffer: an example row, and how many it keeps.
-
-    It gains at most a row for each step, unless it `turns_over` whatever the steps are.
-    """
-
-    row: Any
-    capacity: int
-    turns_over: bool = False
-
-
-class Trainer(ABC, Generic[A]):
-    """Trains members whose static settings are equal, one iteration at a time.
+class Trainer:
+    """Trains members whose static settings are equal.
 
     Attributes:
-        state: the members' states, stacked. Iterations overwrite its tensors.
-        buffers: replay by name. It is not part of `snapshot`, so that only new rows get written.
-        diverged_at: `[members]` on the CPU, the step at which each was frozen, or `NEVER`.
+        current: the loop state. Iterations overwrite its tensors.
+        steps: environment steps so far, for each member and each task.
     """
 
     def __init__(
         self,
-        members: Sequence[A],
+        members: Sequence[Algorithm],
         seeds: Sequence[int],
         env: Sources,
         call: Call,
-        device: torch.device,
+        device: torch.device | str = "cpu",
         most_steps: int | None = None,
+        processes: int = 1,
     ) -> None:
-        """With `most_steps`, replay is no larger than that many steps can fill."""
-        self.algo, self.env, self.device = members[0], env, device
+        """`members[i]` holds the swept settings that go with `seeds[i]`.
+
+        Args:
+            most_steps: replay is made no larger than that many steps can fill.
+            processes: how many step the Gymnasium environments.
+        """
+        self.algo, self.env, self.call, self.device = members[0], env, call, torch.device(device)
+        self.steps, self.stepping_seconds = 0, 0.0  # the second is for profiles
         # Only a CPU promises a member the same bits in any shard, and batching could change them.
-        states = first_states(members, seeds, env, batched=device.type != "cpu")
-        self.state = tree_map(lambda x: x.to(device), states)
-        keys = random.keys(seeds).to(device)
-        self.iterations, self._has_begun = 0, False
-        self.collect_seconds = 0.0  # for profiles
-        self.diverged_at = torch.full((len(members),), NEVER)
-        self.alive = torch.ones(len(members), dtype=torch.bool, device=device)
-        self.call = Masked(call, self.alive)
-        self.sampling = random.fold_in(keys, "sample")
-        self.logbook = Logbook(self.algo.num_envs)
-        self.collectors = {
-            task: make_collector(
-                self.algo.for_task(task),
-                self.state,
-                keys if task is None else random.fold_in(keys, task),
-                call,
-                source,
-            )
-            for task, source in by_task(env).items()
+        states = first_states(members, seeds, env, batched=self.device.type != "cpu")
+        self.loop = loop = loop_of(self.algo, env)
+        self.logbook = Logbook(self.algo.num_envs, loop.iteration_steps)
+        state, keys = tree_map(lambda x: x.to(self.device), (states, random.keys(seeds)))
+        buffers = {
+            name: empty_rings(buffer.row, len(keys), loop.rows(buffer, most_steps), self.device)
+            for name, buffer in loop.buffers(take(states, 0), env).items()
         }
-        layout = self.buffer_layout(self.algo, take(states, 0), env)
-        self.buffers = {
-            name: Replay(buffer.row, len(members), self.rows(self.algo, buffer, most_steps), device)
-            for name, buffer in layout.items()
-        }
-
-    @staticmethod
-    @abstractmethod
-    def rollout_steps(algo: A) -> int:
-        """The steps that each environment takes in one iteration."""
-
-    @abstractmethod
-    def learn(self, rollout: Any) -> None:
-        """Move `state` by one iteration's rollout, or by a dict of the tasks' rollouts."""
-
-    @classmethod
-    def buffer_layout(cls, algo: A, state: Any, env: Sources) -> dict[str, Buffer]:
-        """The buffers of a member with this `state`."""
-        return {}
-
-    @classmethod
-    def rows(cls, algo: A, buffer: Buffer, steps: int | None) -> int:
-        """How many rows `buffer` holds, at most, after `steps` rounded up to whole iterations."""
-        if steps is None or buffer.turns_over:
-            return buffer.capacity
-        return min(buffer.capacity, steps + -steps % (cls.rollout_steps(algo) * algo.num_envs))
+        with ExitStack() as stack:
+            self.collectors, collecting = {}, []
+            for place, (task, source) in enumerate(by_task(env).items()):
+                own, algo = (
+                    keys if task is None else random.fold_in(keys, task),
+                    self.algo.for_task(task),
+                )
+                collector = open_collector(algo, source, own, place, loop.rollout_steps, processes)
+                self.collectors[task] = stack.enter_context(closing(collector))
+                collecting.append(vmapped(collector.actor.start, state, own))
+            self._closing = stack.pop_all()
+        alive, never = torch.ones_like(keys, dtype=torch.bool), torch.full_like(keys, NEVER)
+        sampling = random.fold_in(keys, "sample")
+        self.current = loop.start(LoopState(state, (*collecting,), sampling, alive, never, buffers))
+        self._is_stepped = any(isinstance(c, SteppedCollector) for c in self.collectors.values())
+        self._stages: dict[Any, _Work] = {}
+        self._practice = self._work(self._practise)
+        self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
+        self._has_begun = False
 
     @property
-    def steps(self) -> int:
-        """Environment steps so far, for each member (and each task)."""
-        return self.iterations * self.rollout_steps(self.algo) * self.algo.num_envs
+    def state(self) -> Any:
+        return self.current.state
 
-    def iterate(self) -> None:
-        """Collect one rollout and learn from it."""
-        start = self.steps
-        if not self._has_begun:
+    @property
+    def buffers(self) -> dict[str, Ring]:
+        return self.current.buffers
+
+    @property
+    def diverged_at(self) -> Tensor:
+        """`[members]` on the CPU: the step at which each was frozen, or `NEVER`."""
+        return self.current.diverged_at.cpu()
+
+    def advance(self, until: int = 0, seconds: float = math.inf) -> None:
+        """Train for one iteration or more: up to step `until`, or for about `seconds`.
+
+        It also returns when the loop enters another stage. Only its end waits for the device.
+        """
+        if not self._has_begun:  # so that nothing compiles after the first update
+            health = tree_map(torch.clone, (self.current.alive, self.current.diverged_at))
+            self.call.step(freeze, health, self.state, self._reviewed_at)
             self._has_begun = True
-            self.call(is_healthy, self.state)  # so that nothing compiles after the first update
-        self.collect_and_learn()
-        if crosses(start, self.steps, REVIEW_STEPS):
-            self.logbook.close_window(self.steps)
-            self.freeze_diverged()
-
-    def collect_and_learn(self) -> None:
-        rollouts, began, length = {}, time.perf_counter(), self.rollout_steps(self.algo)
-        for task, collector in self.collectors.items():
-            rollouts[task], finished = collector.collect(self.state, length, self.alive)
-            self.logbook.add_episodes(task, self.steps, finished)
-        self.collect_seconds += time.perf_counter() - began
-        self.iterations += 1
-        self.learn(rollouts.get(None, rollouts))
-
-    def observe(self, rollout: Any) -> None:
-        self.state, metrics = self.call.step(self.algo.observe, self.state, rollout)
-        self.logbook.add_metrics(metrics)
-
-    def update(self, batch: Any, noise: Any, call: Call | None = None) -> None:
-        self.state, metrics = self.algo.run_update(call or self.call, self.state, batch, noise)
-        self.logbook.add_metrics(metrics)
+        stage, length = self.loop.stage(self.steps), self.loop.iteration_steps
+        work = self._stages.get(stage.learn) or self._work(partial(self._iteration, stage.learn))
+        if comes_again := stage.until - self.steps > length:
+            self._stages[stage.learn] = work
+        first, began = self.steps, time.perf_counter()
+        end = min(until, stage.until)
+        if seconds < math.inf:
+            end = min(end, first + length * min(work.most, int(work.per_second * seconds)))
+        while self.steps == first or (self.steps < end and time.perf_counter() - began < seconds):
+            review = next_multiple(self.steps, REVIEW_STEPS)
+            self._iterate(
+                stage, work, math.ceil((min(end, review) - self.steps) / length), comes_again
+            )
+            if self.steps >= review:
+                self.freeze_diverged()
+        self._log(work)
+        self._log(self._practice)
+        done = (self.steps - first) // length
+        work.per_second, work.most = (
+            done / (now(self.device) - began),
+            max(work.most, GROWTH * done),
+        )
 
     def freeze_diverged(self) -> None:
         """Stop training the members whose state is no longer finite, or whose weights blew up."""
-        self.alive &= self.call(is_healthy, self.state)
-        self.diverged_at[~self.alive.cpu() & (self.diverged_at == NEVER)] = self.steps
+        self._reviewed_at.fill_(self.steps)
+        self.current = self._review.run(self.call, self.current)
+        self._review.take_logs()
 
-    def drain(self) -> Log:
+    def drain(self, final: bool = False) -> Log:
         """The episodes and metrics since the last call. Call it often enough to bound memory."""
-        return self.logbook.drain(self.diverged_at)
+        return self.logbook.drain(self.steps, self.diverged_at, final)
 
     def snapshot(self) -> dict[str, Tensor]:
         """With `buffers`, all that later iterations depend on. Write it before the next one."""
-        parts = {
-            "iterations": torch.tensor(self.iterations),
-            "logbook": self.logbook.snapshot(),
-            "collectors": [collector.snapshot() for collector in self.collectors.values()],
+        outside = {
+            "iterations": torch.tensor(self.steps // self.loop.iteration_steps),
+            "logbook": self.logbook.snapshot(self.steps),
+            "collectors": [{"env": collector.snapshot()} for collector in self.collectors.values()],
         }
-        return named_leaves(parts | {name: getattr(self, name) for name in self.kept()})
+        return self.current.snapshot() | named_leaves(outside)
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
-        self.iterations = int(stored["iterations"])
-        self.logbook.restore(under("logbook", stored))
-        for index, collector in enumerate(self.collectors.values()):
-            collector.restore(under(f"collectors.{index}", stored))
-        template = {name: getattr(self, name) for name in self.kept()}
-        for name, value in from_named(template, stored).items():
-            setattr(self, name, value)
-        self.alive.copy_(self.diverged_at == NEVER)
-
-    def kept(self) -> tuple[str, ...]:
-        """The attributes, each a tree of tensors, that a snapshot holds."""
-        return "state", "sampling", "diverged_at"
+        self.steps = int(stored["iterations"]) * self.loop.iteration_steps
+        self.logbook.restore(self.steps, under("logbook", stored))
+        self.current = self.current.restored(stored)
+        for place, collector in enumerate(self.collectors.values()):
+            self.current = collector.restore(self.current, under(f"collectors.{place}.env", stored))
 
     def close(self) -> None:
-        for collector in self.collectors.values():
-            collector.close()
+        self._closing.close()
+
+    def _iterate(self, stage: Stage, work: _Work, count: int, record: bool) -> None:
+        """`count` iterations, or just one if Python has to step in."""
+        count = 1 if self._is_stepped or stage.further else max(count, 1)
+        if self._is_stepped:
+            began = time.perf_counter()
+            for collector in self.collectors.values():
+                self.current = collector.prepare(self.call, self.current)
+            self.stepping_seconds += time.perf_counter() - began
+        start, length = self.steps, self.loop.iteration_steps
+        self.current = work.repeated.run(self.call, self.current, count, record)
+        self.steps += count * length
+        work.starts += range(start, self.steps, length)
+        if further := stage.further and stage.further(self.current):
+            self.current = self._practice.repeated.run(self.call, self.current, further)
+            self._practice.starts += [start] * further
+
+    def _iteration(self, learn: Any, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
+        """Collect a rollout in each task, and learn from them."""
+        rollouts, finished = {}, []
+        for task, collector in self.collectors.items():
+            loop, rollouts[task], episodes = collector.collect(call, loop)
+            finished.append(episodes)
+        loop, metrics = learn(call, loop, rollouts.get(None, rollouts))
+        return loop, (finished, metrics)
+
+    def _practise(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
+        loop, metrics = self.loop.practise(call, loop)
+        return loop, ([], metrics)
+
+    def _freeze(self, call: Call, loop: LoopState) -> tuple[LoopState, tuple[()]]:
+        health, _ = call.step(freeze, (loop.alive, loop.diverged_at), loop.state, self._reviewed_at)
+        return loop._replace(alive=health[0], diverged_at=health[1]), ()
+
+    def _work(self, function: Callable[[Call, LoopState], tuple[LoopState, Any]]) -> _Work:
+        watch = None if is_fnrls(type(self.algo)) else partial(values_read, self.algo, "run_update")
+        return _Work(Repeated(function, watch))
+
+    def _log(self, work: _Work) -> None:
+        for runs, (finished, metrics) in work.repeated.take_logs():
+            starts, work.starts = work.starts[:runs], work.starts[runs:]
+            for task, tally in zip(self.collectors, finished, strict=False):
+                steps = tree_map(lambda x: x.flatten(1, 2), tally)
+                self.logbook.add_episodes(task, starts[0], steps)
+            for each in metrics:
+                self.logbook.add_metrics(starts, each)
 
 
-def crosses(start: int, end: int, period: int) -> bool:
-    """Whether a multiple of `period` lies after `start`, up to and including `end`."""
-    return end // period > start // period
+def make_trainer(
+    members: Sequence[Algorithm],
+    seeds: Sequence[int],
+    env: Sources,
+    call: Call,
+    device: torch.device | str = "cpu",
+    steps: int | None = None,
+    processes: int = 1,
+) -> Trainer:
+    """The trainer for a run of `steps`.
+
+    On a GPU, replay has room for no more than those. On a CPU it takes memory only as it fills,
+    and keeps one size so that other `steps` need no compilation.
+    """
+    most_steps = None if torch.device(device).type == "cpu" else steps
+    return Trainer(members, seeds, env, call, device, most_steps, processes)
 
 
-def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
-    """The stream's next position, and a key to use now."""
-    return stream + 1, random.fold_in(stream, 0)
-
-
-def is_healthy(state: Any) -> Tensor:
-    finite = [leaf.isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
-    weights = leaves([learned_weights(net) for net in named_nets(state).values()])
-    small = [(weight.abs() < DIVERGED_WEIGHT).all() for weight in weights]
-    return torch.stack(finite + small).all()
+def next_multiple(steps: int, period: int) -> int:
+    """The first that lies beyond `steps`."""
+    return (steps // period + 1) * period

@@ -9,7 +9,7 @@ from fnrl import TensorEnv, Transition, random
 from fnrl.core.tree import named_leaves, take
 from fnrl.engine.calls import make_call
 from fnrl.envs.source import resolve
-from fnrl.training.loops import make_trainer
+from fnrl.training.trainer import make_trainer
 
 FEATURES, ACTIONS = Box(-1, 1, (3,)), Box(-1, 1, (2,))
 
@@ -50,7 +50,7 @@ def trainer_for(algo, env, seeds=(0,), compile=False):
 
 def iterated(trainer, iterations):
     for _ in range(iterations):
-        trainer.iterate()
+        trainer.advance()
     return trainer
 
 

@@ -10,7 +10,7 @@ from fnrl import FnrlError, MultiStage, Transition, random
 from fnrl.algorithms.presets import find_preset
 from fnrl.core.tree import Static, take
 from fnrl.envs.source import resolve
-from fnrl.envs.tensor import TensorBatch
+from fnrl.envs.tensor.env import TensorBatch
 from fnrl.optim.learner import Learner
 from tests.algorithms.off_policy_support import constant, iterated, stored, trainer_for
 
@@ -168,7 +168,7 @@ def test_the_optimum_is_reached_only_with_the_hand_over(task, optimum, selfish, 
     algo = cls(**tuned.settings() | {"schedule_steps": steps})
     trainer = trainer_for(algo, task, seeds=range(3), compile=True)
     while trainer.steps < steps:
-        trainer.iterate()
+        trainer.advance()
     for member in range(3):
         score = discounted_return(algo, take(trainer.state, member), resolve(task).tensor)
         assert (score == pytest.approx(optimum, rel=0.05)) == (cls is MultiStage)

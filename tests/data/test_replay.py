@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from fnrl.core import random
 from fnrl.core.tree import take
-from fnrl.data.replay import Replay
+from fnrl.data.replay import empty_rings
+from tests.support import with_rows
 
 
 def rows(numbers, members=1):
@@ -13,11 +14,11 @@ def rows(numbers, members=1):
 
 
 def replay(members=1):
-    return Replay(take(take(rows([0]), 0), 0), members, capacity=5, device=torch.device("cpu"))
+    return empty_rings(take(take(rows([0]), 0), 0), members, capacity=5, device=torch.device("cpu"))
 
 
 def sampled(buffer, member=0):
-    batch = take(buffer.rings, member).sample(random.key(0), 200)
+    batch = take(buffer, member).sample(random.key(0), 200)
     assert torch.equal(batch["next_obs"], batch["obs"] + 0.5)
     assert torch.equal(batch["truncated"], batch["obs"] % 3 == 0)
     return set(batch["obs"].tolist())
@@ -26,7 +27,7 @@ def sampled(buffer, member=0):
 def test_the_ring_wraps():
     buffer = replay()
     for added, held in [([1, 2, 3], (1, 4)), ([4, 5, 6], (2, 7)), ([7, 8, 9], (5, 10))]:
-        buffer.add(rows(added))
+        buffer = with_rows(buffer, rows(added))
         assert sampled(buffer) == set(range(*held))
 
 
@@ -37,7 +38,7 @@ def test_each_member_holds_its_own_newest_rows(writes):
         mask = [True] * write if isinstance(write, int) else write
         numbers = list(range(number, number := number + len(mask)))
         where = None if isinstance(write, int) else torch.tensor([mask, [True] * len(mask)])
-        buffer.add(rows(numbers, members=2), where)
+        buffer = with_rows(buffer, rows(numbers, members=2), where)
         history[0].extend(n for n, kept in zip(numbers, mask, strict=True) if kept)
         history[1].extend(numbers)
     assert buffer.added.tolist() == [len(seen) for seen in history]

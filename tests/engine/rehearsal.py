@@ -64,9 +64,14 @@ class _OneDevice(DispatchMode):
 
     def __init__(self, name):
         super().__init__()
-        self._name = name
+        self._name, self._constants = name, []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.lift_fresh.default:  # Python data, which moves at the trace
+            self._constants.append(func(*args))
+            return self._constants[-1]
+        if func is torch.ops.aten._to_copy.default and any(args[0] is x for x in self._constants):
+            return func(*args, **kwargs)
         tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if func is not torch.ops.prim.device.default and any(
             x.ndim and x.device != ELSEWHERE for x in tensors

@@ -13,8 +13,8 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import describe_actions
-from fnrl.envs import action_log
-from fnrl.envs.bridge import GymBatch
+from fnrl.envs.gymnasium import action_log
+from fnrl.envs.gymnasium.bridge import GymBatch
 from tests.envs.toys import Counter, Drifting, Faulty
 
 KEYS = torch.tensor([0, -1])

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fnrl.core import random
-from fnrl.envs.builtin import OWN_TASKS, TWINS
-from fnrl.envs.tensor import TensorBatch
+from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
+from fnrl.envs.tensor.env import TensorBatch
 
 each_twin = pytest.mark.parametrize("env_id", TWINS)
 

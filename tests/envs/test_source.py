@@ -12,9 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from fnrl.core.errors import FnrlError
 from fnrl.envs import source as source_module
-from fnrl.envs.bridge import GymBatch
-from fnrl.envs.builtin import OWN_TASKS, TWINS
+from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.source import Tasks, resolve
+from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.experiment.running.executors.local import LocalWorkers
 from tests.envs.toys import Counter, TensorCounter
 

@@ -6,9 +6,9 @@ from fnrl.core import random
 from fnrl.core.tree import leaves, take, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.engine.eager import Eager
-from fnrl.envs.builtin import OWN_TASKS, TWINS
 from fnrl.envs.source import constant_action
-from fnrl.envs.tensor import TensorBatch
+from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
+from fnrl.envs.tensor.env import TensorBatch
 from tests.envs.toys import TensorCounter
 
 BUILT_IN = TWINS | OWN_TASKS

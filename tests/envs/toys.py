@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 from fnrl.core import random
-from fnrl.envs.tensor import TensorEnv
+from fnrl.envs.tensor.env import TensorEnv
 
 
 class Counter(gym.Env):

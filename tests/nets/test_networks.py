@@ -10,7 +10,7 @@ from fnrl import SAC, FnrlError, random, stack
 from fnrl.nets.mlp import MLP
 from fnrl.nets.module import FromModule
 from fnrl.nets.net import Net, named_weights
-from fnrl.training.trainer import is_healthy
+from fnrl.training.health import is_healthy
 
 KEY = random.key(0)
 

@@ -1,5 +1,7 @@
 """What holds for whole training runs of every algorithm."""
 
+import warnings
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,7 +9,8 @@ from torch.testing import assert_close
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.tree import named_leaves, take
 from fnrl.training.evaluation import Evaluator
-from fnrl.training.trainer import NEVER, by_task
+from fnrl.training.loop_state import NEVER
+from fnrl.training.sources import by_task
 from tests.support import EVERY_FORM, trained
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
@@ -41,13 +44,13 @@ def test_compiled_training(name):
     # On a CPU, neither the slot nor the width of the shard changes a bit.
     assert_same_bits(take(trained(name, [2], compile=True).state, 0), take(trainer.state, 2))
 
-    compilations = trainer.call.call.compilations
+    compilations = trainer.call.compilations
     before = len(compilations)
     while trainer.steps < 600:  # schedules end, replay wraps and episodes finish
-        trainer.iterate()
+        trainer.advance()
     assert len(compilations) == before
     assert [(each.name, each.fallback) for each in compilations if each.fallback] == []
-    assert trainer.alive.all()
+    assert trainer.current.alive.all()
     assert all(len(episodes.slot) for episodes in trainer.drain().episodes.values())
 
 
@@ -61,11 +64,12 @@ def test_compiled_training(name):
 )
 def test_training_through_torch_compile(name):
     trainers = [trained(name, [0, 1], compile) for compile in ("inductor", False)]
-    assert {each.backend for each in trainers[0].call.call.compilations} == {"inductor"}
+    assert {each.backend for each in trainers[0].call.compilations} == {"inductor"}
     assert_close(*(each.snapshot() for each in trainers), atol=2e-4, rtol=2e-3)
 
+    state = trainers[1].state
     plays = [
-        Evaluator(each.algo.for_task(task), source, 2, each.call.call)(each.state, [0, 1], "final")
+        Evaluator(each.algo.for_task(task), source, 2, each.call)(state, [0, 1], "final")
         for each in trainers
         for task, source in list(by_task(each.env).items())[-1:]
     ]
@@ -87,11 +91,13 @@ def test_eager_training_on_a_gpu_follows_the_cpu(name, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"mbpo", "tom"}))
-def test_an_iteration_never_waits_for_the_gpu(name):
-    trainer = trained(name, [0, 1], compile=True, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        trainer.iterate()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert trainer.state.experience.steps.tolist() == [trainer.steps] * 2
+def test_iterations_wait_for_the_gpu_only_to_report(name):
+    trainer, waits = trained(name, [0, 1], compile=True, steps=1024, device="cuda"), []
+    for steps in (1536, 4096):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            trainer.advance(steps)
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(len(caught))
+    assert waits[0] == waits[1]
+    assert trainer.state.experience.steps.tolist() == [4096] * 2

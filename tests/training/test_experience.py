@@ -16,8 +16,8 @@ from fnrl.engine.eager import Eager
 from fnrl.envs.source import resolve
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.logbook import Logbook
-from fnrl.training.loops import make_trainer
-from fnrl.training.trainer import first_state
+from fnrl.training.sources import first_state
+from fnrl.training.trainer import make_trainer
 from tests.envs.toys import Counter, TensorCounter
 from tests.support import run, tiny
 
@@ -139,13 +139,13 @@ def test_the_same_seed_starts_the_same_and_another_does_not():
 
 
 def test_logged_metrics_are_means_that_leave_out_skipped_steps():
-    logbook = Logbook(num_envs=1)
-    logbook.add_metrics({"loss": torch.tensor([[1.0, 2.0]])})
-    resumed = Logbook(num_envs=1)
-    resumed.restore(logbook.snapshot())
-    resumed.add_metrics({"loss": torch.tensor([[6.0, torch.nan]])})
-    resumed.close_window(500)
-    assert resumed.drain(torch.tensor([500])).metrics == [(500, {"loss": 3.0})]
+    logbook, resumed = (Logbook(num_envs=1, iteration_steps=200) for _ in range(2))
+    logbook.add_metrics([0], {"loss": torch.tensor([[[1.0, 2.0]]])})
+    resumed.restore(200, logbook.snapshot(200))
+    later = torch.tensor([[[6.0, torch.nan], [torch.nan] * 2, [7.0, 9.0]]])
+    resumed.add_metrics([200, 400, 600], {"loss": later})
+    assert resumed.drain(800, torch.tensor([800])).metrics == [(600, {"loss": 3.0})]
+    assert resumed.drain(800, torch.tensor([800]), final=True).metrics == [(800, {"loss": 8.0})]
 
 
 @pytest.mark.parametrize(("normalize_obs", "expected"), [(True, [8, 8, 16]), (False, [0, 8, 16])])
@@ -160,6 +160,6 @@ def test_only_the_first_update_sees_its_own_rollout_in_the_normaliser(normalize_
     algo = Watched(normalize_obs=normalize_obs, num_envs=2, rollout_steps=4, batch_size=8)
     trainer = make_trainer([algo], [0], resolve(Timed()), Eager())
     for _ in expected:
-        trainer.iterate()
+        trainer.advance()
 
     assert observed == expected

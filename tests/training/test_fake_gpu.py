@@ -4,8 +4,8 @@ import pytest
 from torch.testing import assert_close
 
 from fnrl.core.tree import named_leaves
-from fnrl.training.loops import make_trainer
-from fnrl.training.trainer import resolve_sources
+from fnrl.training.sources import resolve_sources
+from fnrl.training.trainer import make_trainer
 from tests.engine.rehearsal import rehearsal
 from tests.support import EVERY_FORM, tiny, trained
 
@@ -15,7 +15,7 @@ def rehearse(name, device):
     members = [algo.replace(schedule_steps=100)] * 2
     trainer = make_trainer(members, [0, 1], resolve_sources(env), rehearsal(device), device)
     while trainer.steps < 32:
-        trainer.iterate()
+        trainer.advance()
     return trainer
 
 
@@ -24,7 +24,7 @@ def rehearse(name, device):
 def test_no_phase_reads_a_value_or_uses_a_cpu_tensor(name):
     trainer = rehearse(name, "cpu")
 
-    assert sum(record.flops > 0 for record in trainer.call.call.compilations) >= 2
+    assert sum(record.flops > 0 for record in trainer.call.compilations) >= 2
     assert_close(named_leaves(trainer.state), named_leaves(trained(name, [0, 1], steps=32).state))
 
 

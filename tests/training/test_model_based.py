@@ -6,10 +6,10 @@ from fnrl import MBPO
 from fnrl.core.tree import leaves, named_leaves, take, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.envs import termination
-from fnrl.envs.builtin.pendulum import Pendulum
 from fnrl.envs.source import resolve
-from fnrl.training.loops import make_trainer
-from fnrl.training.model_based import termination_rule
+from fnrl.envs.tensor.builtin.pendulum import Pendulum
+from fnrl.training.model_based.loop import ModelBasedLoop
+from fnrl.training.trainer import make_trainer
 from tests.support import tiny
 
 both_ways = pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def trainer_of(name, members=({}, {}), compile=False, env="Pendulum-v1", **setti
 
 def trained(trainer, steps=40):
     while trainer.steps < steps:
-        trainer.iterate()
+        trainer.advance()
     return trainer
 
 
@@ -62,7 +62,7 @@ def test_resuming_between_fits_is_exact(compile):
     resumed.restore(tree_map(torch.clone, whole.snapshot()))
     for name, buffer in resumed.buffers.items():
         tree_map(torch.Tensor.copy_, buffer.rows, whole.buffers[name].rows)
-        buffer.set_added(whole.buffers[name].added)
+        buffer.added.copy_(whole.buffers[name].added)
     assert_same(trained(resumed).state, trained(whole).state)
 
 
@@ -73,7 +73,7 @@ def test_a_diverged_neighbour_changes_nothing(compile):
         leaf[1] = torch.nan
     assert_same(take(trained(wild).state, 0), take(trained(calm).state, 0))
     wild.freeze_diverged()
-    assert wild.alive.tolist() == [True, False]
+    assert wild.current.alive.tolist() == [True, False]
     assert wild.buffers["model"].added.tolist() == [32, 0]
 
 
@@ -82,27 +82,33 @@ def test_nothing_compiles_as_the_replay_fills_and_wraps_and_rollouts_grow():
     ramp = {"final_rollout_length": 4, "rollout_ramp_start": 0, "rollout_ramp_end": 1000}
     trainer = trained(trainer_of("tom", compile=True, buffer_size=700, model_interval=200, **ramp))
     trainer.freeze_diverged()
-    before = list(trainer.call.call.compilations)
-    assert trained(trainer, 1100).call.call.compilations == before
+    before = list(trainer.call.compilations)
+    assert trained(trainer, 1100).call.compilations == before
     assert {record.backend for record in before} == {"kernel"}
     assert all(leaf.isfinite().all() for leaf in leaves(trainer.state))
 
 
-def test_the_model_is_fitted_before_the_first_update_and_then_at_each_interval():
+def test_the_model_is_fitted_before_the_first_update_and_then_at_each_interval(monkeypatch):
     trainer, fits = trainer_of("mbpo", model_interval=10, model_epochs=1, gradient_steps=0), []
-    trainer.refresh_model = lambda: fits.append(trainer.steps)
-    trained(trainer, 56)
+    monkeypatch.setattr(
+        ModelBasedLoop,
+        "refresh",
+        lambda _, steps, call, loop, rollout: fits.append(steps) or (loop, []),
+    )
+    while trainer.steps < 56:
+        trainer.advance(56)
     assert fits == [24, 32, 44, 52]
 
 
 def test_rollouts_start_where_the_weight_is_and_end_by_the_rule(monkeypatch):
-    monkeypatch.setattr("fnrl.training.model_based.ROLLOUTS_AT_ONCE", 16)
+    monkeypatch.setattr("fnrl.training.model_based.loop.ROLLOUTS_AT_ONCE", 16)
     settings = {"model_rollouts": 20, "model_buffer_size": 99}
     trainer = trainer_of("mbpo", termination=lambda obs, action, _: action[:, 0] > 0, **settings)
-    trained(trainer, 20).roll_out(torch.eye(20)[[3, 7]], trainer.fitting)
+    before, weights = trained(trainer, 20).current, torch.eye(20)[[3, 7]]
+    trainer.current = trainer.loop.roll_out(trainer.call, before, weights, before.fitting, length=2)
 
     for member, place in enumerate([3, 7]):
-        ring = take(trainer.buffers["model"].rings, member)
+        ring = take(trainer.buffers["model"], member)
         rows = take(ring.rows, slice(int(ring.added)))
         first = (rows.obs == trainer.buffers["replay"].rows.obs[member, place]).all(1)
         assert first.sum() == 20
@@ -119,6 +125,9 @@ def test_starts_are_the_first_observations_of_episodes():
 
 
 def test_a_known_rule_is_used_only_for_the_unchanged_task():
+    def termination_rule(algo, env):
+        return ModelBasedLoop.of(algo, env).rule
+
     pendulum = resolve("Pendulum-v1")
     assert termination_rule(MBPO(), pendulum) is termination.never
     assert termination_rule(MBPO(termination=termination.ant), pendulum) is termination.ant

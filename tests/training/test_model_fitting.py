@@ -4,10 +4,11 @@ import torch
 from fnrl import TOM, Transition, random, stack
 from fnrl.algorithms.mbpo import new_model
 from fnrl.core.tree import leaves, take
-from fnrl.data.replay import Replay
+from fnrl.data.replay import empty_rings
 from fnrl.engine.calls import make_call
-from fnrl.training.model_fitting import Patience, fit_model
-from fnrl.training.replay_rows import holdout_split
+from fnrl.training.model_based.fitting import Patience, fit_model
+from fnrl.training.model_based.replay_rows import holdout_split
+from tests.support import with_rows
 
 ROWS = 200
 SMALL = TOM(
@@ -26,10 +27,10 @@ def replay_of(members, reward=None):
     never = torch.zeros(ROWS, dtype=torch.bool)
     reward = OBS[:, 0] if reward is None else reward
     rows = Transition(5 + 3 * OBS, OBS.flip(0), reward, 5 + 2 * OBS, never, OBS[:, 0] > 9, {})
-    replay = Replay(take(rows, 0), members, 2 * ROWS, torch.device("cpu"))
+    replay = empty_rings(take(rows, 0), members, 2 * ROWS, torch.device("cpu"))
     for column in replay.rows.obs, replay.rows.reward:
         column.fill_(torch.nan)  # what an unwritten row may hold
-    replay.add(stack([rows] * members))
+    replay = with_rows(replay, stack([rows] * members))
     return replay
 
 

@@ -45,7 +45,7 @@ def test_each_member_pays_its_own_debt_whatever_its_neighbour_does(compile):
     ]
     assert len({tuple(steps) for steps in ends}) == 3
     assert first.state.critics[0].adam.steps.tolist() == [ends[0][-1] + 1, ends[1][-1] + 1]
-    assert_same(*(take((t.state, t.sampling, t.debt), 0) for t in (first, second)))
+    assert_same(*(take((t.state, t.current.sampling, t.current.debt), 0) for t in (first, second)))
 
 
 def test_a_snapshot_holds_the_debt():
@@ -53,6 +53,6 @@ def test_a_snapshot_holds_the_debt():
     unbroken, resumed = iterated(trainer_for(algo, env), 3), trainer_for(algo, env)
     resumed.restore(unbroken.snapshot())
     tree_map(torch.Tensor.copy_, resumed.buffers["replay"].rows, unbroken.buffers["replay"].rows)
-    resumed.buffers["replay"].set_added(unbroken.buffers["replay"].added)
+    resumed.buffers["replay"].added.copy_(unbroken.buffers["replay"].added)
     assert_same(iterated(resumed, 1).state, iterated(unbroken, 1).state)
     assert resumed.state.actor.adam.steps == 4

@@ -2,18 +2,19 @@ import pytest
 import torch
 
 from fnrl import random
-from fnrl.data.replay import Replay
-from fnrl.training import replay_rows
-from fnrl.training.replay_rows import CHUNK_ROWS, Lottery, for_each_row, holdout_split
+from fnrl.data.replay import empty_rings
+from fnrl.training.model_based import replay_rows
+from fnrl.training.model_based.replay_rows import CHUNK_ROWS, Lottery, for_each_row, holdout_split
+from tests.support import with_rows
 
 
 @pytest.mark.parametrize("capacity", [20, 57, 1000])
 def test_a_row_that_was_trained_on_is_never_held_out(capacity, monkeypatch):
     monkeypatch.setattr(replay_rows, "MOST_HELD_OUT", 4)
-    replay, trained = Replay(torch.tensor(0), 1, capacity, torch.device("cpu")), set()
-    replay.add(torch.arange(20)[None])
+    replay, trained = empty_rings(torch.tensor(0), 1, capacity, torch.device("cpu")), set()
+    replay = with_rows(replay, torch.arange(20)[None])
     for added in range(27, 200, 7):
-        replay.add(torch.arange(added - 7, added)[None])
+        replay = with_rows(replay, torch.arange(added - 7, added)[None])
         training, held = (replay.rows[0, places].tolist() for places in holdout_split(replay))
         trained |= set(training)
         assert sorted(training + held) == list(range(max(0, added - capacity), added))
@@ -23,8 +24,8 @@ def test_a_row_that_was_trained_on_is_never_held_out(capacity, monkeypatch):
 
 @pytest.mark.parametrize(("rows", "held"), [(1_000, 100), (60_000, 5_000)])
 def test_a_tenth_is_held_out_up_to_a_limit(rows, held):
-    replay = Replay(torch.tensor(0), 1, 10**6, torch.device("cpu"))
-    replay.add(torch.arange(rows)[None])
+    replay = empty_rings(torch.tensor(0), 1, 10**6, torch.device("cpu"))
+    replay = with_rows(replay, torch.arange(rows)[None])
     assert [len(places) for places in holdout_split(replay)] == [rows - held, held]
 
 

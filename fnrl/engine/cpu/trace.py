@@ -31,6 +31,7 @@ _INDEXED = {
     "scatter_reduce",
     "index_put",
 }
+_LARGEST_COPIED = 2**20  # a trace needs no values, and copying replay would touch all its pages
 _READS_VALUES = {"_local_scalar_dense", "equal"}
 _READS_SHAPES = {"is_same_size", "_has_same_storage_numel"}
 
@@ -119,13 +120,16 @@ class _Recorder(Watcher):
         return target.copy_(result)
 
     def _lower(self, operator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        real, given = operator, args
+        if name == "index_put" and args[0].numel() > _LARGEST_COPIED:
+            real, given = torch.ops.aten.index_put_, (torch.empty_like(args[0]), *args[1:])
         try:
-            result = operator(*args, **kwargs)
+            result = real(*given, **kwargs)
         except (IndexError, RuntimeError):
             if name not in _INDEXED:
                 raise
             # The example may be a diverged member, whose indices are wild.
-            result = operator(args[0], *map(_zeroed, args[1:]), **kwargs)
+            result = real(given[0], *map(_zeroed, args[1:]), **kwargs)
         if name == "copy":
             result = result.clone()  # it has the strides of its target, gaps included
         results = result if isinstance(result, tuple) else (result,)

@@ -13,14 +13,15 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import leaves
-from fnrl.engine.gpus import free_memory
+from fnrl.engine.cuda.gpus import free_memory
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.manifest import Shard
 from fnrl.training.footprint import working_bytes
-from fnrl.training.loops import LOOPS, iteration_steps
-from fnrl.training.trainer import Sources, by_task, first_state
+from fnrl.training.loop_table import loop_of
+from fnrl.training.sources import Sources, by_task, first_state
 
-WIDEST_TENSOR, WIDEST_GYMNASIUM, WIDEST_GPU = 1024, 64, 16_384
+# The most members in a shard, by device: with tensor environments, and with Gymnasium's.
+WIDEST = {"cpu": (1024, 64), "cuda": (16_384, 1024)}
 WORKING_COPIES = 5  # of a state and a rollout: gradients, new values, and a checkpoint's bytes
 STORED_COPIES = 3  # two checkpoints, and the one being written
 # Work is counted in steps of an on-policy algorithm in a tensor environment.
@@ -69,11 +70,11 @@ def needs_of(sweep: Sweep, steps: int, device: torch.device) -> list[Needs]:
 def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
     state, sources = first_state(algo, 0, env), by_task(env).values()
     features = sum(observation_size(source.observation_space) for source in sources)
-    rollout = iteration_steps(algo) * (2 * features + 16) * torch.get_default_dtype().itemsize
-    loop, on_cpu = LOOPS[algo.loop], device.type == "cpu"
+    loop, on_cpu = loop_of(algo, env), device.type == "cpu"
+    rollout = loop.iteration_steps * (2 * features + 16) * torch.get_default_dtype().itemsize
     filled = reserved = stored = 0
-    for buffer in loop.buffer_layout(algo, state, env).values():
-        size = _bytes(buffer.row) * loop.rows(algo, buffer, steps)
+    for buffer in loop.buffers(state, env).values():
+        size = _bytes(buffer.row) * loop.rows(buffer, steps)
         filled += size
         reserved += _bytes(buffer.row) * buffer.capacity if on_cpu else size
         stored += size * (STORED_COPIES if buffer.turns_over else 1)
@@ -87,7 +88,7 @@ def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> 
         reserved=reserved,
         disk=STORED_COPIES * _bytes(state) + stored,
         work=steps * ((1 if in_tensors else GYMNASIUM_STEP) + (REPLAY_STEP if reserved else 0)),
-        widest=(WIDEST_TENSOR if on_cpu else WIDEST_GPU) if in_tensors else WIDEST_GYMNASIUM,
+        widest=WIDEST[device.type][not in_tensors],
         setting=largest[1],
     )
 

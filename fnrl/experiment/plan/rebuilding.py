@@ -7,12 +7,12 @@ import gymnasium as gym
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
-from fnrl.envs.builtin import OWN_TASKS
 from fnrl.envs.source import EnvSource, Tasks, resolve
+from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.experiment.plan.sweep import Configuration, Sweep
 from fnrl.experiment.store.descriptions import Describer, Json, is_code, readable
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.training.trainer import resolve_sources
+from fnrl.training.sources import resolve_sources
 
 
 class NeedsCode(FnrlError):

@@ -18,7 +18,7 @@ from fnrl.core.other_names import unknown_setting
 from fnrl.core.settings import count_rule
 from fnrl.core.spaces import one_line
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
-from fnrl.training.trainer import Sources, resolve_sources
+from fnrl.training.sources import Sources, resolve_sources
 
 MAX_MEMBERS = 1_000_000
 MAX_NAME_LENGTH = 200

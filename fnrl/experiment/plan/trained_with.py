@@ -14,7 +14,7 @@ from fnrl.experiment.plan.sweep import Sweep, as_algorithm
 from fnrl.experiment.store.descriptions import Describer, Json, differences, is_code, readable
 from fnrl.experiment.store.manifest import algorithm_of
 from fnrl.experiment.store.stored_shard import StoredShard
-from fnrl.training.trainer import Sources, by_task, resolve_sources
+from fnrl.training.sources import Sources, by_task, resolve_sources
 
 
 class TrainedWith:

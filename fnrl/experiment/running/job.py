@@ -16,7 +16,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.engine.calls import make_call
-from fnrl.engine.gpus import is_out_of_memory, release_memory
+from fnrl.engine.cuda.gpus import is_out_of_memory, release_memory
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.running.status_files import Stage, Status, StatusFiles
 from fnrl.experiment.running.tensorboard import TensorBoardLogs
@@ -32,8 +32,9 @@ from fnrl.experiment.store.checkpoints import (
 from fnrl.experiment.store.files import write_tensors, writing
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.logbook import Log
-from fnrl.training.loops import make_trainer
-from fnrl.training.trainer import NEVER, Sources, Trainer, by_task, crosses
+from fnrl.training.loop_state import NEVER
+from fnrl.training.sources import Sources, by_task
+from fnrl.training.trainer import Trainer, make_trainer, next_multiple
 
 EPISODES = 10  # in each stored evaluation
 REPORT_SECONDS = 0.5
@@ -50,6 +51,7 @@ class Job:
         run: the run's directory.
         checkpoint_seconds: None for a run that cannot be resumed, which stores no replay.
         tensorboard: the slots to average into each TensorBoard directory.
+        processes: how many step its Gymnasium environments.
     """
 
     run: Path
@@ -65,6 +67,7 @@ class Job:
     eval_every: int | None
     checkpoint_seconds: float | None
     tensorboard: dict[str, list[int]]
+    processes: int
 
     def __call__(self, on_report: Callable[[], None] | None = None) -> None:
         """In a worker there is no `on_report`, and warnings go to the caller by a status file."""
@@ -86,9 +89,9 @@ class Job:
     def _train(self, status_files: StatusFiles, on_report: Callable[[], None]) -> None:
         with ExitStack() as stack:
             stack.enter_context(reproducible(self.dtype, self.device, self.tf32))
-            call = make_call(self.compile, self.device, status_files.post_compiling)
+            call = make_call(self.compile, self.device, status_files.post_compiling, shared=True)
             trainer = make_trainer(
-                self.members, self.seeds, self.env, call, self.device, self.steps
+                self.members, self.seeds, self.env, call, self.device, self.steps, self.processes
             )
             stack.enter_context(closing(trainer))
             training = _Training(self, trainer, call, status_files, on_report)
@@ -128,7 +131,7 @@ class _Training:
     def __init__(
         self,
         job: Job,
-        trainer: Trainer[Any],
+        trainer: Trainer,
         call: Call,
         status_files: StatusFiles,
         on_report: Callable[[], None],
@@ -138,7 +141,7 @@ class _Training:
         self.saver = Saver(job.directory, trainer, with_rows=job.checkpoint_seconds is not None)
         self.tensorboard = TensorBoardLogs(job.run, job.tensorboard, trainer.steps)
         self.evaluators = {
-            task: Evaluator(trainer.algo.for_task(task), source, EPISODES, call)
+            task: Evaluator(trainer.algo.for_task(task), source, EPISODES, call, job.processes)
             for task, source in by_task(job.env).items()
         }
         self.unsaved: list[Log] = []
@@ -160,24 +163,24 @@ class _Training:
 
     def train(self) -> None:
         job, trainer = self.job, self.trainer
-        stride = max(1, job.steps // LEAST_REPORTS)
+        stride, period = max(1, job.steps // LEAST_REPORTS), job.eval_every or NEVER
+        between_saves = math.inf if job.checkpoint_seconds is None else job.checkpoint_seconds
         reported, saved = -REPORT_SECONDS, time.monotonic()
         stopping = self.status_files.stop()
         while trainer.steps < job.steps and not stopping:
-            start = trainer.steps
-            trainer.iterate()
-            if evaluating := job.eval_every and crosses(start, trainer.steps, job.eval_every):
+            report_at, evaluate_at = (next_multiple(trainer.steps, n) for n in (stride, period))
+            trainer.advance(
+                min(job.steps, report_at, evaluate_at), min(REPORT_SECONDS, between_saves)
+            )
+            if trainer.steps >= evaluate_at:
                 self.evaluate()
             now = time.monotonic()
-            if job.checkpoint_seconds is not None and now - saved >= job.checkpoint_seconds:
+            if now - saved >= between_saves:
                 if trainer.steps < job.steps:  # the last one follows the last health check
                     self.save()
                 saved = time.monotonic()
-            if (
-                evaluating
-                or now - reported >= REPORT_SECONDS
-                or crosses(start, trainer.steps, stride)
-            ):
+            # A stretch that was meant to last until the next report may end a little early.
+            if trainer.steps >= min(report_at, evaluate_at) or now - reported >= REPORT_SECONDS / 2:
                 self.report("training")
                 reported, stopping = now, self.status_files.stop()
 
@@ -223,5 +226,4 @@ class _Training:
     def write_result(self, checkpoint: Checkpoint) -> None:
         """The scores, and the metrics of the last part-window, which an extension goes on with."""
         scores = {f"scores.{purpose}": self.play(purpose) for purpose in PURPOSES}
-        self.trainer.logbook.close_window(self.trainer.steps)
-        write_tensors(checkpoint.result, scores | logs.pack([self.trainer.drain()], []))
+        write_tensors(checkpoint.result, scores | logs.pack([self.trainer.drain(final=True)], []))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from fnrl.engine.gpus import free_memory, visible_gpus
+from fnrl.engine.cuda.gpus import free_memory, visible_gpus
 from fnrl.experiment.plan.needs import available_memory, is_tiny
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.shards import shards_at_once, split

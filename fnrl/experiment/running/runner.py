@@ -10,6 +10,7 @@ from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.shards import halved
 from fnrl.experiment.running.display import introduce, make_display
 from fnrl.experiment.running.executors.base import Executor
+from fnrl.experiment.running.executors.cores import usable_cores
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.job import Job
 from fnrl.experiment.running.placement import choose_executor, laid_out
@@ -58,13 +59,16 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
         introduce(manifest, tracker, len(pending), min(at_once, len(pending)))
     if not pending:
         return []
-    jobs = [_job(plan, directory, number, labels) for number in pending]
+    # A shard on a GPU leaves this machine's cores free to step its Gymnasium environments.
+    on_local_gpu = options.executor == "local" and manifest.options["device"] != "cpu"
+    processes = max(1, usable_cores() // min(at_once, len(pending))) if on_local_gpu else 1
+    jobs = [_job(plan, directory, number, labels, processes) for number in pending]
     display = make_display(tracker, labels) if options.progress else None
     supervisor = Supervisor(StatusFiles(directory), tracker, display, options.callback)
     return supervisor.run(executor, jobs, at_once)
 
 
-def _job(plan: Plan, directory: Path, number: int, labels: list[str]) -> Job:
+def _job(plan: Plan, directory: Path, number: int, labels: list[str], processes: int) -> Job:
     options, shard = plan.options, plan.manifest.shards[number]
     configurations = [plan.sweep.configurations[index] for index, _ in shard]
     recorded = dict(plan.manifest.options)
@@ -79,5 +83,6 @@ def _job(plan: Plan, directory: Path, number: int, labels: list[str]) -> Job:
         steps=plan.manifest.steps,
         checkpoint_seconds=None if options.dir is None else CHECKPOINT_SECONDS,
         tensorboard=tensorboard_slots(shard, labels) if options.tensorboard else {},
+        processes=processes,
         **recorded,
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves
+from fnrl.data.replay import Ring
 from fnrl.experiment.store.files import read_notes, read_tensors, write_tensors, writing
 from fnrl.experiment.store.replay_files import Segment, read_rows, write_rows
 from fnrl.nets.net import named_weights
@@ -102,7 +103,7 @@ def _read_checkpoint(path: Path, with_rows: bool) -> Checkpoint:
     return checkpoint
 
 
-def restore(trainer: Trainer[Any], checkpoint: Checkpoint) -> dict[str, list[Segment]]:
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, list[Segment]]:
     """Bring a new trainer to where the checkpoint was written."""
     stored = read_tensors(checkpoint.path)
     trainer.restore(stored)
@@ -110,7 +111,7 @@ def restore(trainer: Trainer[Any], checkpoint: Checkpoint) -> dict[str, list[Seg
     for name, replay in trainer.buffers.items():
         files = checkpoint.rows[name]
         segments[name] = [read_rows(checkpoint.path.with_name(file), replay) for file in files]
-        replay.set_added(stored[f"added.{name}"])
+        replay.added.copy_(stored[f"added.{name}"])
     return segments
 
 
@@ -120,9 +121,8 @@ class Saver:
     A save writes its log and rows first, and takes effect when the checkpoint file gets its name.
     """
 
-    def __init__(self, directory: Path, trainer: Trainer[Any], with_rows: bool) -> None:
-        self._directory, self._trainer = directory, trainer
-        self._buffers = trainer.buffers if with_rows else {}
+    def __init__(self, directory: Path, trainer: Trainer, with_rows: bool) -> None:
+        self._directory, self._trainer, self._with_rows = directory, trainer, with_rows
         self.last = last_checkpoint(directory)
         self._segments = restore(trainer, self.last) if self.last else {}
         self._saved = self._counts()
@@ -151,6 +151,10 @@ class Saver:
         self.last = Checkpoint(path, **notes)
         self._delete_all_but([self.last, previous] if previous else [self.last])
         return self.last
+
+    @property
+    def _buffers(self) -> dict[str, Ring]:
+        return self._trainer.buffers if self._with_rows else {}
 
     def _counts(self) -> dict[str, Tensor]:
         return {name: replay.added.to("cpu", copy=True) for name, replay in self._buffers.items()}

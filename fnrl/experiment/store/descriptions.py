@@ -13,7 +13,7 @@ from fnrl.algorithms.table import ALGORITHMS
 from fnrl.envs.source import EnvSource
 from fnrl.envs.space_json import space_to_json
 from fnrl.experiment.store.code_hashes import code_hash, name_of
-from fnrl.training.trainer import Sources, by_task
+from fnrl.training.sources import Sources, by_task
 
 Json = Any
 

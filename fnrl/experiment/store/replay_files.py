@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import leaves, named_leaves
-from fnrl.data.replay import Replay
+from fnrl.data.replay import Ring
 from fnrl.experiment.store.files import read_tensors, write_tensors
 
 FILE_BYTES = 2**26  # bounds the memory that writing and reading take
@@ -21,7 +21,7 @@ class Segment(NamedTuple):
     first: Tensor
     end: Tensor
 
-    def is_held_by(self, replay: Replay) -> bool:
+    def is_held_by(self, replay: Ring) -> bool:
         """Whether any of its rows has not been overwritten yet."""
         oldest = replay.added.cpu() - replay.capacity
         return bool((self.end > torch.maximum(self.first, oldest)).any())
@@ -33,7 +33,7 @@ class Segment(NamedTuple):
         return present.nonzero()[:, 0], number[present] % capacity
 
 
-def write_rows(directory: Path, stem: str, replay: Replay, saved: Tensor) -> Iterator[Segment]:
+def write_rows(directory: Path, stem: str, replay: Ring, saved: Tensor) -> Iterator[Segment]:
     """Store the rows that were added since the counts were `saved`."""
     added = replay.added.to("cpu", copy=True)
     first = torch.maximum(saved, added - replay.capacity)
@@ -49,7 +49,7 @@ def write_rows(directory: Path, stem: str, replay: Replay, saved: Tensor) -> Ite
         yield segment
 
 
-def read_rows(path: Path, replay: Replay) -> Segment:
+def read_rows(path: Path, replay: Ring) -> Segment:
     """Put a file's rows back in their places."""
     stored = read_tensors(path)
     segment = Segment(path.name, stored["first"], stored["end"])

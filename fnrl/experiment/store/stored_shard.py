@@ -20,7 +20,7 @@ from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Scratch
 from fnrl.experiment.store.files import read_tensors
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.training.trainer import NEVER
+from fnrl.training.loop_state import NEVER, with_update_counts
 
 
 class StoredShard:
@@ -84,7 +84,7 @@ class StoredShard:
         # A stand-in for the user's loss may declare settings that were never stored.
         width = (len(self.slots),) if stacked else ()
         settings = {f"settings.{name}": x.expand(width) for name, x in template.settings.items()}
-        named = settings | under("state", tensors)
+        named = settings | under("state", with_update_counts(tensors))
         state = from_named(template, named)
         for path, like in named_leaves(template).items():
             if named[path].shape != (*width, *like.shape):

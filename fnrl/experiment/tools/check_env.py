@@ -16,10 +16,10 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import describe_actions, observation_size, one_line
 from fnrl.core.tree import leaves, take, tree_map
 from fnrl.engine.calls import make_call
-from fnrl.envs.bridge import GymBatch
+from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.source import EnvSource, resolve
-from fnrl.envs.tensor import TensorBatch
+from fnrl.envs.tensor.env import TensorBatch
 
 MEMBERS = 2
 LONGEST_TRIAL = 2000  # steps, for an environment with a longer time limit or none

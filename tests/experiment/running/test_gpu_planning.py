@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import fnrl
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.tree import named_leaves
-from fnrl.engine import gpus
+from fnrl.engine.cuda import gpus
 from fnrl.engine.eager import Eager
 from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
 from fnrl.experiment.plan import needs, shards
@@ -25,8 +25,8 @@ from fnrl.experiment.store import manifest
 from fnrl.experiment.store.checkpoints import Saver
 from fnrl.training import trainer as trainers
 from fnrl.training.footprint import working_bytes
-from fnrl.training.loops import LOOPS, make_trainer
-from fnrl.training.trainer import first_states, resolve_sources
+from fnrl.training.sources import first_states, resolve_sources
+from fnrl.training.trainer import make_trainer
 from tests.experiment.runs import PPO, Point, assert_same_run, run_python, train
 from tests.support import tiny
 
@@ -73,11 +73,11 @@ def test_a_replay_cut_to_the_run_changes_nothing_and_grows_with_it(name, tmp_pat
     arguments = [algo.replace(buffer_size=40)] * 2, [0, 1], resolve_sources(env), Eager()
 
     def trained_to(steps, most_steps, directory):
-        trainer = LOOPS[algo.loop](*arguments, torch.device("cpu"), most_steps)
+        trainer = trainers.Trainer(*arguments, most_steps=most_steps)
         (tmp_path / directory).mkdir(exist_ok=True)
         saver = Saver(tmp_path / directory, trainer, with_rows=True)
         while trainer.steps < steps:
-            trainer.iterate()
+            trainer.advance()
         saver.save({})
         return trainer
 
@@ -101,7 +101,7 @@ def test_members_built_in_one_call_equal_those_built_one_by_one(name, monkeypatc
     algo, env = tiny(name)
     members, env = [algo] * 3 + [algo.replace(lr=0.5)] * 2, resolve_sources(env)
     expected = first_states(members, range(5), env, batched=False)
-    monkeypatch.delattr(trainers, "first_state")
+    monkeypatch.delattr("fnrl.training.sources.first_state")
 
     actual = first_states(members, range(5), env, batched=True)
 
@@ -126,14 +126,14 @@ def test_cached_blocks_are_released_before_free_memory_is_read(monkeypatch):
 
 def failing_above(width, monkeypatch, steps=0):
     """Makes wider shards run out of memory as a GPU's do, once they have taken `steps`."""
-    iterate = trainers.Trainer.iterate
+    advance = trainers.Trainer.advance
 
-    def limited(self):
-        if len(self.alive) > width and self.steps >= steps:
+    def limited(self, *limits):
+        if len(self.diverged_at) > width and self.steps >= steps:
             raise RuntimeError("backend failed") from torch.OutOfMemoryError("CUDA out of memory.")
-        iterate(self)
+        advance(self, *limits)
 
-    monkeypatch.setattr(trainers.Trainer, "iterate", limited)
+    monkeypatch.setattr(trainers.Trainer, "advance", limited)
 
 
 def test_a_new_shard_that_runs_out_of_memory_is_split(monkeypatch):

@@ -8,10 +8,10 @@ import torch
 import fnrl
 from fnrl.cli.main import main
 from fnrl.engine.calls import make_call
+from fnrl.engine.compiled import Usage
 from fnrl.engine.cpu.layout import Layout
 from fnrl.experiment.tools.profiling.shard import TimedShard
-from fnrl.experiment.tools.profiling.stopwatch import Usage
-from fnrl.training.trainer import resolve_sources
+from fnrl.training.sources import resolve_sources
 from tests.support import tiny
 
 
@@ -58,12 +58,12 @@ def test_acting_is_timed_with_a_forward_pass_in_every_step(monkeypatch):
 @pytest.mark.compiled
 def test_no_phase_of_collecting_counts_as_updating():
     shard = timed_shard(lambda: gym.make("CartPole-v1"))
-    shard.breakdown(0)
+    with shard.timing_phases(recorded=True) as usage:
+        shard.run(0)
     shard.close()
-    usage = shard.watch.usage
     for name in usage:
         usage[name] = Usage(seconds=float("decide" in name or "count" in name), runs=1)
-    assert shard._split(collecting=4, elapsed=4) == {
+    assert shard._split(usage, stepping=4, elapsed=4) == {
         "acting": 0.25,
         "environment": 0.75,
         "update": 0,

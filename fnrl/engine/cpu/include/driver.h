@@ -1,5 +1,7 @@
 // The entry point of a compiled phase: the loop over members and steps.
 #pragma once
+#include <time.h>
+
 #include "maths.h"
 #include "matmul.h"
 #include "rows.h"
@@ -50,24 +52,62 @@ static void skip(const Plan& plan, char* const* slots) {
   }
 }
 
+// Gives the steps that ran. If `masked`, the last slot holds a byte for each member that says
+// whether it runs.
+extern "C" i64 run_member(const Plan* plan, char* const* data, char* arena, i64 masked, i64 member) {
+  char* slots[plan->count + 1];
+  for (i64 i = 0; i < plan->count; ++i) slots[i] = data[i] + member * plan->slots[i].member_stride;
+  if (masked && !*slots[plan->count - 1]) {
+    skip(*plan, slots);
+    return 0;
+  }
+  prepare(slots, arena);
+  for (i64 t = 0; t < plan->steps; ++t) {
+    if (t) for (i64 i = 0; i < plan->count; ++i) slots[i] += plan->slots[i].step_stride;
+    step(slots, arena);
+  }
+  return plan->steps;
+}
+
 // Returns -1, or without running anything, a carried slot that needs memory of its own.
-// If `masked`, the last slot holds a byte for each member that says whether it runs.
 extern "C" i64 run(const Plan* plan, char* const* data, char* arena, i64 masked) {
   if (i64 slot = overlapping(*plan, data); slot >= 0) return slot;
   FlushDenormals flush;
-  char* slots[plan->count + 1];
-  for (i64 member = 0; member < plan->members; ++member) {
-    for (i64 i = 0; i < plan->count; ++i)
-      slots[i] = data[i] + member * plan->slots[i].member_stride;
-    if (masked && !*slots[plan->count - 1]) {
-      skip(*plan, slots);
-      continue;
-    }
-    prepare(slots, arena);
-    for (i64 t = 0; t < plan->steps; ++t) {
-      if (t) for (i64 i = 0; i < plan->count; ++i) slots[i] += plan->slots[i].step_stride;
-      step(slots, arena);
-    }
-  }
+  for (i64 member = 0; member < plan->members; ++member)
+    run_member(plan, data, arena, masked, member);
   return -1;
+}
+
+// A recorded iteration: phases of any libraries, and the tensors to copy to a history after them.
+struct Instruction {
+  decltype(&run_member) phase;
+  const Plan* plan;
+  char* const* data;
+  i64 masked, nanoseconds, runs;
+};
+struct Logged { const char* from; char* history; i64 bytes, member_stride; };
+struct Recording { i64 members, phases, logs; Instruction* instructions; const Logged* logged; };
+
+static i64 nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000l + now.tv_nsec;
+}
+
+extern "C" void repeat(const Recording* recording, char* arena, i64 count, i64 position, i64 timed) {
+  FlushDenormals flush;
+  for (i64 member = 0; member < recording->members; ++member)
+    for (i64 at = position; at < position + count; ++at) {
+      for (i64 i = 0; i < recording->phases; ++i) {
+        Instruction& it = recording->instructions[i];
+        const i64 start = timed ? nanoseconds() : 0;
+        const i64 runs = it.phase(it.plan, it.data, arena, it.masked, member);
+        if (timed) it.nanoseconds += nanoseconds() - start, it.runs += runs;
+      }
+      for (i64 i = 0; i < recording->logs; ++i) {
+        const Logged& log = recording->logged[i];
+        char* to = log.history + member * log.member_stride + at * log.bytes;
+        __builtin_memcpy(to, log.from + member * log.bytes, log.bytes);
+      }
+    }
 }

@@ -16,14 +16,14 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count_rule, number_rule
 from fnrl.engine.calls import checked_device, make_call
-from fnrl.engine.compiled import CompiledCall
+from fnrl.engine.compiled import CompiledCall, now
 from fnrl.engine.eager import Eager
 from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
 from fnrl.experiment.plan.needs import available_memory, check_memory, measure
+from fnrl.experiment.tools.profiling.alone import Alone
 from fnrl.experiment.tools.profiling.result import Profile
 from fnrl.experiment.tools.profiling.shard import TimedShard
-from fnrl.experiment.tools.profiling.stopwatch import Alone, now
-from fnrl.training.trainer import Sources, by_task, resolve_sources
+from fnrl.training.sources import Sources, by_task, resolve_sources
 
 MAX_MEMBERS = 16_384
 
@@ -113,10 +113,8 @@ def _empty_caches() -> Iterator[None]:
 
 
 def _write_trace(shard: TimedShard, path: str | Path) -> None:
-    shard.watch.running = True
-    with torch.profiler.profile() as profiler:
+    with shard.timing_phases(recorded=False), torch.profiler.profile() as profiler:
         shard.run(seconds=0.05)
-    shard.watch.running = False
     profiler.export_chrome_trace(str(path))
 
 

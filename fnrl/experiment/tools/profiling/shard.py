@@ -1,5 +1,7 @@
-"""One shard under a stopwatch."""
+"""One shard under a stopwatch. It trains as it would in `train`, recordings included."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,13 +11,13 @@ from torch import Tensor
 from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.core.call import Call
 from fnrl.core.tree import tree_map
-from fnrl.engine.compiled import CompiledCall
+from fnrl.engine.compiled import CompiledCall, Usage, now
 from fnrl.engine.phase import phase_name
 from fnrl.experiment.tools.profiling.result import PhaseProfile
-from fnrl.experiment.tools.profiling.stopwatch import Stopwatch, now
-from fnrl.training.collectors import Acting, Collector, TensorCollector, count_step
-from fnrl.training.loops import iteration_steps, make_trainer
-from fnrl.training.trainer import Sources
+from fnrl.training.collectors import Actor, Collecting, count_step
+from fnrl.training.loop_state import NEVER
+from fnrl.training.sources import Sources
+from fnrl.training.trainer import make_trainer
 
 ACTING_STEPS = 256
 
@@ -27,32 +29,41 @@ class TimedShard:
         self, algo: Algorithm, env: Sources, members: int, call: CompiledCall, device: torch.device
     ) -> None:
         self.members, self.device, self.call = members, device, call
-        self.watch = Stopwatch(call, device)
-        self.trainer = make_trainer([algo] * members, range(members), env, self.watch, device)
+        self.trainer = make_trainer([algo] * members, range(members), env, call, device)
         warm_up = algo.learning_starts if isinstance(algo, OffPolicy) else 0
-        while self.trainer.steps <= warm_up + iteration_steps(algo):
-            self.trainer.iterate()
+        while self.trainer.steps <= (end := warm_up + 2 * self.trainer.loop.iteration_steps):
+            self.trainer.advance(end)
+        self.trainer.freeze_diverged()
         self.compile_seconds = sum(c.trace_seconds + c.build_seconds for c in call.compilations)
 
     def run(self, seconds: float, call: Call | None = None) -> tuple[int, float]:
         """Train for at least `seconds`. Gives the member-steps, and the time that they took."""
-        self.watch.call = call or self.call
+        self.trainer.call = call or self.call
         steps, start = self.trainer.steps, now(self.device)
-        while self.trainer.steps == steps or now(self.device) - start < seconds:
-            self.trainer.iterate()
+        while (left := start + seconds - now(self.device)) > 0 or self.trainer.steps == steps:
+            self.trainer.advance(NEVER, left)
+            self.trainer.drain()
         return self.members * (self.trainer.steps - steps), now(self.device) - start
 
     def rate(self, seconds: float, call: Call | None = None) -> float:
         steps, elapsed = self.run(seconds, call)
         return steps / elapsed
 
+    @contextmanager
+    def timing_phases(self, recorded: bool) -> Iterator[dict[str, Usage]]:
+        recorder, self.call.usage = self.call.recorder, {}
+        self.call.recorder = recorder if recorded else None
+        try:
+            yield self.call.usage
+        finally:
+            self.call.recorder, self.call.usage = recorder, None
+
     def breakdown(self, seconds: float) -> tuple[list[PhaseProfile], dict[str, float], float]:
         """The phases, slowest first; the split of the time; and the FLOPs in a member-step."""
-        self.watch.usage.clear()
-        self.watch.running, collecting = True, self.trainer.collect_seconds
-        steps, elapsed = self.run(seconds)
-        self.watch.running, collecting = False, self.trainer.collect_seconds - collecting
-        usage = self.watch.usage
+        stepping = self.trainer.stepping_seconds
+        # The phases within a CUDA graph cannot be timed apart.
+        with self.timing_phases(recorded=self.device.type == "cpu") as usage:
+            steps, elapsed = self.run(seconds)
         records = {each.name: each for each in self.call.compilations if each.name in usage}
         flops = {name: record.flops * usage[name].runs for name, record in records.items()}
         phases = [
@@ -66,20 +77,23 @@ class TimedShard:
             for name, record in records.items()
         ]
         phases.sort(key=lambda phase: -phase.share)
-        return phases, self._split(collecting, elapsed), sum(flops.values()) / steps
+        split = self._split(usage, self.trainer.stepping_seconds - stepping, elapsed)
+        return phases, split, sum(flops.values()) / steps
 
     def close(self) -> None:
         self.trainer.close()
 
-    def _split(self, collecting: float, elapsed: float) -> dict[str, float]:
-        usage = dict(self.watch.usage)
-        alone = usage.pop(phase_name(Collector.decide), None)
-        fused = usage.pop(phase_name(TensorCollector.rollout_step), None)
-        usage.pop(phase_name(count_step), None)  # part of `collecting`
-        acting = alone.seconds if alone else 0.0
-        if fused:
-            acting += min(fused.seconds, fused.runs * self._acting_seconds())
-        updating = sum(each.seconds for each in usage.values())
+    def _split(self, usage: dict[str, Usage], stepping: float, elapsed: float) -> dict[str, float]:
+        """`stepping` is the time in Gymnasium's rollouts, with their acting and counting."""
+        rest = dict(usage)
+        alone, fused, _ = (
+            rest.pop(phase_name(phase), Usage())
+            for phase in (Actor.decide, Actor.rollout_step, count_step)
+        )
+        acting = alone.seconds + (
+            fused.runs and min(fused.seconds, fused.runs * self._acting_seconds())
+        )
+        collecting, updating = stepping + fused.seconds, sum(each.seconds for each in rest.values())
         return {
             "acting": acting / elapsed,
             "environment": (collecting - acting) / elapsed,
@@ -89,21 +103,20 @@ class TimedShard:
 
     def _acting_seconds(self) -> float:
         """One member's acting step, timed apart from the tensor environment it is fused with."""
-        times = []
-        for each in self.trainer.collectors.values():
-            if isinstance(each, TensorCollector):
+        times, trainer = [], self.trainer
+        for collector, own in zip(
+            trainer.collectors.values(), trainer.current.collectors, strict=True
+        ):
+            if own.env:
                 # Each step has its own observation, or the scan would run the network only once.
-                obs = torch.stack([each.env_state.obs] * ACTING_STEPS, 1)
-                inputs = obs, self.trainer.state, each.tally.length == 0
-                decide = partial(_decide, each)
+                obs = torch.stack([own.env.obs] * ACTING_STEPS, 1)
+                decide = partial(_decide, collector.actor)
                 for _ in ("compile", "measure"):
-                    acting, start = tree_map(torch.clone, each.acting), now(self.device)
-                    self.call.scan(decide, acting, *inputs)
+                    carry, start = tree_map(torch.clone, own), now(self.device)
+                    self.call.scan(decide, carry, obs, trainer.state)
                 times.append(now(self.device) - start)
         return sum(times) / (len(times) * ACTING_STEPS * self.members)
 
 
-def _decide(
-    collector: Collector, acting: Acting, obs: Tensor, state: Any, fresh: Tensor
-) -> tuple[Acting, Any]:
-    return collector.decide(acting, state, obs, fresh)
+def _decide(actor: Actor, own: Collecting, obs: Tensor, state: Any) -> tuple[Collecting, Any]:
+    return actor.decide(own, state, obs)

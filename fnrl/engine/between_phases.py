@@ -1,0 +1,85 @@
+"""Watches the tensor work that a function does between its phases, while it is recorded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fnrl.core.call import Call
+from fnrl.engine.compiled import CompiledCall
+
+
+def both(a: Tensor, b: Tensor) -> Tensor:
+    return a & b
+
+
+def either(a: Tensor, b: Tensor) -> Tensor:
+    return a | b
+
+
+def differ(a: Tensor, b: Tensor) -> Tensor:
+    return a ^ b
+
+
+def opposite(a: Tensor) -> Tensor:
+    return ~a
+
+
+_MASK_PHASES: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("__and__", "bitwise_and", "logical_and"), both),
+    **dict.fromkeys(("__or__", "bitwise_or", "logical_or"), either),
+    **dict.fromkeys(("__xor__", "bitwise_xor", "logical_xor"), differ),
+    **dict.fromkeys(("__invert__", "bitwise_not", "logical_not"), opposite),
+}
+_READS_NO_VALUE = {"shape", "dtype", "device", "ndim", "__len__", "size", "dim", "numel"}
+
+
+class BetweenPhases(TorchFunctionMode):
+    """Sees the work between phases. Masks are combined by phases, and anything else is noted."""
+
+    def __init__(self, compiled: CompiledCall) -> None:
+        super().__init__()
+        self.is_repeatable, self.compiled = True, compiled
+
+    @property
+    def call(self) -> Call:
+        return _Unwatched(self)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _MASK_PHASES and not kwargs and all(_is_mask(x, args[0]) for x in args):
+            return self.compiled(_MASK_PHASES[name], *args)
+        self.is_repeatable &= name in _READS_NO_VALUE
+        return func(*args, **(kwargs or {}))
+
+
+def _is_mask(x: Any, like: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.bool and x.ndim == 1 and len(x) == len(like)
+
+
+class _Unwatched:
+    """The `Call` for a recorded function. The phases themselves run outside the mode."""
+
+    def __init__(self, between: BetweenPhases) -> None:
+        self._between, self._call = between, between.compiled
+
+    def __call__(self, phase: Callable[..., Any], *args: Any) -> Any:
+        return self._outside(self._call, phase, *args)
+
+    def step(self, *args: Any, **keywords: Any) -> Any:
+        return self._outside(self._call.step, *args, **keywords)
+
+    def scan(self, *args: Any, **keywords: Any) -> Any:
+        return self._outside(self._call.scan, *args, **keywords)
+
+    def any(self, flag: Tensor) -> bool:
+        return self._call.any(flag)  # the mode sees it read a value
+
+    def _outside(self, method: Any, *args: Any, **keywords: Any) -> Any:
+        self._between.__exit__(None, None, None)
+        try:
+            return method(*args, **keywords)
+        finally:
+            self._between.__enter__()

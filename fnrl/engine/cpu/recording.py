@@ -1,0 +1,68 @@
+"""Repeats a recorded iteration in C: for each member, each iteration, each phase.
+
+A member's networks then stay in the cache from one iteration to the next.
+"""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+
+from fnrl.engine.compiled import CompiledCall
+from fnrl.engine.cpu.member_loop import Bound, arena
+from fnrl.engine.phase import Invocation, Iteration, phase_name
+
+
+class NativeRecording:
+    def __init__(self, call: CompiledCall, iteration: Iteration, runners: Sequence[Bound]) -> None:
+        self.log = iteration.log
+        self._call, self._iteration = call, iteration  # this keeps the tensors alive
+        self._pointers = [_pointers(*pair) for pair in zip(runners, iteration.phases, strict=True)]
+        self._arena_bytes = max(runner.loop.arena_bytes for runner in runners)
+        self._repeat = runners[0].loop.repeat
+        # The `Recording`, `Instruction` and `Logged` of `driver.h`.
+        self._instructions = _words(
+            (
+                runner.loop.address,
+                ctypes.addressof(runner.plan),
+                ctypes.addressof(data),
+                runner.masked,
+                0,
+                0,
+            )
+            for runner, data in zip(runners, self._pointers, strict=True)
+        )
+        self._logged = _words(
+            (x.data_ptr(), kept.data_ptr(), x[0].nbytes, kept[0].nbytes)
+            for x, kept in zip(iteration.log, iteration.history, strict=True)
+        )
+        members, lists = len(iteration.phases[0].inputs[0]), (self._instructions, self._logged)
+        self._recording = _words(
+            [(members, len(runners), len(self.log), *map(ctypes.addressof, lists))]
+        )
+
+    def repeat(self, count: int, position: int) -> None:
+        usage = self._call.usage
+        scratch = arena.address(self._arena_bytes)
+        self._repeat(self._recording, scratch, count, position, usage is not None)
+        for index, phase in enumerate(self._iteration.phases) if usage is not None else ():
+            counters = slice(6 * index + 4, 6 * index + 6)
+            nanoseconds, runs = self._instructions[counters]
+            self._instructions[counters] = [0, 0]
+            self._call.note_usage(phase_name(phase.function), nanoseconds / 1e9, runs)
+
+
+def record_natively(call: CompiledCall, iteration: Iteration) -> NativeRecording | None:
+    """None if a phase fell back to `torch.compile`, or had to copy one of its arguments."""
+    runners = [p.run for p in iteration.phases if isinstance(p.run, Bound) and p.in_place]
+    if not runners or len(runners) < len(iteration.phases):
+        return None
+    dense = all(x.is_contiguous() for x in iteration.log)
+    return NativeRecording(call, iteration, runners) if dense else None
+
+
+def _pointers(runner: Bound, phase: Invocation) -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(runner.pointers(phase.inputs, phase.outputs, phase.where))
+
+
+def _words(rows: Iterable[Sequence[int]]) -> ctypes.Array[ctypes.c_int64]:
+    numbers = [number for row in rows for number in row]
+    return (ctypes.c_int64 * len(numbers))(*numbers)

@@ -1,0 +1,116 @@
+"""Whether a user's `run_update` would order its phases the same way every time.
+
+Tensor work between phases shows when it runs, but a Python counter or a coin does not. So the code
+is read: it may store to no global or attribute, and everything it can reach must be unchangeable.
+"""
+
+import builtins
+import dis
+import inspect
+import math
+from collections.abc import Collection, Hashable, Iterator
+from enum import Enum
+from functools import cache, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from fnrl.core.user_code import is_fnrls
+
+_CONSTANTS = (type(None), bool, int, float, str, bytes, range, Enum)
+_PURE_BUILTINS = (
+    "abs all any bool dict enumerate filter float int isinstance len list map max min range "
+    "reversed round sorted str sum super tuple zip"
+)
+_HARMLESS = {id(value) for value in (math, *map(vars(builtins).get, _PURE_BUILTINS.split()))}
+_OUTWARD = ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT_NAME")
+
+
+class _MayChange(Exception):
+    pass
+
+
+def values_read(owner: Any, method: str, phases: Collection[Any]) -> Hashable | None:
+    """The constants that `owner.method` can read outside `phases`, or None if it may keep state."""
+    walk = _Walk(owner, {_function_of(phase) for phase in phases})
+    try:
+        return tuple(walk.attributes(owner, frozenset([method])))
+    except _MayChange:
+        return None
+
+
+class _Walk:
+    def __init__(self, owner: Any, phases: set[Any]) -> None:
+        self._owner, self._seen = owner, phases
+
+    def attributes(self, holder: Any, names: frozenset[str]) -> Iterator[Any]:
+        """Those of `names` that `holder` has, in itself or in any of its classes."""
+        classes = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
+        for each in classes:
+            own = getattr(each, "__dict__", {})
+            if each is holder or not is_fnrls(each):
+                for name in sorted(names & own.keys()):
+                    yield from self._value(own[name], names)
+
+    def _value(self, value: Any, names: frozenset[str]) -> Iterator[Any]:
+        value = _function_of(value)
+        if isinstance(value, _CONSTANTS):
+            yield value
+        elif type(value) is tuple:
+            for part in value:
+                yield from self._value(part, names)
+        elif id(value) in _HARMLESS or value is self._owner or _is_library(value):
+            return
+        elif isinstance(value, type) and issubclass(value, tuple):
+            return  # a named tuple
+        elif not isinstance(value, FunctionType) or vars(value):
+            raise _MayChange
+        elif value not in self._seen:
+            self._seen.add(value)
+            yield value
+            yield from self._function(value)
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        names, outer = _names_in(function.__code__)
+        scope = vars(builtins) | function.__globals__
+        reached = [scope.get(name) for name in outer]
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            reached += [] if name == "__class__" else [cell.cell_contents]
+        reached += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for value in reached:
+            yield from self._value(value, names)
+        yield from self.attributes(self._owner, names)
+
+
+@cache
+def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
+    """The attributes, and the globals, that `code` and the functions within it use."""
+    steps: list[dis.Instruction] = []
+    pending = [code]
+    while pending:
+        steps += dis.get_instructions(inner := pending.pop())
+        pending += [constant for constant in inner.co_consts if isinstance(constant, CodeType)]
+    for step in steps:
+        if step.opname in _OUTWARD or (
+            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        ):
+            raise _MayChange
+    attributes = frozenset(s.argval for s in steps if s.opname.endswith(("_ATTR", "_METHOD")))
+    if any(name.startswith("__") for name in attributes):
+        raise _MayChange
+    return attributes, tuple(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+
+
+def _function_of(value: Any) -> Any:
+    if isinstance(value, property):
+        return value.fget
+    is_wrapper = inspect.ismethod(value) or isinstance(value, staticmethod | classmethod)
+    return value.__func__ if is_wrapper else value
+
+
+def _is_library(value: Any) -> bool:
+    """fnrl's own code keeps no state, and what torch does is seen as it runs."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in ("fnrl", "torch")
+    return value is partial or (isinstance(value, type | FunctionType) and is_fnrls(value))

@@ -1,0 +1,1 @@
+"""Unmodified Gymnasium environments, as a batch."""

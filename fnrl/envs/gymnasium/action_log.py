@@ -1,0 +1,83 @@
+"""The actions of each environment's current episode, kept so that it can be played again."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+MAX_LOGGED_STEPS = 100_000  # a longer episode is not kept, so an endless one cannot fill memory
+
+
+def kept_steps(lengths: np.ndarray) -> np.ndarray:
+    return np.where(lengths <= MAX_LOGGED_STEPS, lengths, 0)
+
+
+class ActionLog:
+    """Each member's latest raw actions, back to the start of its longest current episode."""
+
+    def __init__(self, space: spaces.Space, members: int, envs: int) -> None:
+        self._names = list(space.keys()) if isinstance(space, spaces.Dict) else None
+        parts: Any = space.values() if isinstance(space, spaces.Dict) else [space]
+        self._fields = [f"actions{index}" for index in range(len(parts))]
+        # One step is one record, stored as bytes: that is small, and the quickest way to copy.
+        formats = [np.dtype((part.dtype, (envs, *part.shape))) for part in parts]
+        self._record = np.dtype(list(zip(self._fields, formats, strict=True)))
+        self._steps: list[deque[bytes]] = [deque(maxlen=MAX_LOGGED_STEPS) for _ in range(members)]
+        self._clock = [0] * members
+        self._began = np.zeros((members, envs), np.int64)
+
+    def append(self, member: int, action: Any) -> None:
+        """Record one step of a member: raw actions `[E, ...]`, or a dict of them."""
+        self._clock[member] += 1
+        if self._names is None:
+            self._steps[member].append(action.tobytes())
+        else:
+            self._steps[member].append(b"".join(action[name].tobytes() for name in self._names))
+
+    def begin(self, member: int, envs: Iterable[int]) -> None:
+        """Note that some of a member's environments start a new episode."""
+        self._began[member, list(envs)] = self._clock[member]
+        steps = self._steps[member]
+        for _ in range(len(steps) - (self._clock[member] - int(self._began[member].min()))):
+            steps.popleft()
+
+    def lengths(self) -> np.ndarray:
+        """`[M, E]`, the steps so far in each current episode."""
+        return np.array(self._clock)[:, None] - self._began
+
+    def kept(self) -> np.ndarray:
+        """`[M, E]`: how many actions can be played again. That is all of an episode's, or none."""
+        return kept_steps(self.lengths())
+
+    def latest(self, member: int, count: int) -> list[Any]:
+        """A member's last `count` steps, oldest first, as `append` took them."""
+        records = self._records(self._tail(member, count))
+        parts = [records[field].copy() for field in self._fields]
+        if self._names is None:
+            return list(parts[0])
+        return [dict(zip(self._names, step, strict=True)) for step in zip(*parts, strict=True)]
+
+    def dump(self) -> dict[str, np.ndarray]:
+        """The episodes' lengths, and the members' steps `[steps, E, ...]` laid end to end."""
+        counts = self.kept().max(1).tolist()
+        records = self._records(s for m, count in enumerate(counts) for s in self._tail(m, count))
+        actions = {field: records[field].copy() for field in self._fields}
+        return {"length": self.lengths(), **actions}
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """The inverse of `dump`."""
+        self._clock, self._began = [0] * len(self._clock), -arrays["length"]
+        fields = [arrays[field] for field in self._fields]
+        stored = (b"".join(part.tobytes() for part in step) for step in zip(*fields, strict=True))
+        for steps, count in zip(self._steps, self.kept().max(1).tolist(), strict=True):
+            steps.clear()
+            steps.extend(islice(stored, count))
+
+    def _tail(self, member: int, count: int) -> Iterable[bytes]:
+        return islice(self._steps[member], len(self._steps[member]) - count, None)
+
+    def _records(self, steps: Iterable[bytes]) -> np.ndarray:
+        return np.frombuffer(b"".join(steps), self._record)

@@ -1,0 +1,233 @@
+"""Runs unmodified Gymnasium environments for every member of a shard."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.spaces import check_spaces, observation_leaves
+from fnrl.envs.codecs import action_decoder, numpy_float, observation_encoder, part_at
+from fnrl.envs.gymnasium.action_log import ActionLog
+from fnrl.envs.gymnasium.groups import Destination, SameStepVector
+from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
+from fnrl.envs.outcome import Outcome
+
+
+class GymBatch:
+    """`[members, num_envs]` environments. An episode that ends restarts in the same step.
+
+    Each episode's seed depends only on the member's key, the environment's index and the number
+    of the episode. So the current actions are enough to rebuild an environment's state.
+
+    Args:
+        make: returns a new environment, or a vector of `num_envs`, on each call.
+        keys: `[members]` int64, each member's environment stream.
+
+    Attributes:
+        obs: `[M, E, features]`, the encoded observation to act on next. It is replaced by each
+            step, never overwritten.
+    """
+
+    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int) -> None:
+        self._keys = [key % 2**64 for key in keys.tolist()]
+        self._maker = Maker(make)
+        try:
+            self._groups = [self._maker.group(num_envs) for _ in self._keys]
+            self._prepare(*single_spaces(self._maker.made[0]), (len(self._keys), num_envs))
+            self._start(np.ones_like(self._terminated))
+        except BaseException:
+            self.close()
+            raise
+
+    def _prepare(
+        self, observation_space: spaces.Space, action_space: spaces.Space, grid: tuple[int, int]
+    ) -> None:
+        check_spaces(observation_space, action_space)
+        self._encode = observation_encoder(observation_space)
+        self._decode = action_decoder(action_space)
+        self._log = ActionLog(action_space, *grid)
+        self._episode = np.zeros(grid, np.int64)
+        self._raw_obs = _empty_observations(observation_space, grid)
+        self._reward = np.zeros(grid, numpy_float())
+        self._terminated, self._truncated = np.zeros(grid, bool), np.zeros(grid, bool)
+        paths = [path for path, _ in observation_leaves(observation_space)]
+        self._rows = [
+            Destination(
+                [(path, part_at(self._raw_obs, path)[member]) for path in paths],
+                self._reward[member],
+                self._terminated[member],
+                self._truncated[member],
+            )
+            for member in range(grid[0])
+        ]
+
+    def step(self, action: Any, active: np.ndarray | None = None) -> Outcome[np.ndarray]:
+        """Apply `[M, E, ...]` actions, or a dict of them, as algorithms give them.
+
+        Members that are false in `active` `[M]` stand still, and report zeros and false flags.
+        """
+        raw = self._decode(_neutral_if_not_finite(action))
+        members = range(len(self._groups)) if active is None else np.flatnonzero(active).tolist()
+        for member in members:
+            own = _of_member(raw, member)
+            self._log.append(member, own)
+            self._step_member(member, own)
+
+        obs = self._encode(self._raw_obs)
+        outcome = Outcome(
+            obs.copy(), self._reward.copy(), self._terminated.copy(), self._truncated.copy()
+        )
+        if active is not None:
+            for array in outcome:
+                array[~active] = 0
+        self._require_finite("observation", outcome.next_obs)
+        self._require_finite("reward", outcome.reward)
+        self.obs = obs
+
+        if 1 in outcome.terminated.tobytes() or 1 in outcome.truncated.tobytes():
+            done = outcome.terminated | outcome.truncated
+            self._episode += done
+            self._start(done)
+        return outcome
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """What `restore` needs. Its size grows with the length of the current episodes."""
+        arrays = {"episode": self._episode, "obs": self.obs, "reward": self._last_reward()}
+        return {name: torch.tensor(array) for name, array in (arrays | self._log.dump()).items()}
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> np.ndarray:
+        """Play each episode again up to the snapshot. The batch must have the same keys as it had.
+
+        Returns:
+            `[M, E]` bool: the environments that did not come back to their stored observation
+            and last reward. They have started a new episode, with a warning.
+        """
+        arrays = {name: tensor.numpy(force=True) for name, tensor in snapshot.items()}
+        if arrays["obs"].shape != self.obs.shape:
+            raise FnrlError(
+                f"the stored observations have shape {arrays['obs'].shape}, not {self.obs.shape}; "
+                "resume with the environment that the run began with"
+            )
+        self._episode = arrays["episode"].copy()
+        self._log.load(arrays)
+        kept = self._log.kept()
+        lost = np.stack(
+            [self._repeat_episodes(member, length) for member, length in enumerate(kept)]
+        )
+        lost |= kept != self._log.lengths()
+        self.obs = self._encode(self._raw_obs)
+        lost |= (self.obs != arrays["obs"]).any(-1) | (self._last_reward() != arrays["reward"])
+        if lost.any():
+            warnings.warn(
+                f"{lost.sum()} of {lost.size} environments could not be restored by replaying "
+                "their episode, so they start a new one and the run will differ from an unbroken "
+                "one; `fnrl check-env` says why",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            self._episode += lost
+            self._start(lost)
+        return lost
+
+    def close(self) -> None:
+        self._maker.close()
+
+    def _last_reward(self) -> np.ndarray:
+        """Shows state that observations hide, such as that of a reward-normalising wrapper."""
+        return np.where(self._log.lengths() > 0, self._reward, 0)
+
+    def _repeat_episodes(self, member: int, length: np.ndarray) -> np.ndarray:
+        """Repeat a member's episodes of `length` `[E]` steps, and say which ones ended too soon.
+
+        A vector steps all its environments together. So shorter episodes begin later, and all
+        arrive on the last step; what an environment does before it begins is discarded.
+        """
+        rows, longest = self._rows[member], int(length.max())
+        if isinstance(self._groups[member], SameStepVector):
+            return np.ones_like(rows.terminated)
+        lost = np.zeros_like(rows.terminated)
+        self._reset_member(member, range(len(length)))
+        for taken, action in enumerate(self._log.latest(member, longest), start=1):
+            self._step_member(member, action)
+            remaining = longest - taken
+            done = rows.terminated | rows.truncated
+            lost |= done & (length > remaining)
+            if again := np.flatnonzero(done | (length == remaining)).tolist():
+                self._reset_member(member, again)
+        return lost
+
+    def _start(self, which: np.ndarray) -> None:
+        """Begin the current episode of the environments in `which` `[M, E]`."""
+        for member in np.flatnonzero(which.any(1)).tolist():
+            indices = np.flatnonzero(which[member]).tolist()
+            self._log.begin(member, indices)
+            self._reset_member(member, indices)
+        self.obs = self._encode(self._raw_obs)
+        self._require_finite("observation", self.obs)
+
+    def _reset_member(self, member: int, indices: Iterable[int]) -> None:
+        key, episode = self._keys[member], self._episode[member]
+        seeds = {index: _episode_seed(key, index, int(episode[index])) for index in indices}
+        try:
+            self._groups[member].reset(seeds, self._rows[member])
+        except FnrlError:
+            raise
+        except Exception as error:
+            raise failure("in reset", error) from error
+
+    def _step_member(self, member: int, raw_action: Any) -> None:
+        try:
+            self._groups[member].step(raw_action, self._rows[member])
+        except FnrlError:
+            raise
+        except Exception as error:
+            raise failure("in step", error) from error
+
+    def _require_finite(self, name: str, values: np.ndarray) -> None:
+        if _all_finite(values):
+            return
+        place = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
+        member, index = place[:2]
+        seed = _episode_seed(self._keys[member], index, int(self._episode[member, index]))
+        or_none = " (or None)" if name == "reward" and np.isnan(values[place]) else ""
+        raise FnrlError(
+            f"the environment returned {values[place]} in its {name}{or_none}, "
+            f"{self._log.lengths()[member, index]} steps after reset(seed={seed}); "
+            "its actions were valid, so look for the fault in the environment"
+        )
+
+
+def _episode_seed(key: int, index: int, episode: int) -> int:
+    """A Python int of 31 bits, which even an environment with a C `int` for a seed accepts."""
+    return int(np.random.SeedSequence(key, spawn_key=(index, episode)).generate_state(1)[0]) >> 1
+
+
+def _empty_observations(space: Any, grid: tuple[int, int]) -> Any:
+    """Zeros nested as `space` is, in a type that keeps whatever the environment really gives."""
+    if isinstance(space, spaces.Dict):
+        return {name: _empty_observations(part, grid) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_empty_observations(part, grid) for part in space)
+    is_box = isinstance(space, spaces.Box)
+    return np.zeros((*grid, *space.shape), numpy_float() if is_box else np.int64)
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    return 0 not in np.isfinite(values).tobytes()  # much quicker than `.all()`
+
+
+def _neutral_if_not_finite(action: Any) -> Any:
+    if isinstance(action, dict):
+        return {name: _neutral_if_not_finite(part) for name, part in action.items()}
+    return action if _all_finite(action) else np.where(np.isfinite(action), action, 0)
+
+
+def _of_member(action: Any, member: int) -> Any:
+    if isinstance(action, dict):
+        return {name: part[member] for name, part in action.items()}
+    return action[member]

@@ -1,0 +1,144 @@
+"""Builds Gymnasium environments from a user's factory, and closes them again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.async_vector_env import AsyncState
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.spaces import one_line
+from fnrl.core.user_code import user_line
+from fnrl.envs.gymnasium.groups import Group, MaskedVector, SameStepVector, Separate
+
+
+def single_spaces(env: object) -> tuple[spaces.Space, spaces.Space]:
+    """The observation and action spaces of one environment."""
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, prefix + name, None), spaces.Space):
+            raise FnrlError(f"the environment has no {prefix + name}; set it to a Gymnasium space")
+    return getattr(env, prefix + "observation_space"), getattr(env, prefix + "action_space")
+
+
+def failure(doing: str, error: Exception) -> FnrlError:
+    """A one-line error for an exception from a user's environment."""
+    detail = one_line(error)
+    if isinstance(error, EOFError | ConnectionError) and not detail:
+        detail = "a process that it relies on has died"
+    kind = type(error).__name__
+    return FnrlError(f"{user_line(error)}the environment raised {kind} {doing}: {detail}")
+
+
+class Maker:
+    """Calls a factory, checks what it gives, and closes all of that in the end."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+        self.made: list[Any] = []
+        self.seen: dict[int, Any] = {}
+
+    def group(self, num_envs: int) -> Group:
+        """`num_envs` new environments."""
+        env = self.adopt(self.call())
+        if not isinstance(env, VectorEnv):
+            return Separate([env, *(self.adopt(self.call()) for _ in range(num_envs - 1))])
+        if env.num_envs != num_envs:
+            raise FnrlError(
+                f"the factory gives a vector of {env.num_envs} environments, but num_envs is "
+                f"{num_envs}; set num_envs={env.num_envs}"
+            )
+        self.made[-1] = env = _without_autoreset(env)
+        return _vector_group(env)
+
+    def call(self) -> Any:
+        """Whatever the factory returns next."""
+        try:
+            return self.make()
+        except FnrlError:
+            raise
+        except Exception as error:
+            raise failure("while being made", error) from error
+
+    def adopt(self, env: Any) -> Any:
+        """Take charge of `env`, which must be an environment that was not given before."""
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise FnrlError(
+                f"the factory returned a {type(env).__name__}; it must return a gymnasium.Env, "
+                "a gymnasium.vector.VectorEnv or a fnrl.TensorEnv"
+            )
+        if id(env.unwrapped) in self.seen:
+            raise FnrlError(
+                "the factory returned the same environment twice; it must make a new one on each "
+                "call, as in `lambda: MyEnv()`"
+            )
+        self.seen[id(env.unwrapped)] = env.unwrapped
+        self.made.append(env)
+        return env
+
+    def close(self) -> None:
+        while self.made:
+            env = self.made.pop()
+            if isinstance(env.unwrapped, AsyncVectorEnv):
+                _close_async(env)
+            else:
+                env.close()
+
+
+def _close_async(env: Any) -> None:
+    """Close an AsyncVectorEnv, whose own `close` fails or hangs after an unfinished step."""
+    base = env.unwrapped
+    if base._state == AsyncState.DEFAULT and all(process.is_alive() for process in base.processes):
+        env.close()
+        return
+    for process in base.processes:
+        process.terminate()
+        process.join()
+    base.closed = True
+
+
+def _without_autoreset(env: VectorEnv) -> VectorEnv:
+    """Switch off the autoreset of Gymnasium's own vector environments.
+
+    Their resets take no seed, and under SAME_STEP they do not copy the final observation.
+    """
+    if isinstance(env, VectorWrapper):
+        env.env = _without_autoreset(env.env)
+    elif isinstance(env, SyncVectorEnv):
+        env.autoreset_mode = AutoresetMode.DISABLED
+    elif isinstance(env, AsyncVectorEnv) and _resets_itself(env):
+        env.close()  # its workers were told the mode when they started
+        return AsyncVectorEnv(
+            env.env_fns,
+            shared_memory=env.shared_memory,
+            context=env.context,
+            daemon=env.daemon,
+            worker=env.worker,
+            observation_mode=env.observation_mode,
+            autoreset_mode=AutoresetMode.DISABLED,
+        )
+    return env
+
+
+def _resets_itself(env: AsyncVectorEnv) -> bool:
+    """Under NEXT_STEP, a masked reset cancels the workers' own only if they share memory."""
+    if env.autoreset_mode == AutoresetMode.NEXT_STEP:
+        return not env.shared_memory
+    return env.autoreset_mode != AutoresetMode.DISABLED
+
+
+def _vector_group(env: VectorEnv) -> Group:
+    if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        return MaskedVector(env)
+    mode = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    if mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value):
+        return MaskedVector(env)
+    if mode in (AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value):
+        return SameStepVector(env)
+    raise FnrlError(
+        f"{type(env.unwrapped).__name__} has autoreset mode {getattr(mode, 'name', mode)}, which "
+        "is supported only for SyncVectorEnv and AsyncVectorEnv; use SAME_STEP or DISABLED, or "
+        "gymnasium.make_vec(..., vectorization_mode='sync')"
+    )

@@ -1,0 +1,1 @@
+"""Environments written as pure tensor functions, which step inside the compiled code."""

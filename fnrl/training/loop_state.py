@@ -1,0 +1,63 @@
+"""The one tree that holds everything that moves in a shard, and its form in a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnrl.core.tree import from_named, named_leaves
+from fnrl.data.replay import Ring
+
+NEVER = torch.iinfo(torch.int64).max
+_ADAM_COUNTS = ("critics.0.adam.steps", "critic.adam.steps")
+
+
+class LoopState(NamedTuple):
+    """Every tensor leads with the member axis. The fields' names are those of the stored format.
+
+    Attributes:
+        state: the agents.
+        collectors: for each task, its acting, its running episodes and any tensor environments.
+        sampling: the place in the stream of the updates' randomness.
+        alive: false once a member is frozen.
+        diverged_at: the step at which it was frozen, or `NEVER`.
+        buffers: replay by name.
+        debt: the episodic loop's own.
+        fitting, fresh: the model-based loop's own.
+    """
+
+    state: Any
+    collectors: tuple[Any, ...]
+    sampling: Tensor
+    alive: Tensor
+    diverged_at: Tensor
+    buffers: dict[str, Ring]
+    debt: Any = ()
+    fitting: Any = ()
+    fresh: Any = ()
+
+    def with_buffer(self, name: str, ring: Ring) -> "LoopState":
+        return self._replace(buffers=self.buffers | {name: ring})
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """All but replay, of which a checkpoint writes only the new rows."""
+        return named_leaves(self._stored())
+
+    def restored(self, stored: Mapping[str, Tensor]) -> "LoopState":
+        loop = from_named(self._stored(), with_update_counts(stored))
+        return loop._replace(alive=loop.diverged_at == NEVER, buffers=self.buffers)
+
+    def _stored(self) -> "LoopState":
+        return self._replace(alive=(), buffers={})  # type: ignore[arg-type]
+
+
+def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Format 1 has no `updates` in a state. It counted them by the first critic's Adam steps."""
+    counts = {
+        path.removesuffix(count) + "updates": steps
+        for path, steps in stored.items()
+        for count in _ADAM_COUNTS
+        if path.endswith("." + count)
+    }
+    return counts | dict(stored)

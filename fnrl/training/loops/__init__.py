@@ -1,0 +1,1 @@
+"""The loops: what each kind of algorithm does with a rollout."""

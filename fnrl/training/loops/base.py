@@ -1,0 +1,99 @@
+"""What a loop is: the buffers that it keeps, and what it does with each rollout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core import random
+from fnrl.core.call import Call, Masked
+from fnrl.core.losses import Metrics
+from fnrl.training.loop_state import NEVER, LoopState
+from fnrl.training.sources import Sources
+
+A = TypeVar("A", bound=Algorithm)
+Learned = tuple[LoopState, list[Metrics]]
+
+
+class Buffer(NamedTuple):
+    """A member's replay buffer: an example row, and how many it keeps.
+
+    It gains at most a row for each step, unless it `turns_over` whatever the steps are.
+    """
+
+    row: Any
+    capacity: int
+    turns_over: bool = False
+
+
+class Stage(NamedTuple):
+    """A stretch of iterations that all do the same, and so can share a recording.
+
+    Attributes:
+        learn: `learn(call, loop, rollout)`. A multi-task rollout is a dict by task.
+        until: the step at which the stage ends.
+        further: how many times the loop's `practise` is to follow an iteration, if it ever is.
+    """
+
+    learn: Callable[[Call, LoopState, Any], Learned]
+    until: int = NEVER
+    further: Callable[[LoopState], int] | None = None
+
+
+@dataclass(frozen=True)
+class Loop(ABC, Generic[A]):
+    """It holds nothing that changes. Its methods order phases, as `run_update` does."""
+
+    algo: A
+
+    @classmethod
+    def of(cls, algo: A, env: Sources) -> Self:
+        return cls(algo)
+
+    @property
+    @abstractmethod
+    def rollout_steps(self) -> int:
+        """The steps that each environment takes in one iteration."""
+
+    @property
+    def iteration_steps(self) -> int:
+        """The environment steps that one iteration adds for each member."""
+        return self.rollout_steps * self.algo.num_envs
+
+    @abstractmethod
+    def stage(self, steps: int) -> Stage:
+        """That of the iteration which starts at `steps`."""
+
+    def practise(self, call: Call, loop: LoopState) -> Learned:
+        """One more update, for a stage that has `further` ones."""
+        raise NotImplementedError
+
+    def buffers(self, state: Any, env: Sources) -> dict[str, Buffer]:
+        """Those of a member with this `state`."""
+        return {}
+
+    def rows(self, buffer: Buffer, steps: int | None) -> int:
+        """How many rows `buffer` holds, at most, after `steps` rounded up to whole iterations."""
+        if steps is None or buffer.turns_over:
+            return buffer.capacity
+        return min(buffer.capacity, steps + -steps % self.iteration_steps)
+
+    def start(self, loop: LoopState) -> LoopState:
+        """Add this loop's own fields."""
+        return loop
+
+    def observe(self, call: Call, loop: LoopState, rollout: Any) -> Learned:
+        state, metrics = call.step(self.algo.observe, loop.state, rollout, where=loop.alive)
+        return loop._replace(state=state), [metrics]
+
+    def update(self, call: Call, loop: LoopState, batch: Any, noise: Any, where: Tensor) -> Learned:
+        state, metrics = self.algo.run_update(Masked(call, where), loop.state, batch, noise)
+        return loop._replace(state=state), [metrics]
+
+
+def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
+    """The stream's next position, and a key to use now."""
+    return stream + 1, random.fold_in(stream, 0)

@@ -1,0 +1,99 @@
+"""The replay loop: store each rollout, then update from sampled rows."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm, OffPolicy
+from fnrl.core import random
+from fnrl.core.call import Call, Scattering
+from fnrl.core.spaces import observation_size
+from fnrl.core.tree import take, tree_map
+from fnrl.data.replay import Put, Ring
+from fnrl.data.transition import Transition
+from fnrl.envs.source import EnvSource
+from fnrl.training.loop_state import LoopState
+from fnrl.training.loops.base import Buffer, Learned, Loop, Stage, next_key
+from fnrl.training.sources import Sources
+
+A = TypeVar("A", bound=OffPolicy)
+
+
+def example_row(algo: Algorithm, state: Any, env: EnvSource) -> Transition:
+    """One transition with the shapes and dtypes that this member stores."""
+    obs = torch.zeros(algo.num_envs, observation_size(env.observation_space))
+    noise = algo.act_noise(state, random.key(0))
+    action, _, extras = algo.act(state, algo.new_carry(state), obs, noise)
+    reward, flag = torch.zeros(algo.num_envs), torch.zeros(algo.num_envs, dtype=torch.bool)
+    return take(Transition(obs, action, reward, obs, flag, flag, extras), 0)
+
+
+def as_rows(rollout: Transition) -> Transition:
+    """`[T, E, ...]` as `[T * E, ...]`."""
+    return tree_map(lambda x: x.flatten(0, 1), rollout)
+
+
+@Scattering
+def store_rollout(put: Put, ring: Ring, rollout: Transition) -> tuple[Ring, tuple[()]]:
+    return ring.including(as_rows(rollout), put), ()
+
+
+@dataclass(frozen=True)
+class ReplayLoop(Loop[A]):
+    @property
+    def rollout_steps(self) -> int:
+        return self.algo.train_freq
+
+    @property
+    def updates_per_round(self) -> int:
+        return self.iteration_steps if self.algo.gradient_steps < 0 else self.algo.gradient_steps
+
+    def buffers(self, state: Any, env: Sources) -> dict[str, Buffer]:
+        assert isinstance(env, EnvSource)
+        return {"replay": Buffer(example_row(self.algo, state, env), self.algo.buffer_size)}
+
+    def stage(self, steps: int) -> Stage:
+        """Updates begin with the iteration that ends beyond `learning_starts`."""
+        warm_up = self.algo.learning_starts // self.iteration_steps * self.iteration_steps
+        if steps < warm_up:
+            return Stage(self.remember, until=warm_up)
+        if not self.updates_per_round:
+            return Stage(self.remember)
+        return Stage(self.learn, further=self._further if self.updates_per_round > 1 else None)
+
+    def _further(self, loop: LoopState) -> int:
+        return self.updates_per_round - 1
+
+    def learn(self, call: Call, loop: LoopState, rollout: Transition) -> Learned:
+        loop, observed = self.remember(call, loop, rollout)
+        loop, updated = self.practise(call, loop)
+        return loop, observed + updated
+
+    def remember(self, call: Call, loop: LoopState, rollout: Transition) -> Learned:
+        return self.observe(call, self.store(call, loop, rollout), rollout)
+
+    def store(self, call: Call, loop: LoopState, rollout: Transition) -> LoopState:
+        ring, _ = call.step(store_rollout, loop.buffers["replay"], rollout)
+        return loop.with_buffer("replay", ring)
+
+    def practise(self, call: Call, loop: LoopState) -> Learned:
+        return self.update_from_replay(call, loop, loop.alive)
+
+    def update_from_replay(self, call: Call, loop: LoopState, where: Tensor) -> Learned:
+        sampling, (batch, noise) = call.step(
+            self.sample, loop.sampling, loop.state, loop.buffers, where=where
+        )
+        return self.update(call, loop._replace(sampling=sampling), batch, noise, where)
+
+    def sample(
+        self, stream: Tensor, state: Any, rings: dict[str, Ring]
+    ) -> tuple[Tensor, tuple[Any, Any]]:
+        stream, key = next_key(stream)
+        batch = self.draw_batch(random.fold_in(key, "rows"), rings)
+        return stream, (batch, self.algo.update_noise(state, key))
+
+    def draw_batch(self, key: Tensor, rings: dict[str, Ring]) -> Any:
+        """One member's batch."""
+        return rings["replay"].sample(key, self.algo.batch_size)

@@ -1,0 +1,92 @@
+"""Fits every member's dynamics model to the weighted rows of its replay."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import Settings
+from fnrl.algorithms.common.dynamics import (
+    Dynamics,
+    choose_elites,
+    model_step,
+    score_rows,
+    set_inputs,
+)
+from fnrl.algorithms.mbpo import MBPOSettings
+from fnrl.core.call import Call
+from fnrl.core.losses import Metrics
+from fnrl.core.tree import Static, tree_map
+from fnrl.data.normalizers import Moments
+from fnrl.data.replay import Ring
+from fnrl.engine.eager import vmapped
+from fnrl.training.model_based.replay_rows import (
+    Lottery,
+    for_each_row,
+    holdout_split,
+    key_table,
+    shares,
+)
+
+LEAST_PROGRESS = 0.01  # of the holdout loss, for an epoch to count as an improvement
+MOMENT_ROWS = 16_384  # rows copied at a time for the input statistics
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Early stopping. For each member: its best holdout loss, and the epochs since then."""
+
+    best: Tensor
+    stale: Tensor
+
+    def after(self, loss: Tensor, fitting: Tensor) -> "Patience":
+        improved = fitting & (loss < self.best - LEAST_PROGRESS * self.best.abs())
+        return Patience(loss.where(improved, self.best), torch.where(improved, 0, self.stale + 1))
+
+
+def fit_model(
+    algo: MBPOSettings,
+    call: Call,
+    model: Dynamics,
+    replay: Ring,
+    weights: Tensor,
+    settings: Settings,
+    keys: Tensor,
+    learn_ending: bool,
+) -> tuple[Dynamics, Metrics]:
+    """Go on training `model` by weighted likelihood, each member until it stops improving.
+
+    `weights` `[members, size]` are clipped at the setting `max_weight`, if there is one.
+    """
+    ending = Static(learn_ending)
+    if "max_weight" in settings:
+        weights = weights.minimum(settings["max_weight"][:, None])
+    training, held = holdout_split(replay)
+    lottery, held_shares = Lottery(training, weights[:, training]), shares(weights[:, held])
+    model, _ = call.step(set_inputs, model, _input_moments(model.inputs, replay, training))
+
+    def holdout_score(model: Dynamics) -> Tensor:
+        rows = for_each_row(
+            lambda index: call(score_rows, model, index, replay, ending), held, len(keys)
+        )
+        return (held_shares[..., None, None] * rows).sum(1).to(rows.dtype)
+
+    epochs, fitting = torch.zeros_like(keys), torch.ones_like(keys, dtype=torch.bool)
+    patience = Patience(torch.full_like(weights[:, 0], torch.finfo(weights.dtype).max), epochs)
+    for epoch_keys in key_table(keys, "epochs", algo.model_epochs).unbind(1):
+        index = lottery.draw(epoch_keys, algo.model_batches, algo.model_nets, algo.model_batch_size)
+        model, _ = call.scan(model_step, model, index, replay, settings, ending, where=fitting)
+        score = holdout_score(model)
+        epochs, patience = epochs + fitting, patience.after(score[:, 0].sum(1), fitting)
+        fitting = patience.stale < algo.model_patience
+        if not call.any(fitting):
+            break
+    return call.step(choose_elites, model, score, epochs)
+
+
+def _input_moments(like: Moments, replay: Ring, places: Tensor) -> Moments:
+    moments = tree_map(torch.zeros_like, like)
+    for part in places.split(MOMENT_ROWS):
+        inputs = torch.cat([replay.rows.obs[:, part], replay.rows.action[:, part]], -1)
+        moments = vmapped(Moments.including, moments, inputs)
+    return moments

@@ -1,0 +1,69 @@
+"""A member's environments, and its first state in them."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.table import ALGORITHMS
+from fnrl.core import random
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import stack, tree_map
+from fnrl.engine.eager import vmapped
+from fnrl.envs.source import EnvSource, Tasks, resolve
+
+Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-task algorithm
+
+
+def resolve_sources(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Sources:
+    """What a user passes as one environment, or as `Tasks`, checked and described."""
+    if isinstance(env, Tasks):
+        return {task: resolve(one, env_kwargs) for task, one in sorted(env.envs.items())}
+    return resolve(env, env_kwargs)
+
+
+def by_task(env: Sources) -> dict[str | None, EnvSource]:
+    return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
+
+
+def first_state(algo: Algorithm, seed: int, env: Sources) -> Any:
+    """One member's state before training. It refuses a pairing that cannot train."""
+    if isinstance(env, dict) != algo.multi_task:
+        needs = "fnrl.Tasks({...})" if algo.multi_task else "one environment, not fnrl.Tasks"
+        raise FnrlError(f"{type(algo).__name__} needs {needs}")
+    for source in by_task(env).values():
+        if source.vector_size not in (None, algo.num_envs):
+            raise FnrlError(
+                f"the factory gives {source.vector_size} environments but num_envs is "
+                f"{algo.num_envs}; make them equal"
+            )
+    return _initial(algo, env, random.key(seed))
+
+
+def first_states(
+    members: Sequence[Algorithm], seeds: Sequence[int], env: Sources, batched: bool
+) -> Any:
+    """The members' states, stacked.
+
+    If `batched`, the seeds of each built-in algorithm with built-in networks take one `vmap` call.
+    Users' code may need a key's value, as a module's constructor does.
+    """
+    parts = []
+    for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
+        (algo, *_), own = zip(*group, strict=True)
+        built_in = type(algo) in ALGORITHMS.values()
+        if batched and built_in and not (algo.actor_network or algo.critic_network):
+            parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))
+        else:
+            parts.append(stack([first_state(algo, seed, env) for seed in own]))
+    return tree_map(lambda *columns: torch.cat(columns), *parts)
+
+
+def _initial(algo: Algorithm, env: Sources, key: Tensor) -> Any:
+    observation_space: Any = tree_map(lambda source: source.observation_space, env)
+    action_space: Any = tree_map(lambda source: source.action_space, env)
+    return algo.init(random.fold_in(key, "init"), observation_space, action_space)
