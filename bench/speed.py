@@ -27,11 +27,12 @@ def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Fi
     extras = {"one-member", "rejax-default"} if first_round else {"one-member"}
 
     def workload(name: str) -> measures.Figures:
-        return measures.steady_state(name, window, extras) | {"peak": measures.peak(window / 2)}
+        return measures.steady_state(name, window, extras) | {"limit": measures.limit(window / 2)}
 
     return {
         **{name: partial(workload, name) for name in WORKLOADS},
         "start ppo-cartpole": partial(measures.start_up, "ppo-cartpole"),
+        **{f"again {name}": partial(measures.second_train, name) for name in HEADLINE},
         "scaling": measures.scaling,
         "busy": measures.beside_a_busy_process,
         **({"recompilations": measures.recompilations} if first_round else {}),

@@ -48,17 +48,17 @@ def steady_state(name: str, window: float, extras: set[str]) -> Figures:
     ours = run_fnrl(name, share(workload.members), window)
     figures |= {"fnrl": ours.rate, "fnrl MB": ours.peak_rss_mb}
     for peer in workload.peers:
-        if peer not in ("matmul", "rejax-default") or peer in extras:
+        if peer != "rejax-default" or peer in extras:
             theirs = measure(peer, name, window, JAX_CACHE)
             figures |= {peer: theirs.rate, f"{peer} MB": theirs.peak_rss_mb}
     if "one-member" in extras and not workload.update_only:
-        figures["one-member"] = run_fnrl(name, [1] * len(cores()), window / 2).rate
+        figures["one-member"] = run_fnrl(name, [1] * len(cores()), window).rate
     return figures
 
 
-def peak(window: float) -> float:
-    """FLOP/s of a large matrix product on every core."""
-    return measure("matmul", "sac-wide", window).rate
+def limit(window: float) -> float:
+    """FLOP/s of bare multiply-adds on every core."""
+    return measure("limit", "sac-wide", window).rate
 
 
 def start_up(name: str) -> Figures:
@@ -70,6 +70,11 @@ def start_up(name: str) -> Figures:
             for state in ("cold", "warm")
         }
         return figures | {"rejax cold": measure("rejax", name, 0).startup_seconds}
+
+
+def second_train(name: str) -> Figures:
+    command = [sys.executable, "-m", "bench.second_train", name]
+    return json.loads(subprocess.check_output(command, cwd=ROOT))
 
 
 def whole_job(*arguments: float, cache: str | None = None) -> Figures:

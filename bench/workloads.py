@@ -52,6 +52,14 @@ WORKLOADS = {
         settings=_OFF_POLICY,
         peers=("rejax", "rejax-default", "sb3"),
     ),
+    "sac-small": Workload(
+        "sac",
+        "Pendulum-v1",
+        members=32,  # 16 on each of two cores
+        steps=10_000,
+        settings=_OFF_POLICY | {"batch_size": 100, "learning_starts": 100, "buffer_size": 10_000},
+        peers=(),
+    ),
     "td3-pendulum": Workload(
         "td3",
         "Pendulum-v1",
@@ -84,7 +92,7 @@ WORKLOADS = {
         members=8,
         steps=1_000,
         settings=_OFF_POLICY | {"hidden": (256, 256)},
-        peers=("sb3", "matmul"),
+        peers=("sb3",),
         update_only=True,
     ),
     "ppo-halfcheetah": Workload(

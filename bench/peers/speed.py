@@ -8,23 +8,23 @@ from bench.peers.environments import python_for
 from bench.peers.protocol import Measurement, cores, launch, share
 from bench.workloads import WORKLOADS
 
-PEERS = ("rejax", "rejax-default", "sb3", "bare-env", "matmul")
+PEERS = ("rejax", "rejax-default", "sb3", "bare-env", "limit")
 
 
 def measure(peer: str, workload: str, window: float, jax_cache: Path | None = None) -> Measurement:
     """Gives `peer` every core that this process may use, for `window` seconds.
 
     `rejax` divides the members among pinned processes, and `rejax-default` keeps them in one
-    unpinned process. `sb3` trains one member on each core. The rate of `matmul` is in FLOP/s, and
+    unpinned process. `sb3` trains one member on each core. The rate of `limit` is in FLOP/s, and
     it ignores the workload. `jax_cache` is a directory that keeps rejax's compiled code: an empty
     one, or none, gives a cold start.
     """
     members = WORKLOADS[workload].members
-    if peer != "matmul" and peer not in WORKLOADS[workload].peers:
+    if peer != "limit" and peer not in WORKLOADS[workload].peers:
         raise ValueError(f"{workload} has no peer {peer}; use one of {WORKLOADS[workload].peers}")
     one_each = [1] * len(cores())
-    if peer == "matmul":
-        return launch(sys.executable, "bench.peers.matmul_worker", workload, one_each, window)
+    if peer == "limit":
+        return launch(sys.executable, "bench.peers.limit_worker", workload, one_each, window)
     if peer == "bare-env":
         shares = share(members)
         return launch(sys.executable, "bench.peers.bare_env_worker", workload, shares, window)
@@ -51,6 +51,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     result = measure(**vars(arguments))
     print(
-        f"{result.rate:,.0f} {'FLOP' if arguments.peer == 'matmul' else 'member-steps'}/s, "
+        f"{result.rate:,.0f} {'FLOP' if arguments.peer == 'limit' else 'member-steps'}/s, "
         f"start-up {result.startup_seconds:.1f} s, peak {result.peak_rss_mb:.0f} MB a process"
     )

@@ -6,6 +6,7 @@ which tells its tensors from those that are made with no device, and the graph m
 
 import traceback
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ def _rehearse(then, phase, examples, masked):
     step, examples = in_place_step(phase, masked), with_mask(examples, masked)
 
     def watched(*tensors):
-        with _OneDevice(phase.name):
+        with _OneDevice(phase.name), patch.object(torch, "tensor", _placed_tensor):
             return step(*tensors)
 
     graph = fake_trace(watched, examples, ELSEWHERE)
@@ -57,6 +58,11 @@ def _move_to_cuda(graph):
             like = getattr(graph, node.target)
             setattr(graph, node.target, torch.empty(like.shape, dtype=like.dtype, device=CUDA))
     graph.recompile()
+
+
+def _placed_tensor(*args, device=None, make=torch.tensor, **kwargs):
+    """`torch.tensor` itself drops the index of a CPU device."""
+    return make(*args, **kwargs).to(device)
 
 
 class _OneDevice(DispatchMode):
