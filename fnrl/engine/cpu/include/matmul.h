@@ -27,7 +27,7 @@ struct Matmul {
     V sums[Rows][Vectors];
     EACH(r, Rows) EACH(v, Vectors) sums[r][v] = V{};
     a += row * ARow, b += column;
-    UNROLL(2) for (i64 k = 0; k < K; ++k) {
+    UNROLL(4) for (i64 k = 0; k < K; ++k) {
       V x[Vectors];
       EACH(v, Whole) x[v] = load<L, 1>(b + k * BStep + v * L, Count<L>());
       if constexpr (Tail > 0)
@@ -37,10 +37,10 @@ struct Matmul {
         EACH(v, Vectors) sums[r][v] += weight * x[v];
       }
     }
-    // Through memory, so that the epilogue is compiled for one row and not for each.
+    // A copy, which may spill to leave the epilogue its registers.
     V done[Rows][Vectors];
     EACH(r, Rows) EACH(v, Vectors) done[r][v] = sums[r][v];
-    UNROLL(1) for (int r = 0; r < Rows; ++r) {
+    EACH(r, Rows) {
       UNROLL(2) for (int v = 0; v < Whole; ++v)
         finish(row + r, column + v * L, done[r][v], Count<L>());
       if constexpr (Tail > 0) finish(row + r, column + Whole * L, done[r][Whole], Count<Tail>());
