@@ -11,7 +11,7 @@ import rejax
 from rejax.buffers import ReplayBuffer
 
 from bench.peers.protocol import Meter
-from bench.workloads import Workload
+from bench.speed.workloads import Workload
 
 REPLAY_ITERATIONS_PER_CHUNK = 16
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.peers.environments import python_for
 from bench.peers.protocol import Measurement, cores, launch, share
-from bench.workloads import WORKLOADS
+from bench.speed.workloads import WORKLOADS
 
 PEERS = ("rejax", "rejax-default", "sb3", "bare-env", "limit")
 

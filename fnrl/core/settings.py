@@ -16,7 +16,7 @@ import numpy as np
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import declared_settings, refuse_lost_defaults
-from fnrl.core.other_names import unknown_setting
+from fnrl.core.setting_hints import unknown_setting
 
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536

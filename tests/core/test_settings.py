@@ -14,7 +14,7 @@ from fnrl import PPO, SAC, FnrlError, preset
 from fnrl.algorithms.presets import find_preset
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.losses import call_loss
-from fnrl.core.other_names import COUNTERPARTS
+from fnrl.core.setting_hints import COUNTERPARTS
 from fnrl.core.settings import swept
 
 

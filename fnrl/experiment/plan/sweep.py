@@ -14,7 +14,7 @@ import numpy as np
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import algorithm_class
 from fnrl.core.errors import FnrlError
-from fnrl.core.other_names import unknown_setting
+from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.settings import count_rule
 from fnrl.core.spaces import one_line
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable

@@ -9,10 +9,10 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-from bench.fnrl_worker import algorithm, update_inputs
 from bench.peers.protocol import ROOT, Measurement, cores, launch, share
 from bench.peers.speed import measure
-from bench.workloads import WORKLOADS
+from bench.speed.fnrl_worker import algorithm, update_inputs
+from bench.speed.workloads import WORKLOADS
 
 Figures = dict[str, float]
 JAX_CACHE = ROOT / ".venvs" / "jax-cache"
@@ -20,7 +20,7 @@ SCALING_BASE = 16, 20_000  # members and steps
 
 
 def run_fnrl(name: str, members: list[int], window: float, **options: object) -> Measurement:
-    return launch(sys.executable, "bench.fnrl_worker", name, members, window, **options)
+    return launch(sys.executable, "bench.speed.fnrl_worker", name, members, window, **options)
 
 
 @cache
@@ -73,12 +73,12 @@ def start_up(name: str) -> Figures:
 
 
 def second_train(name: str) -> Figures:
-    command = [sys.executable, "-m", "bench.second_train", name]
+    command = [sys.executable, "-m", "bench.speed.second_train", name]
     return json.loads(subprocess.check_output(command, cwd=ROOT))
 
 
 def whole_job(*arguments: float, cache: str | None = None) -> Figures:
-    command = [sys.executable, "-m", "bench.whole_job", *map(str, arguments)]
+    command = [sys.executable, "-m", "bench.speed.whole_job", *map(str, arguments)]
     env = os.environ | ({"FNRL_CACHE": cache} if cache else {})
     done = subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)

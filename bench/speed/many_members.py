@@ -1,7 +1,7 @@
 """What the layer above training costs: memory for many members, and time for storing and logging.
 
-    python -m bench.many_members memory [--members 10000] [--steps 2048]
-    python -m bench.many_members overhead
+    python -m bench.speed.many_members memory [--members 10000] [--steps 2048]
+    python -m bench.speed.many_members overhead
 
 `memory` runs `fnrl train` and `fnrl report` for PPO on CartPole, and samples the summed resident
 memory of each command and its workers. The limit is 4 GB.

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import trim_mean
 
+from bench.markdown import table
 from bench.peers.protocol import ROOT
-from bench.speed_tables import table
 
 Result = dict[str, Any]
 RESULTS = ROOT / "bench" / "results" / "learning"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from bench.peers.protocol import Meter
-from bench.workloads import Workload
+from bench.speed.workloads import Workload
 
 UPDATES_PER_CHUNK = 10
 

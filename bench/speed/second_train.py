@@ -1,6 +1,6 @@
 """Prints the seconds from calling `fnrl.train` a second time to its first update, as JSON.
 
-    python -m bench.second_train WORKLOAD
+    python -m bench.speed.second_train WORKLOAD
 
 The second call has another rate and other seeds. Its members are those of one worker.
 """
@@ -10,9 +10,9 @@ import sys
 import time
 
 import fnrl
-from bench.fnrl_worker import algorithm
 from bench.peers.protocol import share
-from bench.workloads import WORKLOADS
+from bench.speed.fnrl_worker import algorithm
+from bench.speed.workloads import WORKLOADS
 
 
 def to_first_update(name: str, lr: float, first_seed: int) -> float:

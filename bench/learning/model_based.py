@@ -1,7 +1,7 @@
 """Learning curves of MBPO and TOM against real steps. Runs are kept in runs/bench, and resume.
 
-python -m bench.model_based pendulum              beside SAC, and controls with an untrained model
-python -m bench.model_based hopper --minutes 30   half of the time for each
+python -m bench.learning.model_based pendulum              beside SAC, and two controls
+python -m bench.learning.model_based hopper --minutes 30   half of the time for each
 """
 
 import argparse

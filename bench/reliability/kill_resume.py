@@ -1,6 +1,6 @@
 """Kill a run at random moments, and check that it resumes to the same bits.
 
-    python -m bench.kill_resume [--kills 30] [--seed 0]
+    python -m bench.reliability.kill_resume [--kills 30] [--seed 0]
 
 Compiled SAC trains on Gymnasium's own Pendulum, and saves every few milliseconds. The run is
 resumed after each SIGKILL, and in the end compared with an unbroken one, so a fault in any resume

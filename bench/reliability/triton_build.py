@@ -1,6 +1,6 @@
 """Has Inductor write the Triton code of every phase, and builds it for an H100, with no GPU.
 
-    python -m bench.triton_build [ALGORITHM ...]
+    python -m bench.reliability.triton_build [ALGORITHM ...]
 
 It needs a CUDA build of torch, with Triton. Nothing is run, so it shows that the code can be
 generated and assembled for sm_90, and not that its results are right or that it can be captured.

@@ -1,8 +1,8 @@
 """Checks a compiler against eager torch on random programs, each in the manner of a user's phase.
 
-    python -m bench.differential --count 2000
-    python -m bench.differential --count 2000 --sanitize     under AddressSanitizer; needs g++
-    python -m bench.differential --first 417 --count 1       one program again
+    python -m bench.reliability.differential --count 2000
+    python -m bench.reliability.differential --count 2000 --sanitize     with g++'s sanitizer
+    python -m bench.reliability.differential --first 417 --count 1       one program again
 
 It prints each failure, then the counts. The exit status is 1 if any program failed.
 """
@@ -71,7 +71,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"FNRL_CACHE": cache} | (sanitizing() if arguments.sanitize else {})
         while seed < end:
-            code = f"from bench.differential import work; work(range({seed}, {end}), {compile!r})"
+            call = f"work(range({seed}, {end}), {compile!r})"
+            code = f"from bench.reliability.differential import work; {call}"
             options = {"env": env, "cwd": ROOT, "stdout": subprocess.PIPE, "text": True}
             with subprocess.Popen([sys.executable, "-c", code], **options) as worker:
                 for line in worker.stdout:

@@ -20,7 +20,7 @@ import gymnasium
 import numpy as np
 
 import fnrl
-from bench.learning_report import RESULTS, draw, reached, tables
+from bench.learning.report import RESULTS, draw, reached, tables
 from bench.peers.protocol import ROOT
 from fnrl.algorithms.presets import find_preset
 

@@ -1,6 +1,6 @@
 """Trains `ppo-cartpole` at a given size, and prints its time and memory as JSON.
 
-    python -m bench.whole_job MEMBERS STEPS WORKERS [LR [FIRST_SEED]]
+    python -m bench.speed.whole_job MEMBERS STEPS WORKERS [LR [FIRST_SEED]]
 
 The time runs from the first update to the last, so that start-up does not flatter a ratio.
 """
@@ -10,9 +10,9 @@ import sys
 import time
 
 import fnrl
-from bench.fnrl_worker import algorithm
 from bench.peers.protocol import peak_rss_mb
-from bench.workloads import WORKLOADS
+from bench.speed.fnrl_worker import algorithm
+from bench.speed.workloads import WORKLOADS
 
 
 def main(members: int, steps: int, workers: int, lr: float = 1e-3, first_seed: int = 0) -> None:

@@ -12,18 +12,18 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from bench import speed_measures as measures
 from bench.machine import describe_machine
 from bench.peers.protocol import ROOT
-from bench.speed_tables import report
-from bench.workloads import WORKLOADS
+from bench.speed import measures
+from bench.speed.tables import report
+from bench.speed.workloads import WORKLOADS
 
 RESULTS = ROOT / "bench" / "results" / "speed.json"
 HEADLINE = ("ppo-cartpole", "sac-pendulum")
 
 
 def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Figures]]:
-    """rejax's default form enters no target, so only the first round times it."""
+    """rejax's default form enters no ratio, so only the first round times it."""
     extras = {"one-member", "rejax-default"} if first_round else {"one-member"}
 
     def workload(name: str) -> measures.Figures:

@@ -1,6 +1,6 @@
 """Plants classic mistakes in a copy of the project, one at a time, and runs tests.
 
-    python -m bench.mutants [maths] [compiler] [tracing]
+    python -m bench.reliability.mutants [maths] [compiler] [tracing]
 
 It prints the first test that catches each. The exit status is 1 if any survives.
 """
