@@ -221,6 +221,18 @@ def test_a_named_gpu_gets_every_shard_in_this_process():
     assert placement(device="cuda:1", seeds=100) == [("cuda:1", "4, 7,GPU-abc", 50)] * 2
 
 
+@pytest.mark.usefixtures("three_gpus")
+@pytest.mark.parametrize(("device", "expected"), [("cuda:1", 16), ("cpu", 1)])
+def test_only_a_gpu_shard_steps_environments_on_every_core(device, expected, monkeypatch):
+    given = []
+    monkeypatch.setattr(runner, "usable_cores", lambda: 16)
+    monkeypatch.setattr(Placed, "__call__", lambda self, *_: given.append(self.processes))
+
+    placement(device=device, seeds=2, workers=1)
+
+    assert given == [expected]
+
+
 def test_a_worker_that_dies_is_replaced_on_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -1,5 +1,6 @@
 // Matrix products and transposes whose sizes and strides are known when compiling.
 #pragma once
+#include "maths.h"
 #include "reduce.h"
 
 #ifdef __clang__
@@ -32,6 +33,8 @@ struct Matmul {
       EACH(v, Whole) x[v] = load<L, 1>(b + k * BStep + v * L, Count<L>());
       if constexpr (Tail > 0)
         x[Whole] = load<L, 1>(b + k * BStep + Whole * L, Count<Padded ? L : Tail>());
+      // Without this, GCC loads `x` again for each row of a short tile, and waits on the loads.
+      if constexpr (Rows > 1 && IN_REGISTER<V>) EACH(v, Vectors) asm("" : "+v"(x[v]));
       EACH(r, Rows) {
         V weight = splat<L>(a[r * ARow + k * AStep]);
         EACH(v, Vectors) sums[r][v] += weight * x[v];
