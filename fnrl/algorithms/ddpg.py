@@ -17,7 +17,6 @@ from fnrl.algorithms.common.deterministic import (
 from fnrl.algorithms.common.deterministic import DeterministicState as State
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import choice, count
 from fnrl.core.spaces import observation_size
 from fnrl.data.transition import Transition
 from fnrl.kernels.targets import td_target
@@ -28,9 +27,6 @@ EXPLORERS = {"gaussian": GaussianNoise, "ou": OrnsteinUhlenbeckNoise}
 @dataclass(frozen=True, kw_only=True)
 class DDPG(DeterministicSettings):
     """A deterministic actor that climbs its critic, for continuous actions."""
-
-    policy_delay: int = count(1)  # critic steps for each actor step
-    exploration: str = choice(*EXPLORERS)
 
     @property
     def loop(self) -> str:  # type: ignore[override]

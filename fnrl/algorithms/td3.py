@@ -34,13 +34,16 @@ EXPLORERS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(gsde.GSDESettings, DeterministicSettings):
-    """A deterministic actor with twin critics, a smoothed target action and delayed actor steps."""
-
+class TD3Settings(DeterministicSettings):
     policy_delay: int = count(2)  # critic steps for each actor step
     target_noise: float = swept(0.2)
     target_noise_clip: float = swept(0.5)
     exploration: str = choice(*EXPLORERS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3(gsde.GSDESettings, TD3Settings):
+    """A deterministic actor with twin critics, a smoothed target action and delayed actor steps."""
 
     @property
     def loop(self) -> str:  # type: ignore[override]

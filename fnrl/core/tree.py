@@ -56,6 +56,13 @@ def flatten(tree: Any) -> tuple[list[Tensor], Structure]:
     return optree.tree_flatten(tree, namespace=NAMESPACE)
 
 
+def nodes(tree: Any) -> list[Any]:
+    """Every container and leaf, the tree itself included."""
+    found: list[Any] = []
+    optree.tree_leaves(tree, lambda node: bool(found.append(node)), namespace=NAMESPACE)  # type: ignore[func-returns-value]
+    return found
+
+
 def leaves(tree: Any) -> list[Tensor]:
     return optree.tree_leaves(tree, namespace=NAMESPACE)
 

@@ -2,6 +2,7 @@
 
 import traceback
 from pathlib import Path
+from types import FunctionType
 
 import gymnasium
 import numpy
@@ -28,4 +29,8 @@ def user_line(error: Exception | None = None) -> str:
 
 def is_fnrls(definition: object) -> bool:
     """Whether a class or a function was defined in this package."""
-    return str(getattr(definition, "__module__", "")).partition(".")[0] == "fnrl"
+    if isinstance(definition, FunctionType):  # `functools.wraps` copies `__module__`
+        module = definition.__globals__.get("__name__")
+    else:
+        module = getattr(definition, "__module__", None)
+    return str(module).partition(".")[0] == "fnrl"

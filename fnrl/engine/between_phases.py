@@ -1,6 +1,6 @@
 """Watches the tensor work that a function does between its phases, while it is recorded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fnrl.core.call import Call
+from fnrl.core.tree import Static, nodes
 from fnrl.engine.compiled import CompiledCall
 
 
@@ -37,11 +38,17 @@ _READS_NO_VALUE = {"shape", "dtype", "device", "ndim", "__len__", "size", "dim",
 
 
 class BetweenPhases(TorchFunctionMode):
-    """Sees the work between phases. Masks are combined by phases, and anything else is noted."""
+    """Sees the work between phases. Masks are combined by phases, and anything else is noted.
+
+    Attributes:
+        held: what the phases' arguments and results hold besides tensors: the classes of named
+            tuples, and the values of `Static`s.
+    """
 
     def __init__(self, compiled: CompiledCall) -> None:
         super().__init__()
         self.is_repeatable, self.compiled = True, compiled
+        self.held: dict[Hashable, None] = {}
 
     @property
     def call(self) -> Call:
@@ -80,6 +87,11 @@ class _Unwatched:
     def _outside(self, method: Any, *args: Any, **keywords: Any) -> Any:
         self._between.__exit__(None, None, None)
         try:
-            return method(*args, **keywords)
+            result = method(*args, **keywords)
+            for node in nodes((args[1:], result)):
+                if isinstance(node, tuple | Static):
+                    held = node.value if isinstance(node, Static) else type(node)
+                    self._between.held[held] = None
+            return result
         finally:
             self._between.__enter__()

@@ -8,11 +8,13 @@ import builtins
 import dis
 import inspect
 import math
+from abc import ABC
+from collections import namedtuple
 from collections.abc import Collection, Hashable, Iterator
 from enum import Enum
 from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Generic
 
 from fnrl.core.user_code import is_fnrls
 
@@ -22,6 +24,10 @@ _PURE_BUILTINS = (
     "reversed round sorted str sum super tuple zip"
 )
 _HARMLESS = {id(value) for value in (math, *map(vars(builtins).get, _PURE_BUILTINS.split()))}
+_GENERATED = {  # by `namedtuple` and `dataclass`, or run only when an object is made
+    *vars(namedtuple("Empty", "")),
+    *("__init__", "__post_init__", "__eq__", "__hash__", "__setattr__", "__delattr__"),
+}
 _OUTWARD = ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT_NAME")
 
 
@@ -29,11 +35,16 @@ class _MayChange(Exception):
     pass
 
 
-def values_read(owner: Any, method: str, phases: Collection[Any]) -> Hashable | None:
-    """The constants that `owner.method` can read outside `phases`, or None if it may keep state."""
+def values_read(
+    owner: Any, method: str, phases: Collection[Any], held: Collection[Any]
+) -> Hashable | None:
+    """The constants that `owner.method` can read outside `phases`, or None if it may keep state.
+
+    `held` are the classes and the other Python values in its arguments.
+    """
     walk = _Walk(owner, {_function_of(phase) for phase in phases})
     try:
-        return tuple(walk.attributes(owner, frozenset([method])))
+        return (*walk.attributes(frozenset([method])), *walk.value(tuple(held)))
     except _MayChange:
         return None
 
@@ -42,32 +53,41 @@ class _Walk:
     def __init__(self, owner: Any, phases: set[Any]) -> None:
         self._owner, self._seen = owner, phases
 
-    def attributes(self, holder: Any, names: frozenset[str]) -> Iterator[Any]:
-        """Those of `names` that `holder` has, in itself or in any of its classes."""
-        classes = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
-        for each in classes:
-            own = getattr(each, "__dict__", {})
-            if each is holder or not is_fnrls(each):
-                for name in sorted(names & own.keys()):
-                    yield from self._value(own[name], names)
+    def attributes(self, names: frozenset[str]) -> Iterator[Any]:
+        """Those of `names` that the owner has, and its special methods, such as `__call__`."""
+        classes = [cls for cls in type(self._owner).__mro__ if not _is_library_class(cls)]
+        for own in map(vars, (self._owner, *classes)):
+            for name in sorted(own):
+                if name in names or _is_special_method(name, own[name]):
+                    yield from self.value(own[name])
 
-    def _value(self, value: Any, names: frozenset[str]) -> Iterator[Any]:
+    def value(self, value: Any) -> Iterator[Any]:
         value = _function_of(value)
         if isinstance(value, _CONSTANTS):
             yield value
         elif type(value) is tuple:
             for part in value:
-                yield from self._value(part, names)
+                yield from self.value(part)
         elif id(value) in _HARMLESS or value is self._owner or _is_library(value):
             return
         elif isinstance(value, type) and issubclass(value, tuple):
-            return  # a named tuple
+            yield from self._named_tuple(value)
         elif not isinstance(value, FunctionType) or vars(value):
             raise _MayChange
         elif value not in self._seen:
             self._seen.add(value)
             yield value
             yield from self._function(value)
+
+    def _named_tuple(self, cls: Any) -> Iterator[Any]:
+        """All that the user added to its fields."""
+        for each in cls.__mro__:
+            if each not in self._seen and not _is_library_class(each):
+                self._seen.add(each)
+                for name, member in sorted(vars(each).items()):
+                    is_added = name not in _GENERATED and name not in getattr(cls, "_fields", ())
+                    if _is_special_method(name, member) or (is_added and name[:2] != "__"):
+                        yield from self.value(member)
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
         names, outer = _names_in(function.__code__)
@@ -79,8 +99,8 @@ class _Walk:
             reached += [] if name == "__class__" else [cell.cell_contents]
         reached += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for value in reached:
-            yield from self._value(value, names)
-        yield from self.attributes(self._owner, names)
+            yield from self.value(value)
+        yield from self.attributes(names)
 
 
 @cache
@@ -100,6 +120,14 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
     if any(name.startswith("__") for name in attributes):
         raise _MayChange
     return attributes, tuple(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+
+
+def _is_special_method(name: str, member: Any) -> bool:
+    return name[:2] == "__" and name not in _GENERATED and isinstance(member, FunctionType)
+
+
+def _is_library_class(cls: type) -> bool:
+    return is_fnrls(cls) or cls in (object, tuple, ABC, Generic)
 
 
 def _function_of(value: Any) -> Any:

@@ -18,10 +18,13 @@ from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.phase import Iteration, Recording
 
 State = TypeVar("State")
-Watch = Callable[[Collection[Any]], Hashable | None]
-"""Given the phases, the Python values read between them; or None if any may be changed there."""
+Watch = Callable[[Collection[Any], Collection[Any]], Hashable | None]
+"""Given the phases and what their trees hold, the Python values read between them.
 
-ATTEMPTS = 3  # a first run may move a tensor, as when two leaves share memory
+It gives None if any may be changed there.
+"""
+
+ATTEMPTS = 4  # the first runs compile, and may move a tensor, as when two leaves share memory
 LOG_BYTES, LOG_LENGTH = 2**28, 2048  # kept by a recording before they are set aside
 
 
@@ -103,15 +106,17 @@ class Repeated(Generic[State]):
             self._set_aside.append(block._replace(tensors=[x.clone() for x in block.tensors]))
 
     def _record(self, call: CompiledCall, state: State) -> State:
-        before = _addresses(state)
+        before, compiled = _addresses(state), len(call.compilations)
         with call.taping() as tape, BetweenPhases(call) as between:
             moved, self.log = self._function(between.call, state)
         self._keep_log()
-        self._phases = {invocation.function for invocation in tape}
-        self._watched = self._watch(self._phases) if self._watch else ()
+        self._seen = {invocation.function for invocation in tape}, [*between.held]
+        self._watched = self._watch(*self._seen) if self._watch else ()
         log, self._structure = flatten(self.log)
         self._attempts = self._attempts - 1 if between.is_repeatable else 0
-        if not between.is_repeatable or self._watched is None or _addresses(moved) != before:
+        # A phase that is made anew each time, such as a lambda, would compile during a capture.
+        is_settled = len(call.compilations) == compiled and _addresses(moved) == before
+        if not between.is_repeatable or self._watched is None or not is_settled:
             return moved
         self._room = max(1, min(LOG_LENGTH, LOG_BYTES // max(1, sum(x.nbytes for x in log))))
         self._history = [x.new_empty(len(x), self._room, *x.shape[1:]) for x in log]
@@ -132,7 +137,7 @@ class Repeated(Generic[State]):
             if _addresses(state) != self._addresses:
                 return False
             self._state = state
-        return self._watch is None or self._watch(self._phases) == self._watched
+        return self._watch is None or self._watch(*self._seen) == self._watched
 
 
 def _form(block: _Block) -> Any:

@@ -5,9 +5,12 @@ import torch
 from gymnasium.spaces import Discrete
 from hypothesis import given
 
+import fnrl
 from fnrl import DDPG, TD3, FnrlError, ensemble, stack
 from fnrl.core.tree import leaves, take, tree_map
+from fnrl.envs.source import resolve
 from fnrl.optim.learner import gradient
+from fnrl.testing.examples import example_inputs
 from fnrl.testing.strategies import batches
 from tests.algorithms.off_policy_support import (
     Still,
@@ -120,3 +123,20 @@ def test_discrete_actions_are_refused():
 def test_settings_of_another_noise_are_refused():
     with pytest.raises(FnrlError, match="ou_theta has no effect unless exploration is 'ou'"):
         DDPG(ou_theta=0.3)
+
+
+@pytest.mark.parametrize("base", [fnrl.DDPG, fnrl.TD3])
+def test_the_policy_delay_holds_with_a_critic_step_of_the_users(base):
+    class Own(base):
+        def critic_step(self, state, batch, noise):
+            grads = tree_map(torch.ones_like, state.critics[0].params)
+            first, _ = state.critics[0].step(grads, state.settings["lr"], None)
+            return state._replace(critics=(first, *state.critics[1:])), {}
+
+    algo = Own(hidden=(4,), batch_size=4, policy_delay=3)
+    [(state, batch, noise)] = example_inputs(algo, resolve("Pendulum-v1"), 1)
+
+    for _ in range(9):
+        state, _ = algo.update(state, batch, noise)
+
+    assert state.actor.adam.steps == 3

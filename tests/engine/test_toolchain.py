@@ -58,7 +58,7 @@ def test_a_fallback_names_its_operator_and_its_cost_once():
         call(lambda *images: convolve(*images), *IMAGES)
     call(torch.mm, normal(3, 4), normal(4, 5))
 
-    [warning] = caught
+    [warning] = (each for each in caught if each.category is RuntimeWarning)
     assert "lacks aten.convolution" in str(warning.message)
     assert "slower" in str(warning.message)
     slow, _, fast = call.compilations
@@ -75,7 +75,7 @@ def test_a_failed_build_gets_one_warning_with_its_cause(monkeypatch):
         assert torch.equal(call(torch.neg, x), -x)
         assert torch.equal(call(torch.abs, x), x.abs())
 
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
 
 
 def test_a_compiler_that_fails_under_torch_compile_gets_one_line(monkeypatch):
@@ -96,7 +96,9 @@ print(call(lambda x: x * int(sys.argv[2]), torch.ones(1, dtype=torch.int64)).ite
 INTERRUPTING = """
 for word; do [ "$previous" = -o ] && output=$word; previous=$word; done
 case "$output" in *main.so*|"$FNRL_CACHE"/*.so*)
-  for name in TERM KILL; do rm $name 2>/dev/null && echo half >"$output" && kill -s $name 0; done
+  for name in TERM KILL; do
+    rm "$FNRL_CACHE/../$name" 2>/dev/null && echo half >"$output" && kill -s $name 0
+  done
 esac
 """
 

@@ -6,13 +6,16 @@ import random as python_random
 import weakref
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import NamedTuple
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import fnrl
-from fnrl.core.tree import named_leaves, take, tree_map
+import fnrl.parts
+from fnrl.core.tree import Static, named_leaves, take, tree_map
 from fnrl.engine import recording
 from fnrl.engine.calls import make_call
 from fnrl.engine.cuda import gpus, graphs
@@ -147,7 +150,8 @@ def deciding_by(decide, **fields):
     def run_update(self, call, state, batch, noise):
         return call.step(self.climb, state, batch) if decide(self, call, state) else (state, {})
 
-    body = {"run_update": run_update, "__annotations__": dict.fromkeys(fields, object), **fields}
+    annotations = {name: object for name in fields if not name.startswith("__")}
+    body = {"run_update": run_update, "__annotations__": annotations, **fields}
     return dataclass(frozen=True, kw_only=True)(type("Deciding", (Reinforce,), body))
 
 
@@ -176,7 +180,30 @@ def is_early(state):
     return state.experience.steps < 100
 
 
+class Tossing(NamedTuple):
+    def heads(self):
+        return python_random.random() < 0.9
+
+
+class Tosser:
+    heads = Tossing.heads
+
+
+def by_its_noise(noise, decide):
+    """Its `update_noise` also holds `noise`, and it learns whenever `decide(noise)` says so."""
+
+    def run_update(self, call, state, batch, noise):
+        return call.step(self.climb, state, batch) if decide(noise[0]) else (state, {})
+
+    body = {"run_update": run_update, "update_noise": lambda self, state, key: (noise, key)}
+    return dataclass(frozen=True, kw_only=True)(type("Deciding", (Reinforce,), body))
+
+
 CHANGING = {
+    "a method of a tuple": lambda: deciding_by(lambda *_: Tossing().heads()),
+    "a method of an argument": lambda: by_its_noise(Tossing(), lambda x: x.heads()),
+    "an object in a Static": lambda: by_its_noise(Static(Tosser()), lambda x: x.value.heads()),
+    "a special method": lambda: deciding_by(lambda algo, *_: algo(), __call__=Tossing.heads),
     "a list": lambda: deciding_by(by_a_list),
     "a closure": by_a_closure,
     "an attribute": lambda: deciding_by(by_an_attribute),
@@ -223,6 +250,20 @@ def test_a_global_that_is_set_anew_is_not_frozen(monkeypatch):
     monkeypatch.setitem(globals(), "CLIMBS", 2)
 
     assert_same(trained(recorded, 480), trained(plain, 480))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Renewing(Reinforce):
+    def run_update(self, call, state, batch, noise):
+        return call.step(partial(self.climb), state, batch)
+
+
+@pytest.mark.compiled
+def test_a_phase_that_is_made_anew_each_time_is_never_captured():
+    algo = Renewing(hidden=(4,), num_envs=2, rollout_steps=8)
+    trainer = trained(trainer_of(algo, "CartPole-v1", make_call(True)), 80)
+
+    assert phases_run_in_python(trainer, 96) > 0
 
 
 @pytest.fixture
@@ -322,6 +363,7 @@ def test_a_second_train_compiles_nothing_of_built_in_code(name, monkeypatch):
 SCALE = 1.0
 
 
+@wraps(fnrl.parts.mse, assigned=["__module__"])  # which makes it look like fnrl's own
 def scaled_error(q, target):
     return SCALE * (q - target).square().mean()
 

@@ -11,7 +11,7 @@ from fnrl.algorithms.base import OffPolicy, Settings, continuous_actions
 from fnrl.algorithms.common.critics import Critics, fit_critics, networks, new_critics
 from fnrl.core import random
 from fnrl.core.losses import Loss, Metrics, call_loss
-from fnrl.core.settings import choice, loss, positive, swept
+from fnrl.core.settings import choice, count, loss, positive, swept
 from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
@@ -29,7 +29,9 @@ class DeterministicSettings(OffPolicy):
     tau: float = swept(0.005, high=1.0)  # moves the targets after each actor step
     actor_tau: float | None = swept(None, high=1.0)  # in its place, for the actor's target
     critic_step_tau: float | None = swept(None, high=1.0)  # critic targets, after each critic step
+    policy_delay: int = count(1)  # critic steps for each actor step
     train_freq_unit: str = choice("step", "episode")
+    exploration: str = choice("gaussian", "ou")
     exploration_noise: float = swept(0.1)  # its scale, for actions in [-1, 1]
     ou_theta: float = swept(0.15)
     ou_dt: float = positive(0.01)
@@ -45,7 +47,11 @@ class DeterministicState(NamedTuple):
     exploration: Any  # what exploration learns, if anything
     settings: Settings
     experience: Experience
-    updates: Tensor  # critic steps so far; masks can leave members at different counts
+
+    @property
+    def updates(self) -> Tensor:
+        """Critic steps so far. Adam counts them, since users may write their own `critic_step`."""
+        return self.critics[0].adam.steps
 
 
 def new_state(
@@ -63,7 +69,6 @@ def new_state(
         exploration=(),
         settings=algo.setting_tensors(),
         experience=algo.new_experience(features),
-        updates=torch.tensor(0),
     )
 
 
@@ -75,7 +80,7 @@ def step_critics(
     critics, metrics = fit_critics(state.critics, batch, target, algo.critic_loss, lr, settings)
     if "critic_step_tau" in settings:
         targets = polyak(targets, networks(critics), settings["critic_step_tau"])
-    return state._replace(critics=critics, targets=targets, updates=state.updates + 1), metrics
+    return state._replace(critics=critics, targets=targets), metrics
 
 
 def climb_first_critic(
