@@ -82,7 +82,7 @@ COMPILER_MISTAKES = {
         ("a carry overwritten before it is read", "when < time\n", "True\n"),
         ("scratch memory reused too early", "block[2] >= time", "block[2] > time"),
     ],
-    "engine/cpu/layout.py": [("a scan's step treated as fixed", "if any(view.node in self.varying", "if all(view.node in self.varying")],
+    "engine/cpu/layout.py": [("a scan's step treated as fixed", "self.varying for view in node.operands", "self.varying for view in node.operands[:1]")],
     "engine/cpu/schedule.py": [("a loop fused with one that it reads out of step", "return whole and all(", "return all(")],
     "engine/cpu/storages.py": [("a write through a view that loses the rest", "Piece(target, content), Piece(place, value)", "Piece(place, value)")],
     "engine/cpu/emit.py": [("a scatter that overwrites in place of adding", "        if reducer:\n", "        if False:\n")],
