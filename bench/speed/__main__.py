@@ -20,10 +20,15 @@ from bench.speed.workloads import WORKLOADS
 
 RESULTS = ROOT / "bench" / "results" / "speed.json"
 HEADLINE = ("ppo-cartpole", "sac-pendulum")
+ONCE = {
+    "scaling": measures.scaling,
+    "busy": measures.beside_a_busy_process,
+    "recompilations": measures.recompilations,
+}
 
 
 def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Figures]]:
-    """rejax's default form enters no ratio, so only the first round times it."""
+    """Only the first round times rejax's default form, and the measures in `ONCE`."""
     extras = {"one-member", "rejax-default"} if first_round else {"one-member"}
 
     def workload(name: str) -> measures.Figures:
@@ -33,9 +38,7 @@ def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Fi
         **{name: partial(workload, name) for name in WORKLOADS},
         "start ppo-cartpole": partial(measures.start_up, "ppo-cartpole"),
         **{f"again {name}": partial(measures.second_train, name) for name in HEADLINE},
-        "scaling": measures.scaling,
-        "busy": measures.beside_a_busy_process,
-        **({"recompilations": measures.recompilations} if first_round else {}),
+        **(ONCE if first_round else {}),
     }
 
 
