@@ -68,10 +68,10 @@ def overhead(name: str, env: str, seeds: int) -> bool:
     import fnrl
     from fnrl.algorithms.presets import find_preset
     from fnrl.experiment.running import job
-    from fnrl.training.logbook import Logbook
+    from fnrl.training.trainer import Trainer
 
-    def make_call(*args: Any) -> Any:
-        calls.append(original(*args))
+    def make_call(*args: Any, **keywords: Any) -> Any:
+        calls.append(original(*args, **keywords))
         return calls[-1]
 
     preset, storing, whole = find_preset(name, env), Stopwatch(), Stopwatch()
@@ -79,7 +79,7 @@ def overhead(name: str, env: str, seeds: int) -> bool:
     calls: list[Any] = []
     original = job.make_call
     methods = [(job._Training, "report"), (job._Training, "save")]
-    methods += [(Logbook, method) for method in ("add_episodes", "add_metrics", "close_window")]
+    methods += [(Trainer, "_log")]
     with ExitStack() as stack:
         for owner, method in methods:
             stack.enter_context(patch.object(owner, method, storing.wrap(getattr(owner, method))))
