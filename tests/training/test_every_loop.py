@@ -74,7 +74,7 @@ def test_training_through_torch_compile(name):
         for task, source in list(by_task(each.env).items())[-1:]
     ]
     # Over a long episode of CartPole, rounding grows until it changes an action.
-    assert_close(*(returns.clamp(max=100) for returns in plays), atol=0, rtol=1e-2)
+    assert_close(*(returns.clip(max=100) for returns in plays), atol=0, rtol=1e-2)
 
 
 @pytest.mark.gpu
