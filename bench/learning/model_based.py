@@ -1,15 +1,15 @@
 """Learning curves of MBPO and TOM against real steps. Runs are kept in runs/bench, and resume.
 
-python -m bench.learning.model_based pendulum              beside SAC, and two controls
-python -m bench.learning.model_based hopper --minutes 30   half of the time for each
+python -m bench.learning.model_based pendulum            beside SAC, and two controls
+python -m bench.learning.model_based inverted-pendulum   beside SAC with as many updates
+python -m bench.learning.model_based hopper              the same; about an hour on one core
 """
 
 import argparse
 import json
-import time
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -17,36 +17,61 @@ from matplotlib.figure import Figure
 
 import fnrl
 from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.presets import find_preset
 from fnrl.experiment.analysis.figures import COLORS, save
 from fnrl.experiment.analysis.statistics import iqm_band, iqm_estimate
-from fnrl.experiment.running.progress import Progress
-
-PENDULUM_TARGET = -200
-HOPPER_STEPS = 125_000  # the length of the published runs; the time limit comes first
 
 Result = dict[str, Any]
 
 
-def measure(
-    name: str, algo: Algorithm, env: str, seconds: float = np.inf, **options: Any
-) -> Result:
-    """Train until `steps` or the time limit. Final scores come from the real Gymnasium task."""
-    began = time.monotonic()
+class Task(NamedTuple):
+    """`reach` is for the IQM of the final policies' greedy returns."""
 
-    def stop_in_time(progress: Progress) -> None:
-        if time.monotonic() - began > seconds:
-            progress.stop()
+    env: str
+    seeds: int
+    eval_every: int
+    reach: float | None = None
+    controls: bool = False
 
-    folder = Path("runs/bench/model_based", env, name.replace(",", "").replace(" ", "-"))
-    run = fnrl.train(algo, env, dir=folder, callback=stop_in_time, **options)
-    scores = run.evaluate(10, env=partial(gym.make, env)).mean(1)
+
+TASKS = {
+    "pendulum": Task("Pendulum-v1", 8, 500, -200, controls=True),
+    "inverted-pendulum": Task("InvertedPendulum-v5", 8, 250, 950),
+    "hopper": Task("Hopper-v5", 4, 4_000),
+}
+
+
+def variants(task: Task) -> dict[str, Algorithm]:
+    mbpo, tom = (fnrl.preset(name, task.env) for name in ("mbpo", "tom"))
+    shared = fnrl.SAC().settings().keys() & mbpo.settings().keys()
+    equal_updates = fnrl.SAC(**{name: mbpo.settings()[name] for name in shared})
+    compared = {"MBPO": mbpo, "TOM": tom, "SAC, MBPO settings": equal_updates}
+    if not task.controls:
+        return compared
+    return compared | {
+        "SAC": fnrl.preset("sac", task.env),
+        "MBPO, untrained model": mbpo.replace(model_lr=0),
+        "TOM, untrained model": tom.replace(model_lr=0),
+    }
+
+
+def measure(name: str, algo: Algorithm, task: Task, **options: Any) -> Result:
+    """Final scores come from Gymnasium's own code."""
+    folder = Path("runs/bench/model_based", task.env, name.replace(",", "").replace(" ", "-"))
+    steps = find_preset("mbpo", task.env).steps
+    run = fnrl.train(algo, task.env, steps=steps, dir=folder, eval_every=task.eval_every, **options)
+    scores = run.evaluate(10, env=partial(gym.make, task.env)).mean(1)
     evaluations = run.dataframe().dropna(subset="eval_return")
     curves = evaluations.pivot(index="step", columns="member", values="eval_return").dropna()
     final = iqm_estimate([scores])
-    steps = [member.steps for member in run.members]
-    print(f"{name}: IQM {final} after {min(steps):,} steps or more; {scores.round()}", flush=True)
+    print(f"{name}: IQM {final} after {steps:,} steps; {scores.round()}", flush=True)
+    if task.reach is not None:
+        reached = curves.ge(task.reach)
+        first = reached.idxmax().where(reached.any()).tolist()
+        verdict = "reaches" if final[0] >= task.reach else "misses"
+        print(f"  It {verdict} {task.reach}. Each seed first did so at step {first}", flush=True)
     return {
-        "steps": steps,
+        "steps": [member.steps for member in run.members],
         "scores": scores.round(1).tolist(),
         "iqm": np.round(final, 1).tolist(),
         "curve_steps": curves.index.tolist(),
@@ -54,41 +79,10 @@ def measure(
     }
 
 
-def pendulum(seeds: int) -> dict[str, Result]:
-    env = "Pendulum-v1"
-    mbpo, tom, sac = (fnrl.preset(name, env) for name in ("mbpo", "tom", "sac"))
-    variants = {
-        "MBPO": mbpo,
-        "TOM": tom,
-        "SAC": sac,
-        "SAC, MBPO settings": fnrl.SAC(**{name: mbpo.settings()[name] for name in sac.settings()}),
-        "MBPO, untrained model": mbpo.replace(model_lr=0),
-        "TOM, untrained model": tom.replace(model_lr=0),
-    }
-    results = {
-        name: measure(name, algo, env, steps=5_000, seeds=seeds, eval_every=500)
-        for name, algo in variants.items()
-    }
-    for name, result in results.items():
-        verdict = "reaches" if result["iqm"][0] >= PENDULUM_TARGET else "misses"
-        print(f"{name} {verdict} {PENDULUM_TARGET}")
-    return results
-
-
-def hopper(seeds: int, minutes: float) -> dict[str, Result]:
-    env, options = "Hopper-v5", {"steps": HOPPER_STEPS, "seeds": seeds, "eval_every": 2_000}
-    return {
-        name: measure(name, fnrl.preset(name, env), env, 30 * minutes, **options)
-        for name in ("MBPO", "TOM")
-    }
-
-
 def draw(title: str, results: dict[str, Result]) -> Figure:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
     for color, (name, result) in zip(COLORS, results.items(), strict=False):
-        if not result["curves"]:
-            continue
         steps, band = result["curve_steps"], iqm_band(result["curves"])
         axes.fill_between(steps, band.low, band.high, color=color, alpha=0.16, lw=0)
         axes.plot(steps, band.value, "--" if "untrained" in name else "-", color=color, label=name)
@@ -103,15 +97,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("task", choices=("pendulum", "hopper"))
-    parser.add_argument("--seeds", type=int, help="default: 8 for pendulum, 4 for hopper")
-    parser.add_argument("--minutes", type=float, default=30, help="for hopper, in this call")
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--seeds", type=int, help="default: the task's own number")
+    parser.add_argument("--workers", type=int)
     args = parser.parse_args()
-    seeds = args.seeds or (8 if args.task == "pendulum" else 4)
-    results = pendulum(seeds) if args.task == "pendulum" else hopper(seeds, args.minutes)
-    Path(f"bench/results/model_based_{args.task}.json").write_text(json.dumps(results) + "\n")
-    figure = draw(f"{args.task.capitalize()}, {seeds} seeds", results)
-    save(figure, f"docs/images/model-based-{args.task}.png")
+    task = TASKS[args.task]
+    seeds = args.seeds or task.seeds
+    results = {
+        name: measure(name, algo, task, seeds=seeds, workers=args.workers)
+        for name, algo in variants(task).items()
+    }
+    stem = args.task.replace("-", "_")
+    Path(f"bench/results/model_based_{stem}.json").write_text(json.dumps(results) + "\n")
+    save(draw(f"{task.env}, {seeds} seeds", results), f"docs/images/model-based-{args.task}.png")
 
 
 if __name__ == "__main__":
