@@ -59,6 +59,8 @@ CLASSIC = {
 MUJOCO = {
     "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000, seeds=4),
     "ppo-hopper": Row("ppo", "Hopper-v5", 1_000_000, seeds=4),
+    "ppo-walker2d": Row("ppo", "Walker2d-v5", 1_000_000, seeds=8),
+    "ppo-humanoid": Row("ppo", "Humanoid-v5", 1_000_000, seeds=8),
     "trpo-hopper": Row("trpo", "Hopper-v5", 300_000, seeds=4),
     # sb3-contrib averages its KL over the 3 action dimensions, so this is the step that it takes.
     "trpo-wide-hopper": Row(

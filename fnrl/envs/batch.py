@@ -6,8 +6,11 @@ A tensor environment needs none: its step is part of the phase that acts.
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from fnrl.envs.codecs import numpy_float
 from fnrl.envs.outcome import Outcome
 
 
@@ -34,3 +37,30 @@ class EnvBatch(Protocol):
         """Return to a snapshot. Gives `[M, E]`: which could not, and started a new episode."""
 
     def close(self) -> None: ...
+
+
+class HostOutputs:
+    """What an `EnvBatch` gives, for one that computes in NumPy.
+
+    Attributes:
+        arrays: the observation `[M, E, features]`, then the fields of an `Outcome`.
+        obs, outcome: the same on the training device, as of the last `upload`.
+    """
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        obs, flag = np.zeros(shape, numpy_float()), np.zeros(shape[:2], bool)
+        self.arrays = obs, obs.copy(), flag.astype(obs.dtype), flag, flag.copy()
+        host = [torch.from_numpy(array) for array in self.arrays]
+        tensors = [x.to(device) for x in host]  # on a CPU, the same ones
+        self._copies = [(to, x) for to, x in zip(tensors, host, strict=True) if to is not x]
+        self.obs, self.outcome = tensors[0], Outcome(*tensors[1:])
+
+    def upload(self) -> None:
+        for tensor, values in self._copies:
+            tensor.copy_(values)
+
+
+def episode_seed(key: int, index: int, episode: int) -> int:
+    """A Python int of 31 bits, which even an environment with a C `int` for a seed accepts."""
+    sequence = np.random.SeedSequence(key % 2**64, spawn_key=(index, episode))
+    return int(sequence.generate_state(1)[0]) >> 1

@@ -58,6 +58,19 @@ def numpy_float() -> type[np.floating]:
     return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
 
 
+def all_finite(values: np.ndarray) -> bool:
+    return 0 not in np.isfinite(values).tobytes()  # much quicker than `.all()`
+
+
+def neutral_if_not_finite(action: Any) -> Any:
+    """A diverged member's arrays, as actions that any environment takes."""
+    if isinstance(action, dict):
+        return {name: neutral_if_not_finite(part) for name, part in action.items()}
+    if action.dtype.kind != "f" or all_finite(action):
+        return action
+    return np.where(np.isfinite(action), action, 0)
+
+
 class _BoxDecoder:
     """The bridge calls this on every step, so it spends as few array operations as it can."""
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import torch
@@ -24,9 +24,11 @@ from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.wrappers import time_limit, warn_of_normalizers
+from fnrl.envs.mujoco.eligibility import is_mujoco, obstacle
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
 
+Stepping = Literal["gymnasium", "mujoco.batch"]
 _OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
 
 
@@ -45,6 +47,8 @@ class EnvSource:
         origin: the object that the user gave.
         max_steps: the time limit, if it is known.
         vector_size: the number of sub-environments, if `make` gives a vector environment.
+        stepping: what steps the environments that `make` gives.
+        why_bridged: for a MuJoCo task, why that is not `mujoco.batch`.
     """
 
     name: str
@@ -57,10 +61,16 @@ class EnvSource:
     origin: Any = None
     max_steps: int | None = None
     vector_size: int | None = None
+    stepping: Stepping = "gymnasium"
+    why_bridged: str | None = None
 
     def open(self, keys: Tensor, num_envs: int, processes: int = 1) -> EnvBatch:
         """Its Gymnasium form for members with these `keys`, with tensors on the keys' device."""
         assert self.make is not None
+        if self.stepping == "mujoco.batch":
+            from fnrl.envs.mujoco.batch import MujocoBatch
+
+            return MujocoBatch(self.make, keys, num_envs, processes)
         return GymnasiumBatch(self.make, keys, num_envs, processes)
 
     def real(self) -> "EnvSource":
@@ -127,7 +137,7 @@ def _from_id(env_id: str, kwargs: dict[str, Any]) -> EnvSource:
     spec = _look_up(env_id)
     make = partial(gym.make, _portable(spec), **kwargs)
     if kwargs or not _has_twin(spec):
-        return replace(_from_factory(make), name=spec.id, id=env_id)
+        return replace(_from_factory(make, by_id=True), name=spec.id, id=env_id)
     twin = TWINS[spec.id]
     return replace(_describe_tensor(twin), name=spec.id, id=env_id, make=make)
 
@@ -170,7 +180,7 @@ def _portable(spec: EnvSpec) -> EnvSpec:
     return replace(spec, entry_point=creator)
 
 
-def _from_factory(make: Callable[[], Any]) -> EnvSource:
+def _from_factory(make: Callable[[], Any], by_id: bool = False) -> EnvSource:
     """Describe what `make` gives, after one trial step."""
     with closing(Maker(make)) as maker:
         env = maker.call()
@@ -184,6 +194,10 @@ def _from_factory(make: Callable[[], Any]) -> EnvSource:
             max_steps=time_limit(env),
             vector_size=env.num_envs if isinstance(env, VectorEnv) else None,
         )
+        if is_mujoco(env):
+            if not (why := obstacle(env, by_id)):
+                return replace(source, stepping="mujoco.batch")
+            source = replace(source, why_bridged=why)
     grid = (2, source.vector_size or 1)  # two members show a factory that repeats one object
     with closing(GymBatch(make, torch.arange(grid[0]), grid[1])) as batch:
         batch.step(tree_map(torch.Tensor.numpy, constant_action(source.action_space, grid)))

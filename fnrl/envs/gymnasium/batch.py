@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import tree_map
+from fnrl.envs.batch import HostOutputs
 from fnrl.envs.gymnasium.action_log import kept_steps
 from fnrl.envs.gymnasium.parts import Part, open_parts
 from fnrl.envs.outcome import Outcome
@@ -24,14 +25,13 @@ class GymnasiumBatch:
             self._parts: list[Part] = open_parts(make, keys.cpu(), num_envs, processes, stack)
             obs = np.concatenate([part.receive() for part in self._parts])
             self._closing = stack.pop_all()
-        flag = np.zeros(obs.shape[:2], bool)
-        self._arrays = obs, obs.copy(), flag.astype(obs.dtype), flag, flag.copy()
-        self._host = [torch.from_numpy(array) for array in self._arrays]
-        self._tensors = [x.to(keys.device) for x in self._host]  # on a CPU, the same ones
-        self._outcome = Outcome(*self._tensors[1:])
+        self._outputs = HostOutputs(obs.shape, keys.device)
+        self._arrays = self._outputs.arrays
+        self._arrays[0][:] = obs
+        self._outputs.upload()
 
     def observe(self) -> Tensor:
-        return self._tensors[0]
+        return self._outputs.obs
 
     def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
         given = action.numpy(force=True) if isinstance(action, Tensor) else tree_map(_array, action)
@@ -42,8 +42,8 @@ class GymnasiumBatch:
         for part in self._parts:
             for array, values in zip(self._arrays, part.receive(), strict=True):
                 array[part.members] = values
-        self._upload()
-        return self._outcome
+        self._outputs.upload()
+        return self._outputs.outcome
 
     def snapshot(self) -> dict[str, Tensor]:
         for part in self._parts:
@@ -64,16 +64,11 @@ class GymnasiumBatch:
         lost = np.zeros_like(self._arrays[-1])
         for part in self._parts:
             self._arrays[0][part.members], lost[part.members] = part.receive()
-        self._upload()
-        return torch.from_numpy(lost).to(self._tensors[0].device)
+        self._outputs.upload()
+        return torch.from_numpy(lost).to(self._outputs.obs.device)
 
     def close(self) -> None:
         self._closing.close()
-
-    def _upload(self) -> None:
-        if self._tensors[0] is not self._host[0]:
-            for tensor, values in zip(self._tensors, self._host, strict=True):
-                tensor.copy_(values)
 
 
 def _array(x: Tensor) -> np.ndarray:

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import check_spaces, observation_leaves
-from fnrl.envs.codecs import action_decoder, numpy_float, observation_encoder, part_at
+from fnrl.envs.batch import episode_seed
+from fnrl.envs.codecs import (
+    action_decoder,
+    all_finite,
+    neutral_if_not_finite,
+    numpy_float,
+    observation_encoder,
+    part_at,
+)
 from fnrl.envs.gymnasium.action_log import ActionLog
 from fnrl.envs.gymnasium.groups import Destination, SameStepVector
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
@@ -34,7 +42,7 @@ class GymBatch:
     """
 
     def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int) -> None:
-        self._keys = [key % 2**64 for key in keys.tolist()]
+        self._keys = keys.tolist()
         self._maker = Maker(make)
         try:
             self._groups = [self._maker.group(num_envs) for _ in self._keys]
@@ -71,7 +79,7 @@ class GymBatch:
 
         Members that are false in `active` `[M]` stand still, and report zeros and false flags.
         """
-        raw = self._decode(_neutral_if_not_finite(action))
+        raw = self._decode(neutral_if_not_finite(action))
         members = range(len(self._groups)) if active is None else np.flatnonzero(active).tolist()
         for member in members:
             own = _of_member(raw, member)
@@ -172,7 +180,7 @@ class GymBatch:
 
     def _reset_member(self, member: int, indices: Iterable[int]) -> None:
         key, episode = self._keys[member], self._episode[member]
-        seeds = {index: _episode_seed(key, index, int(episode[index])) for index in indices}
+        seeds = {index: episode_seed(key, index, int(episode[index])) for index in indices}
         try:
             self._groups[member].reset(seeds, self._rows[member])
         except FnrlError:
@@ -189,22 +197,17 @@ class GymBatch:
             raise failure("in step", error) from error
 
     def _require_finite(self, name: str, values: np.ndarray) -> None:
-        if _all_finite(values):
+        if all_finite(values):
             return
         place = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
         member, index = place[:2]
-        seed = _episode_seed(self._keys[member], index, int(self._episode[member, index]))
+        seed = episode_seed(self._keys[member], index, int(self._episode[member, index]))
         or_none = " (or None)" if name == "reward" and np.isnan(values[place]) else ""
         raise FnrlError(
             f"the environment returned {values[place]} in its {name}{or_none}, "
             f"{self._log.lengths()[member, index]} steps after reset(seed={seed}); "
             "its actions were valid, so look for the fault in the environment"
         )
-
-
-def _episode_seed(key: int, index: int, episode: int) -> int:
-    """A Python int of 31 bits, which even an environment with a C `int` for a seed accepts."""
-    return int(np.random.SeedSequence(key, spawn_key=(index, episode)).generate_state(1)[0]) >> 1
 
 
 def _empty_observations(space: Any, grid: tuple[int, int]) -> Any:
@@ -215,16 +218,6 @@ def _empty_observations(space: Any, grid: tuple[int, int]) -> Any:
         return tuple(_empty_observations(part, grid) for part in space)
     is_box = isinstance(space, spaces.Box)
     return np.zeros((*grid, *space.shape), numpy_float() if is_box else np.int64)
-
-
-def _all_finite(values: np.ndarray) -> bool:
-    return 0 not in np.isfinite(values).tobytes()  # much quicker than `.all()`
-
-
-def _neutral_if_not_finite(action: Any) -> Any:
-    if isinstance(action, dict):
-        return {name: _neutral_if_not_finite(part) for name, part in action.items()}
-    return action if _all_finite(action) else np.where(np.isfinite(action), action, 0)
 
 
 def _of_member(action: Any, member: int) -> Any:

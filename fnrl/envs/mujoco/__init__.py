@@ -1,0 +1,1 @@
+"""Gymnasium's MuJoCo tasks, for a whole shard in one `mujoco.batch`."""

@@ -1,0 +1,106 @@
+"""A MuJoCo task as an `EnvBatch`. Episodes have the seeds that they have in the bridge."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnrl.envs.batch import HostOutputs, episode_seed
+from fnrl.envs.codecs import action_decoder, all_finite, neutral_if_not_finite
+from fnrl.envs.gymnasium.wrappers import time_limit
+from fnrl.envs.mujoco.simulations import Simulations
+from fnrl.envs.outcome import Outcome
+
+NO_LIMIT = np.iinfo(np.int64).max
+
+
+class MujocoBatch:
+    """Simulation `i` is environment `i % num_envs` of member `i // num_envs`."""
+
+    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int, threads: int) -> None:
+        self._env, self._keys, self._num_envs = make(), keys.tolist(), num_envs
+        count = len(keys) * num_envs
+        self._simulations = Simulations(self._env, count, threads)
+        self._decode = action_decoder(self._env.action_space)
+        self._limit = time_limit(self._env) or NO_LIMIT
+        self._episode, self._elapsed = np.zeros((2, count), np.int64)
+        shape = len(keys), num_envs, self._simulations.obs.shape[1]
+        self._outputs = HostOutputs(shape, keys.device)
+        self._obs, *rows = (x.reshape(count, *x.shape[2:]) for x in self._outputs.arrays)
+        self._rows = Outcome(*rows)
+        self._start(np.ones(count, bool))
+        self._outputs.upload()
+
+    def observe(self) -> Tensor:
+        return self._outputs.obs
+
+    def step(self, action: Tensor, active: Tensor | None) -> Outcome[Tensor]:
+        simulations, rows = self._simulations, self._rows
+        raw = self._decode(neutral_if_not_finite(action.numpy(force=True)))
+        moving = None if active is None else active.numpy().repeat(self._num_envs)
+        rows.reward[:], rows.terminated[:], _ = simulations.step(
+            raw.reshape(len(self._obs), -1), moving
+        )
+        rows.next_obs[:] = simulations.obs
+        self._elapsed += 1 if moving is None else moving
+        np.greater_equal(self._elapsed, self._limit, out=rows.truncated)
+        if moving is not None:
+            for array in rows:
+                array[~moving] = 0
+        if simulations.failures or not (all_finite(rows.next_obs) and all_finite(rows.reward)):
+            self._cut_failed_episodes()
+        if 1 in rows.terminated.tobytes() or 1 in rows.truncated.tobytes():
+            done = rows.terminated | rows.truncated
+            self._episode += done
+            self._start(done)
+        else:
+            self._obs[:] = simulations.obs
+        self._outputs.upload()
+        return self._outputs.outcome
+
+    def snapshot(self) -> dict[str, Tensor]:
+        grid = len(self._keys), self._num_envs
+        return {name: torch.tensor(x).unflatten(0, grid) for name, x in self._held().items()}
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> Tensor:
+        for name, array in self._held().items():
+            array[:] = snapshot[name].flatten(0, 1).numpy(force=True)
+        self._obs[:] = self._simulations.obs
+        self._outputs.upload()
+        return torch.zeros_like(self._outputs.outcome.terminated)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _held(self) -> dict[str, np.ndarray]:
+        own = self._simulations
+        counts = {"episode": self._episode, "elapsed": self._elapsed}
+        return counts | {"physics": own.state, "position": own.position, "obs": own.obs}
+
+    def _seed(self, index: int) -> int:
+        member, place = divmod(index, self._num_envs)
+        return episode_seed(self._keys[member], place, int(self._episode[index]))
+
+    def _start(self, which: np.ndarray) -> None:
+        for index in np.flatnonzero(which).tolist():
+            self._simulations.reset(index, self._seed(index))
+        self._elapsed[which] = 0
+        self._obs[:] = self._simulations.obs
+
+    def _cut_failed_episodes(self) -> None:
+        """Such a step stays where it was, pays nothing, and counts as a truncation."""
+        rows = self._rows
+        wild = ~(np.isfinite(rows.next_obs).all(1) & np.isfinite(rows.reward))
+        causes = dict.fromkeys(np.flatnonzero(wild).tolist(), "its values are not finite")
+        for index, cause in (causes | self._simulations.failures).items():
+            warnings.warn(
+                f"a simulation failed {self._elapsed[index]} steps after "
+                f"reset(seed={self._seed(index)}), so its episode was cut there: {cause:.300}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            rows.next_obs[index], rows.reward[index] = self._obs[index], 0
+            rows.terminated[index], rows.truncated[index] = False, True
