@@ -255,6 +255,21 @@ def product(pool):
     )()
 
 
+def convolve_or_pool(pool):
+    x = pool.real(2)[..., :20, :20]
+    x, draw = x.reshape(-1, *x.shape[-2:])[:24], pool.random.randint
+    groups = pool.random.choice([n for n in (1, 1, 2, 3) if len(x) % n == 0])
+    size, step, gap = draw(1, 3), draw(1, 3), draw(1, 2)
+    weight = pool.shaped((groups * draw(1, 20), len(x) // groups, size, size), x.dtype).tanh()
+    small = min(size, *x.shape[1:])
+    return pool.one_of(
+        lambda: F.conv2d(x, weight / weight[0].numel(), None, step, size, gap, groups).tanh(),
+        lambda: F.conv_transpose2d(x[: len(weight), :6, :6], weight[: len(x), :4], None, step) / 9,
+        lambda: F.avg_pool2d(x, small, step, small // 2, ceil_mode=gap == 1),
+        lambda: F.adaptive_avg_pool2d(x, (size, step)),
+    )()
+
+
 def distances_and_solves(pool):
     x = pool.real(2)[..., :40, :24]
     size, upper, left = x.shape[-1], pool.dim(x) < 0, pool.dim(x) < 0
@@ -327,5 +342,6 @@ def derivative(pool):
 DIFFERENTIABLE = {
     **{unary: 4, binary: 4, product: 4, reduce: 3, view: 2, rearrange: 2, mixed_types: 2},
     **{along_an_axis: 2, write_through_a_view: 2, gather: 2, scatter: 2, distances_and_solves: 0.5},
+    convolve_or_pool: 2,
 }
 EVERY_MOVE = DIFFERENTIABLE | {whole_numbers: 3, masks: 2, derivative: 5}

@@ -1,4 +1,5 @@
 import torch
+from torch.func import grad
 
 from fnrl.engine.calls import make_call
 from fnrl.engine.eager import Eager
@@ -40,3 +41,12 @@ def assert_cases_match_torch(cases, *args, **tolerance):
         except AssertionError as error:
             wrong.append(f"{name}: {' '.join(str(error).split())}")
     assert not wrong, "\n".join(wrong)
+
+
+def with_derivatives(function):
+    """Its value, its gradient, and its Hessian times a vector."""
+
+    def slope(x):
+        return grad(lambda x: function(x).sin().sum())(x)
+
+    return lambda x: (function(x), slope(x), grad(lambda x: slope(x).sin().sum())(x))

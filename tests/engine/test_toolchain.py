@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 import fnrl
 from fnrl.engine import calls, inductor
@@ -43,27 +42,27 @@ def wrapped_compiler(monkeypatch, before):
     monkeypatch.setenv("CXX", shlex.join(["sh", "-c", f'{before}\nexec g++ "$@"', "sh"]))
 
 
-def convolve(image, weight):
-    return F.conv2d(image, weight)
+def spectrum(signal, weight):
+    return torch.fft.rfft(signal @ weight).abs()
 
 
-IMAGES = normal(1, 2, 5, 5), normal(3, 2, 2, 2)
+SIGNALS = normal(3, 16), normal(16, 8)
 
 
 def test_a_fallback_names_its_operator_and_its_cost_once():
     call = make_call(True)
 
     with pytest.warns(RuntimeWarning) as caught:
-        torch.testing.assert_close(call(convolve, *IMAGES), Eager()(convolve, *IMAGES))
-        call(lambda *images: convolve(*images), *IMAGES)
+        torch.testing.assert_close(call(spectrum, *SIGNALS), Eager()(spectrum, *SIGNALS))
+        call(lambda *signals: spectrum(*signals), *SIGNALS)
     call(torch.mm, normal(3, 4), normal(4, 5))
 
     [warning] = (each for each in caught if each.category is RuntimeWarning)
-    assert "lacks aten.convolution" in str(warning.message)
+    assert "lacks aten._fft_r2c" in str(warning.message)
     assert "slower" in str(warning.message)
     slow, _, fast = call.compilations
     assert (slow.backend, slow.flops) == ("inductor", 2 * 3 * 16 * 8)
-    assert "convolution" in slow.fallback
+    assert "fft" in slow.fallback
     assert (fast.backend, fast.flops, fast.fallback) == ("kernel", 2 * 3 * 4 * 5, None)
 
 
@@ -151,8 +150,8 @@ def test_with_no_compiler_on_the_path_ziglang_trains_compiled():
 @needs_zig
 @pytest.mark.usefixtures("no_compiler_on_the_path")
 def test_what_ziglang_cannot_build_is_refused_with_the_remedy():
-    with pytest.raises(fnrl.FnrlError, match=r"aten.convolution.*install g\+\+"):
-        make_call(True)(convolve, *IMAGES)
+    with pytest.raises(fnrl.FnrlError, match=r"aten._fft_r2c.*install g\+\+"):
+        make_call(True)(spectrum, *SIGNALS)
     with pytest.raises(fnrl.FnrlError, match=r"install g\+\+"):
         make_call("inductor")
 

@@ -92,9 +92,11 @@ class Body:
         )
         ctype = "u8" if as_bytes else C_TYPES[node.dtype]
         base = f"(arena + {home.offset})" if home.slot is None else f"slots[{home.slot}]"
-        key = ctype, f"({ctype}*){base} + {offset}"
-        pointer = self.pointers.setdefault(key, f"p{len(self.pointers)}")
+        pointer = self.pointer(ctype, f"({ctype}*){base} + {offset}")
         return Access(pointer, tuple(steps[:rank]), tuple(lookups), as_bytes)
+
+    def pointer(self, ctype: str, address: str) -> str:
+        return self.pointers.setdefault((ctype, address), f"p{len(self.pointers)}")
 
 
 def _literal(node: Node) -> str:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from fnrl.engine.cpu.body import Access, Body, Value
+from fnrl.engine.cpu.emit_convolutions import call_to_torch, contraction
 from fnrl.engine.cpu.graph import Shape
-from fnrl.engine.cpu.layout import Layout
+from fnrl.engine.cpu.layout import Layout, lanes_for
 from fnrl.engine.cpu.memory import Memory
 from fnrl.engine.cpu.pointwise import C_TYPES
 from fnrl.engine.cpu.schedule import Loop, arguments
@@ -37,6 +38,10 @@ def emit(loop: Loop, layout: Layout, memory: Memory) -> Function:
         lines = _product(loop, body, layout)
     elif loop.head.kind == "reduce":
         lines = _reduction(loop, body, layout)
+    elif loop.head.kind == "contraction":
+        lines = contraction(loop.head, body, layout)
+    elif loop.head.kind == "torch":
+        lines = call_to_torch(loop.head, body)
     elif loop.head.kind == "rows":
         lines = _rows(loop, body)
     else:
@@ -62,10 +67,6 @@ def _starts(axes: Sequence[Axis], *accesses: Access) -> str:
 
 def _listed(*numbers: int) -> str:
     return ", ".join(map(str, numbers))
-
-
-def _lanes(size: int, widest: int) -> int:
-    return min(widest, 1 << max(size - 1, 0).bit_length())
 
 
 def _plain_axes(shape: Shape, dims: Sequence[int]) -> list[Axis]:
@@ -173,12 +174,13 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
             for access in accesses
         )
         return (
-            math.ceil(size / _lanes(size, widest)) * (len(body.values) + 1) / size + 2 * scattered
+            math.ceil(size / lanes_for(size, widest)) * (len(body.values) + 1) / size
+            + 2 * scattered
         )
 
     vector = min(reversed(axes), key=cost)
     axes.sort(key=lambda axis: (axis.dim >= parallel, axis is vector))
-    return _Nest(body, axes, vector, _lanes(vector.size, widest))
+    return _Nest(body, axes, vector, lanes_for(vector.size, widest))
 
 
 def _preamble(nest: _Nest) -> list[str]:
@@ -255,7 +257,7 @@ def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
         lanes, kind = 4, f"Dots<{ctype}, {layout.lanes(node)}"
         strides = [b.steps[columns]]
     else:
-        lanes, kind = _lanes(loop.shape[columns], layout.lanes(node)), f"Matmul<{ctype}, L"
+        lanes, kind = lanes_for(loop.shape[columns], layout.lanes(node)), f"Matmul<{ctype}, L"
         strides = [a.steps[depth], b.steps[depth], int(body.in_arena(node.args[1].node))]
     axes = _plain_axes(loop.shape, range(depth))
     batch = [axis for axis in axes if axis.dim not in (rows, columns)]

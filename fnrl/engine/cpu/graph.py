@@ -11,7 +11,19 @@ import torch
 Shape = tuple[int, ...]
 Affine = tuple[int, ...]
 """`(c0, c1, ..., offset)`: the function `c0 * i0 + c1 * i1 + ... + offset` of an index."""
-Kind = Literal["input", "table", "constant", "iota", "map", "gather", "reduce", "rows", "assemble"]
+Kind = Literal[
+    "input",
+    "table",
+    "constant",
+    "iota",
+    "map",
+    "gather",
+    "reduce",
+    "rows",
+    "assemble",
+    "contraction",
+    "torch",
+]
 _serials = itertools.count()
 
 
@@ -74,6 +86,18 @@ class View(NamedTuple):
     def varies(self, dim: int) -> bool:
         return any(row[dim] for row in self.index)
 
+    def covers_once(self) -> bool:
+        """Whether each element of the node is exactly one of this view's."""
+        for row, size in zip(self.index, self.node.shape, strict=True):
+            reach = 1
+            for step, count in sorted(zip(row, self.shape, strict=False)):
+                if step not in (0, reach):
+                    return False
+                reach *= count if step else 1
+            if reach != size:
+                return False
+        return math.prod(self.shape) == self.node.size
+
     def permutation(self) -> list[int] | None:
         """The axis along which each of the node's axes lies, if this view only reorders them."""
         rank = len(self.shape)
@@ -108,6 +132,8 @@ class Node:
     | reduce | over the extra axes; two arguments are multiplied first | the C++ reducer |
     | rows | a C++ routine, applied along the last axis; an argument may be a matrix | its name |
     | assemble | `pieces`, written in turn | |
+    | contraction | the sum of the arguments' products that land on it; see `contract` | where |
+    | torch | part of a convolution, which torch's own operator computes | where, and which |
     """
 
     kind: Kind
@@ -126,6 +152,19 @@ class Node:
     def whole(self) -> View:
         rank = len(self.shape)
         return View(self, self.shape, tuple(axis(d, rank) for d in range(rank)))
+
+    @property
+    def place(self) -> View:
+        """Where each of a contraction's products goes, or torch's result."""
+        return View(self, *self.op[:2])
+
+    @property
+    def flops(self) -> int:
+        """Those of a product, of any of the three kinds."""
+        if self.kind == "torch":
+            return self.op[3]
+        is_product = self.kind in ("reduce", "contraction") and len(self.args) == 2
+        return 2 * math.prod(self.args[0].shape) if is_product else 0
 
     @property
     def operands(self) -> list[View]:
@@ -151,10 +190,31 @@ def fill(target: View, *pieces: Piece) -> View:
     return target
 
 
+def contract(place: View, a: View, b: View) -> None:
+    """Make a `blank` node the sum of `a * b` at `place`, three views over one grid.
+
+    The grid's first axis is the batch. Along its last, `b` and `place` vary and `a` does not.
+    """
+    define(place, "contraction", a, b)
+
+
+def define(place: View, kind: Kind, a: View, b: View, *settings: Any) -> None:
+    node = place.node
+    node.kind, node.args = kind, (_stored(a), _stored(b))
+    node.op = place.shape, place.index, *settings
+    node.serial = next(_serials)
+
+
 def copy(value: View) -> View:
     """`value` as a node of its own."""
     target = blank(value.shape, value.dtype)
     return fill(target, Piece(target, value))
+
+
+def _stored(view: View) -> View:
+    """`view`, of a node that has a place in memory."""
+    has_none = view.node.kind in ("constant", "iota")
+    return view._replace(node=copy(view.node.whole).node) if has_none else view
 
 
 class Graph:
@@ -227,9 +287,7 @@ class Graph:
         """The elements of `source` that `indices` choose along its last axes."""
         if not indices:
             return source
-        if source.node.kind in ("constant", "iota"):
-            source = source._replace(node=copy(source.node.whole).node)
-        return self.add("gather", None, indices[0].shape, source.dtype, source, *indices)
+        return self.add("gather", None, indices[0].shape, source.dtype, _stored(source), *indices)
 
     def _shared(
         self, kind: Kind, op: Any, shape: Shape, dtype: torch.dtype, args: tuple[View, ...] = ()

@@ -41,6 +41,11 @@ def item_size(node: Node) -> int:
     return 4 if node.dtype == torch.bool else node.dtype.itemsize
 
 
+def lanes_for(size: int, widest: int) -> int:
+    """The width of the vectors that walk `size` elements."""
+    return min(widest, 1 << max(size - 1, 0).bit_length())
+
+
 class Layout:
     """`nodes` in an order of computation, with `strides`; `results` has one node an output."""
 
@@ -51,6 +56,9 @@ class Layout:
         self.varying = set(varying)
         """The nodes that differ between the steps of a scan."""
         self.vector_bytes = vector_bytes
+        self.pinned: set[Node] = set()
+        """Elementwise nodes that are stored, so that a plain copy can transpose them."""
+        self._images: set[Node] = set()
         self._packs: dict[View, View] = {}
         self.results = [self._result(view) for view in outputs]
         self.varying.update(self.results)
@@ -58,6 +66,7 @@ class Layout:
         for node in (node for node in needed if node.kind == "rows"):
             for each in (node, *(arg.node for arg in node.args)):
                 self._place(each, len(each.shape) - 1)
+        self._put_channels_last(needed)
         for node in reversed(needed):
             self._choose_strides(node)
         for node in needed:
@@ -65,11 +74,20 @@ class Layout:
                 self.varying.add(node)
             if node.kind == "reduce" and len(node.args) == 2:
                 self._plan_product(node)
+            elif node.kind == "contraction":
+                a, b = node.args
+                node.args = a, self._contiguous(b, len(b.shape) - 1)
+            elif node in self._images and node.kind == "map":
+                node.args = tuple(self._beside(node, arg) for arg in node.args)
             self.nodes.append(node)
 
     def address(self, view: View) -> Affine:
         """The position of each element of `view` in its node's memory."""
         return combine(self.strides[view.node], view.index, len(view.shape))
+
+    def span(self, node: Node) -> int:
+        """The elements that it takes in the arena, gaps included."""
+        return max((n * s for n, s in zip(node.shape, self.strides[node], strict=True)), default=1)
 
     def inner(self, node: Node) -> int | None:
         strides = self.strides[node]
@@ -91,6 +109,34 @@ class Layout:
             strides = dense_strides(node.shape)
         self.strides[node] = strides
         return node
+
+    def _put_channels_last(self, needed: Sequence[Node]) -> None:
+        """For contractions, their operands, and the elementwise work that follows them."""
+        for node in needed:
+            if node.kind == "contraction":
+                last = len(node.place.shape) - 1
+                a, b = node.args
+                for view, dim in ((node.place, last), (a, last - 1), (b, last)):
+                    moving = [own for own, row in enumerate(view.index) if row[dim]]
+                    self._place(view.node, moving[0] if moving else len(view.index) - 1)
+                self._images.add(node)
+            elif node.kind == "torch":
+                for each in (node, *(arg.node for arg in node.args)):
+                    self._place(each, len(each.shape) - 1)
+                self._images.add(node)
+            for arg in (arg for arg in node.operands if arg.node in self._images):
+                steps = self.address(arg)[:-1]
+                if node.kind == "map" and 1 in steps:
+                    self._place(node, steps.index(1))
+                    self._images.add(node)
+                elif node.kind == "assemble" and len(node.pieces) == 1:
+                    self.pinned.add(arg.node)
+
+    def _beside(self, node: Node, arg: View) -> View:
+        """A product that a map over images reads, transposed by blocks to lie as the map does."""
+        inner = self.inner(node)
+        is_whole = arg.node.kind == "reduce" and arg.node.size == node.size
+        return self._contiguous(arg, inner) if is_whole and inner is not None else arg
 
     def _choose_strides(self, node: Node) -> None:
         if node not in self.strides:

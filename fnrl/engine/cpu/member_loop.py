@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import threading
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fnrl.engine.cpu import build
-from fnrl.engine.cpu.layout import CACHE_LINE
+from fnrl.engine.cpu.arena import arena
 from fnrl.engine.cpu.program import generate
 from fnrl.engine.cpu.trace import trace
 from fnrl.engine.phase import Compilation, Phase
@@ -29,22 +28,6 @@ class Role(IntEnum):
 
 
 _OUTPUT_ROLES = {torch.float32: Role.FLOAT32_OUTPUT, torch.float64: Role.FLOAT64_OUTPUT}
-
-
-class _Arena(threading.local):
-    """Scratch memory, shared by the phases that one thread runs."""
-
-    size = -1
-
-    def address(self, size: int) -> int:
-        if size > self.size:
-            self._memory = torch.zeros(size + CACHE_LINE, dtype=torch.uint8, device="cpu")
-            self._address = -(-self._memory.data_ptr() // CACHE_LINE) * CACHE_LINE
-            self.size = size
-        return self._address
-
-
-arena = _Arena()
 
 
 class MemberLoop:
@@ -128,6 +111,7 @@ class Bound:
         while True:
             pointers = self.pointers(inputs, outputs, where)
             shared = self.loop.run(self.plan, pointers, scratch, self.masked)
+            arena.check()
             if shared < 0:
                 return inputs[: self.loop.phase.carried] if moved else None, outputs
             inputs[shared], moved = inputs[shared].clone(), True

@@ -65,9 +65,7 @@ class Memory:
         for node, time in born.items():
             if node in self.homes or node not in last_use:
                 continue
-            strides = self._layout.strides[node]
-            count = max((n * s for n, s in zip(node.shape, strides, strict=True)), default=1)
-            size = math.ceil(count * item_size(node) / CACHE_LINE) * CACHE_LINE
+            size = math.ceil(self._layout.span(node) * item_size(node) / CACHE_LINE) * CACHE_LINE
             live = sorted(block for block in live if block[2] >= time)
             offset = 0
             for start, end, _ in live:

@@ -1,6 +1,5 @@
 """Compiles a trace to the C++ source of a whole phase."""
 
-import math
 from dataclasses import dataclass
 
 from fnrl.engine.cpu.emit import emit
@@ -54,6 +53,5 @@ def generate(phase: Phase, trace: Trace, vector_bytes: int) -> Program:
         *["static void prepare(char* const* slots, char* arena) {", *once, "}"],
         *["static void step(char* const* slots, char* arena) {", *each_step, "}"],
     ]
-    products = [node for node in layout.nodes if node.kind == "reduce" and len(node.args) == 2]
-    flops = sum(2 * math.prod(node.args[0].shape) for node in products)
+    flops = sum(node.flops for node in layout.nodes)
     return Program("\n".join(source) + "\n", memory.arena_bytes, written, flops)

@@ -7,7 +7,8 @@ import ctypes
 from collections.abc import Iterable, Sequence
 
 from fnrl.engine.compiled import CompiledCall
-from fnrl.engine.cpu.member_loop import Bound, arena
+from fnrl.engine.cpu.arena import arena
+from fnrl.engine.cpu.member_loop import Bound
 from fnrl.engine.phase import Invocation, Iteration, phase_name
 
 
@@ -43,6 +44,7 @@ class NativeRecording:
         usage = self._call.usage
         scratch = arena.address(self._arena_bytes)
         self._repeat(self._recording, scratch, count, position, usage is not None)
+        arena.check()
         for index, phase in enumerate(self._iteration.phases) if usage is not None else ():
             counters = slice(6 * index + 4, 6 * index + 6)
             nanoseconds, runs = self._instructions[counters]

@@ -49,13 +49,13 @@ def _inline(layout: Layout) -> list[Loop]:
             continue
         if node.kind == "gather":
             stored.add(node.args[0].node)
-        if node.kind == "reduce" and len(node.args) == 2:
+        if node.kind in ("reduce", "contraction", "torch") and len(node.args) == 2:
             stored.update(arg.node for arg in node.args)
         if node.kind in ELEMENTWISE and node not in stored and len(uses[node]) == 1:
             [((loop, view), depth)] = uses[node].items()
             once = all(view.varies(d) for d, n in enumerate(view.shape) if n > 1)
             hoisted = loop.head in layout.varying and node not in layout.varying
-            if once and depth < DEEPEST_INLINING and not hoisted:
+            if once and depth < DEEPEST_INLINING and not hoisted and node not in layout.pinned:
                 for arg in arguments(view):
                     use(loop, arg, depth + 1)
                 continue

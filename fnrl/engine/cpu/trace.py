@@ -14,7 +14,7 @@ from fnrl.core.torch_private import (
     schema_arguments,
     written_arguments,
 )
-from fnrl.engine.cpu import rows  # noqa: F401  (it adds to LOWERINGS)
+from fnrl.engine.cpu import convolutions, pooling, rows  # noqa: F401  (they add operators)
 from fnrl.engine.cpu.graph import Graph, Node, Unsupported, View, ordered
 from fnrl.engine.cpu.lower import LOWERINGS, Op
 from fnrl.engine.cpu.rewrites import REWRITES
@@ -134,18 +134,20 @@ class _Recorder(Watcher):
             result = result.clone()  # it has the strides of its target, gaps included
         results = result if isinstance(result, tuple) else (result,)
         arguments = schema_arguments(operator, args, kwargs)
+        first = next(each for each in results if each is not None)
         op = Op(
             self.graph,
             name,
-            tuple(results[0].shape),
-            results[0].dtype,
+            tuple(first.shape),
+            first.dtype,
             lambda: torch.result_type(arguments[0], arguments[-1]),
         )
         lowered = LOWERINGS[name](op, *map(self._symbolic, arguments))
         for tensor, value in zip(
             results, [lowered] if isinstance(lowered, View) else lowered, strict=True
         ):
-            self.storages.bind(tensor, value)
+            if tensor is not None:
+                self.storages.bind(tensor, value)
         return result
 
     def _symbolic(self, argument: Any) -> Any:

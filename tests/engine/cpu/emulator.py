@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from fnrl.engine.cpu import member_loop
+from fnrl.engine.cpu.arena import arena
 from fnrl.engine.cpu.build import build
 
 QEMU = "qemu-aarch64"
@@ -41,7 +41,7 @@ def load(source, compiler):
 def _run(program, plan, pointers, _arena, masked):
     extents = plan[6::4]
     slots = list(zip(struct.unpack(f"{len(extents)}P", pointers), extents, strict=True))
-    sizes = struct.pack("3q", len(bytes(plan)), member_loop.arena.size, masked)
+    sizes = struct.pack("3q", len(bytes(plan)), arena.size, masked)
     given = b"".join([sizes, bytes(plan), *(ctypes.string_at(*slot) for slot in slots)])
     memory = subprocess.check_output([QEMU, program], input=given)
     for address, extent in slots:

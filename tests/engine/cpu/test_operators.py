@@ -13,7 +13,14 @@ from torch.nn import functional as F
 
 from fnrl.core import random
 from fnrl.engine.cpu import pointwise
-from tests.engine.support import MEMBERS, assert_cases_match_torch, integers, normal, on_kernel
+from tests.engine.support import (
+    MEMBERS,
+    assert_cases_match_torch,
+    integers,
+    normal,
+    on_kernel,
+    with_derivatives,
+)
 
 pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("target")]
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -353,15 +360,6 @@ def test_transforms_of_a_module(dtype):
     }
     tolerance = {"atol": 2e-4, "rtol": 1e-4} if dtype == torch.float32 else {}
     assert_cases_match_torch(cases, weights, normal(35, 5, dtype=dtype), **tolerance)
-
-
-def with_derivatives(function):
-    """Its value, its gradient, and its Hessian times a vector."""
-
-    def slope(x):
-        return grad(lambda x: function(x).sin().sum())(x)
-
-    return lambda x: (function(x), slope(x), grad(lambda x: slope(x).sin().sum())(x))
 
 
 @both_precisions

@@ -2,6 +2,7 @@
 #pragma once
 #include <time.h>
 
+#include "contraction.h"
 #include "maths.h"
 #include "matmul.h"
 #include "rows.h"
