@@ -19,6 +19,7 @@ from fnrl.core.tree import stack
 from fnrl.data.transition import Transition
 from fnrl.envs.source import Tasks
 from fnrl.envs.tensor.env import TensorEnv
+from fnrl.envs.vector.batch import Batched
 from fnrl.experiment.analysis.comparison import Comparison
 from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.member import Member
@@ -40,6 +41,7 @@ __all__ = [
     "TD3",
     "TOM",
     "TRPO",
+    "Batched",
     "Comparison",
     "Estimate",
     "FnrlError",

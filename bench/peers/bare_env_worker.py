@@ -8,16 +8,22 @@ from bench.peers.protocol import Meter
 STEPS_PER_CHUNK = 250
 
 
+def untrained_actions(space: gymnasium.Space, count: int, seed: int) -> np.ndarray:
+    """Contacts set the cost of a step, so these are an untrained policy's, drawn in advance."""
+    random = np.random.default_rng(seed)
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return random.integers(space.n, size=(STEPS_PER_CHUNK, count))
+    noise = random.normal(size=(STEPS_PER_CHUNK, count, *space.shape))
+    return noise.clip(space.low, space.high).astype(space.dtype)
+
+
 def main() -> None:
     meter = Meter()
     count = meter.members * meter.workload.settings["num_envs"]
     envs = [gymnasium.make(meter.workload.env) for _ in range(count)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
-    # Contacts set the cost of a step, so these are an untrained policy's actions, drawn in advance.
-    space = envs[0].action_space
-    noise = np.random.default_rng(meter.index).normal(size=(STEPS_PER_CHUNK, count, *space.shape))
-    actions = noise.clip(space.low, space.high).astype(space.dtype)
+    actions = untrained_actions(envs[0].action_space, count, meter.index)
 
     def chunk() -> int:
         for row in actions:

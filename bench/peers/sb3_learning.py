@@ -20,6 +20,7 @@ import torch
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from bench.peers import pixels
 from bench.peers.sb3_models import build
 
 SETTINGS = Path(__file__).with_name("learning_settings.toml")
@@ -28,6 +29,7 @@ PACKAGES = ("stable-baselines3", "sb3-contrib", "torch", "gymnasium", "mujoco", 
 EVALUATION_EPISODES = 10
 RANDOM_EPISODES = 100
 CURVE_POINTS = 30
+LONGEST_EPISODE = 20_000  # as in fnrl
 
 
 def mean_return(env_id: str, act: Callable[[np.ndarray], np.ndarray], seeds: range) -> float:
@@ -36,11 +38,11 @@ def mean_return(env_id: str, act: Callable[[np.ndarray], np.ndarray], seeds: ran
     with gymnasium.make(env_id) as env:
         for seed in seeds:
             obs, _ = env.reset(seed=seed)
-            ended = False
-            while not ended:
+            for _ in range(LONGEST_EPISODE):
                 obs, reward, terminated, truncated, _ = env.step(act(obs))
                 total += float(reward)
-                ended = terminated or truncated
+                if terminated or truncated:
+                    break
     return round(total / len(seeds), 1)
 
 
@@ -52,20 +54,22 @@ def random_return(env_id: str) -> float:
     return mean_return(env_id, lambda _: actions.sample(), range(RANDOM_EPISODES))
 
 
-def training_curve(monitor: Monitor, steps: int) -> dict[str, list[float]]:
+def training_curve(monitors: list[Monitor], steps: int) -> dict[str, list[float]]:
     """The mean return of the training episodes that ended in each of `CURVE_POINTS` intervals."""
-    returns = np.array(monitor.get_episode_rewards())
+    returns = np.concatenate([monitor.get_episode_rewards() for monitor in monitors])
     width = steps // CURVE_POINTS
-    interval_ends = -(-np.cumsum(monitor.get_episode_lengths()) // width) * width
+    at = np.concatenate([np.cumsum(own.get_episode_lengths()) * len(monitors) for own in monitors])
+    interval_ends = -(-at // width) * width
     ends = np.unique(interval_ends[interval_ends <= steps]).tolist()
     means = [round(float(returns[interval_ends == end].mean()), 1) for end in ends]
     return {"steps": ends, "returns": means}
 
 
 def train_and_score(row: dict[str, Any], seed: int) -> dict[str, Any]:
-    """Trains one agent on one environment, and plays its deterministic policy on fresh episodes."""
-    monitor = Monitor(gymnasium.make(row["env"]))
-    model = build(row["algorithm"], DummyVecEnv([lambda: monitor]), row["settings"], seed)
+    """Trains one agent and plays its deterministic policy on fresh episodes."""
+    monitors = [Monitor(gymnasium.make(row["env"])) for _ in range(row["settings"]["num_envs"])]
+    env = DummyVecEnv([lambda own=own: own for own in monitors])
+    model = build(row["algorithm"], env, row["settings"], seed)
     model.learn(row["steps"])
     normaliser = model.get_vec_normalize_env()
 
@@ -77,7 +81,7 @@ def train_and_score(row: dict[str, Any], seed: int) -> dict[str, Any]:
     first = 1_000_000 + seed * EVALUATION_EPISODES
     return {
         "score": mean_return(row["env"], act, range(first, first + EVALUATION_EPISODES)),
-        "curve": training_curve(monitor, row["steps"]),
+        "curve": training_curve(monitors, row["steps"]),
     }
 
 
@@ -92,6 +96,7 @@ def main() -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name, row in tomllib.loads(SETTINGS.read_text()).items():
         seeds = row.pop("seeds")
+        pixels.registered(row["env"])
         if name not in results or any(results[name][key] != row[key] for key in row):
             results[name] = row | {
                 "versions": {package: version(package) for package in PACKAGES},

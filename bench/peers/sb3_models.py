@@ -10,11 +10,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.vector import AutoresetMode
 from sb3_contrib import TRPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+
+from bench.peers import pixels
+from bench.speed.workloads import ATARI
 
 ALGORITHMS = {"ppo": PPO, "trpo": TRPO, "sac": SAC, "td3": TD3, "dqn": DQN}
 ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
@@ -29,12 +34,51 @@ SB3_NAMES = {
     "max_backtracks": "line_search_max_iter",
     "backtrack_coef": "line_search_shrinking_factor",
     "critic_iters": "n_critic_updates",
+    "entropy_coef": "ent_coef",
+    "epsilon_end": "exploration_final_eps",
+    "epsilon_fraction": "exploration_fraction",
 }
 
 
 def vector_env(env_id: str, num_envs: int) -> VecEnv:
     """`num_envs` copies of a Gymnasium environment, stepped in this process."""
-    return DummyVecEnv([lambda: gymnasium.make(env_id)] * num_envs)
+    if env_id == ATARI:
+        return FromGymnasium(pixels.atari(list(range(num_envs)), AutoresetMode.SAME_STEP))
+    return DummyVecEnv([lambda: gymnasium.make(pixels.registered(env_id))] * num_envs)
+
+
+class FromGymnasium(DummyVecEnv):
+    """A Gymnasium vector with same-step autoreset, so that SB3 steps the same fast emulator."""
+
+    def __init__(self, env: gymnasium.vector.VectorEnv) -> None:
+        self.env, self.envs = env, [env]
+        VecEnv.__init__(self, env.num_envs, env.single_observation_space, env.single_action_space)
+
+    def get_attr(self, name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self.env, name)] * self.num_envs
+
+    def reset(self) -> np.ndarray:
+        return self.env.reset(seed=0)[0]
+
+    def step_wait(self) -> tuple[Any, ...]:
+        obs, reward, terminated, truncated, info = self.env.step(self.actions)
+        done, infos = terminated | truncated, [{} for _ in obs]
+        for i in np.flatnonzero(done):
+            cut = {"TimeLimit.truncated": not terminated[i]}
+            infos[i] = cut | {"terminal_observation": info["final_obs"][i]}
+        return obs, reward.astype(np.float32), done, infos
+
+
+class Encoder(BaseFeaturesExtractor):
+    """The layers of fnrl's `encoder="cnn"`."""
+
+    def __init__(self, space: gymnasium.spaces.Box) -> None:
+        layers = pixels.Encoder(space)
+        super().__init__(space, layers.outputs)
+        self.layers = layers
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        return self.layers(obs)
 
 
 def build(algorithm: str, env: VecEnv, settings: Mapping[str, Any], seed: int) -> BaseAlgorithm:
@@ -46,6 +90,10 @@ def build(algorithm: str, env: VecEnv, settings: Mapping[str, Any], seed: int) -
         "net_arch": list(rest.pop("hidden")),
         "activation_fn": ACTIVATIONS[rest.pop("activation")],
     }
+    if rest.pop("encoder", None):
+        policy |= {"features_extractor_class": Encoder, "normalize_images": False}
+    if rest.pop("lr_schedule", None) == "linear":
+        rest["lr"] = lambda remaining, first=rest["lr"]: first * remaining
     if "log_std_init" in rest:
         policy["log_std_init"] = rest.pop("log_std_init")
     if "exploration_noise" in rest:

@@ -8,16 +8,16 @@ from bench.peers.environments import python_for
 from bench.peers.protocol import Measurement, cores, launch, share
 from bench.speed.workloads import WORKLOADS
 
-PEERS = ("rejax", "rejax-default", "sb3", "bare-env", "limit")
+PEERS = ("rejax", "rejax-default", "sb3", "plain", "bare-env", "bare-mujoco", "limit")
 
 
 def measure(peer: str, workload: str, window: float, jax_cache: Path | None = None) -> Measurement:
     """Gives `peer` every core that this process may use, for `window` seconds.
 
     `rejax` divides the members among pinned processes, and `rejax-default` keeps them in one
-    unpinned process. `sb3` trains one member on each core. The rate of `limit` is in FLOP/s, and
-    it ignores the workload. `jax_cache` is a directory that keeps rejax's compiled code: an empty
-    one, or none, gives a cold start.
+    unpinned process. `sb3` and `plain` train one member on each core. The rate of `limit` is in
+    FLOP/s, and it ignores the workload. `jax_cache` is a directory that keeps rejax's compiled
+    code: an empty one, or none, gives a cold start.
     """
     members = WORKLOADS[workload].members
     if peer != "limit" and peer not in WORKLOADS[workload].peers:
@@ -25,9 +25,11 @@ def measure(peer: str, workload: str, window: float, jax_cache: Path | None = No
     one_each = [1] * len(cores())
     if peer == "limit":
         return launch(sys.executable, "bench.peers.limit_worker", workload, one_each, window)
-    if peer == "bare-env":
-        shares = share(members)
-        return launch(sys.executable, "bench.peers.bare_env_worker", workload, shares, window)
+    if peer in ("bare-env", "bare-mujoco"):
+        module = f"bench.peers.{peer.replace('-', '_')}_worker"
+        return launch(sys.executable, module, workload, share(members), window)
+    if peer == "plain":
+        return launch(sys.executable, "bench.peers.plain_worker", workload, one_each, window)
     if peer == "sb3":
         return launch(python_for("sb3"), "bench.peers.sb3_worker", workload, one_each, window)
     env = {

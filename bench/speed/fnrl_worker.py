@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from bench.peers.protocol import Meter
-from bench.speed.workloads import Workload
+from bench.speed.workloads import ATARI, MINATAR, Workload
 
 UPDATES_PER_CHUNK = 10
 
@@ -18,6 +18,15 @@ def algorithm(workload: Workload) -> Any:
     from fnrl.algorithms.table import algorithm_class
 
     return algorithm_class(workload.algorithm)(**workload.settings)
+
+
+def environment(workload: Workload) -> Any:
+    if workload.env not in (MINATAR, ATARI):
+        return workload.env
+    import fnrl
+    from bench.peers import pixels
+
+    return fnrl.Batched(pixels.atari) if workload.env == ATARI else pixels.registered(MINATAR)
 
 
 def update_inputs(workload: Workload, members: int) -> tuple[Any, Any, Any]:
@@ -57,7 +66,7 @@ def time_training(meter: Meter) -> None:
     with suppress(Measured):
         fnrl.train(
             algorithm(workload),
-            workload.env,
+            environment(workload),
             seeds=range(1000 * meter.index, 1000 * meter.index + meter.members),
             steps=10**8,
             workers=len(os.sched_getaffinity(0)),

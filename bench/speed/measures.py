@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bench.peers.protocol import ROOT, Measurement, cores, launch, share
 from bench.peers.speed import measure
-from bench.speed.fnrl_worker import algorithm, update_inputs
+from bench.speed.fnrl_worker import algorithm, environment, update_inputs
 from bench.speed.workloads import WORKLOADS
 
 Figures = dict[str, float]
@@ -36,7 +36,7 @@ def flops_per_step(name: str) -> float:
     if workload.update_only:
         algorithm(workload).run_update(call, *update_inputs(workload, 1))
         return sum(each.flops for each in call.compilations)
-    env, cpu = resolve(workload.env), torch.device("cpu")
+    env, cpu = resolve(environment(workload)), torch.device("cpu")
     with closing(TimedShard(algorithm(workload), env, 1, call, cpu)) as shard:
         return shard.breakdown(0.2)[2]
 
@@ -70,6 +70,14 @@ def start_up(name: str) -> Figures:
             for state in ("cold", "warm")
         }
         return figures | {"rejax cold": measure("rejax", name, 0).startup_seconds}
+
+
+def start_on_one_core(name: str) -> Figures:
+    """From launch to the first update on one core. The warm start has other seeds."""
+    with tempfile.TemporaryDirectory() as empty:
+        cache = {"FNRL_CACHE": f"{empty}/fnrl"}
+        cold, warm = (run_fnrl(name, [n], 0, env=cache).startup_seconds for n in (4, 3))
+    return {"cold": cold, "warm": warm}
 
 
 def second_train(name: str) -> Figures:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 
 from bench.markdown import table
-from bench.speed.workloads import WORKLOADS
+from bench.speed.workloads import MINATAR_WORKLOADS, WORKLOADS
 
 Figures = Mapping[str, float]
 Rounds = Mapping[str, Sequence[Figures]]
-SIDES = ("fnrl", "rejax", "rejax-default", "sb3", "bare-env", "one-member")
+SIDES = ("fnrl", "rejax", "rejax-default", "sb3", "plain", "bare-env", "bare-mujoco", "one-member")
 
 
 def cell(rounds: Sequence[Figures], form: str, value: Callable[..., float], *names: str) -> str:
@@ -29,7 +29,7 @@ def comparisons(name: str, rounds: Sequence[Figures]) -> Iterator[str]:
     workload = WORKLOADS[name]
     yield cell(rounds, "{:.1%}", lambda a, b, c: a * b / c, "fnrl", "flops", "limit")
     yield ratio(rounds, "fnrl", "rejax")
-    yield ratio(rounds, "fnrl", "sb3")
+    yield from (ratio(rounds, "fnrl", peer) for peer in ("sb3", "plain", "bare-env"))
     yield "" if workload.update_only else ratio(rounds, "one-member", "fnrl", "{:.0%}")
 
 
@@ -45,6 +45,14 @@ def costs(rounds: Rounds) -> Iterator[tuple[str, str]]:
     yield "Launch to PPO's first update, empty cache", figure(starts, "cold", seconds)
     yield "The same, with the code cached", figure(starts, "warm", seconds)
     yield "The same for rejax, empty cache", figure(starts, "rejax cold", seconds)
+    for name in MINATAR_WORKLOADS:
+        own = (
+            figure(rounds.get(f"start {name}", ()), state, seconds) for state in ("cold", "warm")
+        )
+        yield (
+            f"Launch to the first update of `{name}`: empty cache, cached",
+            ", ".join(filter(None, own)),
+        )
     for name in WORKLOADS:
         again = figure(rounds.get(f"again {name}", ()), "second", "{:.2f} s")
         yield f"A second `train` in one process, to its first update: `{name}`", again
@@ -62,7 +70,15 @@ def report(rounds: Rounds) -> str:
     measured = [name for name in WORKLOADS if name in rounds]
     tables = (
         (
-            ("Workload", "Share of the limit", "Against rejax", "Against SB3", "With one member"),
+            (
+                "Workload",
+                "Share of the limit",
+                "Against rejax",
+                "Against SB3",
+                "Against plain PyTorch",
+                "Against bare stepping",
+                "With one member",
+            ),
             [(f"`{name}`", *comparisons(name, rounds[name])) for name in measured],
         ),
         (

@@ -1,8 +1,8 @@
 """The speed workloads, as plain data under fnrl's setting names.
 
-All are float32, with separate actor and critic networks, and count member-steps a second:
-environment steps summed over members, with collection and updates both timed. `train_freq` counts
-vector steps; `learning_starts` counts environment steps, and `target_interval` counts updates.
+All are float32, and their actor and critic share only an `encoder`. They count member-steps a
+second: environment steps summed over members, with collection and updates both timed. `train_freq`
+counts vector steps; `learning_starts` counts environment steps, and `target_interval` updates.
 """
 
 from collections.abc import Mapping
@@ -34,6 +34,9 @@ _OFF_POLICY = {
     "learning_starts": 256,
     "buffer_size": 5_000,
 }
+_LONG_ROLLOUTS = _ON_POLICY | {"num_envs": 1, "rollout_steps": 2048, "epochs": 10, "batch_size": 64}
+_PIXELS = {"encoder": "cnn", "hidden": (), "activation": "relu"}
+MINATAR, ATARI = "MinAtar/Breakout-v1", "ale:pong"  # see `bench/peers/pixels.py`
 
 WORKLOADS = {
     "ppo-cartpole": Workload(
@@ -95,13 +98,39 @@ WORKLOADS = {
         peers=("sb3",),
         update_only=True,
     ),
-    "ppo-halfcheetah": Workload(
-        "ppo",
-        "HalfCheetah-v5",
+    **{
+        name: Workload("ppo", env, 8, 20_480, _LONG_ROLLOUTS, ("sb3", "bare-env", *others))
+        for name, env, *others in (
+            ("ppo-halfcheetah", "HalfCheetah-v5", "bare-mujoco"),
+            ("ppo-ant", "Ant-v5", "bare-mujoco"),
+            ("ppo-lunarlander", "LunarLander-v3"),
+        )
+    },
+    "dqn-minatar": Workload(
+        "dqn",
+        MINATAR,
         members=8,
-        steps=20_480,
-        settings=_ON_POLICY
-        | {"num_envs": 1, "rollout_steps": 2048, "epochs": 10, "batch_size": 64},
-        peers=("sb3", "bare-env"),
+        steps=50_000,
+        settings=_OFF_POLICY
+        | _PIXELS
+        | {"batch_size": 32, "train_freq": 4, "buffer_size": 100_000, "target_interval": 250},
+        peers=("plain", "sb3"),
+    ),
+    "ppo-minatar": Workload(
+        "ppo",
+        MINATAR,
+        members=8,
+        steps=100_000,
+        settings=_PIXELS | {"num_envs": 16, "rollout_steps": 128, "epochs": 4, "batch_size": 512},
+        peers=("plain", "sb3"),
+    ),
+    "ppo-atari": Workload(
+        "ppo",
+        ATARI,
+        members=2,
+        steps=10_240,
+        settings=_PIXELS | {"num_envs": 8, "rollout_steps": 128, "epochs": 4, "batch_size": 256},
+        peers=("plain", "sb3"),
     ),
 }
+MINATAR_WORKLOADS = [name for name, workload in WORKLOADS.items() if workload.env == MINATAR]

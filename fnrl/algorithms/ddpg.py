@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor
 
+from fnrl.algorithms.common import encoders
 from fnrl.algorithms.common.action_noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from fnrl.algorithms.common.deterministic import (
     DeterministicSettings,
@@ -15,9 +16,9 @@ from fnrl.algorithms.common.deterministic import (
     step_critics,
 )
 from fnrl.algorithms.common.deterministic import DeterministicState as State
+from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
-from fnrl.core.spaces import observation_size
 from fnrl.data.transition import Transition
 from fnrl.kernels.targets import td_target
 
@@ -25,7 +26,7 @@ EXPLORERS = {"gaussian": GaussianNoise, "ou": OrnsteinUhlenbeckNoise}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(DeterministicSettings):
+class DDPG(EncoderSettings, DeterministicSettings):
     """A deterministic actor that climbs its critic, for continuous actions."""
 
     @property
@@ -40,7 +41,7 @@ class DDPG(DeterministicSettings):
         self._explorer.check_settings()
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> State:
-        return new_state(self, key, observation_size(observation_space), action_space, critics=1)
+        return new_state(self, key, observation_space, action_space, critics=1)
 
     def new_carry(self, state: State) -> Any:
         return self._explorer.new_carry(state)
@@ -52,7 +53,7 @@ class DDPG(DeterministicSettings):
         return self._explorer.act(state, carry, obs, noise)
 
     def greedy(self, state: State, obs: Tensor) -> Tensor:
-        return state.actor(state.experience.normalize_obs(obs))
+        return state.actor(encoders.perceived(state, obs))
 
     def run_update(
         self, call: Call, state: State, batch: Transition, noise: Any
@@ -75,7 +76,7 @@ class DDPG(DeterministicSettings):
 
     def _critic_target(self, state: State, batch: Transition, noise: Any = ()) -> Tensor:
         """`[B]`: `r + gamma Q'(s', mu'(s'))`, for a normalised batch."""
-        next_value = self._target_value(state, batch.next_obs)
+        next_value = self._target_value(state, encoders.encoded(state, batch.next_obs))
         return td_target(batch.reward, next_value, batch.terminated, state.settings["gamma"])
 
     def _target_value(self, state: State, obs: Tensor) -> Tensor:
@@ -83,5 +84,5 @@ class DDPG(DeterministicSettings):
 
     def actor_step(self, state: State, obs: Tensor) -> tuple[State, Metrics]:
         """Step the actor up the critic at `obs` `[B, features]`, then move both targets."""
-        state, metrics = climb_first_critic(self, state, state.experience.normalize_obs(obs))
+        state, metrics = climb_first_critic(self, state, encoders.perceived(state, obs))
         return move_targets(state), metrics

@@ -8,13 +8,15 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy, Settings
+from fnrl.algorithms.common import encoders
 from fnrl.algorithms.common.critics import fit_critic
+from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics
 from fnrl.core.settings import count, flag, loss, positive, refuse_unused, swept
-from fnrl.core.spaces import describe_actions, observation_size, one_line
+from fnrl.core.spaces import describe_actions, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
@@ -37,7 +39,7 @@ class DQNState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(OffPolicy):
+class DQN(EncoderSettings, OffPolicy):
     """Q-learning from replay with a target network, for discrete actions."""
 
     batch_size: int = count(64, high=2**20)
@@ -53,20 +55,21 @@ class DQN(OffPolicy):
         refuse_unused(self, "in DQN, whose Q network is critic_network", "actor_network")
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> DQNState:
-        features, actions = observation_size(observation_space), describe_actions(action_space)
+        actions = describe_actions(action_space)
         if not actions.discrete:
             raise FnrlError(
                 f"DQN needs Discrete actions, but the environment has {one_line(action_space)}; "
                 "use SAC, TD3 or PPO"
             )
-        body = self.body(self.critic_network, features, actions.size)
+        wrap, inputs = encoders.one_for_each(self, observation_space)
+        body = wrap(self.body(self.critic_network, inputs, actions.size))
         critic = Net.init(body, random.fold_in(key, "critic"))
         return DQNState(
             critic=Learner.of(critic),
             target=tree_map(torch.clone, critic),
             choices=Static(actions.size),
             settings=self.setting_tensors(),
-            experience=self.new_experience(features),
+            experience=encoders.new_experience(self, observation_space),
             updates=torch.tensor(0),
         )
 

@@ -94,7 +94,8 @@ def init(
     sizes = observation_size(observation_space), continuous_actions(algo, action_space).size
     if algo.termination is not None:
         _check_termination(algo.termination, *sizes)
-    return ModelBasedState(*agent, new_model(algo, key, *sizes), dual=())
+    own = {name: part for name, part in agent._asdict().items() if name != "encoder"}
+    return ModelBasedState(**own, model=new_model(algo, key, *sizes), dual=())
 
 
 @dataclass(frozen=True, kw_only=True)

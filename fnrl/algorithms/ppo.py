@@ -9,7 +9,9 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import philosophers
+from fnrl.algorithms.common import encoded_rollouts, encoders, philosophers
+from fnrl.algorithms.common.encoded_rollouts import MaybeFrames
+from fnrl.algorithms.common.encoders import EncoderSettings, SharedEncoder
 from fnrl.algorithms.common.philosophers import Philosophers, PhilosopherSettings
 from fnrl.algorithms.common.policy_gradient import (
     PolicySettings,
@@ -24,7 +26,6 @@ from fnrl.core.call import Call, skipped
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, swept
-from fnrl.core.spaces import observation_size
 from fnrl.core.tree import select, take
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
@@ -55,10 +56,11 @@ class PPOState(NamedTuple):
     settings: Settings
     experience: Experience
     philosophers: Philosophers | tuple[()] = ()
+    encoder: SharedEncoder = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(PhilosopherSettings, PPOSettings):
+class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
     """Clipped policy gradients over minibatches of a fresh rollout. Discrete or continuous."""
 
     def check_settings(self) -> None:
@@ -66,14 +68,15 @@ class PPO(PhilosopherSettings, PPOSettings):
         philosophers.check_settings(self)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> PPOState:
-        features = observation_size(observation_space)
-        actor, critic = actor_and_critic(self, key, features, action_space)
+        encoder, inputs = encoders.new_shared(self, key, observation_space)
+        actor, critic = actor_and_critic(self, key, inputs, action_space)
         return PPOState(
             actor=Learner.of(actor),
             critic=Learner.of(critic),
             settings=self.setting_tensors(),
-            experience=self.new_experience(features),
+            experience=encoders.new_experience(self, observation_space),
             philosophers=philosophers.new_queue(self, key, critic),
+            encoder=encoder,
         )
 
     def act_noise(self, state: PPOState, key: Tensor) -> Tensor:
@@ -82,12 +85,12 @@ class PPO(PhilosopherSettings, PPOSettings):
     def act(
         self, state: PPOState, carry: Any, obs: Tensor, noise: Tensor
     ) -> tuple[Tensor, Any, Metrics]:
-        policy = state.actor(state.experience.normalize_obs(obs))
-        action, extras = sampled_action(policy, noise, self.squash)
-        return action, carry, extras
+        obs = encoders.perceived(state, obs)
+        action, extras = sampled_action(state.actor(obs), noise, self.squash)
+        return action, carry, extras | encoded_rollouts.value_to_keep(state, obs)
 
     def greedy(self, state: PPOState, obs: Tensor) -> Tensor:
-        return bounded(state.actor(state.experience.normalize_obs(obs)).mode(), self.squash)
+        return bounded(state.actor(encoders.perceived(state, obs)).mode(), self.squash)
 
     def update_noise(self, state: PPOState, key: Tensor) -> Any:
         return philosophers.with_newcomer(minibatches(self, key), state, key)
@@ -96,8 +99,13 @@ class PPO(PhilosopherSettings, PPOSettings):
         self, call: Call, state: PPOState, batch: Transition, noise: Any
     ) -> tuple[PPOState, Metrics]:
         indices, newcomer = philosophers.split_noise(noise)
-        rows, going, rollout_metrics = call(self._prepare, state, batch)
-        (state, _), metrics = call.scan(self._minibatch_step, (state, going), indices, rows)
+        batch, frames = encoded_rollouts.split_frames(batch)
+        rows, going, rollout_metrics = (
+            encoded_rollouts.prepare(call, state, batch, frames, self.normalize_advantage)
+            if state.encoder
+            else call(self._prepare, state, batch)
+        )
+        (state, _), metrics = call.scan(self._minibatch_step, (state, going), indices, rows, frames)
         state, swap_metrics = philosophers.end_update(self, call, state, newcomer)
         return state, rollout_metrics | metrics | swap_metrics
 
@@ -110,21 +118,28 @@ class PPO(PhilosopherSettings, PPOSettings):
         return rows, torch.ones_like(state.settings["lr"], dtype=torch.bool), metrics
 
     def _minibatch_step(
-        self, carry: tuple[PPOState, Tensor], index: Tensor, rows: Rows
+        self, carry: tuple[PPOState, Tensor], index: Tensor, rows: Rows, frames: MaybeFrames = ()
     ) -> tuple[tuple[PPOState, Tensor], Metrics]:
-        """One clipped Adam step of the actor and the critic, on the rows at `index`."""
+        """One clipped Adam step of each network, on the rows at `index`."""
         state, going = carry
         batch, settings = take(rows, index), state.settings
-        grads, _, metrics = gradient(
-            lambda nets: objective(self, *nets, batch, settings),
-            (state.actor.params, state.critic.params),
-        )
+        inputs = encoded_rollouts.encoder_inputs(state, batch.obs, frames)
+
+        def total(nets: Any) -> tuple[Tensor, tuple[Tensor, Metrics]]:
+            obs = encoders.through(nets[2], inputs)
+            value, metrics = objective(self, nets[0], nets[1], batch._replace(obs=obs), settings)
+            return value, (obs, metrics)
+
+        nets = state.actor.params, state.critic.params, encoders.weights_of(state)
+        grads, _, extras = gradient(total, nets)
+        obs, metrics = extras
         lr, max_norm = self.rate(state), settings.get("max_grad_norm")
         actor, metrics["actor_grad_norm"] = state.actor.step(grads[0], lr, max_norm)
         critic, metrics["critic_grad_norm"] = state.critic.step(grads[1], lr, max_norm)
-        spares, metrics = philosophers.imitate(self, state, batch.obs, metrics)
+        spares, metrics = philosophers.imitate(self, state, obs, metrics)
         moved = state._replace(actor=actor, critic=critic, philosophers=spares)
-        return within_target_kl(state, moved, going, metrics)
+        moved, encoder_metrics = encoders.step(moved, grads[2], lr)
+        return within_target_kl(state, moved, going, metrics | encoder_metrics)
 
 
 def objective(

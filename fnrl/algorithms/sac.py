@@ -9,13 +9,13 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings, continuous_actions
-from fnrl.algorithms.common import soft_actor
+from fnrl.algorithms.common import encoders, soft_actor
 from fnrl.algorithms.common.critics import Critics, fit_critics, lowest_q, networks, new_critics
+from fnrl.algorithms.common.encoders import EncoderSettings, SharedEncoder
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import choice, positive, refuse_unused, swept
-from fnrl.core.spaces import observation_size
 from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
@@ -43,6 +43,7 @@ class SACState(NamedTuple):
     settings: Settings
     experience: Experience
     updates: Tensor
+    encoder: SharedEncoder = ()
 
 
 class SACNoise(NamedTuple):
@@ -62,7 +63,8 @@ def check_settings(algo: SACSettings) -> None:
 
 
 def init(algo: SACSettings, key: Tensor, observation_space: Space, action_space: Space) -> SACState:
-    features, actions = observation_size(observation_space), continuous_actions(algo, action_space)
+    actions = continuous_actions(algo, action_space)
+    encoder, features = encoders.new_shared(algo, key, observation_space)
     critics = new_critics(algo, key, features + actions.size, 2)
     temperature = math.log(algo.alpha) if algo.alpha_form == "log" else algo.alpha
     return SACState(
@@ -71,8 +73,9 @@ def init(algo: SACSettings, key: Tensor, observation_space: Space, action_space:
         targets=tree_map(torch.clone, networks(critics)),
         temperature=Learner.of(torch.tensor(temperature)),
         settings={"target_entropy": torch.tensor(-1.0 * actions.size)} | algo.setting_tensors(),
-        experience=algo.new_experience(features),
+        experience=encoders.new_experience(algo, observation_space),
         updates=torch.tensor(0),
+        encoder=encoder,
     )
 
 
@@ -95,20 +98,21 @@ def gradient_step(
     alpha = _alpha(algo, state.temperature)
     tau = periodic(settings["tau"], state.updates, algo.target_interval)
 
-    next_action, next_log_prob = state.actor(batch.next_obs).tanh_sample(noise.next_action)
-    next_q = lowest_q(state.targets, batch.next_obs, next_action)
+    next_obs = encoders.encoded(state, batch.next_obs)
+    next_action, next_log_prob = state.actor(next_obs).tanh_sample(noise.next_action)
+    next_q = lowest_q(state.targets, next_obs, next_action)
     next_value = soft_value(next_q, next_log_prob, alpha)
     target = td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
-    critics, metrics = fit_critics(
-        state.critics, batch, target, algo.critic_loss, algo.rate(state, "critic_lr"), settings
-    )
+    fitting = target, algo.critic_loss, algo.rate(state, "critic_lr")
+    state, batch, encoder_metrics = encoders.learn_from_critics(state, batch, *fitting)
+    critics, metrics = fit_critics(state.critics, batch, *fitting, settings)
     state = state._replace(critics=critics, updates=state.updates + 1)
 
     actor, _, actor_metrics = soft_actor.improve_actor(algo, state, batch.obs, noise.action, alpha)
     temperature, alpha_metrics = _tune_temperature(algo, state, actor_metrics["entropy"])
     targets = polyak(state.targets, networks(critics), tau)
     state = state._replace(actor=actor, temperature=temperature, targets=targets)
-    return state, metrics | actor_metrics | alpha_metrics
+    return state, metrics | encoder_metrics | actor_metrics | alpha_metrics
 
 
 def _alpha(algo: SACSettings, temperature: Learner) -> Tensor:
@@ -127,7 +131,7 @@ def _tune_temperature(
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(SACSettings):
+class SAC(EncoderSettings, SACSettings):
     """Maximum-entropy learning with twin critics, for continuous actions."""
 
     check_settings = check_settings

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.common import gsde
+from fnrl.algorithms.common import encoders, gsde
 from fnrl.algorithms.common.action_noise import GaussianNoise, OrnsteinUhlenbeckNoise, action_size
 from fnrl.algorithms.common.critics import lowest_q
 from fnrl.algorithms.common.deterministic import (
@@ -17,6 +17,7 @@ from fnrl.algorithms.common.deterministic import (
     step_critics,
 )
 from fnrl.algorithms.common.deterministic import DeterministicState as State
+from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
@@ -42,7 +43,7 @@ class TD3Settings(DeterministicSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(gsde.GSDESettings, TD3Settings):
+class TD3(EncoderSettings, gsde.GSDESettings, TD3Settings):
     """A deterministic actor with twin critics, a smoothed target action and delayed actor steps."""
 
     @property
@@ -58,9 +59,8 @@ class TD3(gsde.GSDESettings, TD3Settings):
         gsde.refuse_settings_if_off(self)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> State:
-        features = observation_size(observation_space)
-        state = new_state(self, key, features, action_space, critics=2)
-        return self._explorer.init(state, key, features)
+        state = new_state(self, key, observation_space, action_space, critics=2)
+        return self._explorer.init(state, key, observation_size(observation_space))
 
     def new_carry(self, state: State) -> Any:
         return self._explorer.new_carry(state)
@@ -75,7 +75,7 @@ class TD3(gsde.GSDESettings, TD3Settings):
         return self._explorer.act(state, carry, obs, noise)
 
     def greedy(self, state: State, obs: Tensor) -> Tensor:
-        return state.actor(state.experience.normalize_obs(obs))
+        return state.actor(encoders.perceived(state, obs))
 
     def observe(self, state: State, rollout: Transition) -> tuple[State, Metrics]:
         state, learned = self._explorer.learn(state, rollout)
@@ -110,11 +110,12 @@ class TD3(gsde.GSDESettings, TD3Settings):
         """`[B]`: `r + gamma min(Q1', Q2')(s', mu'(s') + clipped noise)`, for a normalised batch."""
         settings = state.settings
         std, limit = settings["target_noise"], settings["target_noise_clip"]
-        next_action = smooth_target(state.actor_target(batch.next_obs), noise, std, limit)
-        next_value = lowest_q(state.targets, batch.next_obs, next_action)
+        next_obs = encoders.encoded(state, batch.next_obs)
+        next_action = smooth_target(state.actor_target(next_obs), noise, std, limit)
+        next_value = lowest_q(state.targets, next_obs, next_action)
         return td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
 
     def actor_step(self, state: State, obs: Tensor) -> tuple[State, Metrics]:
         """Step the actor up the first critic at `obs` `[B, features]`, then move every target."""
-        state, metrics = climb_first_critic(self, state, state.experience.normalize_obs(obs))
+        state, metrics = climb_first_critic(self, state, encoders.perceived(state, obs))
         return move_targets(state), metrics

@@ -8,6 +8,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
+from fnrl.algorithms.common import encoders
+from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.algorithms.common.policy_gradient import (
     PolicySettings,
     Rows,
@@ -20,7 +22,6 @@ from fnrl.core.call import Call
 from fnrl.core.flat import dot, ravel, unravel
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import choice, count, flag, positive, swept
-from fnrl.core.spaces import observation_size
 from fnrl.core.tree import select
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
@@ -72,10 +73,11 @@ class Search(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(PolicySettings):
+class TRPO(EncoderSettings, PolicySettings):
     """One natural-gradient step a rollout, bounded by a KL divergence. Discrete or continuous.
 
-    `lr`, `lr_schedule` and `max_grad_norm` belong to the critic's Adam.
+    `lr`, `lr_schedule` and `max_grad_norm` belong to the critic's Adam. Each network has an
+    `encoder` of its own, since the critic's steps would move a shared one beyond the trust region.
     """
 
     lr: float = swept(1e-2)
@@ -96,13 +98,13 @@ class TRPO(PolicySettings):
         check_log_std_range(self.log_std_min, self.log_std_max)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> TRPOState:
-        features = observation_size(observation_space)
-        actor, critic = actor_and_critic(self, key, features, action_space)
+        wrap, inputs = encoders.one_for_each(self, observation_space)
+        actor, critic = actor_and_critic(self, key, inputs, action_space, wrap)
         return TRPOState(
             actor=actor,
             critic=Learner.of(critic) if self.critic_fit == "adam" else critic,
             settings=self.setting_tensors(),
-            experience=self.new_experience(features),
+            experience=encoders.new_experience(self, observation_space),
         )
 
     def act_noise(self, state: Any, key: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import numpy as np
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import declared_settings, refuse_lost_defaults
 from fnrl.core.setting_hints import unknown_setting
+from fnrl.core.user_code import is_fnrls
 
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
@@ -132,6 +133,38 @@ def loss(default: Callable[..., Any], inputs: int = 2) -> Any:
     return Rule("a function", callable, loss_inputs=names).field(default)
 
 
+def added(setting: Any) -> Any:
+    """A setting that a built-in class gained after its release. None means what it did before.
+
+    It gives way to a user's field, method or loss keyword of the same name, so built-in code
+    reads it by `added_value`. It has no `repr`, which is part of the hash of a user's subclass.
+    """
+    rule = setting.metadata["rule"]._replace(optional=True)
+    return field(default=None, repr=False, metadata={"rule": rule, "added": True})
+
+
+def added_value(algo: Any, name: str) -> Any:
+    kind: Any = type(algo)
+    return getattr(algo, name) if name in _added_names(kind)[0] else None
+
+
+@cache
+def _added_names(cls: Any) -> tuple[set[str], set[str]]:
+    """The `added` settings that `cls` has, and those whose names it uses for something else."""
+    bases = [base for base in cls.__mro__ if is_fnrls(base) and is_dataclass(base)]
+    names = {entry.name for base in bases for entry in fields(base) if "added" in entry.metadata}
+    own = [vars(base) for base in cls.__mro__ if not is_fnrls(base)]
+    taken = {name for name in names if any(name in each for each in own)}
+    taken |= {entry.name for entry in fields(cls) if "added" not in entry.metadata} & names
+    return names - taken, taken
+
+
+def _setting_fields(cls: Any, base: Any = None) -> list[Field[Any]]:
+    """The fields of `cls`, or of one of its bases, less those that have given way."""
+    taken = _added_names(cls)[1]
+    return [f for f in fields(base or cls) if not ("added" in f.metadata and f.name in taken)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Configurable:
     """A frozen dataclass whose fields are checked settings. A plain field is static."""
@@ -146,7 +179,17 @@ class Configurable:
                 raise unknown_setting(name, [n for n in names if n[0] != "_"], cls.__name__)
         return super().__new__(cls)
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """`__init__` sets every field, which must not fail on a user's property of that name."""
+        super().__init_subclass__(**keywords)
+        for entry in fields(cls):
+            own = getattr_static(cls, entry.name, None)
+            if "added" in entry.metadata and isinstance(own, property) and not own.fset:
+                setattr(cls, entry.name, own.setter(lambda *_: None))
+
     def __post_init__(self) -> None:
+        for entry in set(fields(self)) - set(_setting_fields(type(self))):
+            vars(self).pop(entry.name, None)  # it would hide the user's method
         for name, rule in self._rules().items():
             object.__setattr__(self, name, rule.check(name, getattr(self, name)))
         declared = self._declared_by_losses()
@@ -159,7 +202,7 @@ class Configurable:
 
     def settings(self) -> dict[str, Any]:
         """Every setting by name, including those that the losses declare."""
-        own = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        own = {entry.name: getattr(self, entry.name) for entry in _setting_fields(type(self))}
         declared = dict(own.pop("_loss_settings"))
         return own | declared
 
@@ -173,7 +216,12 @@ class Configurable:
 
     def replace(self, **settings: Any) -> Self:
         """A copy with other values, for any of `settings()`."""
-        names = {entry.name for entry in fields(self)}
+        kind: Any = type(self)
+        if later := {n: settings.pop(n) for n in _added_names(kind)[0] & settings.keys()}:
+            changed = self.replace(**settings)  # a new loss may declare one of them
+            declared = [(n, later.pop(n)) for n, _ in changed._loss_settings if n in later]
+            return replace(changed, _loss_settings=(*changed._loss_settings, *declared), **later)
+        names = {entry.name for entry in _setting_fields(type(self))}
         others = {name: settings.pop(name) for name in list(settings) if name not in names}
         changed = replace(self, _loss_settings=(*self._loss_settings, *others.items()), **settings)
         for name in others:
@@ -185,7 +233,7 @@ class Configurable:
     @cache
     def _rules(cls) -> dict[str, Rule]:
         """A field that a subclass gives a plain default keeps the rule that it inherits."""
-        defaults = {entry.name: entry.default for entry in fields(cls)}
+        defaults = {entry.name: entry.default for entry in _setting_fields(cls)}
         for name in dir(cls):
             value = getattr_static(cls, name, None)
             # `in` tries equality too, which a class that has been sent to a worker needs.
@@ -198,7 +246,7 @@ class Configurable:
         return {
             entry.name: entry.metadata["rule"]
             for base in filter(is_dataclass, reversed(cls.__mro__))
-            for entry in fields(base)
+            for entry in _setting_fields(cls, base)
             if "rule" in entry.metadata
         }
 
@@ -217,7 +265,8 @@ class Configurable:
         for each in losses:
             declared |= declared_settings(*each, own)
         for entry in fields(self):
-            if entry.name in declared:
+            gives_way = "added" in entry.metadata and added_value(self, entry.name) is None
+            if entry.name in declared and not gives_way:
                 raise FnrlError(
                     f"a loss declares {entry.name!r}, which is a static or unset setting of "
                     f"{type(self).__name__}; rename the parameter"

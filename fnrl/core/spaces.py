@@ -6,7 +6,7 @@ from 0, and a continuous one as a flat vector in [-1, 1]. `fnrl.envs` does the t
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -14,6 +14,7 @@ from gymnasium import spaces
 from fnrl.core.errors import FnrlError
 
 LARGEST_BOUND = 1e18  # wider bounds stand for "unbounded", and their range overflows when squared
+LEAST_SIDE = 8
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 Path = tuple[str | int, ...]
@@ -50,6 +51,22 @@ def observation_leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[P
             "encoding; wrap the environment to give Box, Discrete, MultiDiscrete or MultiBinary "
             "values"
         )
+
+
+def observation_spans(space: spaces.Space) -> Iterator[tuple[Path, Any, slice]]:
+    """Those parts again, each with its place in the flat vector."""
+    start = 0
+    for path, leaf in observation_leaves(space):
+        yield path, leaf, slice(start, start := start + int(spaces.flatdim(leaf)))
+
+
+def is_image(leaf: Any) -> bool:
+    """An array of three or four axes; or of two, if it holds bytes or is no small table."""
+    if not isinstance(leaf, spaces.Box | spaces.MultiBinary) or 0 in leaf.shape:
+        return False
+    if len(leaf.shape) == 2:
+        return np.dtype(leaf.dtype).itemsize == 1 or min(leaf.shape) >= LEAST_SIDE
+    return len(leaf.shape) in (3, 4)
 
 
 def observation_size(space: spaces.Space) -> int:

@@ -1,10 +1,12 @@
 """Running statistics of what a member has seen, and the normalisation that they give."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fnrl.core.tree import node
 from fnrl.data.transition import Transition
 from fnrl.kernels.returns import backward_recurrence
 
@@ -38,6 +40,33 @@ class Moments(NamedTuple):
         """`clamp(x / sqrt(variance + 1e-8), -10, 10)`."""
         return (x * (self.variance + 1e-8).rsqrt()).clamp(-LIMIT, LIMIT)
 
+    def standardize(self, x: Tensor) -> Tensor:
+        return self.scale(x - self.mean)
+
+
+@node("spans")
+@dataclass(frozen=True)
+class SpanMoments:
+    """The moments of some spans of the last axis. The rest is never touched."""
+
+    parts: tuple[Moments, ...]
+    spans: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def start(cls, spans: tuple[tuple[int, int], ...]) -> "SpanMoments":
+        return cls(tuple(Moments.start(stop - start) for start, stop in spans), spans)
+
+    def including(self, x: Tensor) -> "SpanMoments":
+        pairs = zip(self.parts, self.spans, strict=True)
+        return SpanMoments(tuple(own.including(x[..., a:b]) for own, (a, b) in pairs), self.spans)
+
+    def standardize(self, x: Tensor) -> Tensor:
+        pieces, done = [], 0
+        for own, (start, stop) in zip(self.parts, self.spans, strict=True):
+            pieces += [x[..., done:start], own.standardize(x[..., start:stop])]
+            done = stop
+        return torch.cat([*pieces, x[..., done:]], -1)
+
 
 class Experience(NamedTuple):
     """A summary of the steps that a member has taken. It is part of every state.
@@ -49,7 +78,7 @@ class Experience(NamedTuple):
     """
 
     steps: Tensor
-    moments: dict[str, Moments]
+    moments: dict[str, Any]
     discounted: Tensor
 
     @classmethod
@@ -75,13 +104,17 @@ class Experience(NamedTuple):
 
     def normalize_obs(self, obs: Tensor) -> Tensor:
         moments = self.moments.get("obs")
-        return obs if moments is None else moments.scale(obs - moments.mean)
+        return obs if moments is None else moments.standardize(obs)
 
     def normalize(self, batch: Transition) -> Transition:
         """Standardise the observations. Rewards are scaled, but not centred."""
-        returns = self.moments.get("return")
         return batch._replace(
             obs=self.normalize_obs(batch.obs),
             next_obs=self.normalize_obs(batch.next_obs),
-            reward=batch.reward if returns is None else returns.scale(batch.reward),
+            reward=scaled_reward(self, batch.reward),
         )
+
+
+def scaled_reward(experience: Experience, reward: Tensor) -> Tensor:
+    returns = experience.moments.get("return")
+    return reward if returns is None else returns.scale(reward)

@@ -55,6 +55,8 @@ class Eager:
         *args: Any,
         where: Tensor | None = None,
     ) -> tuple[Carry, Out]:
+        phase = overwriting(phase, where)
+
         def member(carry: Carry, rows: Any, args: Any, where: Tensor | None) -> tuple[Carry, Out]:
             return direct.scan(phase, carry, xs if rows is None else rows, *args, where=where)
 

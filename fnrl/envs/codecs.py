@@ -151,3 +151,11 @@ def _join(parts: Sequence[Any]) -> Any:
     if len(parts) == 1:
         return parts[0].astype(numpy_float(), order="C")
     return np.concatenate(parts, -1, dtype=numpy_float())
+
+
+def constant_action(space: spaces.Space, batch: tuple[int, ...]) -> Any:
+    """A batch of valid actions in the algorithms' form: the first choice, or a Box's centre."""
+    if isinstance(space, spaces.Dict):
+        return {name: constant_action(part, batch) for name, part in space.items()}
+    size, discrete = describe_actions(space)
+    return torch.zeros(batch, dtype=torch.int64) if discrete else torch.zeros((*batch, size))

@@ -17,18 +17,23 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
-from fnrl.core.spaces import check_spaces, describe_actions, one_line
+from fnrl.core.spaces import check_spaces, one_line
 from fnrl.core.tree import tree_map
+from fnrl.data.frames import Image
 from fnrl.envs.batch import EnvBatch
+from fnrl.envs.codecs import constant_action
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.wrappers import time_limit, warn_of_normalizers
+from fnrl.envs.images import find_images
 from fnrl.envs.mujoco.eligibility import is_mujoco, obstacle
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
+from fnrl.envs.vector.batch import Batched, VectorBatch
+from fnrl.envs.vector.trial import try_batched
 
-Stepping = Literal["gymnasium", "mujoco.batch"]
+Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
 _OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
 
 
@@ -49,13 +54,14 @@ class EnvSource:
         vector_size: the number of sub-environments, if `make` gives a vector environment.
         stepping: what steps the environments that `make` gives.
         why_bridged: for a MuJoCo task, why that is not `mujoco.batch`.
+        images: the parts of an observation that are kept as frames.
     """
 
     name: str
     observation_space: spaces.Space
     action_space: spaces.Space
     tensor: TensorEnv | None = None
-    make: Callable[[], Any] | None = None
+    make: Callable[..., Any] | None = None
     id: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     origin: Any = None
@@ -63,6 +69,7 @@ class EnvSource:
     vector_size: int | None = None
     stepping: Stepping = "gymnasium"
     why_bridged: str | None = None
+    images: tuple[Image, ...] = ()
 
     def open(self, keys: Tensor, num_envs: int, processes: int = 1) -> EnvBatch:
         """Its Gymnasium form for members with these `keys`, with tensors on the keys' device."""
@@ -71,6 +78,8 @@ class EnvSource:
             from fnrl.envs.mujoco.batch import MujocoBatch
 
             return MujocoBatch(self.make, keys, num_envs, processes)
+        if self.stepping == "batched":
+            return VectorBatch(self.make, keys, num_envs)
         return GymnasiumBatch(self.make, keys, num_envs, processes)
 
     def real(self) -> "EnvSource":
@@ -109,6 +118,8 @@ def resolve(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
         source = _from_id(env, kwargs)
     elif isinstance(env, TensorEnv):
         source = _from_tensor(env, kwargs)
+    elif isinstance(env, Batched):
+        source = _from_batched(partial(env.make, **kwargs))
     elif isinstance(env, gym.Env | VectorEnv):
         raise FnrlError(
             "env is an environment object, but every member needs its own; pass its id, its class "
@@ -118,17 +129,10 @@ def resolve(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
         source = _from_factory(partial(env, **kwargs))
     else:
         raise FnrlError(
-            f"env must be an id, a factory or a fnrl.TensorEnv, not {one_line(env):.80}"
+            f"env must be an id, a factory, a fnrl.Batched or a fnrl.TensorEnv, "
+            f"not {one_line(env):.80}"
         )
     return replace(source, kwargs=kwargs, origin=env)
-
-
-def constant_action(space: spaces.Space, batch: tuple[int, ...]) -> Any:
-    """A batch of valid actions in the algorithms' form: the first choice, or a Box's centre."""
-    if isinstance(space, spaces.Dict):
-        return {name: constant_action(part, batch) for name, part in space.items()}
-    size, discrete = describe_actions(space)
-    return torch.zeros(batch, dtype=torch.int64) if discrete else torch.zeros((*batch, size))
 
 
 def _from_id(env_id: str, kwargs: dict[str, Any]) -> EnvSource:
@@ -200,8 +204,21 @@ def _from_factory(make: Callable[[], Any], by_id: bool = False) -> EnvSource:
             source = replace(source, why_bridged=why)
     grid = (2, source.vector_size or 1)  # two members show a factory that repeats one object
     with closing(GymBatch(make, torch.arange(grid[0]), grid[1])) as batch:
-        batch.step(tree_map(torch.Tensor.numpy, constant_action(source.action_space, grid)))
-    return source
+        obs, action = batch.obs.copy(), constant_action(source.action_space, grid)
+        next_obs = batch.step(tree_map(torch.Tensor.numpy, action)).next_obs
+    return replace(source, images=find_images(source.observation_space, obs, next_obs))
+
+
+def _from_batched(make: Callable[[list[int]], Any]) -> EnvSource:
+    trial = try_batched(make)
+    return EnvSource(
+        trial.name,
+        *trial.spaces,
+        make=make,
+        max_steps=trial.max_steps,
+        stepping="batched",
+        images=find_images(trial.spaces[0], trial.obs, trial.next_obs),
+    )
 
 
 def _registered_specs(env: Any) -> list[EnvSpec]:
@@ -226,12 +243,13 @@ def _from_tensor(env: TensorEnv, kwargs: dict[str, Any]) -> EnvSource:
         raise FnrlError(f"{source.name} is already built, so it takes no env_kwargs")
     batch = TensorBatch(env, num_envs=2)
     try:
-        batch.step(batch.start(random.key(0)), constant_action(env.action_space, (2,)))
+        first = batch.start(random.key(0))
+        _, outcome = batch.step(first, constant_action(env.action_space, (2,)))
     except FnrlError as error:
         raise FnrlError(f"{source.name}: {error}") from error
     except Exception as error:
         raise failure(f"in a trial of {source.name} under vmap", error) from error
-    return source
+    return replace(source, images=find_images(env.observation_space, first.obs, outcome.next_obs))
 
 
 def _describe_tensor(env: TensorEnv) -> EnvSource:

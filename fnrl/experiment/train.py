@@ -43,7 +43,7 @@ def train(
 
     Args:
         algo: an algorithm, or a dict of named variants.
-        env: an id, a factory, a `TensorEnv` or `Tasks`; or a dict of named ones.
+        env: an id, a factory, a `Batched`, a `TensorEnv` or `Tasks`; or a dict of named ones.
         steps: environment steps for each member, rounded up to whole iterations.
         seeds: a count, or a list.
         grid: lists of values by setting. Each key applies to the variants that have it.

@@ -1,10 +1,12 @@
 """A user's `nn.Module` as an architecture, through `torch.func.functional_call`."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.core.tree import stack
-from fnrl.nets.net import Net, Weights
+from fnrl.nets.net import Net, Weights, named_nets
 
 ModuleFactory = Callable[[int, int], nn.Module]
 PREFIX = "module."  # keeps the module's names apart from those that a head adds
@@ -98,11 +100,30 @@ class FromModule:
         return module
 
 
+def fixed_names(architecture: object) -> set[str]:
+    """Those of the frozen parameters and buffers of a user's modules, beneath any head."""
+    if hasattr(architecture, "fixed_names"):
+        return architecture.fixed_names()
+    return fixed_names(architecture.body) if hasattr(architecture, "body") else set()
+
+
 def learned_weights(net: Net) -> Weights:
-    """The weights of `net`, less any frozen parameters and buffers of a user's module."""
-    body = getattr(net.architecture, "body", net.architecture)
-    fixed = body.fixed_names() if isinstance(body, FromModule) else set()
+    fixed = fixed_names(net.architecture)
     return {name: weight for name, weight in net.weights.items() if name not in fixed}
+
+
+def warn_of_shared_modules(state: Any) -> None:
+    """Each network gets a copy of a module that two factories both return."""
+    bodies = (getattr(n.architecture, "body", n.architecture) for n in named_nets(state).values())
+    modules = {id(body): body._template for body in bodies if isinstance(body, FromModule)}
+    trained = [p for module in modules.values() for p in module.parameters() if p.requires_grad]
+    if len(set(trained)) < len(trained):
+        warnings.warn(
+            "actor_network and critic_network hold the same module, but each trains a copy of its "
+            "own; to share layers, pass a function that builds them as encoder=",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _check_factory(factory: ModuleFactory) -> None:

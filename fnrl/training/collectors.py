@@ -9,9 +9,11 @@ from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
-from fnrl.core.call import Call
+from fnrl.core.call import Call, Scattering
 from fnrl.core.torch_private import copy_each
 from fnrl.core.tree import leaves, select, tree_map
+from fnrl.data.frames import Frames, keep_frames
+from fnrl.data.replay import Put
 from fnrl.data.transition import Transition
 from fnrl.engine.recording import Repeated
 from fnrl.envs.batch import EnvBatch
@@ -85,6 +87,14 @@ class Actor:
         transition = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
         return Collecting(own.acting, tally, after), (transition, finished)
 
+    def framing_step(
+        self, put: Put, carry: tuple[Collecting, Frames], state: Any
+    ) -> tuple[tuple[Collecting, Frames], tuple[Transition, Tally]]:
+        """`rollout_step`, for observations that are kept as frames."""
+        own, (row, finished) = self.rollout_step(carry[0], state)
+        frames, (obs, next_obs) = keep_frames.function(put, carry[1], row.obs, row.next_obs)
+        return (own, frames), (row._replace(obs=obs, next_obs=next_obs), finished)
+
 
 class Collector:
     """Collects `steps` steps at a time from tensor environments, as `loop.collectors[place]`."""
@@ -99,8 +109,12 @@ class Collector:
     def collect(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:
         """The rollout, and the episodes that it finishes: `[members, steps, E, ...]`."""
         own = loop.collectors[self._place]
-        own, collected = call.scan(self.actor.rollout_step, own, self._steps, loop.state)
-        return self._with(loop, own), *collected
+        if not loop.frames:
+            own, collected = call.scan(self.actor.rollout_step, own, self._steps, loop.state)
+            return self._with(loop, own), *collected
+        phase = Scattering(self.actor.framing_step)
+        (own, frames), collected = call.scan(phase, (own, loop.frames), self._steps, loop.state)
+        return self._with(loop._replace(frames=frames), own), *collected
 
     def snapshot(self) -> dict[str, Tensor]:
         """What its environments hold outside the loop state."""
@@ -125,18 +139,23 @@ class SteppedCollector(Collector):
         self._envs = envs
         self._deciding, self._counting = Repeated(self._decide), Repeated(self._count)
         self._collected: Any = None  # at fixed addresses, for the recording that learns from it
+        self._obs = envs.observe().clone()  # a step overwrites the environments' own
 
     def prepare(self, call: Call, loop: LoopState) -> LoopState:
         alive = loop.alive.cpu()
         active = None if alive.all() else alive
         for _ in range(self._steps):
             loop = self._deciding.run(call, loop)
+            if loop.frames:
+                self._obs.copy_(self._envs.observe())
             self._outcome = self._envs.step(self._deciding.log[1], active)
             loop = self._counting.run(call, loop)
         [(_, (obs, action, extras))] = self._deciding.take_logs()
-        [(_, (outcome, finished))] = self._counting.take_logs()
+        [(_, (framed_obs, outcome, finished))] = self._counting.take_logs()
         next_obs, reward, terminated, truncated = outcome
-        rollout = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
+        rollout = Transition(
+            framed_obs or obs, action, reward, next_obs, terminated, truncated, extras
+        )
         if self._collected is None:
             self._collected = tree_map(lambda x: x.new_empty(x.shape), (rollout, finished))
         copy_each(leaves(self._collected), leaves((rollout, finished)))
@@ -160,12 +179,16 @@ class SteppedCollector(Collector):
     def _decide(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
         obs = self._envs.observe()
         own, decision = call.step(self.actor.decide, loop.collectors[self._place], loop.state, obs)
-        return self._with(loop, own), (obs, *decision)
+        return self._with(loop, own), (() if loop.frames else obs, *decision)
 
     def _count(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
         own = loop.collectors[self._place]
         tally, finished = call.step(count_step, own.tally, self._outcome[1:])
-        return self._with(loop, own._replace(tally=tally)), (self._outcome, finished)
+        loop, outcome = self._with(loop, own._replace(tally=tally)), self._outcome
+        if not loop.frames:
+            return loop, ((), outcome, finished)
+        frames, (obs, next_obs) = call.step(keep_frames, loop.frames, self._obs, outcome.next_obs)
+        return loop._replace(frames=frames), (obs, (next_obs, *outcome[1:]), finished)
 
 
 def open_collector(

@@ -22,7 +22,7 @@ def working_bytes(algo: Algorithm, env: Sources) -> int:
     with closing(Trainer([algo], [0], env, meter, most_steps=warm_up + 1)) as trainer:
         state, leading = take(trainer.state, 0), (1, loop.rollout_steps, algo.num_envs)
         rows: Any = {
-            task: example_row(algo.for_task(task), state, source)
+            task: example_row(algo.for_task(task), state, source, loop.images)
             for task, source in by_task(env).items()
         }
         rollouts = tree_map(lambda x: x.new_zeros(*leading, *x.shape), rows)

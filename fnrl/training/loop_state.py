@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import from_named, named_leaves
+from fnrl.data.frames import Frames
 from fnrl.data.replay import Ring
 
 NEVER = torch.iinfo(torch.int64).max
@@ -23,6 +24,7 @@ class LoopState(NamedTuple):
         alive: false once a member is frozen.
         diverged_at: the step at which it was frozen, or `NEVER`.
         buffers: replay by name.
+        frames: the images that rollouts and replay point to.
         debt: the episodic loop's own.
         fitting, fresh: the model-based loop's own.
     """
@@ -33,6 +35,7 @@ class LoopState(NamedTuple):
     alive: Tensor
     diverged_at: Tensor
     buffers: dict[str, Ring]
+    frames: Frames | tuple[()] = ()
     debt: Any = ()
     fitting: Any = ()
     fresh: Any = ()
@@ -41,15 +44,17 @@ class LoopState(NamedTuple):
         return self._replace(buffers=self.buffers | {name: ring})
 
     def snapshot(self) -> dict[str, Tensor]:
-        """All but replay, of which a checkpoint writes only the new rows."""
+        """All but replay and its frames, of which a checkpoint writes only the new rows."""
         return named_leaves(self._stored())
 
     def restored(self, stored: Mapping[str, Tensor]) -> "LoopState":
         loop = from_named(self._stored(), with_update_counts(stored))
-        return loop._replace(alive=loop.diverged_at == NEVER, buffers=self.buffers)
+        return loop._replace(
+            alive=loop.diverged_at == NEVER, buffers=self.buffers, frames=self.frames
+        )
 
     def _stored(self) -> "LoopState":
-        return self._replace(alive=(), buffers={})  # type: ignore[arg-type]
+        return self._replace(alive=(), buffers={}, frames=())  # type: ignore[arg-type]
 
 
 def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.settings import added_value
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.eager import vmapped
 from fnrl.envs.source import EnvSource, Tasks, resolve
@@ -56,7 +57,8 @@ def first_states(
     for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
         (algo, *_), own = zip(*group, strict=True)
         built_in = type(algo) in ALGORITHMS.values()
-        if batched and built_in and not (algo.actor_network or algo.critic_network):
+        modules = algo.actor_network, algo.critic_network, added_value(algo, "encoder")
+        if batched and built_in and not any(map(callable, modules)):
             parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))
         else:
             parts.append(stack([first_state(algo, seed, env) for seed in own]))

@@ -22,11 +22,12 @@ from fnrl.engine.eager import vmapped
 from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
 from fnrl.training.collectors import SteppedCollector, open_collector
+from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
 from fnrl.training.health import freeze
 from fnrl.training.logbook import REVIEW_STEPS, Log, Logbook
 from fnrl.training.loop_state import NEVER, LoopState
 from fnrl.training.loop_table import loop_of
-from fnrl.training.loops.base import Stage
+from fnrl.training.loops.base import Buffer, Stage
 from fnrl.training.sources import Sources, by_task, first_states
 
 GROWTH = 8  # of the iterations in one call of `advance`, until their speed is known
@@ -73,10 +74,13 @@ class Trainer:
         self.loop = loop = loop_of(self.algo, env)
         self.logbook = Logbook(self.algo.num_envs, loop.iteration_steps)
         state, keys = tree_map(lambda x: x.to(self.device), (states, random.keys(seeds)))
-        buffers = {
-            name: empty_rings(buffer.row, len(keys), loop.rows(buffer, most_steps), self.device)
-            for name, buffer in loop.buffers(take(states, 0), env).items()
-        }
+
+        def ring(buffer: Buffer) -> Ring:
+            return empty_rings(buffer.row, len(keys), loop.rows(buffer, most_steps), self.device)
+
+        buffers = {name: ring(own) for name, own in loop.buffers(take(states, 0), env).items()}
+        rings = [ring(buffer) for buffer in loop.frame_buffers()]
+        frames = empty_frames(loop.images, rings, self.algo.num_envs) if rings else ()
         with ExitStack() as stack:
             self.collectors, collecting = {}, []
             for place, (task, source) in enumerate(by_task(env).items()):
@@ -90,7 +94,9 @@ class Trainer:
             self._closing = stack.pop_all()
         alive, never = torch.ones_like(keys, dtype=torch.bool), torch.full_like(keys, NEVER)
         sampling = random.fold_in(keys, "sample")
-        self.current = loop.start(LoopState(state, (*collecting,), sampling, alive, never, buffers))
+        self.current = loop.start(
+            LoopState(state, (*collecting,), sampling, alive, never, buffers, frames)
+        )
         self._is_stepped = any(isinstance(c, SteppedCollector) for c in self.collectors.values())
         self._stages: dict[Any, _Work] = {}
         self._practice = self._work(self._practise)
@@ -103,7 +109,13 @@ class Trainer:
 
     @property
     def buffers(self) -> dict[str, Ring]:
-        return self.current.buffers
+        """The rings that a checkpoint holds."""
+        return self.current.buffers | {f"frames{i}": r for i, r in enumerate(self._stored_frames)}
+
+    @property
+    def _stored_frames(self) -> tuple[Ring, ...]:
+        frames = self.current.frames
+        return frames.rings if frames and self.current.buffers else ()
 
     @property
     def diverged_at(self) -> Tensor:
@@ -118,6 +130,7 @@ class Trainer:
         if not self._has_begun:  # so that nothing compiles after the first update
             health = tree_map(torch.clone, (self.current.alive, self.current.diverged_at))
             self.call.step(freeze, health, self.state, self._reviewed_at)
+            self._tend_frames()
             self._has_begun = True
         stage, length = self.loop.stage(self.steps), self.loop.iteration_steps
         work = self._stages.get(stage.learn) or self._work(partial(self._iteration, stage.learn))
@@ -147,6 +160,7 @@ class Trainer:
         self._reviewed_at.fill_(self.steps)
         self.current = self._review.run(self.call, self.current)
         self._review.take_logs()
+        self._tend_frames()
 
     def drain(self, final: bool = False) -> Log:
         """The episodes and metrics since the last call. Call it often enough to bound memory."""
@@ -154,10 +168,12 @@ class Trainer:
 
     def snapshot(self) -> dict[str, Tensor]:
         """With `buffers`, all that later iterations depend on. Write it before the next one."""
+        self._tend_frames()
         outside = {
             "iterations": torch.tensor(self.steps // self.loop.iteration_steps),
             "logbook": self.logbook.snapshot(self.steps),
             "collectors": [{"env": collector.snapshot()} for collector in self.collectors.values()],
+            "frame_room": [torch.tensor(ring.capacity) for ring in self._stored_frames],
         }
         return self.current.snapshot() | named_leaves(outside)
 
@@ -165,11 +181,19 @@ class Trainer:
         self.steps = int(stored["iterations"]) * self.loop.iteration_steps
         self.logbook.restore(self.steps, under("logbook", stored))
         self.current = self.current.restored(stored)
+        if self.current.frames and self._stored_frames:
+            room = [int(stored[f"frame_room.{i}"]) for i in range(len(self._stored_frames))]
+            self.current = self.current._replace(frames=widened(self.current.frames, room))
         for place, collector in enumerate(self.collectors.values()):
             self.current = collector.restore(self.current, under(f"collectors.{place}.env", stored))
 
     def close(self) -> None:
         self._closing.close()
+
+    def _tend_frames(self) -> None:
+        if self.current.frames:
+            refuse_spoiled(self.current.frames)
+            self.current = self.loop.make_room(self.current)
 
     def _iterate(self, stage: Stage, work: _Work, count: int, record: bool) -> None:
         """`count` iterations, or just one if Python has to step in."""

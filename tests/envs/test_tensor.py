@@ -6,7 +6,7 @@ from fnrl.core import random
 from fnrl.core.tree import leaves, take, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.engine.eager import Eager
-from fnrl.envs.source import constant_action
+from fnrl.envs.codecs import constant_action
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch
 from tests.envs.toys import TensorCounter

@@ -8,7 +8,9 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy, Settings, continuous_actions
+from fnrl.algorithms.common import encoders
 from fnrl.algorithms.common.critics import Critics, fit_critics, networks, new_critics
+from fnrl.algorithms.common.encoders import SharedEncoder
 from fnrl.core import random
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import choice, count, loss, positive, swept
@@ -47,6 +49,7 @@ class DeterministicState(NamedTuple):
     exploration: Any  # what exploration learns, if anything
     settings: Settings
     experience: Experience
+    encoder: SharedEncoder = ()
 
     @property
     def updates(self) -> Tensor:
@@ -55,9 +58,14 @@ class DeterministicState(NamedTuple):
 
 
 def new_state(
-    algo: DeterministicSettings, key: Tensor, features: int, action_space: Space, critics: int
+    algo: DeterministicSettings,
+    key: Tensor,
+    observation_space: Space,
+    action_space: Space,
+    critics: int,
 ) -> DeterministicState:
     size = continuous_actions(algo, action_space).size
+    encoder, features = encoders.new_shared(algo, key, observation_space)
     policy = Deterministic(algo.body(algo.actor_network, features, size), size)
     actor = Net.init(policy, random.fold_in(key, "actor"))
     learners = new_critics(algo, key, features + size, critics)
@@ -68,7 +76,8 @@ def new_state(
         targets=tree_map(torch.clone, networks(learners)),
         exploration=(),
         settings=algo.setting_tensors(),
-        experience=algo.new_experience(features),
+        experience=encoders.new_experience(algo, observation_space),
+        encoder=encoder,
     )
 
 
@@ -77,16 +86,17 @@ def step_critics(
 ) -> tuple[DeterministicState, Metrics]:
     """Step the critics towards `target` `[B]`. `critic_step_tau`, if set, moves their targets."""
     settings, lr, targets = state.settings, algo.rate(state, "critic_lr"), state.targets
+    state, batch, own = encoders.learn_from_critics(state, batch, target, algo.critic_loss, lr)
     critics, metrics = fit_critics(state.critics, batch, target, algo.critic_loss, lr, settings)
     if "critic_step_tau" in settings:
         targets = polyak(targets, networks(critics), settings["critic_step_tau"])
-    return state._replace(critics=critics, targets=targets), metrics
+    return state._replace(critics=critics, targets=targets), metrics | own
 
 
 def climb_first_critic(
     algo: DeterministicSettings, state: DeterministicState, obs: Tensor
 ) -> tuple[DeterministicState, Metrics]:
-    """Step the actor up `Q1(s, mu(s))`, for normalised `obs` `[B, features]`."""
+    """Step the actor up `Q1(s, mu(s))`, for normalised and encoded `obs` `[B, features]`."""
 
     def objective(actor: Net) -> tuple[Tensor, Metrics]:
         return call_loss(algo.actor_loss, state.settings, state.critics[0](obs, actor(obs)))

@@ -16,7 +16,7 @@ from fnrl.core import random
 from fnrl.core.call import direct
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import count, flag, function, refuse_unused, swept
+from fnrl.core.settings import added_value, count, flag, function, refuse_unused, swept
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Gaussian
 from fnrl.kernels.exploration import sde_log_std, sde_noise
@@ -106,10 +106,10 @@ class StateDependentNoise(GaussianNoise):
         if algo.sde_schedule is not None:
             learning = _NAMES - {"sde_sample_freq", "sde_schedule"}
             refuse_unused(algo, "when sde_schedule sets the log-std", *learning)
-        if algo.actor_network is not None:
+        if algo.actor_network is not None or added_value(algo, "encoder"):
             raise FnrlError(
                 "gSDE reads the last hidden layer of the built-in actor; "
-                "drop actor_network, or choose another exploration"
+                "drop actor_network and encoder, or choose another exploration"
             )
         if algo.train_freq_unit == "episode":
             raise FnrlError(

@@ -17,7 +17,7 @@ from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Categorical, Gaussian
 from fnrl.kernels.returns import explained_variance, gae, standardize
 from fnrl.nets.heads import Scalar, Stochastic
-from fnrl.nets.net import Net
+from fnrl.nets.net import Architecture, Net
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,19 +45,23 @@ class Rows(NamedTuple):
 
 
 def actor_and_critic(
-    algo: PolicySettings, key: Tensor, inputs: int, action_space: Space
+    algo: PolicySettings,
+    key: Tensor,
+    inputs: int,
+    action_space: Space,
+    wrap: Callable[[Architecture], Architecture] = lambda body: body,
 ) -> tuple[Net, Net]:
-    """A new categorical or Gaussian policy, and a new value network."""
+    """A new categorical or Gaussian policy, and a new value network. `wrap` takes each body."""
     actions = describe_actions(action_space)
     free_log_std = None if algo.state_dependent_std else algo.log_std_init
     outputs = Stochastic.outputs(actions, free_log_std)
     actor = Stochastic(
-        algo.body(algo.actor_network, inputs, outputs, output_gain=0.01),
+        wrap(algo.body(algo.actor_network, inputs, outputs, output_gain=0.01)),
         actions,
         free_log_std,
         (algo.log_std_min, algo.log_std_max),
     )
-    critic = Scalar(algo.body(algo.critic_network, inputs, 1, output_gain=1.0))
+    critic = Scalar(wrap(algo.body(algo.critic_network, inputs, 1, output_gain=1.0)))
     return (
         Net.init(actor, random.fold_in(key, "actor")),
         Net.init(critic, random.fold_in(key, "critic")),
@@ -83,11 +87,17 @@ def rows_with_advantages(
     critic: Callable[[Tensor], Tensor], rollout: Transition, settings: Settings, normalize: bool
 ) -> tuple[Rows, Metrics]:
     """Add values, advantages and returns to a normalised `[T, E]` rollout, and merge its axes."""
-    value = critic(rollout.obs)
+    values = critic(rollout.obs), critic(rollout.next_obs)
+    return rows_with_values(rollout, *values, settings, normalize)
+
+
+def rows_with_values(
+    rollout: Transition, value: Tensor, next_value: Tensor, settings: Settings, normalize: bool
+) -> tuple[Rows, Metrics]:
     advantage, returns = gae(
         rollout.reward,
         value,
-        critic(rollout.next_obs),
+        next_value,
         rollout.terminated,
         rollout.truncated,
         settings["gamma"],

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy
+from fnrl.algorithms.common import encoders
 from fnrl.algorithms.common.critics import lowest_q, networks
 from fnrl.core import random
 from fnrl.core.losses import Loss, Metrics, call_loss
@@ -55,7 +56,7 @@ def act(
 
 
 def greedy(algo: SoftSettings, state: Any, obs: Tensor) -> Tensor:
-    return state.actor(state.experience.normalize_obs(obs)).mode().tanh()
+    return state.actor(encoders.perceived(state, obs)).mode().tanh()
 
 
 def improve_actor(
@@ -84,4 +85,4 @@ def policy_noise(state: Any, key: Tensor, rows: int) -> Tensor:
 
 def squashed_sample(state: Any, obs: Tensor, normal: Tensor) -> Tensor:
     """`tanh(mean + std normal)`, for `obs` `[B, features]` that is not yet normalised."""
-    return state.actor(state.experience.normalize_obs(obs)).sample(normal).tanh()
+    return state.actor(encoders.perceived(state, obs)).sample(normal).tanh()

@@ -29,7 +29,7 @@ class _Arena(threading.local):
             self._memory = torch.zeros(size + 2 * CACHE_LINE, dtype=torch.uint8, device="cpu")
             self._address = (self._memory.data_ptr() // CACHE_LINE + 2) * CACHE_LINE
             self.words = (ctypes.c_int64 * 2).from_address(self._address - 16)
-            self.words[0] = ctypes.cast(_call_torch, ctypes.c_void_p).value
+            self.words[0] = ctypes.cast(_call_torch, ctypes.c_void_p).value or 0
             self.size = size
         return self._address
 

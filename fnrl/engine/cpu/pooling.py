@@ -63,7 +63,7 @@ def _adaptive(sizes: Sequence[int], outputs: Sequence[int]) -> Windows:
 def _gathered(x: Tensor, dim: int, lists: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
     """`x[..., lists, ...]` with a new last axis, and that index. A short list repeats its end."""
     width = max(map(len, lists))
-    index = torch.tensor([[*own, *own[-1:] * (width - len(own))] for own in lists])
+    index = torch.tensor([[*own] + [own[-1]] * (width - len(own)) for own in lists])
     return x.movedim(dim, -1)[..., index].movedim(-2, dim - 1), index
 
 

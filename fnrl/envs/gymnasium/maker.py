@@ -50,7 +50,7 @@ class Maker:
                 f"the factory gives a vector of {env.num_envs} environments, but num_envs is "
                 f"{num_envs}; set num_envs={env.num_envs}"
             )
-        self.made[-1] = env = _without_autoreset(env)
+        self.made[-1] = env = without_autoreset(env)
         return _vector_group(env)
 
     def call(self) -> Any:
@@ -80,17 +80,15 @@ class Maker:
 
     def close(self) -> None:
         while self.made:
-            env = self.made.pop()
-            if isinstance(env.unwrapped, AsyncVectorEnv):
-                _close_async(env)
-            else:
-                env.close()
+            close_env(self.made.pop())
 
 
-def _close_async(env: Any) -> None:
-    """Close an AsyncVectorEnv, whose own `close` fails or hangs after an unfinished step."""
+def close_env(env: Any) -> None:
+    """An AsyncVectorEnv's own `close` fails or hangs after an unfinished step."""
     base = env.unwrapped
-    if base._state == AsyncState.DEFAULT and all(process.is_alive() for process in base.processes):
+    if not isinstance(base, AsyncVectorEnv) or (
+        base._state == AsyncState.DEFAULT and all(process.is_alive() for process in base.processes)
+    ):
         env.close()
         return
     for process in base.processes:
@@ -99,13 +97,13 @@ def _close_async(env: Any) -> None:
     base.closed = True
 
 
-def _without_autoreset(env: VectorEnv) -> VectorEnv:
+def without_autoreset(env: VectorEnv) -> VectorEnv:
     """Switch off the autoreset of Gymnasium's own vector environments.
 
     Their resets take no seed, and under SAME_STEP they do not copy the final observation.
     """
     if isinstance(env, VectorWrapper):
-        env.env = _without_autoreset(env.env)
+        env.env = without_autoreset(env.env)
     elif isinstance(env, SyncVectorEnv):
         env.autoreset_mode = AutoresetMode.DISABLED
     elif isinstance(env, AsyncVectorEnv) and _resets_itself(env):

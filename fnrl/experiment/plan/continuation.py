@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 
 from fnrl.core.errors import FnrlError
+from fnrl.experiment.plan.needs import needs_of
 from fnrl.experiment.plan.planning import Plan
+from fnrl.experiment.plan.rebuilding import as_stored
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.descriptions import Edit, Json, differences
 from fnrl.experiment.store.directory import Store
@@ -26,7 +28,10 @@ def continued(plan: Plan, store: Store) -> Plan:
     """
     if (stored := store.manifest) is None:
         return plan
-    plan = plan.with_horizon(stored.schedule_steps)
+    envs, described = plan.given.envs.items(), plan.manifest.environments
+    plan = plan.with_horizon(stored.schedule_steps).with_envs(
+        {name: as_stored(env, stored.environments.get(name, ())) for name, env in envs}
+    )
     given = plan.manifest
     edits = _accepted_edits(store.directory, stored, given, plan.options.accept_env_edits)
     if given.steps > stored.steps:
@@ -42,6 +47,10 @@ def continued(plan: Plan, store: Store) -> Plan:
         environments=given.environments,
         env_edits=stored.env_edits + edits,
     )
+    if plan.manifest.environments != described:  # what a member needs depends on its frames
+        plan = replace(
+            plan, needs=needs_of(plan.sweep, given.steps, torch.device(plan.options.device))
+        )
     return replace(plan, manifest=manifest)
 
 

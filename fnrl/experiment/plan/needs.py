@@ -16,6 +16,7 @@ from fnrl.core.tree import leaves
 from fnrl.engine.cuda.gpus import free_memory
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.manifest import Shard
+from fnrl.nets.module import warn_of_shared_modules
 from fnrl.training.footprint import working_bytes
 from fnrl.training.loop_table import loop_of
 from fnrl.training.sources import Sources, by_task, first_state
@@ -69,25 +70,29 @@ def needs_of(sweep: Sweep, steps: int, device: torch.device) -> list[Needs]:
 
 def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
     state, sources = first_state(algo, 0, env), by_task(env).values()
+    warn_of_shared_modules(state)
     features = sum(observation_size(source.observation_space) for source in sources)
     loop, on_cpu = loop_of(algo, env), device.type == "cpu"
     rollout = loop.iteration_steps * (2 * features + 16) * torch.get_default_dtype().itemsize
     filled = reserved = stored = 0
-    for buffer in loop.buffers(state, env).values():
+    replays = loop.buffers(state, env).values()
+    for buffer in (*replays, *loop.frame_buffers()):
         size = _bytes(buffer.row) * loop.rows(buffer, steps)
         filled += size
         reserved += _bytes(buffer.row) * buffer.capacity if on_cpu else size
-        stored += size * (STORED_COPIES if buffer.turns_over else 1)
+        stored += size * buffer.stored * (STORED_COPIES if buffer.turns_over else 1)
     in_tensors = all(source.tensor is not None for source in sources)
     working = 0 if on_cpu else working_bytes(algo, env)  # a CPU works on one member at a time
     largest = max(
-        (filled, "buffer_size"), (rollout, "num_envs"), (_bytes(state) + working, "hidden")
+        (filled, "buffer_size" if replays else "num_envs"),
+        (rollout, "num_envs"),
+        (_bytes(state) + working, "hidden"),
     )
     return Needs(
         memory=WORKING_COPIES * (_bytes(state) + rollout) + filled + working,
         reserved=reserved,
         disk=STORED_COPIES * _bytes(state) + stored,
-        work=steps * ((1 if in_tensors else GYMNASIUM_STEP) + (REPLAY_STEP if reserved else 0)),
+        work=steps * ((1 if in_tensors else GYMNASIUM_STEP) + (REPLAY_STEP if replays else 0)),
         widest=WIDEST[device.type][not in_tensors],
         setting=largest[1],
     )

@@ -14,6 +14,7 @@ from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.sweep import Sweep, seed_list
 from fnrl.experiment.store.descriptions import Describer, Json
 from fnrl.experiment.store.manifest import Manifest, current_versions
+from fnrl.training.sources import Sources
 
 EXECUTORS = ("local", "ray")
 MAX_STEPS = 10**12
@@ -46,6 +47,15 @@ class Plan:
         described = _configurations(sweep, Describer())
         manifest = replace(self.manifest, schedule_steps=steps, configurations=described)
         return replace(self, sweep=sweep, manifest=manifest)
+
+    def with_envs(self, envs: dict[str, Sources]) -> "Plan":
+        described = {name: Describer().sources(env) for name, env in envs.items()}
+        return replace(
+            self,
+            given=replace(self.given, envs=envs),
+            sweep=replace(self.sweep, envs=envs),
+            manifest=replace(self.manifest, environments=described),
+        )
 
 
 def make_plan(given: Sweep, options: Options, command: Json = None) -> Plan:

@@ -1,18 +1,19 @@
 """What a stored run's descriptions give back without the user's code."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import gymnasium as gym
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
+from fnrl.data.frames import Image
 from fnrl.envs.source import EnvSource, Tasks, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.experiment.plan.sweep import Configuration, Sweep
 from fnrl.experiment.store.descriptions import Describer, Json, is_code, readable
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.training.sources import resolve_sources
+from fnrl.training.sources import Sources, by_task, resolve_sources
 
 
 class NeedsCode(FnrlError):
@@ -23,7 +24,7 @@ class NeedsCode(FnrlError):
 
 def acts(setting: str) -> bool:
     """Whether a policy depends on the function in this setting."""
-    return setting.endswith("network")
+    return setting.endswith("network") or setting == "encoder"
 
 
 def are_scalars(kwargs: Json) -> bool:
@@ -44,6 +45,12 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
         if entry.name not in stored["settings"]:
             continue
         value = stored["settings"][entry.name]
+        if (
+            "added" in entry.metadata
+            and not entry.metadata["rule"].accepts(readable(value))
+            and not is_code(value)
+        ):
+            continue  # unset, or a keyword of the user's loss
         if not is_code(value):
             settings[entry.name] = readable(value)
         elif value != Describer()(entry.default) and (to_train or acts(entry.name)):
@@ -68,6 +75,17 @@ def rebuild_env(stored: Json) -> EnvSource | Tasks:
     """What `train` takes as `env`, from the result of `Describer.sources`."""
     tasks = {task: rebuild_source(source) for task, source in stored}
     return tasks.get(None) or Tasks(tasks)
+
+
+def as_stored(env: Sources, stored: Json) -> Sources:
+    """`env`, stepped and framed as in the run whose `[task, environment]` pairs are `stored`."""
+    sources = by_task(env)
+    for task, own in stored:
+        if source := sources.get(task):
+            if (source.stepping, own["stepping"]) == ("mujoco.batch", "gymnasium"):
+                source = replace(source, stepping="gymnasium", why_bridged="the run began there")
+            sources[task] = replace(source, images=tuple(Image(*i) for i in own["images"]))
+    return sources.get(None) or sources  # type: ignore[return-value]
 
 
 def rebuild_sweep(manifest: Manifest) -> Sweep:

@@ -9,7 +9,13 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.envs.source import EnvSource, Tasks
 from fnrl.envs.space_json import space_to_json
-from fnrl.experiment.plan.rebuilding import acts, are_scalars, rebuild_algorithm, rebuild_env
+from fnrl.experiment.plan.rebuilding import (
+    acts,
+    are_scalars,
+    as_stored,
+    rebuild_algorithm,
+    rebuild_env,
+)
 from fnrl.experiment.plan.sweep import Sweep, as_algorithm
 from fnrl.experiment.store.descriptions import Describer, Json, differences, is_code, readable
 from fnrl.experiment.store.manifest import algorithm_of
@@ -52,6 +58,8 @@ class TrainedWith:
             env = resolve_sources(rebuild_env(self._shard.envs.items()))
         else:
             env = resolve_sources(given, self._kwargs_for(given))
+        if to_train:
+            env = as_stored(env, self._shard.envs.items())
         sources, stored = by_task(env), self._shard.envs
         if list(sources) != list(stored):
             wanted = "one environment" if None in stored else f"Tasks of {list(stored)}"

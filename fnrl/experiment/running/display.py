@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.progress import Tracker
-from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.text import counted
+from fnrl.training.sources import by_task
 
 SHOWN_CONFIGURATIONS = 8  # of a larger sweep, the best ones
 LINE_SECONDS = 10.0
@@ -20,15 +21,18 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def introduce(manifest: Manifest, tracker: Tracker, pending: int, workers: int) -> None:
+def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
     """Say what is about to be trained, in `pending` shards."""
-    for tasks in manifest.environments.values():
-        for _, source in tasks:
-            if source["twin"]:
-                say(f"{source['source']} runs as its built-in tensor twin")
+    for source in (one for env in plan.sweep.envs.values() for one in by_task(env).values()):
+        if source.tensor is not None and source.make is not None:
+            say(f"{source.id} runs as its built-in tensor twin")
+        elif source.stepping == "mujoco.batch":
+            say(f"{source.id} steps through mujoco.batch")
+        elif source.why_bridged:
+            say(f"{source.name} steps through the slower Gymnasium bridge: {source.why_bridged}")
     members = counted(len(tracker.steps), "member")
     if not pending:
-        say(f"nothing to do: {members} finished {manifest.steps:,} steps")
+        say(f"nothing to do: {members} finished {plan.manifest.steps:,} steps")
         return
     verb = "resuming" if tracker.steps.any() else "training"
     say(f"{verb} {members} in {counted(pending, 'shard')}, {workers} at a time")

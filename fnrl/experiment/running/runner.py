@@ -56,7 +56,7 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
     labels = configuration_labels(manifest)
     tracker = Tracker(manifest, [c.steps if c else 0 for c in last], pending)
     if options.progress:
-        introduce(manifest, tracker, len(pending), min(at_once, len(pending)))
+        introduce(plan, tracker, len(pending), min(at_once, len(pending)))
     if not pending:
         return []
     # A shard on a GPU leaves this machine's cores free to step its Gymnasium environments.

@@ -49,6 +49,8 @@ class Describer:
             "source": source.id or self(source.origin),
             "kwargs": self(source.kwargs),
             "twin": source.tensor is not None and source.make is not None,
+            "stepping": source.stepping,
+            "images": self(source.images),
             "max_steps": source.max_steps,
             "observation_space": space_to_json(source.observation_space),
             "action_space": space_to_json(source.action_space),

@@ -17,6 +17,7 @@ from fnrl.experiment.store.files import write_bytes
 FORMAT = 2
 NAME = "run.json"
 LATER_OPTIONS = {"tf32": False}  # what format 1 did, for the options that it lacks
+LATER_ENVIRONMENT: Json = {"stepping": "gymnasium", "images": []}
 
 Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
 
@@ -59,7 +60,13 @@ def read_manifest(directory: Path) -> Manifest:
             if sorted(pair for shard in shards for pair in shard) != sorted(manifest.members()):
                 raise ValueError("its shards do not match its members")
             options = LATER_OPTIONS | manifest.options
-            return replace(manifest, format=FORMAT, options=options, shards=shards)
+            environments = {
+                name: [[task, LATER_ENVIRONMENT | source] for task, source in tasks]
+                for name, tasks in manifest.environments.items()
+            }
+            return replace(
+                manifest, format=FORMAT, options=options, shards=shards, environments=environments
+            )
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
     raise FnrlError(

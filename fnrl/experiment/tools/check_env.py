@@ -16,7 +16,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import describe_actions, observation_size, one_line
 from fnrl.core.tree import leaves, take, tree_map
 from fnrl.engine.calls import make_call
-from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.batch import EnvBatch
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.env import TensorBatch
@@ -24,6 +24,16 @@ from fnrl.envs.tensor.env import TensorBatch
 MEMBERS = 2
 LONGEST_TRIAL = 2000  # steps, for an environment with a longer time limit or none
 COMPARED_STEPS = 20
+# What each is called, how it is restored, and where it steps.
+STEPPINGS = {
+    "gymnasium": ("a Gymnasium environment", "replaying an episode's actions", "in Python"),
+    "mujoco.batch": ("a batched MuJoCo task", "its physics state", "in mujoco.batch"),
+    "batched": (
+        "a batched environment",
+        "no checkpoint holds its state, so a resume starts new episodes",
+        "by itself",
+    ),
+}
 
 
 class Finding(NamedTuple):
@@ -69,23 +79,24 @@ def check_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvCheck
 def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
     num_envs, steps = source.vector_size or 1, _trial_steps(source)
     drawn = _random_actions(source.action_space, (steps + COMPARED_STEPS, MEMBERS, num_envs))
-    actions = [tree_map(Tensor.numpy, take(drawn, t)) for t in range(steps + COMPARED_STEPS)]
+    actions = [take(drawn, t) for t in range(steps + COMPARED_STEPS)]
 
     with ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* could not be restored")
+        warnings.filterwarnings("ignore", ".* (could not|cannot) be restored")
 
-        def new_batch() -> GymBatch:
-            assert source.make is not None
-            batch = GymBatch(source.make, torch.arange(MEMBERS), num_envs)
-            return stack.enter_context(closing(batch))
+        def new_batch() -> EnvBatch:
+            return stack.enter_context(closing(source.open(torch.arange(MEMBERS), num_envs)))
 
         original = new_batch()
         outcomes = _play(original, actions[:steps])
         episodes = sum(int((step.terminated | step.truncated).sum()) for step in outcomes)
         resumed, later = new_batch(), actions[steps:]
         lost = resumed.restore(original.snapshot()).any()
+        kind, restoring, stepping = STEPPINGS[source.stepping]
         if not lost and _same(_play(original, later), _play(resumed, later)):
-            resume = Finding(True, "replaying an episode's actions restored it bit for bit")
+            resume = Finding(True, f"{restoring} restored it bit for bit")
+        elif source.stepping == "batched":
+            resume = Finding(False, restoring)
         elif not _same(outcomes, _play(new_batch(), actions[:steps])):
             resume = Finding(
                 False,
@@ -98,10 +109,11 @@ def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
                 "it or a wrapper carries state from one episode to the next, so a resumed run "
                 "differs from an unbroken one",
             )
-    yield _trains(source, "a Gymnasium environment", steps, episodes)
+    yield _trains(source, kind, steps, episodes)
     yield resume
     yield Finding(
-        False, "it steps in Python, and only the agent compiles; a fnrl.TensorEnv would compile too"
+        False,
+        f"it steps {stepping}, and only the agent compiles; a fnrl.TensorEnv would compile too",
     )
 
 
@@ -161,8 +173,8 @@ def _random_actions(space: spaces.Space, shape: tuple[int, ...], label: str = ""
     return random.randint(key, shape, size) if discrete else random.uniform(key, (*shape, size), -1)
 
 
-def _play(batch: GymBatch, actions: Sequence[Any]) -> list[Outcome[np.ndarray]]:
-    return [batch.step(action) for action in actions]
+def _play(batch: EnvBatch, actions: Sequence[Any]) -> list[Outcome[Tensor]]:
+    return [tree_map(torch.clone, batch.step(action, None)) for action in actions]
 
 
 def _roll_out(batch: TensorBatch, actions: Any, compile: bool) -> Outcome[Tensor]:

@@ -1,8 +1,9 @@
 """What a loop is: the buffers that it keeps, and what it does with each rollout."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from torch import Tensor
@@ -11,6 +12,8 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call, Masked
 from fnrl.core.losses import Metrics
+from fnrl.data.frames import Frames, Image, with_flat_observations
+from fnrl.envs.source import EnvSource
 from fnrl.training.loop_state import NEVER, LoopState
 from fnrl.training.sources import Sources
 
@@ -21,12 +24,16 @@ Learned = tuple[LoopState, list[Metrics]]
 class Buffer(NamedTuple):
     """A member's replay buffer: an example row, and how many it keeps.
 
-    It gains at most a row for each step, unless it `turns_over` whatever the steps are.
+    It needs `per_step` rows for each step and some `spare`, unless it `turns_over` whatever the
+    steps are. Checkpoints hold it if it is `stored`.
     """
 
     row: Any
     capacity: int
     turns_over: bool = False
+    per_step: float = 1
+    spare: int = 0
+    stored: bool = True
 
 
 class Stage(NamedTuple):
@@ -45,13 +52,18 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Loop(ABC, Generic[A]):
-    """It holds nothing that changes. Its methods order phases, as `run_update` does."""
+    """It holds nothing that changes. Its methods order phases, as `run_update` does.
+
+    Attributes:
+        images: the parts of an observation that its rollouts keep as frames.
+    """
 
     algo: A
+    images: tuple[Image, ...] = field(default=(), kw_only=True)
 
     @classmethod
     def of(cls, algo: A, env: Sources) -> Self:
-        return cls(algo)
+        return cls(algo, images=env.images if isinstance(env, EnvSource) else ())
 
     @property
     @abstractmethod
@@ -75,19 +87,32 @@ class Loop(ABC, Generic[A]):
         """Those of a member with this `state`."""
         return {}
 
+    @abstractmethod
+    def frame_buffers(self) -> list[Buffer]:
+        """One for each of `images`."""
+
+    def make_room(self, loop: LoopState) -> LoopState:
+        """For the frames of the iterations up to the next review."""
+        return loop
+
     def rows(self, buffer: Buffer, steps: int | None) -> int:
         """How many rows `buffer` holds, at most, after `steps` rounded up to whole iterations."""
         if steps is None or buffer.turns_over:
             return buffer.capacity
-        return min(buffer.capacity, steps + -steps % self.iteration_steps)
+        whole = steps + -steps % self.iteration_steps
+        return min(buffer.capacity, math.ceil(buffer.per_step * whole) + buffer.spare)
 
     def start(self, loop: LoopState) -> LoopState:
         """Add this loop's own fields."""
         return loop
 
     def observe(self, call: Call, loop: LoopState, rollout: Any) -> Learned:
-        state, metrics = call.step(self.algo.observe, loop.state, rollout, where=loop.alive)
+        phase, frames = (self._observe, [loop.frames]) if loop.frames else (self.algo.observe, [])
+        state, metrics = call.step(phase, loop.state, rollout, *frames, where=loop.alive)
         return loop._replace(state=state), [metrics]
+
+    def _observe(self, state: Any, rollout: Any, frames: Frames) -> tuple[Any, Metrics]:
+        return self.algo.observe(state, with_flat_observations(rollout, frames))
 
     def update(self, call: Call, loop: LoopState, batch: Any, noise: Any, where: Tensor) -> Learned:
         state, metrics = self.algo.run_update(Masked(call, where), loop.state, batch, noise)

@@ -1,5 +1,6 @@
 """The replay loop: store each rollout, then update from sampled rows."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,9 +12,12 @@ from fnrl.core import random
 from fnrl.core.call import Call, Scattering
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import take, tree_map
+from fnrl.data.frames import Frames, Image, framed, with_flat_observations
 from fnrl.data.replay import Put, Ring
 from fnrl.data.transition import Transition
 from fnrl.envs.source import EnvSource
+from fnrl.training.frame_rings import FRAMES_PER_ROW, most_frames, with_room
+from fnrl.training.logbook import REVIEW_STEPS
 from fnrl.training.loop_state import LoopState
 from fnrl.training.loops.base import Buffer, Learned, Loop, Stage, next_key
 from fnrl.training.sources import Sources
@@ -21,13 +25,17 @@ from fnrl.training.sources import Sources
 A = TypeVar("A", bound=OffPolicy)
 
 
-def example_row(algo: Algorithm, state: Any, env: EnvSource) -> Transition:
+def example_row(
+    algo: Algorithm, state: Any, env: EnvSource, images: tuple[Image, ...]
+) -> Transition:
     """One transition with the shapes and dtypes that this member stores."""
     obs = torch.zeros(algo.num_envs, observation_size(env.observation_space))
     noise = algo.act_noise(state, random.key(0))
     action, _, extras = algo.act(state, algo.new_carry(state), obs, noise)
     reward, flag = torch.zeros(algo.num_envs), torch.zeros(algo.num_envs, dtype=torch.bool)
-    return take(Transition(obs, action, reward, obs, flag, flag, extras), 0)
+    numbers = [torch.zeros(algo.num_envs, image.frames, dtype=torch.int64) for image in images]
+    kept: Any = framed(images, numbers, obs) if images else obs
+    return take(Transition(kept, action, reward, kept, flag, flag, extras), 0)
 
 
 def as_rows(rollout: Transition) -> Transition:
@@ -52,7 +60,25 @@ class ReplayLoop(Loop[A]):
 
     def buffers(self, state: Any, env: Sources) -> dict[str, Buffer]:
         assert isinstance(env, EnvSource)
-        return {"replay": Buffer(example_row(self.algo, state, env), self.algo.buffer_size)}
+        row = example_row(self.algo, state, env, self.images)
+        return {"replay": Buffer(row, self.algo.buffer_size)}
+
+    def frame_buffers(self) -> list[Buffer]:
+        planned = math.ceil(FRAMES_PER_ROW * self.algo.buffer_size)
+        spares = ((image, 2 * most_frames(image, self._between_reviews)) for image in self.images)
+        return [
+            Buffer(image.blank_frame(), planned + spare, per_step=FRAMES_PER_ROW, spare=spare)
+            for image, spare in spares
+        ]
+
+    def make_room(self, loop: LoopState) -> LoopState:
+        assert loop.frames
+        frames = with_room(loop.frames, loop.buffers["replay"], self._between_reviews)
+        return loop if frames is loop.frames else loop._replace(frames=frames)
+
+    @property
+    def _between_reviews(self) -> int:
+        return REVIEW_STEPS + self.iteration_steps
 
     def stage(self, steps: int) -> Stage:
         """Updates begin with the iteration that ends beyond `learning_starts`."""
@@ -83,15 +109,15 @@ class ReplayLoop(Loop[A]):
 
     def update_from_replay(self, call: Call, loop: LoopState, where: Tensor) -> Learned:
         sampling, (batch, noise) = call.step(
-            self.sample, loop.sampling, loop.state, loop.buffers, where=where
+            self.sample, loop.sampling, loop.state, loop.buffers, loop.frames, where=where
         )
         return self.update(call, loop._replace(sampling=sampling), batch, noise, where)
 
     def sample(
-        self, stream: Tensor, state: Any, rings: dict[str, Ring]
+        self, stream: Tensor, state: Any, rings: dict[str, Ring], frames: Frames | tuple[()] = ()
     ) -> tuple[Tensor, tuple[Any, Any]]:
         stream, key = next_key(stream)
-        batch = self.draw_batch(random.fold_in(key, "rows"), rings)
+        batch = with_flat_observations(self.draw_batch(random.fold_in(key, "rows"), rings), frames)
         return stream, (batch, self.algo.update_noise(state, key))
 
     def draw_batch(self, key: Tensor, rings: dict[str, Ring]) -> Any:

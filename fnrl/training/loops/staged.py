@@ -1,7 +1,7 @@
 """The staged loop: the replay loop, with one replay for each stage of an episode."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -38,6 +38,10 @@ def store_by_stage(
 
 @dataclass(frozen=True)
 class StagedLoop(ReplayLoop[OffPolicy]):
+    @classmethod
+    def of(cls, algo: OffPolicy, env: Sources) -> Self:
+        return cls(algo)  # with no images, since a row's stage is read from its observation
+
     def buffers(self, state: Any, env: Sources) -> dict[str, Buffer]:
         buffer = super().buffers(state, env)["replay"]
         return {_name(stage): buffer for stage in range(len(state.units))}

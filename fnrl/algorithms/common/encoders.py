@@ -1,0 +1,117 @@
+"""The `encoder` setting: a network between the observation and an algorithm's own networks.
+
+A shared one is `state.encoder`. With none that is `()`, and each function here changes nothing.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm, OnPolicy
+from fnrl.core import random
+from fnrl.core.losses import Loss, Metrics, call_loss
+from fnrl.core.settings import added, added_value, choice
+from fnrl.core.spaces import is_image, observation_size, observation_spans
+from fnrl.data.normalizers import Experience, SpanMoments
+from fnrl.data.transition import Transition
+from fnrl.nets.cnn import CNN
+from fnrl.nets.encoder import Encoded, EncoderFactory, users_encoder
+from fnrl.nets.module import FromModule
+from fnrl.nets.net import Architecture, Net
+from fnrl.optim.learner import Learner, gradient
+
+SharedEncoder = Learner | tuple[()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings:
+    encoder: str | EncoderFactory | None = added(choice("cnn", or_function=True))
+
+
+def architecture(algo: Algorithm, space: Space) -> CNN | FromModule | None:
+    chosen = added_value(algo, "encoder")
+    if chosen == "cnn":  # it starts as the algorithm's own networks do
+        return CNN.of(space, math.sqrt(2) if isinstance(algo, OnPolicy) else None)
+    return None if chosen is None else users_encoder(chosen, space)
+
+
+def new_shared(algo: Algorithm, key: Tensor, space: Space) -> tuple[SharedEncoder, int]:
+    """It, and the number of inputs that the algorithm's own networks then have."""
+    if (encoder := architecture(algo, space)) is None:
+        return (), observation_size(space)
+    return Learner.of(Net.init(encoder, random.fold_in(key, "encoder"))), encoder.outputs
+
+
+def one_for_each(algo: Algorithm, space: Space) -> tuple[Callable[[Architecture], Any], int]:
+    """What puts an encoder of its own before a body, and the number of that body's inputs."""
+    if (encoder := architecture(algo, space)) is None:
+        return lambda body: body, observation_size(space)
+    return lambda body: Encoded(encoder, body), encoder.outputs
+
+
+def new_experience(algo: Algorithm, space: Space) -> Experience:
+    """Before an encoder, `normalize_obs` covers only the floating-point vectors."""
+    experience = algo.new_experience(observation_size(space))
+    if added_value(algo, "encoder") is None or "obs" not in experience.moments:
+        return experience
+    spans = tuple(
+        (span.start, span.stop)
+        for _, leaf, span in observation_spans(space)
+        if np.issubdtype(leaf.dtype, np.floating) and not is_image(leaf)
+    )
+    others = {name: x for name, x in experience.moments.items() if name != "obs"}
+    return experience._replace(
+        moments=others | ({"obs": SpanMoments.start(spans)} if spans else {})
+    )
+
+
+def weights_of(state: Any) -> Net | tuple[()]:
+    encoder = getattr(state, "encoder", ())
+    return encoder.params if isinstance(encoder, Learner) else ()
+
+
+def through(encoder: Net | tuple[()], obs: Tensor) -> Tensor:
+    return encoder(obs) if encoder else obs
+
+
+def encoded(state: Any, obs: Tensor) -> Tensor:
+    """What the actor and the critics take, for normalised `obs` `[..., features]`."""
+    return through(weights_of(state), obs)
+
+
+def perceived(state: Any, obs: Tensor) -> Tensor:
+    """The same for `obs` as the environment gave it."""
+    return encoded(state, state.experience.normalize_obs(obs))
+
+
+def step(state: Any, grads: Any, lr: Tensor) -> tuple[Any, Metrics]:
+    if not grads:
+        return state, {}
+    encoder, norm = state.encoder.step(grads, lr, state.settings.get("max_grad_norm"))
+    return state._replace(encoder=encoder), {"encoder_grad_norm": norm}
+
+
+def learn_from_critics(
+    state: Any, batch: Transition, target: Tensor, loss: Loss, lr: Tensor
+) -> tuple[Any, Transition, Metrics]:
+    """Step it down the sum of the critics' losses, and never the actor's (Yarats et al. 2021).
+
+    Also gives the normalised `batch` with `obs` as it was encoded before the step.
+    """
+    if not weights_of(state):
+        return state, batch, {}
+
+    def objective(encoder: Net) -> tuple[Tensor, Tensor]:
+        obs = encoder(batch.obs)
+        values = (critic(obs, batch.action) for critic in state.critics)
+        first, *others = (call_loss(loss, state.settings, q, target)[0] for q in values)
+        return sum(others, first), obs
+
+    grads, _, obs = gradient(objective, state.encoder.params)
+    state, metrics = step(state, grads, lr)
+    return state, batch._replace(obs=obs), metrics

@@ -1,0 +1,1 @@
+"""`fnrl.Batched`: one vector environment for a whole shard."""

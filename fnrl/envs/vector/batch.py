@@ -1,0 +1,185 @@
+"""One vector environment as an `EnvBatch`. Tensors that it gives never leave their device."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.spaces import check_spaces, observation_size, one_line
+from fnrl.core.tree import leaves, tree_map
+from fnrl.envs.batch import episode_seed
+from fnrl.envs.codecs import action_decoder, observation_encoder
+from fnrl.envs.gymnasium.maker import close_env, failure, single_spaces
+from fnrl.envs.outcome import Outcome
+from fnrl.envs.vector.libraries import final_observations, library_of
+
+NO_PARTIAL_RESET = (
+    "so the call that only resets cannot be kept from the algorithm; honour "
+    "options={'reset_mask': ...}, or use same-step autoreset with info['final_obs']"
+)
+
+
+@dataclass(frozen=True)
+class Batched:
+    """An environment of which one vector serves a whole shard.
+
+    Attributes:
+        make: `make(seeds)` returns a `gymnasium.vector.VectorEnv` with one environment for each
+            of the list's seeds. It may take and give NumPy arrays or torch tensors.
+    """
+
+    make: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.make):
+            raise FnrlError(
+                "Batched takes a function from a list of seeds to a vector environment; "
+                f"got {one_line(self.make):.80}"
+            )
+
+
+class VectorBatch:
+    """Its environment `i` is environment `i % num_envs` of member `i // num_envs`."""
+
+    def __init__(self, make: Callable[[list[int]], Any], keys: Tensor, num_envs: int) -> None:
+        self._make, self._keys, self._grid = make, keys.tolist(), (len(keys), num_envs)
+        self._device, self._steps = keys.device, 0
+        self._outcome: Any = None
+        self._open()
+
+    def observe(self) -> Tensor:
+        return self._shown
+
+    def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
+        """A member that is not `active` moves too, but nothing is heard of it."""
+        rows = self._rows
+        raw = self._decode(tree_map(lambda x: _neutral(x).flatten(0, 1), action))
+        with _blamed("in step"):
+            obs, *others, info = self.library.env.step(tree_map(self._for_env, raw))
+            self._obs.copy_(self._encoded(obs, len(self._obs)))
+            for column, values in zip(rows[1:], others, strict=True):
+                column.copy_(torch.as_tensor(values).reshape(column.shape))
+        rows.next_obs.copy_(self._obs)
+        self._steps += 1
+        if (ended := rows.terminated | rows.truncated).any():
+            if self.library.resets_itself:
+                indices = ended.nonzero()[:, 0].tolist()
+                final = final_observations(self.library.name, info, indices)
+                rows.next_obs[indices] = self._encoded(final, len(indices))
+            else:
+                self.restart(ended)
+        if active is not None:
+            for column in self._outcome:
+                column[~active] = 0
+        if not (rows.next_obs.sum(1) + rows.reward).isfinite().all():
+            raise FnrlError(
+                f"{self.library.name} returned NaN or infinity in an observation or a reward; "
+                "its actions were valid, so look for the fault in the environment"
+            )
+        return self._outcome
+
+    def restart(self, ended: Tensor) -> None:
+        """Start a new episode in the environments `ended` `[N]`."""
+        name = self.library.name
+        try:
+            obs, indices = self.library.restart(self._for_env(ended))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {one_line(error):.120}"
+            raise FnrlError(
+                f"{name} takes no partial reset ({cause}), {NO_PARTIAL_RESET}"
+            ) from error
+        if indices is not None:
+            self._obs[torch.as_tensor(indices).long()] = self._encoded(obs, len(indices))
+            return
+        fresh = self._encoded(obs, len(ended))
+        if not fresh[~ended].equal(self._obs[~ended]):
+            raise FnrlError(f"{name} resets environments outside its mask, {NO_PARTIAL_RESET}")
+        self._obs.copy_(fresh)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {"steps": torch.tensor(self._steps)}
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> Tensor:
+        warnings.warn(
+            f"{self.library.name} cannot be restored, since no checkpoint holds a Batched "
+            "environment; its episodes start afresh, so the run will differ from an unbroken one",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        self.close()
+        self._steps = int(snapshot["steps"])  # which gives other seeds than the first
+        self._open()
+        return torch.ones_like(self._outcome.terminated)
+
+    def close(self) -> None:
+        close_env(self.library.env)
+
+    def _open(self) -> None:
+        places = range(self._grid[1])
+        seeds = [episode_seed(key, place, self._steps) for key in self._keys for place in places]
+        with _blamed("while being made"):
+            self.library = library_of(self._make(list(seeds)))
+        try:
+            self._start(seeds)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, seeds: list[int]) -> None:
+        if (count := self.library.env.num_envs) != len(seeds):
+            raise FnrlError(
+                f"Batched's function was given {len(seeds)} seeds, but made {count} environments; "
+                "pass num_envs=len(seeds)"
+            )
+        self.spaces = single_spaces(self.library.env)
+        check_spaces(*self.spaces)
+        self._encode, self._decode = (
+            observation_encoder(self.spaces[0]),
+            action_decoder(self.spaces[1]),
+        )
+        if self._outcome is None:
+            self._allocate(observation_size(self.spaces[0]))
+        with _blamed("in reset"):
+            obs = self.library.start(seeds)
+            first = leaves(obs)[0]
+            self._env_device = first.device if isinstance(first, Tensor) else None
+            self._obs.copy_(self._encoded(obs, count))
+
+    def _allocate(self, features: int) -> None:
+        self._shown = torch.zeros(*self._grid, features, device=self._device)
+        reward = self._shown.new_zeros(self._grid)
+        self._outcome = Outcome(self._shown.clone(), reward, reward.bool(), reward.bool())
+        self._obs, self._rows = tree_map(lambda x: x.flatten(0, 1), (self._shown, self._outcome))
+
+    def _encoded(self, obs: Any, count: int) -> Tensor:
+        flat = torch.as_tensor(self._encode(obs), device=self._device)
+        if flat.shape[:-1] != (count,):
+            raise FnrlError(
+                f"{self.library.name} gave observations with the leading axes "
+                f"{list(flat.shape[:-1])}, where [{count}] was due"
+            )
+        return flat
+
+    def _for_env(self, x: Tensor) -> Any:
+        """A copy, since an environment may keep it or write to it."""
+        own = x.to(self._env_device or "cpu", copy=True)
+        return own if self._env_device else own.numpy()
+
+
+def _neutral(action: Tensor) -> Tensor:
+    return action.nan_to_num(0.0, 0.0, 0.0) if action.is_floating_point() else action
+
+
+@contextmanager
+def _blamed(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except FnrlError:
+        raise
+    except Exception as error:
+        raise failure(doing, error) from error

@@ -1,0 +1,129 @@
+"""How each kind of vector environment is seeded, and how it starts an episode within a step.
+
+Under next-step autoreset, the call after an episode's end only resets. So fnrl never makes that
+call: it resets the environments that ended itself, before it steps again.
+"""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import tree_map
+from fnrl.envs.gymnasium.maker import without_autoreset
+
+FINAL_KEYS = ("final_obs", "final_observation")
+
+
+class Library:
+    """The rules of Gymnasium's `VectorEnv`: one seed, and resets by a mask."""
+
+    resets_itself = False
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.name = env, type(env.unwrapped).__name__
+
+    def start(self, seeds: list[int]) -> Any:
+        return self.env.reset(seed=seeds[0])[0]
+
+    def restart(self, ended: Any) -> tuple[Any, Any]:
+        """The observations after the `ended` are reset, and their indices, or None for all."""
+        return self.env.reset(options={"reset_mask": ended})[0], None
+
+    def time_limit(self) -> int | None:
+        return getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
+
+
+class Separate(Library):
+    """SyncVectorEnv and AsyncVectorEnv."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(without_autoreset(env))
+
+    def start(self, seeds: list[int]) -> Any:
+        return self.env.reset(seed=seeds)[0]
+
+
+class EnvPool(Library):
+    """It is seeded only when it is made, and a partial reset gives only those that it reset."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._config = config = env.unwrapped.config
+        if env.unwrapped.is_async or config["max_num_players"] > 1:
+            raise FnrlError(
+                f"{self.name} must step all its environments together, with one player in each; "
+                "leave out batch_size and max_num_players"
+            )
+
+    def start(self, seeds: list[int]) -> Any:
+        return self.env.reset()[0]
+
+    def restart(self, ended: Any) -> tuple[Any, Any]:
+        obs, info = self.env.reset(options={"reset_mask": ended})
+        return obs, info["env_id"]
+
+    def time_limit(self) -> int | None:
+        limit = self._config["max_episode_steps"]
+        return limit if limit < 2**31 - 1 else None
+
+
+class Atari(Library):
+    """ale-py's AtariVectorEnv."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        if env.unwrapped.batch_size != env.num_envs:
+            raise FnrlError(
+                f"{self.name} must step all its environments together; leave out batch_size"
+            )
+
+    def start(self, seeds: list[int]) -> Any:
+        return self.env.reset(seed=np.array(seeds))[0]
+
+
+class NativeCartPole(Library):
+    """Its `reset` takes no mask. So all are reset, and the others' state is put back."""
+
+    def restart(self, ended: Any) -> tuple[Any, Any]:
+        env = self.env
+        state, steps = env.state, env.steps
+        obs, _ = env.reset()
+        env.state[:, ~ended], env.steps[~ended] = state[:, ~ended], steps[~ended]
+        return obs[ended], np.flatnonzero(ended)
+
+    def time_limit(self) -> int | None:
+        return self.env.max_episode_steps
+
+
+def library_of(env: Any) -> Library:
+    if not isinstance(env, VectorEnv):
+        raise FnrlError(
+            f"Batched's function returned a {type(env).__name__}; it must return a "
+            "gymnasium.vector.VectorEnv with one environment for each seed"
+        )
+    base = env.unwrapped
+    if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
+        return Separate(env)
+    modules = {cls.__module__.partition(".")[0] for cls in type(base).__mro__}
+    kind = EnvPool if "envpool" in modules else Atari if "ale_py" in modules else Library
+    library = NativeCartPole(env) if type(env) is CartPoleVectorEnv else kind(env)
+    # ale-py writes its mode to metadata that all its instances share.
+    mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    library.resets_itself = mode in (AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value)
+    return library
+
+
+def final_observations(name: str, info: Any, ended: list[int]) -> Any:
+    """Those of the episodes that a same-step autoreset has just ended, as one batch."""
+    final = next((info[key] for key in FINAL_KEYS if key in info), None)
+    if final is None:
+        raise FnrlError(
+            f"{name} resets within a step, but gives no info['final_obs'], so an episode's last "
+            "observation is lost; add that, or take options={'reset_mask': ...} in its reset"
+        )
+    if isinstance(final, np.ndarray) and final.dtype == object:
+        return tree_map(lambda *parts: np.stack(parts), *final[ended])
+    return tree_map(lambda part: part[ended], final)

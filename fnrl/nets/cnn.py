@@ -1,0 +1,145 @@
+"""`encoder="cnn"`: a convolutional network for each image, sized to suit it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+from torch.nn import functional
+
+from fnrl.core import random
+from fnrl.core.errors import FnrlError
+from fnrl.core.spaces import is_image, observation_spans, one_line
+from fnrl.core.tree import under
+from fnrl.nets.mlp import MLP
+from fnrl.nets.net import Weights
+
+
+class Layer(NamedTuple):
+    filters: int
+    kernel: int
+    stride: int
+
+
+# By the least side that each takes: its convolutions, and the width of its dense layer.
+DESIGNS = {
+    36: ((Layer(32, 8, 4), Layer(64, 4, 2), Layer(64, 3, 1)), 512),  # Mnih et al. 2015
+    16: ((Layer(32, 4, 2), Layer(64, 3, 2)), 256),
+    1: ((Layer(16, 3, 1),), 128),  # Young and Tian 2019
+}
+HALVING, LARGEST_MAP = Layer(64, 3, 2), 256  # it is added while the map has more places than this
+
+
+@dataclass(frozen=True)
+class Tower:
+    """One image's layers, each with a ReLU: convolutions without padding, and a dense one.
+
+    Attributes:
+        start: of the image in the flat observation.
+        shape: `[stack, height, width, channels]` if `channels_last`, or else `[1, channels, ...]`.
+        scale: by which its values are divided.
+    """
+
+    start: int
+    shape: tuple[int, ...]
+    channels_last: bool
+    scale: float
+
+    @classmethod
+    def of(cls, leaf: Any, start: int) -> "Tower":
+        stack, a, b, c = {2: (1, *leaf.shape, 1), 3: (1, *leaf.shape)}.get(
+            len(leaf.shape), leaf.shape
+        )
+        # The sides are the two equal axes, if there are two. Otherwise channels are the fewer.
+        is_last = len(leaf.shape) == 2 or a == b or (b != c and c <= a)
+        shape = (stack, a, b, c) if is_last else (1, stack * a, b, c)
+        whole = np.issubdtype(leaf.dtype, np.integer) and hasattr(leaf, "high")
+        return cls(start, shape, is_last, max(1.0, float(leaf.high.max())) if whole else 1.0)
+
+    @property
+    def design(self) -> tuple[list[Layer], int, int]:
+        """The convolutions, the entries that they give, and the dense layer's outputs."""
+        sides = self.shape[1:3] if self.channels_last else self.shape[2:]
+        planned, outputs = next(d for least, d in DESIGNS.items() if min(sides) >= least)
+        layers: list[Layer] = []
+        while len(layers) < len(planned) or math.prod(sides) > LARGEST_MAP:
+            layer = planned[len(layers)] if len(layers) < len(planned) else HALVING
+            layers.append(layer := layer._replace(kernel=min(layer.kernel, *sides)))
+            sides = tuple((side - layer.kernel) // layer.stride + 1 for side in sides)
+        return layers, layers[-1].filters * math.prod(sides), outputs
+
+    def init(self, key: Tensor, gain: float | None) -> Weights:
+        layers, entries, outputs = self.design
+        channels = self.shape[0] * self.shape[3] if self.channels_last else self.shape[1]
+        shapes = []
+        for filters, kernel, _ in layers:
+            shapes.append((filters, channels, kernel, kernel))
+            channels = filters
+        weights = {}
+        for index, shape in enumerate([*shapes, (outputs, entries)]):
+            dense = MLP((math.prod(shape[1:]), shape[0]), output_gain=gain)
+            own = dense.init(random.fold_in(key, index))
+            weights[f"{index}.weight"] = own["0.weight"].view(shape)
+            weights[f"{index}.bias"] = own["0.bias"]
+        return weights
+
+    def apply(self, weights: Weights, obs: Tensor) -> Tensor:
+        """From flat observations `[B, features]`."""
+        x = obs[:, self.start : self.start + math.prod(self.shape)]
+        x = (x if self.scale == 1 else x * (1 / self.scale)).unflatten(1, self.shape)
+        x = (x.movedim(-1, 2) if self.channels_last else x).flatten(1, -3)
+        for index, layer in enumerate([*self.design[0], None]):
+            own = weights[f"{index}.weight"], weights[f"{index}.bias"]
+            if layer:
+                x = functional.conv2d(x, *own, layer.stride).relu()
+            else:
+                x = functional.linear(x.flatten(1), *own).relu()
+        return x
+
+
+@dataclass(frozen=True)
+class CNN:
+    """The towers' outputs, then the rest of the observation as it is.
+
+    Attributes:
+        gain: as `MLP.output_gain`, for every layer.
+    """
+
+    towers: tuple[Tower, ...]
+    vectors: tuple[tuple[int, int], ...]
+    gain: float | None
+
+    @classmethod
+    def of(cls, space: Space, gain: float | None) -> "CNN":
+        parts = [(leaf, span) for _, leaf, span in observation_spans(space)]
+        towers = tuple(Tower.of(leaf, span.start) for leaf, span in parts if is_image(leaf))
+        if not towers:
+            raise FnrlError(
+                f"encoder='cnn' needs an image, but the observation is {one_line(space):.200}; "
+                "leave out the encoder, or pass a function that builds your own"
+            )
+        vectors = tuple((span.start, span.stop) for leaf, span in parts if not is_image(leaf))
+        return cls(towers, vectors, gain)
+
+    @property
+    def outputs(self) -> int:
+        return sum(tower.design[2] for tower in self.towers) + sum(b - a for a, b in self.vectors)
+
+    def init(self, key: Tensor) -> Weights:
+        return {
+            f"image{index}.{name}": weight
+            for index, tower in enumerate(self.towers)
+            for name, weight in tower.init(random.fold_in(key, index), self.gain).items()
+        }
+
+    def apply(self, weights: Weights, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        parts = [
+            tower.apply(under(f"image{index}", weights), rows)
+            for index, tower in enumerate(self.towers)
+        ]
+        joined = torch.cat([*parts, *(rows[:, a:b] for a, b in self.vectors)], 1)
+        return joined.reshape(*x.shape[:-1], self.outputs)
