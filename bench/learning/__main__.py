@@ -2,6 +2,7 @@
 
     python -m bench.learning classic      the classic-control rows
     python -m bench.learning mujoco       the MuJoCo rows; `bench.peers.sb3_learning` gives targets
+    python -m bench.learning minatar      the pixel rows, likewise
     python -m bench.learning ppo-cartpole dqn-acrobot
     python -m bench.learning              only print and draw the saved results
 
@@ -21,6 +22,7 @@ import numpy as np
 
 import fnrl
 from bench.learning.report import RESULTS, draw, reached, tables
+from bench.peers.pixels import registered
 from bench.peers.protocol import ROOT
 from fnrl.algorithms.presets import find_preset
 
@@ -28,7 +30,7 @@ CURVE_POINTS = 30
 
 
 class Row(NamedTuple):
-    """`reach` is for the IQM of greedy returns. MuJoCo rows get theirs from a peer."""
+    """`reach` is for the IQM of greedy returns. Other rows get theirs from a peer."""
 
     preset: str
     env: str
@@ -69,7 +71,11 @@ MUJOCO = {
     "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 30_000, seeds=4),
     "td3-halfcheetah": Row("td3", "HalfCheetah-v5", 30_000, seeds=4),
 }
-ROWS, GROUPS = CLASSIC | MUJOCO, {"classic": CLASSIC, "mujoco": MUJOCO}
+MINATAR = {
+    f"{name}-minatar": Row(name, "MinAtar/Breakout-v1", 300_000, seeds=8) for name in ("dqn", "ppo")
+}
+ROWS = CLASSIC | MUJOCO | MINATAR
+GROUPS = {"classic": CLASSIC, "mujoco": MUJOCO, "minatar": MINATAR}
 
 
 def curves(run: fnrl.Run, steps: int) -> list[list[float | None]]:
@@ -86,7 +92,7 @@ def curves(run: fnrl.Run, steps: int) -> list[list[float | None]]:
 
 def train_row(name: str, seeds: int | None, workers: int | None) -> None:
     row = ROWS[name]
-    algo, steps = find_preset(row.preset, row.env)
+    algo, steps = find_preset(row.preset, registered(row.env))
     algo = algo.replace(**row.changes or {})
     assert steps <= row.most_steps, f"{name}: the preset takes more than {row.most_steps} steps"
     settings = json.dumps(algo.settings(), default=lambda function: function.__name__)

@@ -16,7 +16,12 @@ RESULTS = ROOT / "bench" / "results" / "learning"
 PEERS = ROOT / "bench" / "results" / "peer_learning.json"
 IMAGES = ROOT / "docs" / "images"
 # CleanRL's published training returns of ppo_continuous_action.py, on the v4 tasks.
-PUBLISHED = {"ppo-halfcheetah": 1443.0, "ppo-hopper": 2383.0}
+PUBLISHED = {
+    "ppo-halfcheetah": 1443.0,
+    "ppo-hopper": 2383.0,
+    "ppo-walker2d": 2288.0,
+    "ppo-humanoid": 716.0,
+}
 SHARE_OF_GAIN = 0.85  # of a peer's gain over a random policy
 
 
@@ -26,7 +31,7 @@ def peer_results() -> dict[str, Any]:
 
 
 def compared(name: str, result: Result) -> tuple[list[float], list[float], float]:
-    """For a MuJoCo row: our seeds' figures, the peer's, and the mean that ours should reach.
+    """For a row with a peer: our seeds' figures, the peer's, and the mean that ours should reach.
 
     A published training return is compared with ours over the last tenth of training.
     """
@@ -53,9 +58,12 @@ def reached(name: str, result: Result) -> bool:
 
 
 def tables(results: dict[str, Result]) -> str:
+    def shown(value: float) -> str:
+        return f"{value:.{int(abs(value) < 100)}f}"
+
     def listed(values: list[float]) -> str:
-        each = f" ({', '.join(f'{value:.0f}' for value in values)})" if len(values) > 1 else ""
-        return f"{np.mean(values):.0f}{each}"
+        each = f" ({', '.join(map(shown, values))})" if len(values) > 1 else ""
+        return f"{shown(np.mean(values))}{each}"
 
     classic, mujoco = [], []
     for name, result in results.items():
@@ -63,7 +71,7 @@ def tables(results: dict[str, Result]) -> str:
         verdict = "reached" if reached(name, result) else "MISSED"
         if result["reach"] is None:
             ours, theirs, target = compared(name, result)
-            mujoco.append((*start, listed(ours), listed(theirs), f"{target:.0f}", verdict))
+            mujoco.append((*start, listed(ours), listed(theirs), shown(target), verdict))
         else:
             spread = f"{min(result['scores']):.0f} to {max(result['scores']):.0f}"
             classic.append((*start, f"{iqm(result):.1f}", spread, str(result["reach"]), verdict))
@@ -77,7 +85,7 @@ def tables(results: dict[str, Result]) -> str:
 
 def draw(results: dict[str, Result]) -> None:
     """A thin line for each seed's training return. A peer's seeds are grey."""
-    for group, is_classic, columns in (("classic", True, 5), ("mujoco", False, 3)):
+    for group, is_classic, columns in (("classic", True, 5), ("peers", False, 4)):
         own = {n: r for n, r in results.items() if (r["reach"] is not None) == is_classic}
         if not own:
             continue

@@ -1,6 +1,7 @@
 """Times `mujoco.batch` alone on the workload's model: no observation, reward or agent."""
 
 import gymnasium
+import mujoco
 from mujoco.batch import Batch
 
 from bench.peers.bare_env_worker import untrained_actions
@@ -12,6 +13,7 @@ def main() -> None:
     count = meter.members * meter.workload.settings["num_envs"]
     env = gymnasium.make(meter.workload.env).unwrapped
     batch = Batch(env.model, count, nthread=1)
+    mujoco.set_mjcb_time(None)  # as fnrl does
     actions = untrained_actions(env.action_space, count, meter.index)
 
     def chunk() -> int:

@@ -103,6 +103,7 @@ def main() -> None:
                 "random_return": random_return(row["env"]),
                 "seeds": {},
             }
+            save(results)
         finished = results[name]["seeds"]
         for seed in seeds:
             if str(seed) not in finished:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.call import Call
+from fnrl.core.torch_private import copy_each
 from fnrl.core.tree import Structure, flatten, leaves
 from fnrl.engine.between_phases import BetweenPhases
 from fnrl.engine.compiled import CompiledCall
@@ -42,8 +43,12 @@ class Repeated(Generic[State]):
     """
 
     def __init__(
-        self, function: Callable[[Call, State], tuple[State, Any]], watch: Watch | None = None
+        self,
+        function: Callable[[Call, State], tuple[State, Any]],
+        watch: Watch | None = None,
+        stacked: int | None = None,
     ) -> None:
+        """`stacked` is the number of runs between calls of `take_stacked`, if that is used."""
         self.log: Any = None
         self._function, self._watch = function, watch
         self._attempts = ATTEMPTS
@@ -51,6 +56,8 @@ class Repeated(Generic[State]):
         self._history: list[Tensor] = []  # the recording's logs, `[members, room, ...]`
         self._filled = self._room = 0
         self._set_aside: list[_Block] = []
+        self._stacked_runs = stacked
+        self._stacked: tuple[list[Tensor], Any] | None = None
 
     def run(self, call: Call, state: State, count: int = 1, record: bool = True) -> State:
         """The state is donated. `record=False` is for a function that will not come again."""
@@ -87,6 +94,19 @@ class Repeated(Generic[State]):
             blocks = [_joined([*alike]) for _, alike in groupby(blocks, key=_form)]
         return [(block.runs, block.structure.unflatten(block.tensors)) for block in blocks]
 
+    def take_stacked(self) -> Any:
+        """The same as one block, which is always in the same tensors."""
+        if self._stacked and not self._set_aside:
+            tensors, self._filled = self._history, 0
+        else:
+            [(_, log)] = self.take_logs()
+            tensors, structure = flatten(log)
+            if not self._stacked:
+                own = [x.new_empty(x.shape) for x in tensors]
+                self._stacked = own, structure.unflatten(own)
+        copy_each(self._stacked[0], tensors)
+        return self._stacked[1]
+
     def _take_history(self) -> _Block:
         runs, self._filled = self._filled, 0
         return _Block(runs, [x[:, :runs] for x in self._history], self._structure)
@@ -118,7 +138,8 @@ class Repeated(Generic[State]):
         is_settled = len(call.compilations) == compiled and _addresses(moved) == before
         if not between.is_repeatable or self._watched is None or not is_settled:
             return moved
-        self._room = max(1, min(LOG_LENGTH, LOG_BYTES // max(1, sum(x.nbytes for x in log))))
+        fitting = max(1, min(LOG_LENGTH, LOG_BYTES // max(1, sum(x.nbytes for x in log))))
+        self._room = self._stacked_runs or fitting
         self._history = [x.new_empty(len(x), self._room, *x.shape[1:]) for x in log]
         assert call.recorder
         self._recording = call.recorder(

@@ -3,13 +3,14 @@
 A tensor environment needs none: its step is part of the phase that acts.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fnrl.core.tree import tree_map
 from fnrl.envs.codecs import numpy_float
 from fnrl.envs.outcome import Outcome
 
@@ -47,13 +48,25 @@ class HostOutputs:
         obs, outcome: the same on the training device, as of the last `upload`.
     """
 
-    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        obs, flag = np.zeros(shape, numpy_float()), np.zeros(shape[:2], bool)
-        self.arrays = obs, obs.copy(), flag.astype(obs.dtype), flag, flag.copy()
+    def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
+        self.arrays = arrays
         host = [torch.from_numpy(array) for array in self.arrays]
         tensors = [x.to(device) for x in host]  # on a CPU, the same ones
         self._copies = [(to, x) for to, x in zip(tensors, host, strict=True) if to is not x]
         self.obs, self.outcome = tensors[0], Outcome(*tensors[1:])
+        self._action: Any = None
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], device: torch.device) -> "HostOutputs":
+        obs, flag = np.zeros(shape, numpy_float()), np.zeros(shape[:2], bool)
+        return cls((obs, obs.copy(), flag.astype(obs.dtype), flag, flag.copy()), device)
+
+    def download(self, action: Any) -> Any:
+        """As arrays. A recording on a CPU always passes one tensor, so its view is kept."""
+        if action is not self._action:
+            self._view = tree_map(lambda x: x.numpy(force=True), action)
+            self._action = None if self._copies else action
+        return self._view
 
     def upload(self) -> None:
         for tensor, values in self._copies:

@@ -10,8 +10,7 @@ from torch import Tensor
 from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call, Scattering
-from fnrl.core.torch_private import copy_each
-from fnrl.core.tree import leaves, select, tree_map
+from fnrl.core.tree import select, tree_map
 from fnrl.data.frames import Frames, keep_frames
 from fnrl.data.replay import Put
 from fnrl.data.transition import Transition
@@ -137,28 +136,27 @@ class SteppedCollector(Collector):
     def __init__(self, actor: Actor, place: int, steps: int, envs: EnvBatch) -> None:
         super().__init__(actor, place, steps)
         self._envs = envs
-        self._deciding, self._counting = Repeated(self._decide), Repeated(self._count)
+        self._deciding, self._counting = (
+            Repeated(f, stacked=steps) for f in (self._decide, self._count)
+        )
         self._collected: Any = None  # at fixed addresses, for the recording that learns from it
         self._obs = envs.observe().clone()  # a step overwrites the environments' own
 
     def prepare(self, call: Call, loop: LoopState) -> LoopState:
-        alive = loop.alive.cpu()
-        active = None if alive.all() else alive
+        active = None if all(loop.alive.tolist()) else loop.alive.cpu()
         for _ in range(self._steps):
             loop = self._deciding.run(call, loop)
             if loop.frames:
                 self._obs.copy_(self._envs.observe())
             self._outcome = self._envs.step(self._deciding.log[1], active)
             loop = self._counting.run(call, loop)
-        [(_, (obs, action, extras))] = self._deciding.take_logs()
-        [(_, (framed_obs, outcome, finished))] = self._counting.take_logs()
+        obs, action, extras = self._deciding.take_stacked()
+        framed_obs, outcome, finished = self._counting.take_stacked()
         next_obs, reward, terminated, truncated = outcome
         rollout = Transition(
             framed_obs or obs, action, reward, next_obs, terminated, truncated, extras
         )
-        if self._collected is None:
-            self._collected = tree_map(lambda x: x.new_empty(x.shape), (rollout, finished))
-        copy_each(leaves(self._collected), leaves((rollout, finished)))
+        self._collected = rollout, finished
         return loop
 
     def collect(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:

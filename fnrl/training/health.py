@@ -14,9 +14,9 @@ DIVERGED_WEIGHT = 1e4  # Adam moves a weight by about `lr` a step, so healthy on
 
 
 def is_healthy(state: Any) -> Tensor:
-    finite = [leaf.isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
+    finite = [leaf.flatten().isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
     weights = leaves([learned_weights(net) for net in named_nets(state).values()])
-    small = [(weight.abs() < DIVERGED_WEIGHT).all() for weight in weights]
+    small = [(weight.flatten().abs() < DIVERGED_WEIGHT).all() for weight in weights]
     return torch.stack(finite + small).all()
 
 

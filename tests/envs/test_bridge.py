@@ -13,13 +13,20 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import describe_actions
-from fnrl.envs.gymnasium import action_log
-from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.core.tree import tree_map
+from fnrl.envs.gymnasium import action_log, bridge
 from tests.envs.toys import Counter, Drifting, Faulty
 
 KEYS = torch.tensor([0, -1])
 COUNTERS = [partial(Counter, 3), partial(Counter, 2)]
 each_mode = pytest.mark.parametrize("mode", AutoresetMode)
+
+
+class GymBatch(bridge.GymBatch):
+    """Gives copies, since a step overwrites the last one's arrays."""
+
+    def step(self, *arguments, **keywords):
+        return tree_map(np.copy, super().step(*arguments, **keywords))
 
 
 def recording(make):
@@ -35,7 +42,7 @@ def advance(batch, steps):
 def transitions(make, num_envs):
     """For each environment of one member, six steps as (obs, next_obs, truncated)."""
     with closing(GymBatch(make, KEYS[:1], num_envs)) as batch:
-        steps = [(batch.obs, *advance(batch, 1)) for _ in range(6)]
+        steps = [(batch.obs.copy(), *advance(batch, 1)) for _ in range(6)]
     return [
         [(obs[0, e, 0], out.next_obs[0, e, 0], out.truncated[0, e]) for obs, out in steps]
         for e in range(num_envs)
@@ -135,7 +142,7 @@ def test_unusable_factories_are_refused_at_once(make, message):
 def test_seeds_depend_on_key_index_and_episode_alone():
     make = partial(gym.make, "Pendulum-v1", max_episode_steps=1)
     batch = GymBatch(make, torch.tensor([0, 1]), 4)
-    first = batch.obs
+    first = batch.obs.copy()
     batch.step(np.zeros((2, 4, 1)))
 
     assert len(np.unique(np.reshape([first, batch.obs], (16, 3)), axis=0)) == 16

@@ -164,7 +164,12 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
             axes.append(Axis(d, shape[d], frozenset([d])))
     if not axes or target.lookups or reducer:
         return _Nest(body, axes, None, 1)
-    widest = layout.vector_bytes // max(4, *(v.dtype.itemsize for v in body.values.values()))
+
+    def lanes(axis: Axis) -> int:
+        """A row's number is no reason to copy the row in narrow vectors."""
+        counted = [v for v in body.values.values() if parallel < len(shape) or v.axes & axis.dims]
+        widest = layout.vector_bytes // max([4, *(value.dtype.itemsize for value in counted)])
+        return lanes_for(axis.size, widest)
 
     def cost(axis: Axis) -> float:
         size = max(axis.size, 1)
@@ -173,14 +178,11 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
             or any(axis.dims & index.axes for index, _, _ in access.lookups)
             for access in accesses
         )
-        return (
-            math.ceil(size / lanes_for(size, widest)) * (len(body.values) + 1) / size
-            + 2 * scattered
-        )
+        return math.ceil(size / lanes(axis)) * (len(body.values) + 1) / size + 2 * scattered
 
     vector = min(reversed(axes), key=cost)
     axes.sort(key=lambda axis: (axis.dim >= parallel, axis is vector))
-    return _Nest(body, axes, vector, lanes_for(vector.size, widest))
+    return _Nest(body, axes, vector, lanes(vector))
 
 
 def _preamble(nest: _Nest) -> list[str]:

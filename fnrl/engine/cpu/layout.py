@@ -46,6 +46,10 @@ def lanes_for(size: int, widest: int) -> int:
     return min(widest, 1 << max(size - 1, 0).bit_length())
 
 
+def _is_whole_product(arg: View, reader: Node) -> bool:
+    return arg.node.kind == "reduce" and arg.node.size == reader.size
+
+
 class Layout:
     """`nodes` in an order of computation, with `strides`; `results` has one node an output."""
 
@@ -129,14 +133,16 @@ class Layout:
                 if node.kind == "map" and 1 in steps:
                     self._place(node, steps.index(1))
                     self._images.add(node)
+                    for other in (x.node for x in node.args if _is_whole_product(x, node)):
+                        self._place(other, len(other.shape) - 1)  # so each image transposes alone
                 elif node.kind == "assemble" and len(node.pieces) == 1:
                     self.pinned.add(arg.node)
 
     def _beside(self, node: Node, arg: View) -> View:
         """A product that a map over images reads, transposed by blocks to lie as the map does."""
         inner = self.inner(node)
-        is_whole = arg.node.kind == "reduce" and arg.node.size == node.size
-        return self._contiguous(arg, inner) if is_whole and inner is not None else arg
+        is_packed = inner is not None and _is_whole_product(arg, node)
+        return self._contiguous(arg, inner or 0) if is_packed else arg
 
     def _choose_strides(self, node: Node) -> None:
         if node not in self.strides:

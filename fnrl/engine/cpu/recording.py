@@ -45,7 +45,11 @@ class NativeRecording:
         scratch = arena.address(self._arena_bytes)
         self._repeat(self._recording, scratch, count, position, usage is not None)
         arena.check()
-        for index, phase in enumerate(self._iteration.phases) if usage is not None else ():
+        if usage is not None:
+            self._note_usage()
+
+    def _note_usage(self) -> None:
+        for index, phase in enumerate(self._iteration.phases):
             counters = slice(6 * index + 4, 6 * index + 6)
             nanoseconds, runs = self._instructions[counters]
             self._instructions[counters] = [0, 0]

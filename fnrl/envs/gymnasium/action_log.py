@@ -39,9 +39,10 @@ class ActionLog:
 
     def begin(self, member: int, envs: Iterable[int]) -> None:
         """Note that some of a member's environments start a new episode."""
-        self._began[member, list(envs)] = self._clock[member]
-        steps = self._steps[member]
-        for _ in range(len(steps) - (self._clock[member] - int(self._began[member].min()))):
+        began, steps = self._began[member], self._steps[member]
+        for index in envs:
+            began[index] = self._clock[member]
+        for _ in range(len(steps) - (self._clock[member] - min(began.tolist()))):
             steps.popleft()
 
     def lengths(self) -> np.ndarray:

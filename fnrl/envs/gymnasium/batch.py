@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnrl.core.tree import tree_map
+from fnrl.core.tree import take
 from fnrl.envs.batch import HostOutputs
 from fnrl.envs.gymnasium.action_log import kept_steps
-from fnrl.envs.gymnasium.parts import Part, open_parts
+from fnrl.envs.gymnasium.parts import Here, Part, open_parts
 from fnrl.envs.outcome import Outcome
 
 
@@ -25,7 +25,12 @@ class GymnasiumBatch:
             self._parts: list[Part] = open_parts(make, keys.cpu(), num_envs, processes, stack)
             obs = np.concatenate([part.receive() for part in self._parts])
             self._closing = stack.pop_all()
-        self._outputs = HostOutputs(obs.shape, keys.device)
+        self._here = here = first.envs if isinstance(first := self._parts[0], Here) else None
+        self._outputs = (
+            HostOutputs((here.obs, *here.outcome), keys.device)
+            if here
+            else HostOutputs.blank(obs.shape, keys.device)
+        )
         self._arrays = self._outputs.arrays
         self._arrays[0][:] = obs
         self._outputs.upload()
@@ -34,16 +39,20 @@ class GymnasiumBatch:
         return self._outputs.obs
 
     def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
-        given = action.numpy(force=True) if isinstance(action, Tensor) else tree_map(_array, action)
+        given, moving = self._outputs.download(action), None if active is None else active.numpy()
+        if self._here:
+            self._here.step(given, moving)
+        else:
+            self._step_parts(given, moving)
+        self._outputs.upload()
+        return self._outputs.outcome
+
+    def _step_parts(self, action: Any, active: np.ndarray | None) -> None:
         for part in self._parts:
-            rows = part.members
-            own = {k: x[rows] for k, x in given.items()} if isinstance(given, dict) else given[rows]
-            part.send("step", own, None if active is None else active.numpy()[rows])
+            part.send("step", *take((action, active), part.members))
         for part in self._parts:
             for array, values in zip(self._arrays, part.receive(), strict=True):
                 array[part.members] = values
-        self._outputs.upload()
-        return self._outputs.outcome
 
     def snapshot(self) -> dict[str, Tensor]:
         for part in self._parts:
@@ -69,7 +78,3 @@ class GymnasiumBatch:
 
     def close(self) -> None:
         self._closing.close()
-
-
-def _array(x: Tensor) -> np.ndarray:
-    return x.numpy(force=True)

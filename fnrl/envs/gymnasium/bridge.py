@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import check_spaces, observation_leaves
+from fnrl.core.spaces import check_spaces, observation_leaves, observation_size
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.codecs import (
     action_decoder,
@@ -37,8 +39,8 @@ class GymBatch:
         keys: `[members]` int64, each member's environment stream.
 
     Attributes:
-        obs: `[M, E, features]`, the encoded observation to act on next. It is replaced by each
-            step, never overwritten.
+        obs: `[M, E, features]`, the encoded observation to act on next.
+        outcome: of the last step. Each step overwrites both.
     """
 
     def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int) -> None:
@@ -60,9 +62,18 @@ class GymBatch:
         self._decode = action_decoder(action_space)
         self._log = ActionLog(action_space, *grid)
         self._episode = np.zeros(grid, np.int64)
-        self._raw_obs = _empty_observations(observation_space, grid)
-        self._reward = np.zeros(grid, numpy_float())
-        self._terminated, self._truncated = np.zeros(grid, bool), np.zeros(grid, bool)
+        self.obs = np.zeros((*grid, observation_size(observation_space)), numpy_float())
+        self._reward, flag = np.zeros(grid, numpy_float()), np.zeros(grid, bool)
+        self._terminated, self._truncated = flag, flag.copy()
+        self.outcome = Outcome(self.obs.copy(), self._reward, self._terminated, self._truncated)
+        self._paid: Any = None  # if some members stand still: the rewards before that, and which
+        self._is_bytes = observation_space.dtype in (np.uint8, np.bool_)
+        self._is_flat = isinstance(observation_space, spaces.Box)  # so it needs no encoding
+        self._raw_obs = (
+            self.obs.reshape(*grid, *observation_space.shape)  # type: ignore[misc]
+            if self._is_flat
+            else _empty_observations(observation_space, grid)
+        )
         paths = [path for path, _ in observation_leaves(observation_space)]
         self._rows = [
             Destination(
@@ -80,23 +91,26 @@ class GymBatch:
         Members that are false in `active` `[M]` stand still, and report zeros and false flags.
         """
         raw = self._decode(neutral_if_not_finite(action))
-        members = range(len(self._groups)) if active is None else np.flatnonzero(active).tolist()
-        for member in members:
-            own = _of_member(raw, member)
-            self._log.append(member, own)
-            self._step_member(member, own)
-
-        obs = self._encode(self._raw_obs)
-        outcome = Outcome(
-            obs.copy(), self._reward.copy(), self._terminated.copy(), self._truncated.copy()
-        )
+        outcome, groups, rows, log = self.outcome, self._groups, self._rows, self._log.append
+        members = self._moving(active)
+        is_dict = isinstance(raw, dict)
+        try:
+            for member in members:
+                own = {name: part[member] for name, part in raw.items()} if is_dict else raw[member]
+                log(member, own)
+                groups[member].step(own, rows[member])
+        except FnrlError:
+            raise
+        except Exception as error:
+            raise failure("in step", error) from error
+        self._encode_obs()
+        outcome.next_obs[:] = self.obs
         if active is not None:
             for array in outcome:
                 array[~active] = 0
-        self._require_finite("observation", outcome.next_obs)
-        self._require_finite("reward", outcome.reward)
-        self.obs = obs
-
+        if not (all_finite(outcome.next_obs) and all_finite(outcome.reward)):
+            self._require_finite("observation", outcome.next_obs)
+            self._require_finite("reward", outcome.reward)
         if 1 in outcome.terminated.tobytes() or 1 in outcome.truncated.tobytes():
             done = outcome.terminated | outcome.truncated
             self._episode += done
@@ -106,6 +120,8 @@ class GymBatch:
     def snapshot(self) -> dict[str, Tensor]:
         """What `restore` needs. Its size grows with the length of the current episodes."""
         arrays = {"episode": self._episode, "obs": self.obs, "reward": self._last_reward()}
+        if self._is_bytes and ((narrow := self.obs.astype(np.uint8)) == self.obs).all():
+            arrays["obs"] = narrow
         return {name: torch.tensor(array) for name, array in (arrays | self._log.dump()).items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> np.ndarray:
@@ -123,12 +139,13 @@ class GymBatch:
             )
         self._episode = arrays["episode"].copy()
         self._log.load(arrays)
+        self._paid = None
         kept = self._log.kept()
         lost = np.stack(
             [self._repeat_episodes(member, length) for member, length in enumerate(kept)]
         )
         lost |= kept != self._log.lengths()
-        self.obs = self._encode(self._raw_obs)
+        self._encode_obs()
         lost |= (self.obs != arrays["obs"]).any(-1) | (self._last_reward() != arrays["reward"])
         if lost.any():
             warnings.warn(
@@ -145,9 +162,26 @@ class GymBatch:
     def close(self) -> None:
         self._maker.close()
 
+    def _encode_obs(self) -> None:
+        if not self._is_flat:
+            self.obs[:] = self._encode(self._raw_obs)
+
+    def _moving(self, active: np.ndarray | None) -> Iterable[int]:
+        if active is None:
+            self._paid = None
+            return range(len(self._groups))
+        self._paid = self._rewards(), ~active
+        return np.flatnonzero(active).tolist()
+
+    def _rewards(self) -> np.ndarray:
+        if self._paid is None:
+            return self._reward.copy()
+        earlier, resting = self._paid
+        return np.where(resting[:, None], earlier, self._reward)
+
     def _last_reward(self) -> np.ndarray:
         """Shows state that observations hide, such as that of a reward-normalising wrapper."""
-        return np.where(self._log.lengths() > 0, self._reward, 0)
+        return np.where(self._log.lengths() > 0, self._rewards(), 0)
 
     def _repeat_episodes(self, member: int, length: np.ndarray) -> np.ndarray:
         """Repeat a member's episodes of `length` `[E]` steps, and say which ones ended too soon.
@@ -171,11 +205,12 @@ class GymBatch:
 
     def _start(self, which: np.ndarray) -> None:
         """Begin the current episode of the environments in `which` `[M, E]`."""
-        for member in np.flatnonzero(which.any(1)).tolist():
-            indices = np.flatnonzero(which[member]).tolist()
+        places = zip(*(axis.tolist() for axis in which.nonzero()), strict=True)
+        for member, own in groupby(places, key=itemgetter(0)):
+            indices = [index for _, index in own]
             self._log.begin(member, indices)
             self._reset_member(member, indices)
-        self.obs = self._encode(self._raw_obs)
+        self._encode_obs()
         self._require_finite("observation", self.obs)
 
     def _reset_member(self, member: int, indices: Iterable[int]) -> None:
@@ -218,9 +253,3 @@ def _empty_observations(space: Any, grid: tuple[int, int]) -> Any:
         return tuple(_empty_observations(part, grid) for part in space)
     is_box = isinstance(space, spaces.Box)
     return np.zeros((*grid, *space.shape), numpy_float() if is_box else np.int64)
-
-
-def _of_member(action: Any, member: int) -> Any:
-    if isinstance(action, dict):
-        return {name: part[member] for name, part in action.items()}
-    return action[member]

@@ -61,14 +61,18 @@ class Separate:
     def step(self, action: Any, rows: Destination) -> None:
         if isinstance(action, dict):
             action = [{name: a[i] for name, a in action.items()} for i in range(len(self.envs))]
-        _, reward, terminated, truncated = rows
+        ((path, first), *others), reward, terminated, truncated = rows
+        shape = None if path or others else first.shape[1:]  # of an observation that is one array
         for i, env in enumerate(self.envs):
             result = env.step(action[i])
             try:
                 obs, reward[i], terminated[i], truncated[i], _ = result
             except (TypeError, ValueError):
                 raise _malformed_step(result) from None
-            rows.write_obs(i, obs)
+            if type(obs) is np.ndarray and obs.shape == shape:
+                first[i] = obs
+            else:
+                rows.write_obs(i, obs)
 
 
 def _malformed_step(result: Any) -> FnrlError:

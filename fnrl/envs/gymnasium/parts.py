@@ -28,20 +28,20 @@ class Here:
 
     def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int) -> None:
         self.members = slice(0, len(keys))
-        self._envs = GymBatch(make, keys, num_envs)
-        self._answer: Any = self._envs.obs
+        self.envs = GymBatch(make, keys, num_envs)
+        self._answer: Any = self.envs.obs
 
     def send(self, request: str, *args: Any) -> None:
-        result = getattr(self._envs, request)(*args)
+        result = getattr(self.envs, request)(*args)
         if request == "step":
-            result = self._envs.obs, *result
-        self._answer = (self._envs.obs, result) if request == "restore" else result
+            result = self.envs.obs, *result
+        self._answer = (self.envs.obs, result) if request == "restore" else result
 
     def receive(self) -> Any:
         return self._answer
 
     def close(self) -> None:
-        self._envs.close()
+        self.envs.close()
 
 
 class Elsewhere:

@@ -28,7 +28,7 @@ class MujocoBatch:
         self._limit = time_limit(self._env) or NO_LIMIT
         self._episode, self._elapsed = np.zeros((2, count), np.int64)
         shape = len(keys), num_envs, self._simulations.obs.shape[1]
-        self._outputs = HostOutputs(shape, keys.device)
+        self._outputs = HostOutputs.blank(shape, keys.device)
         self._obs, *rows = (x.reshape(count, *x.shape[2:]) for x in self._outputs.arrays)
         self._rows = Outcome(*rows)
         self._start(np.ones(count, bool))
@@ -39,7 +39,7 @@ class MujocoBatch:
 
     def step(self, action: Tensor, active: Tensor | None) -> Outcome[Tensor]:
         simulations, rows = self._simulations, self._rows
-        raw = self._decode(neutral_if_not_finite(action.numpy(force=True)))
+        raw = self._decode(neutral_if_not_finite(self._outputs.download(action)))
         moving = None if active is None else active.numpy().repeat(self._num_envs)
         rows.reward[:], rows.terminated[:], _ = simulations.step(
             raw.reshape(len(self._obs), -1), moving

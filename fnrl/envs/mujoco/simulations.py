@@ -39,6 +39,8 @@ class Simulations:
         if self._has_forces:
             self._scratch = mujoco.MjData(base.model)
             self._data.cfrc_ext = np.zeros_like(self._data.cfrc_ext)
+        if mujoco.get_mjcb_time() is None:  # a clock of the user's own stays
+            mujoco.set_mjcb_time(None)  # MuJoCo times each stage, until the next MjData is made
         self._substeps, self._seconds = base.frame_skip, base.dt
         self.state = self._batch.state
         self.position = np.zeros(self._task.position(self._data).shape)

@@ -57,8 +57,24 @@ struct Matmul {
     if constexpr (M % TALL > 0) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
   }
 
+  // A panel is copied first if its rows would share a few sets of the cache, or fill the TLB.
+  static constexpr i64 WIDTH = WIDE * L, PITCH = BStep * sizeof(T), LARGEST_PANEL = 1 << 17;
+  static constexpr bool COPIED = K * WIDTH * sizeof(T) <= LARGEST_PANEL && PITCH >= 2048 &&
+                                 (PITCH % 2048 == 0 ? M >= 24 && K >= 32 : M >= 48 && K >= 256);
+
   template <class F> INLINE void run(const T* a, const T* b, const F& finish) {
-    UNROLL(1) for (i64 p = 0; p < PANELS; ++p) panel<WIDE * L>(a, b, p * WIDE * L, finish);
+    UNROLL(1) for (i64 p = 0; p < PANELS; ++p) {
+      if constexpr (COPIED) {
+        alignas(64) T dense[K * WIDTH];
+        UNROLL(4) for (i64 k = 0; k < K; ++k)
+          EACH(v, WIDE) store<1>(dense + k * WIDTH + v * L,
+                                 load<L, 1>(b + k * BStep + p * WIDTH + v * L, Count<L>()), Count<L>());
+        Matmul<T, L, M, WIDTH, K, ARow, AStep, WIDTH, true>::template panel<WIDTH>(
+            a, dense, 0, [&](i64 row, i64 column, V sums, auto count) LAMBDA {
+              finish(row, p * WIDTH + column, sums, count);
+            });
+      } else panel<WIDTH>(a, b, p * WIDTH, finish);
+    }
     if constexpr (REST > 0) panel<REST>(a, b, N - REST, finish);
   }
 };
@@ -141,6 +157,19 @@ template <i64 FromStep, i64 ToStep> INLINE void transpose_block(const f32* from,
 // The last block of each axis overlaps the one before it.
 template <i64 Rows, i64 Columns, i64 FromStep, i64 ToStep>
 INLINE void transpose(const f32* from, f32* to) {
+  if constexpr (FromStep % 512 == 0 && Rows % 16 == 0 && Columns % 16 == 0) {
+    // These lines share a set of the cache, so each is read once, whole.
+    for (i64 c = 0; c < Columns; c += 16)
+      for (i64 r = 0; r < Rows; r += 16) {
+        alignas(64) f32 block[16 * 16];
+        EACH(i, 32) {
+          const f32* half = from + (c + i / 2) * FromStep + r + i % 2 * 8;
+          store<1>(block + 8 * i, load<8, 1>(half, Count<8>()), Count<8>());
+        }
+        transpose<16, 16, 16, ToStep>(block, to + r * ToStep + c);
+      }
+    return;
+  }
   for (i64 next_row = 0; next_row < Rows; next_row += 4) {
     i64 r = next_row + 4 <= Rows ? next_row : Rows - 4;
     for (i64 next = 0; next < Columns; next += 8) {

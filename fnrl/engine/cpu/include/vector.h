@@ -44,8 +44,15 @@ template <int N> struct Count { constexpr Count() {} };
 
 template <int L, class T> INLINE Vec<T, L> splat(T x) { return x - Vec<T, L>{}; }
 template <class V> INLINE V all(Element<V> x) { return splat<LANES<V>>(x); }
+// Between bytes and 32 bits, GCC converts lane by lane unless it goes by steps.
 template <class T, class V> INLINE Vec<T, LANES<V>> cast(V x) {
-  return __builtin_convertvector(x, Vec<T, LANES<V>>);
+  using From = Element<V>;
+  constexpr int from = sizeof(From), to = sizeof(T), L = LANES<V>;
+  if constexpr ((from == 2 && FLOATING<T>) || (FLOATING<From> && from == 4 && to <= 2))
+    return cast<T>(__builtin_convertvector(x, Vec<i32, L>));
+  else if constexpr ((from == 1 && to >= 4) || (from == 4 && to == 1))
+    return cast<T>(__builtin_convertvector(x, Vec<i16, L>));
+  else return __builtin_convertvector(x, Vec<T, L>);
 }
 
 // A boolean is 32 bits, all set or all clear.
