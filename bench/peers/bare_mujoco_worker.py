@@ -1,11 +1,11 @@
 """Times `mujoco.batch` alone on the workload's model: no observation, reward or agent."""
 
 import gymnasium
-import mujoco
 from mujoco.batch import Batch
 
 from bench.peers.bare_env_worker import untrained_actions
 from bench.peers.protocol import Meter
+from fnrl.envs.mujoco.simulations import stopped_clock
 
 
 def main() -> None:
@@ -13,7 +13,6 @@ def main() -> None:
     count = meter.members * meter.workload.settings["num_envs"]
     env = gymnasium.make(meter.workload.env).unwrapped
     batch = Batch(env.model, count, nthread=1)
-    mujoco.set_mjcb_time(None)  # as fnrl does
     actions = untrained_actions(env.action_space, count, meter.index)
 
     def chunk() -> int:
@@ -27,4 +26,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with stopped_clock():  # as in fnrl
+        main()

@@ -15,6 +15,8 @@ from fnrl.envs.mujoco import eligibility, tasks
 from fnrl.envs.source import resolve
 
 pytest.importorskip("mujoco.batch")
+import mujoco
+
 from fnrl.envs.mujoco.simulations import Simulations
 
 ASSETS = Path(gym.__file__).parent / "envs" / "mujoco" / "assets"
@@ -157,3 +159,11 @@ def test_the_bridge_serves_what_cannot_be_batched(monkeypatch):
     older = lambda name: name != "mujoco.batch" and importlib.util.find_spec(name)  # noqa: E731
     monkeypatch.setattr(eligibility, "find_spec", older)
     assert "upgrade" in why("Hopper-v5")
+
+
+def test_mujocos_clock_runs_again_once_the_batches_are_closed():
+    source = resolve("Hopper-v5")
+    with closing(source.open(KEYS, 1)):
+        source.open(KEYS, 1).close()
+        assert mujoco.get_mjcb_time() is not None
+    assert mujoco.get_mjcb_time() is None

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from fnrl.envs.batch import HostOutputs, episode_seed
 from fnrl.envs.codecs import action_decoder, all_finite, neutral_if_not_finite
 from fnrl.envs.gymnasium.wrappers import time_limit
-from fnrl.envs.mujoco.simulations import Simulations
+from fnrl.envs.mujoco.simulations import Simulations, stopped_clock
 from fnrl.envs.outcome import Outcome
 
 NO_LIMIT = np.iinfo(np.int64).max
@@ -33,6 +34,8 @@ class MujocoBatch:
         self._rows = Outcome(*rows)
         self._start(np.ones(count, bool))
         self._outputs.upload()
+        self._closing = ExitStack()
+        self._closing.enter_context(stopped_clock())
 
     def observe(self) -> Tensor:
         return self._outputs.obs
@@ -73,6 +76,7 @@ class MujocoBatch:
         return torch.zeros_like(self._outputs.outcome.terminated)
 
     def close(self) -> None:
+        self._closing.close()
         self._env.close()
 
     def _held(self) -> dict[str, np.ndarray]:

@@ -1,6 +1,9 @@
 """Many simulations of one Gymnasium task, which start an episode only when told to."""
 
+import ctypes
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +16,22 @@ from fnrl.envs.mujoco.tasks import TASKS, Array, Judged
 
 CONTACT_FORCES = "cfrc_ext"  # no step computes them, so they take a call of their own
 WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+
+
+@contextmanager
+def stopped_clock() -> Iterator[None]:
+    """MuJoCo times every stage of a step, which takes a fifth of a small model's physics.
+
+    Its clock becomes a C function that returns a constant. A user's own clock stays.
+    """
+    if mujoco.get_mjcb_time() is not None:
+        yield
+        return
+    mujoco.set_mjcb_time(ctypes.pythonapi.PyFloat_GetMin)
+    try:
+        yield
+    finally:
+        mujoco.set_mjcb_time(None)
 
 
 class Simulations:
@@ -39,8 +58,6 @@ class Simulations:
         if self._has_forces:
             self._scratch = mujoco.MjData(base.model)
             self._data.cfrc_ext = np.zeros_like(self._data.cfrc_ext)
-        if mujoco.get_mjcb_time() is None:  # a clock of the user's own stays
-            mujoco.set_mjcb_time(None)  # MuJoCo times each stage, until the next MjData is made
         self._substeps, self._seconds = base.frame_skip, base.dt
         self.state = self._batch.state
         self.position = np.zeros(self._task.position(self._data).shape)
