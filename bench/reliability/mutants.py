@@ -34,6 +34,15 @@ MISTAKES = {
         ("GAE that runs on into the next episode", "~(terminated | truncated)", "~terminated"),
         ("the unbiased deviation of advantages", "centred.square().mean().sqrt()", "centred.std()"),
     ],
+    "data/frames.py": [
+        ("a reset taken for the next step", "(last != NO_FRAME) & (ring.rows[last % ring.capacity] == obs).all(-1)", "last != NO_FRAME"),
+    ],
+    "algorithms/common/encoded_rollouts.py": [
+        ("a truncated step valued at the reset", "rollout.truncated[:-1], at_cuts", "rollout.terminated[:-1], at_cuts"),
+    ],
+    "training/frame_rings.py": [
+        ("frames overwritten while replay needs them", "0 if needed + coming <= ring.capacity else when_full", "0"),
+    ],
     "kernels/losses.py": [
         ("max for min in PPO's loss", "-torch.minimum(", "-torch.maximum("),
         ("[B] against [B, 1] in the squared error", "prediction - target\n", "prediction[:, None] - target\n"),

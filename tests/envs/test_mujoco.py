@@ -13,6 +13,7 @@ import torch
 from fnrl.core import random
 from fnrl.envs.mujoco import eligibility, tasks
 from fnrl.envs.source import resolve
+from tests.experiment.runs import assert_same_run, stop_at, train
 
 pytest.importorskip("mujoco.batch")
 import mujoco
@@ -167,3 +168,13 @@ def test_mujocos_clock_runs_again_once_the_batches_are_closed():
         source.open(KEYS, 1).close()
         assert mujoco.get_mjcb_time() is not None
     assert mujoco.get_mjcb_time() is None
+
+
+def test_a_run_says_how_it_steps_and_resumes_exactly(capsys):
+    options = {"env_kwargs": {"max_episode_steps": 7}, "steps": 32}
+    train(env="Ant-v5", dir="unbroken", **options)
+    train(env="Ant-v5", dir="run", callback=stop_at(16), **options)
+    train(env="Ant-v5", dir="run", progress=True, **options)
+    assert "Ant-v5 steps through mujoco.batch" in capsys.readouterr().err
+    assert '"stepping": "mujoco.batch"' in Path("run/run.json").read_text()
+    assert_same_run("run", "unbroken")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import create_empty_array
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import tree_map
@@ -47,7 +48,9 @@ class Separate(Library):
 
 
 class EnvPool(Library):
-    """It is seeded only when it is made, and a partial reset gives only those that it reset."""
+    """It is seeded only when it is made. It can step some of its environments, so those that ended
+    get their reset call alone. Its `reset` would start a new game when an Atari life is lost.
+    """
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -62,7 +65,8 @@ class EnvPool(Library):
         return self.env.reset()[0]
 
     def restart(self, ended: Any) -> tuple[Any, Any]:
-        obs, info = self.env.reset(options={"reset_mask": ended})
+        ignored = create_empty_array(self.env.single_action_space, int(ended.sum()))
+        obs, *_, info = self.env.step(ignored, env_id=np.flatnonzero(ended))
         return obs, info["env_id"]
 
     def time_limit(self) -> int | None:

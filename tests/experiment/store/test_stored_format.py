@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fnrl
-from tests.fixtures import every_algorithm
+from tests.fixtures import every_algorithm, later_paths
 from tests.fixtures.make_format_1 import EXPECTED, RUN, results, train
 
 
@@ -58,6 +58,22 @@ def test_every_algorithm_of_format_1_resumes_to_what_it_gave_then(name):
     run = every_algorithm.train(name, name, every_algorithm.RESUMED_STEPS)
 
     assert_gives(name, run, expected["resumed"], 2e-4)  # CPUs differ in the order of their sums
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:this run began elsewhere")
+@pytest.mark.parametrize("name", later_paths.RUNS)
+def test_mujoco_and_image_runs_of_format_1_resume_as_they_began(name, capsys):
+    with zipfile.ZipFile(later_paths.ARCHIVE) as runs:
+        runs.extractall()
+
+    run = later_paths.train(name, name, later_paths.RESUMED_STEPS)
+
+    expected = json.loads(later_paths.EXPECTED.read_text())[name]
+    assert later_paths.results(run) == pytest.approx(expected, rel=2e-4, abs=2e-4)
+    [[[_, stored]]] = json.loads(Path(name, "run.json").read_text())["environments"].values()
+    assert (stored["stepping"], stored["images"]) == ("gymnasium", [])
+    assert ("bridge: the run began there" in capsys.readouterr().err) == (name == "mujoco")
 
 
 def test_a_stored_run_is_only_json_and_safetensors():
