@@ -94,8 +94,7 @@ def init(
     sizes = observation_size(observation_space), continuous_actions(algo, action_space).size
     if algo.termination is not None:
         _check_termination(algo.termination, *sizes)
-    own = {name: part for name, part in agent._asdict().items() if name != "encoder"}
-    return ModelBasedState(**own, model=new_model(algo, key, *sizes), dual=())
+    return ModelBasedState(*agent, new_model(algo, key, *sizes), dual=())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fnrl.algorithms.base import Settings
 from fnrl.algorithms.common import encoded_rollouts, encoders, philosophers
 from fnrl.algorithms.common.encoded_rollouts import MaybeFrames
-from fnrl.algorithms.common.encoders import EncoderSettings, SharedEncoder
+from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.algorithms.common.philosophers import Philosophers, PhilosopherSettings
 from fnrl.algorithms.common.policy_gradient import (
     PolicySettings,
@@ -56,7 +56,6 @@ class PPOState(NamedTuple):
     settings: Settings
     experience: Experience
     philosophers: Philosophers | tuple[()] = ()
-    encoder: SharedEncoder = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,14 +69,14 @@ class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> PPOState:
         encoder, inputs = encoders.new_shared(self, key, observation_space)
         actor, critic = actor_and_critic(self, key, inputs, action_space)
-        return PPOState(
+        state = PPOState(
             actor=Learner.of(actor),
             critic=Learner.of(critic),
             settings=self.setting_tensors(),
             experience=encoders.new_experience(self, observation_space),
             philosophers=philosophers.new_queue(self, key, critic),
-            encoder=encoder,
         )
+        return encoders.with_shared(state, encoder)
 
     def act_noise(self, state: PPOState, key: Tensor) -> Tensor:
         return sampling_noise(key, self.num_envs, state.actor.params.architecture.actions)
@@ -102,7 +101,7 @@ class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
         batch, frames = encoded_rollouts.split_frames(batch)
         rows, going, rollout_metrics = (
             encoded_rollouts.prepare(call, state, batch, frames, self.normalize_advantage)
-            if state.encoder
+            if encoders.weights_of(state)
             else call(self._prepare, state, batch)
         )
         (state, _), metrics = call.scan(self._minibatch_step, (state, going), indices, rows, frames)

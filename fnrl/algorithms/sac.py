@@ -11,7 +11,7 @@ from torch import Tensor
 from fnrl.algorithms.base import Settings, continuous_actions
 from fnrl.algorithms.common import encoders, soft_actor
 from fnrl.algorithms.common.critics import Critics, fit_critics, lowest_q, networks, new_critics
-from fnrl.algorithms.common.encoders import EncoderSettings, SharedEncoder
+from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
@@ -43,7 +43,6 @@ class SACState(NamedTuple):
     settings: Settings
     experience: Experience
     updates: Tensor
-    encoder: SharedEncoder = ()
 
 
 class SACNoise(NamedTuple):
@@ -67,7 +66,7 @@ def init(algo: SACSettings, key: Tensor, observation_space: Space, action_space:
     encoder, features = encoders.new_shared(algo, key, observation_space)
     critics = new_critics(algo, key, features + actions.size, 2)
     temperature = math.log(algo.alpha) if algo.alpha_form == "log" else algo.alpha
-    return SACState(
+    state = SACState(
         actor=soft_actor.new_actor(algo, key, features, actions),
         critics=critics,
         targets=tree_map(torch.clone, networks(critics)),
@@ -75,8 +74,8 @@ def init(algo: SACSettings, key: Tensor, observation_space: Space, action_space:
         settings={"target_entropy": torch.tensor(-1.0 * actions.size)} | algo.setting_tensors(),
         experience=encoders.new_experience(algo, observation_space),
         updates=torch.tensor(0),
-        encoder=encoder,
     )
+    return encoders.with_shared(state, encoder)
 
 
 def update_noise(algo: SACSettings, state: Any, key: Tensor) -> SACNoise:

@@ -16,7 +16,7 @@ COUNTERPARTS = {
     "exploration_final_eps": ("epsilon_end",),
     "exploration_fraction": ("epsilon_fraction",),
     "exploration_initial_eps": ("epsilon_start",),
-    "features_extractor_class": ("actor_network", "critic_network"),
+    "features_extractor_class": ("encoder", "actor_network", "critic_network"),
     "gae_lambda": ("lam",),
     "learning_rate": ("lr",),
     "line_search_max_iter": ("max_backtracks",),

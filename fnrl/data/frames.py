@@ -80,30 +80,33 @@ def framed(images: tuple[Image, ...], numbers: Any, obs: Tensor) -> Framed:
 
 @Scattering
 def keep_frames(
-    put: Put, frames: Frames, obs: Tensor, next_obs: Tensor
+    put: Put, frames: Frames, obs: Tensor, next_obs: Tensor, alive: Tensor
 ) -> tuple[Frames, tuple[Framed, Framed]]:
-    """The phase that takes one step's observations, `[E, features]` each."""
+    """The phase that takes one step's observations, `[E, features]` each.
+
+    A member that is not `alive` adds no frame, since nothing will read its rows.
+    """
     results, spoiled = [], frames.spoiled
     for image, ring, last in zip(frames.images, frames.rings, frames.last, strict=True):
         given = image.split(obs), image.split(next_obs)
         kept = [each.to(ring.rows.dtype) for each in given]
         if image.dtype:
-            spoiled = spoiled | (kept[0] != given[0]).any() | (kept[1] != given[1]).any()
-        results.append(_numbered(put, ring, last, *kept))
+            spoiled = spoiled | alive & ((kept[0] != given[0]) | (kept[1] != given[1])).any()
+        results.append(_numbered(put, ring, last, alive, *kept))
     rings, of_obs, of_next = zip(*results, strict=True)
     rows = framed(frames.images, of_obs, obs), framed(frames.images, of_next, next_obs)
     return replace(frames, rings=rings, last=of_next, spoiled=spoiled), rows
 
 
 def _numbered(
-    put: Put, ring: Ring, last: Tensor, obs: Tensor, next_obs: Tensor
+    put: Put, ring: Ring, last: Tensor, alive: Tensor, obs: Tensor, next_obs: Tensor
 ) -> tuple[Ring, Tensor, Tensor]:
     """The ring with the frames `[E, K, size]` that it lacks, and the numbers `[E, K]` of all."""
     no = torch.zeros_like(last[:, :1], dtype=torch.bool)
     goes_on = ((last != NO_FRAME) & (ring.rows[last % ring.capacity] == obs).all(-1)).all(-1)
     repeats = torch.cat([no, (obs[:, 1:] == obs[:, :-1]).all(-1)], 1)  # as after a reset
     shifted = torch.cat([(next_obs[:, :-1] == obs[:, 1:]).all(-1), no], 1)
-    is_new = torch.cat([~goes_on[:, None] & ~repeats, ~shifted], 1)
+    is_new = torch.cat([~goes_on[:, None] & ~repeats, ~shifted], 1) & alive
     fresh = (ring.added + is_new.flatten().cumsum(0) - 1).view(is_new.shape).chunk(2, 1)
     of_obs = torch.where(goes_on[:, None], last, fresh[0])
     of_next = torch.where(shifted, of_obs.roll(-1, 1), fresh[1])

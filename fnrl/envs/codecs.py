@@ -53,6 +53,12 @@ def part_at(obs: Any, path: Path) -> Any:
     return obs
 
 
+def given_dtypes(space: spaces.Space, obs: Any) -> dict[Path, str]:
+    """The name of the dtype in which each part of `obs` really came."""
+    parts = {path: _array(part_at(obs, path)) for path, _ in observation_leaves(space)}
+    return {path: str(part.dtype).removeprefix("torch.") for path, part in parts.items()}
+
+
 def numpy_float() -> type[np.floating]:
     """The NumPy type for torch's default dtype."""
     return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32

@@ -1,30 +1,36 @@
 """Finds the parts of an observation that are worth keeping as frames, from one trial step."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from fnrl.core.spaces import is_image, observation_spans
+from fnrl.core.spaces import Path, is_image, observation_spans
 from fnrl.data.frames import Image
 
 NARROW = {"bool": "uint8", "uint8": "uint8", "int8": "int8", "int16": "int16"}
 DEEPEST_STACK = 32  # channels; a longer axis is a side of the picture
 
 
-def find_images(space: spaces.Space, obs: Any, next_obs: Any) -> tuple[Image, ...]:
-    """`obs` and `next_obs` are `[..., features]`. Parts that break their dtype stay floats."""
+def find_images(
+    space: spaces.Space, obs: Any, next_obs: Any, dtypes: Mapping[Path, str]
+) -> tuple[Image, ...]:
+    """`obs` and `next_obs` are `[..., features]`, and `dtypes` are those that the environment gave.
+
+    A part stays floats unless it keeps to its space's dtype.
+    """
     found = []
-    for _, leaf, span in observation_spans(space):
-        if not isinstance(leaf, spaces.Box) and not is_image(leaf):
+    for path, leaf, span in observation_spans(space):
+        if not (isinstance(leaf, spaces.Box) or is_image(leaf)) or 0 in leaf.shape:
             continue
         shape = leaf.shape
         both = np.stack([np.asarray(x)[..., span].reshape(-1, *shape) for x in (obs, next_obs)])
         dtype = NARROW.get(str(leaf.dtype))
-        if dtype and not (both.astype(dtype) == both).all():
+        if dtype and (NARROW.get(dtypes[path]) != dtype or (both.astype(dtype) != both).any()):
             dtype = None
-        if both.size and (dtype or is_image(leaf)):
+        if dtype or is_image(leaf):
             found.append(Image(span.start, *_stacking(*both), dtype))
     return tuple(found)
 

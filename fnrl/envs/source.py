@@ -18,10 +18,10 @@ from torch import Tensor
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.spaces import check_spaces, one_line
-from fnrl.core.tree import tree_map
+from fnrl.core.tree import take, tree_map
 from fnrl.data.frames import Image
 from fnrl.envs.batch import EnvBatch
-from fnrl.envs.codecs import constant_action
+from fnrl.envs.codecs import constant_action, given_dtypes
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
@@ -206,7 +206,9 @@ def _from_factory(make: Callable[[], Any], by_id: bool = False) -> EnvSource:
     with closing(GymBatch(make, torch.arange(grid[0]), grid[1])) as batch:
         obs, action = batch.obs.copy(), constant_action(source.action_space, grid)
         next_obs = batch.step(tree_map(torch.Tensor.numpy, action)).next_obs
-    return replace(source, images=find_images(source.observation_space, obs, next_obs))
+    return replace(
+        source, images=find_images(source.observation_space, obs, next_obs, batch.dtypes)
+    )
 
 
 def _from_batched(make: Callable[[list[int]], Any]) -> EnvSource:
@@ -217,7 +219,7 @@ def _from_batched(make: Callable[[list[int]], Any]) -> EnvSource:
         make=make,
         max_steps=trial.max_steps,
         stepping="batched",
-        images=find_images(trial.spaces[0], trial.obs, trial.next_obs),
+        images=find_images(trial.spaces[0], trial.obs, trial.next_obs, trial.dtypes),
     )
 
 
@@ -245,11 +247,14 @@ def _from_tensor(env: TensorEnv, kwargs: dict[str, Any]) -> EnvSource:
     try:
         first = batch.start(random.key(0))
         _, outcome = batch.step(first, constant_action(env.action_space, (2,)))
+        dtypes = given_dtypes(env.observation_space, env.observe(take(first.state, 0)))
     except FnrlError as error:
         raise FnrlError(f"{source.name}: {error}") from error
     except Exception as error:
         raise failure(f"in a trial of {source.name} under vmap", error) from error
-    return replace(source, images=find_images(env.observation_space, first.obs, outcome.next_obs))
+    return replace(
+        source, images=find_images(env.observation_space, first.obs, outcome.next_obs, dtypes)
+    )
 
 
 def _describe_tensor(env: TensorEnv) -> EnvSource:

@@ -30,6 +30,7 @@ DESIGNS = {
     16: ((Layer(32, 4, 2), Layer(64, 3, 2)), 256),
     1: ((Layer(16, 3, 1),), 128),  # Young and Tian 2019
 }
+LARGEST_SCALE = 2**16  # a higher bound stands for "unbounded"
 HALVING, LARGEST_MAP = Layer(64, 3, 2), 256  # it is added while the map has more places than this
 
 
@@ -57,7 +58,8 @@ class Tower:
         is_last = len(leaf.shape) == 2 or a == b or (b != c and c <= a)
         shape = (stack, a, b, c) if is_last else (1, stack * a, b, c)
         whole = np.issubdtype(leaf.dtype, np.integer) and hasattr(leaf, "high")
-        return cls(start, shape, is_last, max(1.0, float(leaf.high.max())) if whole else 1.0)
+        high = float(leaf.high.max()) if whole else 1.0
+        return cls(start, shape, is_last, high if 1 < high <= LARGEST_SCALE else 1.0)
 
     @property
     def design(self) -> tuple[list[Layer], int, int]:

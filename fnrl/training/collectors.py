@@ -87,11 +87,11 @@ class Actor:
         return Collecting(own.acting, tally, after), (transition, finished)
 
     def framing_step(
-        self, put: Put, carry: tuple[Collecting, Frames], state: Any
+        self, put: Put, carry: tuple[Collecting, Frames], state: Any, alive: Tensor
     ) -> tuple[tuple[Collecting, Frames], tuple[Transition, Tally]]:
         """`rollout_step`, for observations that are kept as frames."""
         own, (row, finished) = self.rollout_step(carry[0], state)
-        frames, (obs, next_obs) = keep_frames.function(put, carry[1], row.obs, row.next_obs)
+        frames, (obs, next_obs) = keep_frames.function(put, carry[1], row.obs, row.next_obs, alive)
         return (own, frames), (row._replace(obs=obs, next_obs=next_obs), finished)
 
 
@@ -112,7 +112,9 @@ class Collector:
             own, collected = call.scan(self.actor.rollout_step, own, self._steps, loop.state)
             return self._with(loop, own), *collected
         phase = Scattering(self.actor.framing_step)
-        (own, frames), collected = call.scan(phase, (own, loop.frames), self._steps, loop.state)
+        (own, frames), collected = call.scan(
+            phase, (own, loop.frames), self._steps, loop.state, loop.alive
+        )
         return self._with(loop._replace(frames=frames), own), *collected
 
     def snapshot(self) -> dict[str, Tensor]:
@@ -185,7 +187,9 @@ class SteppedCollector(Collector):
         loop, outcome = self._with(loop, own._replace(tally=tally)), self._outcome
         if not loop.frames:
             return loop, ((), outcome, finished)
-        frames, (obs, next_obs) = call.step(keep_frames, loop.frames, self._obs, outcome.next_obs)
+        frames, (obs, next_obs) = call.step(
+            keep_frames, loop.frames, self._obs, outcome.next_obs, loop.alive
+        )
         return loop._replace(frames=frames), (obs, (next_obs, *outcome[1:]), finished)
 
 

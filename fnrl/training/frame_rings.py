@@ -64,9 +64,10 @@ def _widened(ring: Ring, capacity: int) -> Ring:
     if capacity <= ring.capacity:
         return ring
     frame = ring.rows[0, 0]
-    rows = empty_rings(frame, len(ring.added), capacity, frame.device).rows.zero_()
+    rows = empty_rings(frame, len(ring.added), capacity, frame.device).rows
     for member, added in enumerate(ring.added.tolist()):
-        numbers = torch.arange(max(0, added - ring.capacity), added, device=frame.device)
+        # Those that are lost already get stale frames, so that no file holds uninitialised memory.
+        numbers = torch.arange(max(0, added - capacity), added, device=frame.device)
         for part in numbers.split(max(1, COPIED_BYTES // frame.nbytes)):
             rows[member, part % capacity] = ring.rows[member, part % ring.capacity]
     return Ring(rows, ring.added)

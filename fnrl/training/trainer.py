@@ -193,7 +193,9 @@ class Trainer:
     def _tend_frames(self) -> None:
         if self.current.frames:
             refuse_spoiled(self.current.frames)
-            self.current = self.loop.make_room(self.current)
+            if (roomier := self.loop.make_room(self.current)) is not self.current:
+                self.current = roomier
+                self._stages.clear()  # their recordings would keep the old rings alive
 
     def _iterate(self, stage: Stage, work: _Work, count: int, record: bool) -> None:
         """`count` iterations, or just one if Python has to step in."""

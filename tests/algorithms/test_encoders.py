@@ -1,5 +1,6 @@
 """`encoder=`, against ordinary modules and plain autograd."""
 
+from collections import namedtuple
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -177,7 +178,7 @@ def test_off_policy_encoders_learn_from_the_critics_alone(name, float64):
     )
     noting = plain.replace(critic_loss=lambda q, y: targets.append(y) or (q - y).square().mean())
     encoded = batch._replace(obs=seen.detach(), next_obs=after.detach())
-    expected, _ = noting.update(state._replace(encoder=()), encoded, noise)
+    expected, _ = noting.update(type(plain.init(KEY, IMAGE, actions))(*state[:-1]), encoded, noise)
     assert_close(named_leaves(moved.critics), named_leaves(expected.critics), atol=1e-8, rtol=0)
     sum(F.mse_loss(critic(seen, batch.action), targets[0]) for critic in state.critics).backward()
     assert_moved_by_adam(moved.encoder.params, encoder, algo.lr)
@@ -277,9 +278,39 @@ def test_a_users_own_encoder_attribute_keeps_its_meaning(cls):
     algo = cls(**settings).replace(lr=0.01)
     assert (algo.encoder() if cls is WithMethod else algo.encoder) == "mine"
     assert algo.settings().get("encoder", "absent") == ("mine" if cls is WithField else "absent")
-    grid = {"encoder": ["cnn"]} if cls is WithField else None
+    grid = {"encoder": ["resnet"]} if cls is WithField else None
     runs = train(algo, Dot(), grid=grid), train(fnrl.PPO(**settings, lr=0.01), Dot())
     assert same_tensors(*(run.members[0].params for run in runs))
+
+
+def test_a_subclass_that_declares_cnn_is_told_that_it_gets_none():
+    with pytest.warns(RuntimeWarning, match="declares its own `encoder`"):
+        state = WithField(encoder="cnn").init(KEY, IMAGE, spaces.Discrete(2))
+    assert "encoder" not in state._fields
+
+
+@pytest.mark.parametrize("name", ["ppo", "ddpg", "td3", "sac"])
+def test_a_users_state_may_have_an_encoder_field_of_its_own(name):
+    algo = ALGORITHMS[name]
+    first = algo.init(KEY, IMAGE, spaces.Box(-1, 1, (1,)))
+
+    State = namedtuple("State", (*first._fields, "encoder"))
+    if name in ("ddpg", "td3"):
+        State.updates = type(first).updates
+
+    class Mine(type(algo)):
+        def init(self, *arguments):
+            state = super().init(*arguments)
+            return State(*state, tree_map(torch.clone, state.actor))
+
+    env = partial(Noise, IMAGE, continuous=True)
+    ours, plain = (train(each, env).members[0].params for each in (Mine(**algo.settings()), algo))
+    assert same_tensors({name: ours[name] for name in plain}, plain)
+
+
+def test_an_unbounded_image_of_whole_numbers_is_not_scaled():
+    [tower] = CNN.of(spaces.Box(0, np.inf, (8, 8, 2), np.int32), None).towers
+    assert tower.scale == 1
 
 
 def test_a_loss_keyword_named_encoder_keeps_its_meaning():

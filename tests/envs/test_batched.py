@@ -187,6 +187,18 @@ def test_a_resume_says_that_it_is_not_exact():
     assert found.train.ok and not found.resume.ok and "new episodes" in found.resume.reason
 
 
+def test_a_differentiable_simulator_trains():
+    class Learned(Walkers):
+        def step(self, action):
+            return super().step(action * torch.ones(1, requires_grad=True))
+
+    assert same_tensors(*(train(env=fnrl.Batched(e)).members[0].params for e in (Learned, Walkers)))
+
+
+def test_the_time_limit_is_the_one_given_to_make_vec():
+    assert resolve(fnrl.Batched(cartpoles), {"max_episode_steps": 2000}).max_steps == 2000
+
+
 class IgnoresMask(Walkers):
     def reset(self, *, seed=None, options=None):
         return super().reset()
@@ -209,13 +221,16 @@ class LosesFinal(Walkers):
         (lambda seeds: gym.make("CartPole-v1"), "must return a gymnasium.vector.VectorEnv"),
         (lambda: None, "TypeError while being made"),
         (partial(pool, batch_size=1), "leave out batch_size"),
-        (lambda seeds: gym.wrappers.vector.ClipReward(pool(seeds), 0, 1), "EnvPool takes no part"),
+        (
+            lambda seeds: gym.wrappers.vector.ClipReward(pool(seeds), 0, 1),
+            "EnvPool .* drop ClipReward",
+        ),
         (partial(atari, batch_size=1), "leave out batch_size"),
         (
             lambda seeds: gym.wrappers.vector.ClipReward(
                 cartpoles(seeds, "vector_entry_point"), 0, 1
             ),
-            "CartPoleVectorEnv resets environments outside its mask",
+            "CartPoleVectorEnv .* drop ClipReward",
         ),
     ],
 )

@@ -48,6 +48,11 @@ ENVS = {
         [Image(2, 1, 1, 90, "uint8"), Image(95, 1, 1, 16, None), Image(111, 1, 1, 3, "uint8")],
     ),
     "tensor": (Dot(), [Image(0, 1, 2, 16, "uint8")]),
+    "black, and then not bytes": (partial(lying, 0.0), [Image(0, 1, 1, 36, None)]),
+    "with an empty part": (
+        partial(Noise, spaces.Tuple([MIXED["flags"], spaces.Box(0, 1, (0,))])),
+        [Image(0, 1, 1, 3, "uint8")],
+    ),
     "not the bytes that it claims": (partial(lying, 1 / 255), [Image(0, 1, 1, 36, None)]),
 }
 
@@ -100,6 +105,16 @@ def test_rings_grow_when_episodes_are_too_short_to_share_frames(frequent_reviews
     algo, env = DQN.replace(buffer_size=200, gradient_steps=0), partial(Noise, longest=1)
     planned = trained(algo, resolve(env), 6).buffers["frames0"].capacity
     assert planned < 400 <= assert_as_with_floats(algo, env, 480).buffers["frames0"].capacity
+
+
+@pytest.mark.parametrize("env", [stacked, Dot()], ids=["gymnasium", "tensor"])
+def test_a_frozen_member_adds_no_frames(env):
+    with closing(Trainer([DQN] * 2, [0, 1], resolve(env), make_call(False))) as own:
+        own.advance(6)
+        own.current.alive[0], before = False, own.buffers["frames0"].added.tolist()
+        own.advance(60)
+    after = own.buffers["frames0"].added.tolist()
+    assert after[0] == before[0] and after[1] > before[1]
 
 
 def test_each_frame_of_a_stack_is_kept_once():

@@ -10,7 +10,6 @@ from torch import Tensor
 from fnrl.algorithms.base import OffPolicy, Settings, continuous_actions
 from fnrl.algorithms.common import encoders
 from fnrl.algorithms.common.critics import Critics, fit_critics, networks, new_critics
-from fnrl.algorithms.common.encoders import SharedEncoder
 from fnrl.core import random
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import choice, count, loss, positive, swept
@@ -49,7 +48,6 @@ class DeterministicState(NamedTuple):
     exploration: Any  # what exploration learns, if anything
     settings: Settings
     experience: Experience
-    encoder: SharedEncoder = ()
 
     @property
     def updates(self) -> Tensor:
@@ -69,7 +67,7 @@ def new_state(
     policy = Deterministic(algo.body(algo.actor_network, features, size), size)
     actor = Net.init(policy, random.fold_in(key, "actor"))
     learners = new_critics(algo, key, features + size, critics)
-    return DeterministicState(
+    state = DeterministicState(
         actor=Learner.of(actor),
         critics=learners,
         actor_target=tree_map(torch.clone, actor),
@@ -77,8 +75,8 @@ def new_state(
         exploration=(),
         settings=algo.setting_tensors(),
         experience=encoders.new_experience(algo, observation_space),
-        encoder=encoder,
     )
+    return encoders.with_shared(state, encoder)
 
 
 def step_critics(

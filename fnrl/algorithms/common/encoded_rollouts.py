@@ -23,7 +23,7 @@ MaybeFrames = Frames | tuple[()]
 
 
 def value_to_keep(state: Any, encoded: Tensor) -> Metrics:
-    return {"value": state.critic(encoded)} if state.encoder else {}
+    return {"value": state.critic(encoded)} if encoders.weights_of(state) else {}
 
 
 def split_frames(rollout: Transition) -> tuple[Transition, Any]:
@@ -34,7 +34,11 @@ def split_frames(rollout: Transition) -> tuple[Transition, Any]:
 
 def encoder_inputs(state: Any, obs: Any, frames: MaybeFrames) -> Tensor:
     """For the `obs` of some `Rows`. Without an encoder they are normalised already."""
-    return state.experience.normalize_obs(flat_observations(obs, frames)) if state.encoder else obs
+    return (
+        state.experience.normalize_obs(flat_observations(obs, frames))
+        if encoders.weights_of(state)
+        else obs
+    )
 
 
 def prepare(

@@ -1,11 +1,15 @@
 """The `encoder` setting: a network between the observation and an algorithm's own networks.
 
-A shared one is `state.encoder`. With none that is `()`, and each function here changes nothing.
+A shared one is `state.encoder`. With none, the state lacks that field, and each function here
+changes nothing.
 """
 
 import math
+import warnings
+from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +30,7 @@ from fnrl.nets.net import Architecture, Net
 from fnrl.optim.learner import Learner, gradient
 
 SharedEncoder = Learner | tuple[()]
+_MARK = "_shares_encoder"  # of a state whose `encoder` is this one, and no field of the user's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,13 @@ class EncoderSettings:
 
 def architecture(algo: Algorithm, space: Space) -> CNN | FromModule | None:
     chosen = added_value(algo, "encoder")
+    if chosen is None and str(getattr(algo, "encoder", None)).lower() == "cnn":
+        warnings.warn(
+            f"{type(algo).__name__} declares its own `encoder`, so fnrl builds none; for fnrl's "
+            "CNN, drop that declaration and pass encoder='cnn'",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     if chosen == "cnn":  # it starts as the algorithm's own networks do
         return CNN.of(space, math.sqrt(2) if isinstance(algo, OnPolicy) else None)
     return None if chosen is None else users_encoder(chosen, space)
@@ -45,6 +57,21 @@ def new_shared(algo: Algorithm, key: Tensor, space: Space) -> tuple[SharedEncode
     if (encoder := architecture(algo, space)) is None:
         return (), observation_size(space)
     return Learner.of(Net.init(encoder, random.fold_in(key, "encoder"))), encoder.outputs
+
+
+def with_shared(state: Any, encoder: SharedEncoder) -> Any:
+    kind: Any = type(state)
+    return _with_encoder_field(kind)(*state, encoder) if encoder else state
+
+
+@cache
+def _with_encoder_field(kind: Any) -> Any:
+    """A named tuple with one more field. Users' code may rely on the fields of `kind` itself."""
+    wider: Any = namedtuple(kind.__name__, (*kind._fields, "encoder"), module=__name__)  # type: ignore[misc]
+    properties = {name: own for name, own in vars(kind).items() if isinstance(own, property)}
+    for name, member in (properties | {_MARK: True}).items():
+        setattr(wider, name, member)
+    return wider
 
 
 def one_for_each(algo: Algorithm, space: Space) -> tuple[Callable[[Architecture], Any], int]:
@@ -71,8 +98,7 @@ def new_experience(algo: Algorithm, space: Space) -> Experience:
 
 
 def weights_of(state: Any) -> Net | tuple[()]:
-    encoder = getattr(state, "encoder", ())
-    return encoder.params if isinstance(encoder, Learner) else ()
+    return state.encoder.params if hasattr(state, _MARK) else ()
 
 
 def through(encoder: Net | tuple[()], obs: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import check_spaces, observation_leaves, observation_size
+from fnrl.core.spaces import Path, check_spaces, observation_leaves, observation_size
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.codecs import (
     action_decoder,
@@ -41,6 +41,7 @@ class GymBatch:
     Attributes:
         obs: `[M, E, features]`, the encoded observation to act on next.
         outcome: of the last step. Each step overwrites both.
+        dtypes: in which the environments first gave each part of an observation.
     """
 
     def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int) -> None:
@@ -74,6 +75,7 @@ class GymBatch:
             if self._is_flat
             else _empty_observations(observation_space, grid)
         )
+        self.dtypes: dict[Path, str] = {}
         paths = [path for path, _ in observation_leaves(observation_space)]
         self._rows = [
             Destination(
@@ -81,6 +83,7 @@ class GymBatch:
                 self._reward[member],
                 self._terminated[member],
                 self._truncated[member],
+                self.dtypes,
             )
             for member in range(grid[0])
         ]

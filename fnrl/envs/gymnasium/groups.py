@@ -22,6 +22,7 @@ class Destination(NamedTuple):
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    dtypes: dict[Path, str]  # in which each part first came
 
     def write_obs(self, index: int | slice, obs: Any) -> None:
         for path, array in self.obs:
@@ -33,6 +34,8 @@ class Destination(NamedTuple):
                     f"but its space asks for {shape}"
                 )
             array[index] = value
+            if path not in self.dtypes:
+                self.dtypes[path] = str(np.asarray(value).dtype)
 
 
 class Group(Protocol):
@@ -61,7 +64,7 @@ class Separate:
     def step(self, action: Any, rows: Destination) -> None:
         if isinstance(action, dict):
             action = [{name: a[i] for name, a in action.items()} for i in range(len(self.envs))]
-        ((path, first), *others), reward, terminated, truncated = rows
+        ((path, first), *others), reward, terminated, truncated, _ = rows
         shape = None if path or others else first.shape[1:]  # of an observation that is one array
         for i, env in enumerate(self.envs):
             result = env.step(action[i])

@@ -13,7 +13,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import check_spaces, observation_size, one_line
 from fnrl.core.tree import leaves, tree_map
 from fnrl.envs.batch import episode_seed
-from fnrl.envs.codecs import action_decoder, observation_encoder
+from fnrl.envs.codecs import action_decoder, given_dtypes, observation_encoder
 from fnrl.envs.gymnasium.maker import close_env, failure, single_spaces
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.vector.libraries import final_observations, library_of
@@ -63,7 +63,7 @@ class VectorBatch:
             obs, *others, info = self.library.env.step(tree_map(self._for_env, raw))
             self._obs.copy_(self._encoded(obs, len(self._obs)))
             for column, values in zip(rows[1:], others, strict=True):
-                column.copy_(torch.as_tensor(values).reshape(column.shape))
+                column.copy_(torch.as_tensor(values).detach().reshape(column.shape))
         rows.next_obs.copy_(self._obs)
         self._steps += 1
         if (ended := rows.terminated | rows.truncated).any():
@@ -149,6 +149,7 @@ class VectorBatch:
             first = leaves(obs)[0]
             self._env_device = first.device if isinstance(first, Tensor) else None
             self._obs.copy_(self._encoded(obs, count))
+            self.dtypes = given_dtypes(self.spaces[0], obs)
 
     def _allocate(self, features: int) -> None:
         self._shown = torch.zeros(*self._grid, features, device=self._device)
@@ -157,7 +158,7 @@ class VectorBatch:
         self._obs, self._rows = tree_map(lambda x: x.flatten(0, 1), (self._shown, self._outcome))
 
     def _encoded(self, obs: Any, count: int) -> Tensor:
-        flat = torch.as_tensor(self._encode(obs), device=self._device)
+        flat = torch.as_tensor(self._encode(obs), device=self._device).detach()
         if flat.shape[:-1] != (count,):
             raise FnrlError(
                 f"{self.library.name} gave observations with the leading axes "

@@ -34,7 +34,8 @@ class Library:
         return self.env.reset(options={"reset_mask": ended})[0], None
 
     def time_limit(self) -> int | None:
-        return getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
+        spec = self.env.spec  # `make_vec` notes another limit only among its arguments
+        return spec and spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
 
 
 class Separate(Library):
@@ -113,7 +114,13 @@ def library_of(env: Any) -> Library:
         return Separate(env)
     modules = {cls.__module__.partition(".")[0] for cls in type(base).__mro__}
     kind = EnvPool if "envpool" in modules else Atari if "ale_py" in modules else Library
-    library = NativeCartPole(env) if type(env) is CartPoleVectorEnv else kind(env)
+    kind = NativeCartPole if type(base) is CartPoleVectorEnv else kind
+    if kind in (EnvPool, NativeCartPole) and env is not base:
+        raise FnrlError(
+            f"fnrl restarts the episodes of {type(base).__name__} in a way that no wrapper sees; "
+            f"drop {type(env).__name__}"
+        )
+    library = kind(env)
     # ale-py writes its mode to metadata that all its instances share.
     mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     library.resets_itself = mode in (AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value)

@@ -9,6 +9,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from fnrl.core.spaces import Path
 from fnrl.envs.codecs import constant_action
 from fnrl.envs.vector.batch import VectorBatch
 
@@ -19,6 +20,7 @@ class Trial(NamedTuple):
     name: str
     spaces: tuple[Space, Space]
     max_steps: int | None
+    dtypes: dict[Path, str]
     obs: Tensor
     next_obs: Tensor
     restarted: Tensor
@@ -27,7 +29,9 @@ class Trial(NamedTuple):
 def try_batched(make: Callable[[list[int]], Any]) -> Trial:
     """It runs twice, and the second environment must not notice that the first's seed changed."""
     trial, other = (_trial(make, torch.tensor([key, 1])) for key in (0, 2))
-    if not all(ours[1].equal(theirs[1]) for ours, theirs in zip(trial[3:], other[3:], strict=True)):
+    if not all(
+        ours[1].equal(theirs[1]) for ours, theirs in zip(trial[-3:], other[-3:], strict=True)
+    ):
         warnings.warn(
             f"the environments of {trial.name} do not each follow their own seed, so the members "
             "of a shard share one generator, and a member's results change with its neighbours; "
@@ -45,4 +49,4 @@ def _trial(make: Callable[[list[int]], Any], keys: Tensor) -> Trial:
         if not library.resets_itself:
             envs.restart(torch.tensor([False, True]))
         seen = (x[:, 0] for x in (obs, next_obs, envs.observe()))
-        return Trial(library.name, envs.spaces, library.time_limit(), *seen)
+        return Trial(library.name, envs.spaces, library.time_limit(), envs.dtypes, *seen)

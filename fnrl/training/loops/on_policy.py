@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fnrl.algorithms.base import OnPolicy
+from fnrl.algorithms.common import encoders
 from fnrl.algorithms.common.encoded_rollouts import FRAMES
 from fnrl.algorithms.ppo import PPO
 from fnrl.core.call import Call
@@ -49,7 +50,7 @@ class OnPolicyLoop(Loop[OnPolicy]):
         """PPO with an encoder looks frames up itself, a minibatch at a time."""
         if not loop.frames:
             return rollout
-        if type(self.algo) is PPO and loop.state.encoder:
+        if type(self.algo) is PPO and encoders.weights_of(loop.state):
             return rollout._replace(extras=rollout.extras | {FRAMES: loop.frames})
         return call(with_flat_observations, rollout, loop.frames)
 
