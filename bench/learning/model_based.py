@@ -1,8 +1,9 @@
 """Learning curves of MBPO and TOM against real steps. Runs are kept in runs/bench, and resume.
 
-python -m bench.learning.model_based pendulum            beside SAC, and two controls
-python -m bench.learning.model_based inverted-pendulum   beside SAC with as many updates
-python -m bench.learning.model_based hopper              the same; about an hour on one core
+python -m bench.learning.model_based pendulum                  beside SAC, and two controls
+python -m bench.learning.model_based inverted-pendulum         beside SAC with as many updates
+python -m bench.learning.model_based inverted-pendulum-scarce  the same, with 150 updates a step
+python -m bench.learning.model_based hopper                    the same; about an hour on one core
 """
 
 import argparse
@@ -25,24 +26,34 @@ Result = dict[str, Any]
 
 
 class Task(NamedTuple):
-    """`reach` is for the IQM of the final policies' greedy returns."""
+    """`reach` is for the IQM of the final policies' greedy returns. The rest changes the presets."""
 
     env: str
     seeds: int
     eval_every: int
     reach: float | None = None
     controls: bool = False
+    changes: dict[str, Any] | None = None
+    steps: int | None = None
 
 
+SCARCE = {
+    **{"gradient_steps": 600, "learning_starts": 100, "tau": 0.02},
+    **{"model_interval": 20, "rollout_length": 5, "model_rollouts": 2048},
+}
 TASKS = {
     "pendulum": Task("Pendulum-v1", 8, 500, -200, controls=True),
     "inverted-pendulum": Task("InvertedPendulum-v5", 8, 250, 950),
+    # So many updates for each step that data, and not updates, limits learning.
+    "inverted-pendulum-scarce": Task("InvertedPendulum-v5", 8, 20, 950, changes=SCARCE, steps=400),
     "hopper": Task("Hopper-v5", 4, 4_000),
 }
 
 
 def variants(task: Task) -> dict[str, Algorithm]:
-    mbpo, tom = (fnrl.preset(name, task.env) for name in ("mbpo", "tom"))
+    mbpo, tom = (
+        fnrl.preset(name, task.env).replace(**task.changes or {}) for name in ("mbpo", "tom")
+    )
     shared = fnrl.SAC().settings().keys() & mbpo.settings().keys()
     equal_updates = fnrl.SAC(**{name: mbpo.settings()[name] for name in shared})
     compared = {"MBPO": mbpo, "TOM": tom, "SAC, MBPO settings": equal_updates}
@@ -57,8 +68,8 @@ def variants(task: Task) -> dict[str, Algorithm]:
 
 def measure(name: str, algo: Algorithm, task: Task, **options: Any) -> Result:
     """Final scores come from Gymnasium's own code."""
-    folder = Path("runs/bench/model_based", task.env, name.replace(",", "").replace(" ", "-"))
-    steps = find_preset("mbpo", task.env).steps
+    steps, label = task.steps or find_preset("mbpo", task.env).steps, name.replace(",", "")
+    folder = Path("runs/bench/model_based", f"{task.env}-{steps}", label.replace(" ", "-"))
     run = fnrl.train(algo, task.env, steps=steps, dir=folder, eval_every=task.eval_every, **options)
     scores = run.evaluate(10, env=partial(gym.make, task.env)).mean(1)
     evaluations = run.dataframe().dropna(subset="eval_return")
