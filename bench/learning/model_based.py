@@ -26,7 +26,7 @@ Result = dict[str, Any]
 
 
 class Task(NamedTuple):
-    """`reach` is for the IQM of the final policies' greedy returns. The rest changes the presets."""
+    """`reach` is for the IQM of the final greedy returns. `changes` and `steps` alter presets."""
 
     env: str
     seeds: int
