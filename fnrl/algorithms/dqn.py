@@ -8,9 +8,12 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy, Settings
-from fnrl.algorithms.common import encoders
-from fnrl.algorithms.common.critics import fit_critic
+from fnrl.algorithms.common import add_ons, encoders, extra_loss
+from fnrl.algorithms.common.add_ons import AddOnSettings
+from fnrl.algorithms.common.critics import Regression, bootstrapped, fit_critic
 from fnrl.algorithms.common.encoders import EncoderSettings
+from fnrl.algorithms.common.extra_loss import ExtraLossSettings
+from fnrl.algorithms.common.sampled_rows import ReplaySettings, check_replay_settings
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
@@ -23,7 +26,6 @@ from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import pick
 from fnrl.kernels.exploration import epsilon_greedy, linear_epsilon
 from fnrl.kernels.losses import mse
-from fnrl.kernels.targets import td_target
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
 from fnrl.optim.polyak import periodic, polyak
@@ -39,7 +41,7 @@ class DQNState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(EncoderSettings, OffPolicy):
+class DQN(EncoderSettings, ExtraLossSettings, ReplaySettings, AddOnSettings, OffPolicy):
     """Q-learning from replay with a target network, for discrete actions."""
 
     batch_size: int = count(64, high=2**20)
@@ -53,6 +55,8 @@ class DQN(EncoderSettings, OffPolicy):
 
     def check_settings(self) -> None:
         refuse_unused(self, "in DQN, whose Q network is critic_network", "actor_network")
+        add_ons.check_settings(self, "critic_network")
+        check_replay_settings(self)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> DQNState:
         actions = describe_actions(action_space)
@@ -64,7 +68,7 @@ class DQN(EncoderSettings, OffPolicy):
         wrap, inputs = encoders.one_for_each(self, observation_space)
         body = wrap(self.body(self.critic_network, inputs, actions.size))
         critic = Net.init(body, random.fold_in(key, "critic"))
-        return DQNState(
+        state = DQNState(
             critic=Learner.of(critic),
             target=tree_map(torch.clone, critic),
             choices=Static(actions.size),
@@ -72,6 +76,8 @@ class DQN(EncoderSettings, OffPolicy):
             experience=encoders.new_experience(self, observation_space),
             updates=torch.tensor(0),
         )
+        state = extra_loss.with_network(self, state, key, inputs, actions.size)
+        return add_ons.started(self, state, key)
 
     def act_noise(self, state: DQNState, key: Tensor) -> tuple[Tensor, Tensor]:
         """`[E]` each: a random action, and the uniform draw that decides whether to take it."""
@@ -96,7 +102,11 @@ class DQN(EncoderSettings, OffPolicy):
     def run_update(
         self, call: Call, state: DQNState, batch: Transition, noise: Any
     ) -> tuple[DQNState, Metrics]:
-        return call.step(self._gradient_step, state, batch)
+        state, extra_metrics = extra_loss.before_update(self, call, state, batch)
+        state, metrics = call.step(self._gradient_step, state, batch)
+        return state, extra_metrics | metrics
+
+    _extra_step = extra_loss.extra_step
 
     def _gradient_step(self, state: DQNState, batch: Transition) -> tuple[DQNState, Metrics]:
         """Step the Q network, then move its target if that is due."""
@@ -105,10 +115,7 @@ class DQN(EncoderSettings, OffPolicy):
         critic, metrics = fit_critic(
             state.critic,
             lambda q: pick(q(batch.obs), batch.action),
-            self._critic_target(state, batch),
-            self.critic_loss,
-            self.rate(state),
-            settings,
+            Regression.of(self, state, batch, self._critic_target(state, batch), rate="lr"),
         )
         target = polyak(state.target, critic.params, tau)
         state = state._replace(critic=critic, target=target, updates=state.updates + 1)
@@ -117,7 +124,7 @@ class DQN(EncoderSettings, OffPolicy):
     def _critic_target(self, state: DQNState, batch: Transition) -> Tensor:
         """`[B]`: what the Q network learns for a normalised batch."""
         next_value = self._target_value(state, batch.next_obs)
-        return td_target(batch.reward, next_value, batch.terminated, state.settings["gamma"])
+        return bootstrapped(self, state, batch, next_value)
 
     def _target_value(self, state: DQNState, obs: Tensor) -> Tensor:
         """`[B]`: the target network's value of the best action, for normalised observations."""

@@ -14,7 +14,7 @@ from fnrl.algorithms.common.critics import Critics
 from fnrl.algorithms.common.dynamics import Dynamics
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.settings import count, function, number, swept, widths
+from fnrl.core.settings import count, function, number, swept, warn_unused, widths
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience
@@ -80,6 +80,8 @@ def check_settings(algo: MBPOSettings) -> None:
             f"model_elites is {algo.model_elites}, but model_nets is {algo.model_nets}; "
             "choose at most as many elites as nets"
         )
+    if algo.final_rollout_length is None:
+        warn_unused(algo, "without final_rollout_length", "rollout_ramp_start", "rollout_ramp_end")
     if algo.rollout_ramp_end <= algo.rollout_ramp_start:
         raise FnrlError(
             f"rollout_ramp_end ({algo.rollout_ramp_end:,}) must be above "

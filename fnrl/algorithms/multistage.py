@@ -9,6 +9,8 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy, Settings
+from fnrl.algorithms.common import add_ons
+from fnrl.algorithms.common.add_ons import AddOnSettings
 from fnrl.algorithms.common.stages import Stages
 from fnrl.algorithms.ddpg import DDPG
 from fnrl.algorithms.dqn import DQN
@@ -58,7 +60,7 @@ class StageBatch(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiStage(OffPolicy):
+class MultiStage(AddOnSettings, OffPolicy):
     """A step that finishes a stage bootstraps from the value of the stage that follows.
 
     An update takes a `StageBatch` for each stage. The units get normalised inputs from here.
@@ -95,6 +97,7 @@ class MultiStage(OffPolicy):
             )
         if self.kinds is not None:
             self._refuse_absent_kinds(self.kinds)
+        add_ons.check_settings(self)
         _ = self._by_kind  # the units check their own settings
 
     def _units(self, state: MultiStageState) -> list[tuple[Any, Any]]:
@@ -111,7 +114,9 @@ class MultiStage(OffPolicy):
             self._by_kind[kind].init(random.fold_in(key, i), seen, stages.part(i, action_space))
             for i, kind in enumerate(stages.kinds)
         )
-        return MultiStageState(units, stages, self.setting_tensors(), self.new_experience(features))
+        experience = self.new_experience(features)
+        state = MultiStageState(units, stages, self.setting_tensors(), experience)
+        return add_ons.started(self, state, key)
 
     def new_carry(self, state: MultiStageState) -> tuple[Any, ...]:
         return tuple(algo.new_carry(unit) for algo, unit in self._units(state))

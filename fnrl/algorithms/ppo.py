@@ -9,15 +9,17 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import encoded_rollouts, encoders, philosophers
+from fnrl.algorithms.common import add_ons, encoded_rollouts, encoders, extra_loss, philosophers
 from fnrl.algorithms.common.encoded_rollouts import MaybeFrames
 from fnrl.algorithms.common.encoders import EncoderSettings
+from fnrl.algorithms.common.extra_loss import ExtraLossSettings
 from fnrl.algorithms.common.philosophers import Philosophers, PhilosopherSettings
 from fnrl.algorithms.common.policy_gradient import (
     PolicySettings,
     Rows,
     actor_and_critic,
     bounded,
+    check_policy_settings,
     rows_with_advantages,
     sampled_action,
 )
@@ -26,12 +28,13 @@ from fnrl.core.call import Call, skipped
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, swept
-from fnrl.core.tree import select, take
+from fnrl.core.spaces import describe_actions
+from fnrl.core.tree import select, take, tree_map
+from fnrl.data.frames import with_flat_observations
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import sampling_noise
 from fnrl.kernels.losses import approximate_kl, clipped_surrogate, mse, pessimistic_value
-from fnrl.nets.heads import check_log_std_range
 from fnrl.optim.learner import Learner, gradient
 
 
@@ -59,7 +62,7 @@ class PPOState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
+class PPO(EncoderSettings, ExtraLossSettings, PhilosopherSettings, PPOSettings):
     """Clipped policy gradients over minibatches of a fresh rollout. Discrete or continuous."""
 
     def check_settings(self) -> None:
@@ -76,7 +79,8 @@ class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
             experience=encoders.new_experience(self, observation_space),
             philosophers=philosophers.new_queue(self, key, critic),
         )
-        return encoders.with_shared(state, encoder)
+        state, size = encoders.with_shared(state, encoder), describe_actions(action_space).size
+        return add_ons.started(self, extra_loss.with_network(self, state, key, inputs, size), key)
 
     def act_noise(self, state: PPOState, key: Tensor) -> Tensor:
         return sampling_noise(key, self.num_envs, state.actor.params.architecture.actions)
@@ -104,7 +108,10 @@ class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
             if encoders.weights_of(state)
             else call(self._prepare, state, batch)
         )
-        (state, _), metrics = call.scan(self._minibatch_step, (state, going), indices, rows, frames)
+        shown = [batch] if extra_loss.is_on(self) else []
+        (state, _), metrics = call.scan(
+            self._minibatch_step, (state, going), indices, rows, frames, *shown
+        )
         state, swap_metrics = philosophers.end_update(self, call, state, newcomer)
         return state, rollout_metrics | metrics | swap_metrics
 
@@ -117,11 +124,20 @@ class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
         return rows, torch.ones_like(state.settings["lr"], dtype=torch.bool), metrics
 
     def _minibatch_step(
-        self, carry: tuple[PPOState, Tensor], index: Tensor, rows: Rows, frames: MaybeFrames = ()
+        self,
+        carry: tuple[PPOState, Tensor],
+        index: Tensor,
+        rows: Rows,
+        frames: MaybeFrames = (),
+        rollout: Transition | None = None,
     ) -> tuple[tuple[PPOState, Tensor], Metrics]:
-        """One clipped Adam step of each network, on the rows at `index`."""
-        state, going = carry
-        batch, settings = take(rows, index), state.settings
+        """One clipped step of each network, on the rows at `index`."""
+        before, going = carry
+        state, batch, settings = before, take(rows, index), before.settings
+        extra_metrics: Metrics = {}
+        if rollout is not None:
+            shown = _transitions(state, rollout, index, batch, frames)
+            state, extra_metrics = extra_loss.owe_gradients(self, state, shown)
         inputs = encoded_rollouts.encoder_inputs(state, batch.obs, frames)
 
         def total(nets: Any) -> tuple[Tensor, tuple[Tensor, Metrics]]:
@@ -130,7 +146,7 @@ class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
             return value, (obs, metrics)
 
         nets = state.actor.params, state.critic.params, encoders.weights_of(state)
-        grads, _, extras = gradient(total, nets)
+        grads, _, extras = gradient(total, nets, state.actor.key)
         obs, metrics = extras
         lr, max_norm = self.rate(state), settings.get("max_grad_norm")
         actor, metrics["actor_grad_norm"] = state.actor.step(grads[0], lr, max_norm)
@@ -138,7 +154,16 @@ class PPO(EncoderSettings, PhilosopherSettings, PPOSettings):
         spares, metrics = philosophers.imitate(self, state, obs, metrics)
         moved = state._replace(actor=actor, critic=critic, philosophers=spares)
         moved, encoder_metrics = encoders.step(moved, grads[2], lr)
-        return within_target_kl(state, moved, going, metrics | encoder_metrics)
+        return within_target_kl(before, moved, going, extra_metrics | metrics | encoder_metrics)
+
+
+def _transitions(
+    state: PPOState, rollout: Transition, index: Tensor, rows: Rows, frames: MaybeFrames
+) -> Transition:
+    """A minibatch as `extra_loss` sees it: normalised, with its advantages among the extras."""
+    batch = with_flat_observations(tree_map(lambda x: x.flatten(0, 1)[index], rollout), frames)
+    own = {"value": rows.value, "advantage": rows.advantage, "returns": rows.returns}
+    return state.experience.normalize(batch)._replace(extras=batch.extras | own)
 
 
 def objective(
@@ -186,7 +211,7 @@ def minibatches(algo: PPOSettings, key: Tensor) -> Tensor:
 
 
 def check_ppo_settings(algo: PPOSettings) -> None:
-    check_log_std_range(algo.log_std_min, algo.log_std_max)
+    check_policy_settings(algo)
     rows = algo.rollout_steps * algo.num_envs
     if algo.batch_size > rows:
         raise FnrlError(

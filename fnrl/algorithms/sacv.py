@@ -8,8 +8,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings, continuous_actions
-from fnrl.algorithms.common import soft_actor
-from fnrl.algorithms.common.critics import Critics, fit_critics, new_critics
+from fnrl.algorithms.common import add_ons, soft_actor
+from fnrl.algorithms.common.critics import Critics, Regression, fit_critics, new_critics
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
@@ -45,13 +45,14 @@ class SACV(soft_actor.SoftSettings):
 
     def check_settings(self) -> None:
         check_log_std_range(self.log_std_min, self.log_std_max)
+        add_ons.check_settings(self)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACVState:
         features = observation_size(observation_space)
         actions = continuous_actions(self, action_space)
         architecture = Scalar(self.body(self.critic_network, features, 1))
         value = Net.init(architecture, random.fold_in(key, "value"))
-        return SACVState(
+        state = SACVState(
             actor=soft_actor.new_actor(self, key, features, actions),
             critics=new_critics(self, key, features + actions.size, 2),
             value=Learner.of(value),
@@ -60,6 +61,7 @@ class SACV(soft_actor.SoftSettings):
             experience=self.new_experience(features),
             updates=torch.tensor(0),
         )
+        return add_ons.started(self, state, key)
 
     act_noise = soft_actor.act_noise
     act = soft_actor.act
@@ -84,7 +86,7 @@ class SACV(soft_actor.SoftSettings):
         next_value = state.value_target(batch.next_obs)
         target = td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
         critics, metrics = fit_critics(
-            state.critics, batch, target, self.critic_loss, self.rate(state, "critic_lr"), settings
+            state.critics, batch, Regression.of(self, state, batch, target)
         )
         state = state._replace(critics=critics, updates=state.updates + 1)
 
@@ -97,7 +99,9 @@ class SACV(soft_actor.SoftSettings):
         return state, metrics | actor_metrics | value_metrics
 
     def _fit_value(self, state: SACVState, obs: Tensor, soft: Tensor) -> tuple[Learner, Metrics]:
-        grads, error, _ = gradient(lambda value: (mse(value(obs), soft), ()), state.value.params)
+        grads, error, _ = gradient(
+            lambda value: (mse(value(obs), soft), ()), state.value.params, state.value.key
+        )
         value, norm = state.value.step(
             grads, self.rate(state, "value_lr"), state.settings.get("max_grad_norm")
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fnrl.algorithms import ppo
 from fnrl.algorithms.base import Settings
+from fnrl.algorithms.common import add_ons
 from fnrl.algorithms.common.policy_gradient import (
     Rows,
     actor_and_critic,
@@ -21,7 +22,7 @@ from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import MAX_WIDTH, choice, count, swept, widths
+from fnrl.core.settings import MAX_WIDTH, added_value, choice, count, swept, widths
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import take
 from fnrl.data.normalizers import Experience
@@ -93,15 +94,19 @@ class SharedPPO(ppo.PPOSettings):
             actors[task], critics[task] = actor_and_critic(
                 self, task_key, len(tasks) * block.outputs, action_space[task]
             )
-        return SharedPPOState(
+        state = SharedPPOState(
             actor=_learners(init_parts(random.fold_in(key, "actor"), features, block, actors)),
             critic=_learners(init_parts(random.fold_in(key, "critic"), features, block, critics)),
             settings=self.setting_tensors(),
             experience=Experiences({task: self.new_experience(n) for task, n in features.items()}),
         )
+        return add_ons.started(self, state, key)
 
     def for_task(self, task: str | None) -> "SharedPPO":
-        settings = {entry.name: getattr(self, entry.name) for entry in fields(SharedPPO)}
+        settings = {
+            entry.name: (added_value if "added" in entry.metadata else getattr)(self, entry.name)
+            for entry in fields(SharedPPO)
+        }
         return SharedPPO(**settings) if task is None else _InTask(**settings, task=task)
 
     def _acting_task(self, state: SharedPPOState) -> str:

@@ -6,26 +6,31 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.common import encoders, gsde
+from fnrl.algorithms.common import (
+    add_ons,
+    critic_ensemble,
+    deterministic,
+    encoders,
+    extra_loss,
+    gsde,
+)
 from fnrl.algorithms.common.action_noise import GaussianNoise, OrnsteinUhlenbeckNoise, action_size
-from fnrl.algorithms.common.critics import lowest_q
+from fnrl.algorithms.common.critics import bootstrapped
 from fnrl.algorithms.common.deterministic import (
+    DeterministicAddOns,
     DeterministicSettings,
-    climb_first_critic,
+    climb_critic,
     move_targets,
     new_state,
     step_critics,
 )
 from fnrl.algorithms.common.deterministic import DeterministicState as State
-from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.core import random
-from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import choice, count, swept
 from fnrl.core.spaces import observation_size
 from fnrl.data.transition import Transition
 from fnrl.kernels.exploration import smooth_target
-from fnrl.kernels.targets import td_target
 
 EXPLORERS = {
     "gaussian": GaussianNoise,
@@ -43,7 +48,7 @@ class TD3Settings(DeterministicSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(EncoderSettings, gsde.GSDESettings, TD3Settings):
+class TD3(DeterministicAddOns, gsde.GSDESettings, TD3Settings):
     """A deterministic actor with twin critics, a smoothed target action and delayed actor steps."""
 
     @property
@@ -56,11 +61,13 @@ class TD3(EncoderSettings, gsde.GSDESettings, TD3Settings):
 
     def check_settings(self) -> None:
         self._explorer.check_settings()
+        deterministic.check_settings(self, critics=2)
         gsde.refuse_settings_if_off(self)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> State:
         state = new_state(self, key, observation_space, action_space, critics=2)
-        return self._explorer.init(state, key, observation_size(observation_space))
+        state = self._explorer.init(state, key, observation_size(observation_space))
+        return add_ons.started(self, state, key)
 
     def new_carry(self, state: State) -> Any:
         return self._explorer.new_carry(state)
@@ -87,22 +94,12 @@ class TD3(EncoderSettings, gsde.GSDESettings, TD3Settings):
         """`[batch_size, action size]`: standard normal draws that smooth the target action."""
         return random.normal(key, (self.batch_size, action_size(state)))
 
-    def run_update(
-        self, call: Call, state: State, batch: Transition, noise: Tensor
-    ) -> tuple[State, Metrics]:
-        state, out = call.step(self._critic_step_and_due, state, batch, noise)
-        due, metrics = out
-        state, actor_metrics = call.step(self.actor_step, state, batch.obs, where=due)
-        return state, metrics | actor_metrics
-
-    def _critic_step_and_due(
-        self, state: State, batch: Transition, noise: Tensor
-    ) -> tuple[State, tuple[Tensor, Metrics]]:
-        moved, metrics = self.critic_step(state, batch, noise)
-        return moved, (state.updates % self.policy_delay == 0, metrics)
+    run_update = deterministic.run_update
+    _extra_step = extra_loss.extra_step
+    _critic_step_and_due = deterministic.critic_step_and_due
 
     def critic_step(self, state: State, batch: Transition, noise: Tensor) -> tuple[State, Metrics]:
-        """Step both critics, then move their targets by `critic_step_tau` if that is set."""
+        """Step the critics, then move their targets by `critic_step_tau` if that is set."""
         batch = state.experience.normalize(batch)
         return step_critics(self, state, batch, self._critic_target(state, batch, noise))
 
@@ -112,10 +109,10 @@ class TD3(EncoderSettings, gsde.GSDESettings, TD3Settings):
         std, limit = settings["target_noise"], settings["target_noise_clip"]
         next_obs = encoders.encoded(state, batch.next_obs)
         next_action = smooth_target(state.actor_target(next_obs), noise, std, limit)
-        next_value = lowest_q(state.targets, next_obs, next_action)
-        return td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
+        next_value = critic_ensemble.target_q(self, state, next_obs, next_action)
+        return bootstrapped(self, state, batch, next_value)
 
     def actor_step(self, state: State, obs: Tensor) -> tuple[State, Metrics]:
         """Step the actor up the first critic at `obs` `[B, features]`, then move every target."""
-        state, metrics = climb_first_critic(self, state, encoders.perceived(state, obs))
+        state, metrics = climb_critic(self, state, encoders.perceived(state, obs))
         return move_targets(state), metrics

@@ -15,7 +15,7 @@ from fnrl.algorithms.base import Settings
 from fnrl.algorithms.common import soft_actor
 from fnrl.core import random
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import choice, count, positive, swept, widths
+from fnrl.core.settings import choice, count, positive, swept, warn_unused, widths
 from fnrl.core.tree import take, tree_map
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
@@ -49,7 +49,11 @@ class TOM(mbpo.MBPOSettings):
     dual_weight_decay: float = swept(1e-4)
     dual_steps: int = count(1_000, high=10**6)  # in each fit
 
-    check_settings = mbpo.check_settings
+    def check_settings(self) -> None:
+        mbpo.check_settings(self)
+        if self.occupancy_reward == "recent":
+            own = [f"discriminator_{name}" for name in ("hidden", "lr", "steps")]
+            warn_unused(self, "without a discriminator", *own, "replay_label", "penalty_coef")
 
     def init(
         self, key: Tensor, observation_space: Space, action_space: Space

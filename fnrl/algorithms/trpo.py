@@ -8,20 +8,22 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import encoders
+from fnrl.algorithms.common import add_ons, encoders, optimizer_settings
 from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.algorithms.common.policy_gradient import (
     PolicySettings,
     Rows,
     actor_and_critic,
     bounded,
+    check_policy_settings,
     rows_with_advantages,
     sampled_action,
 )
 from fnrl.core.call import Call
+from fnrl.core.errors import FnrlError
 from fnrl.core.flat import dot, ravel, unravel
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import choice, count, flag, positive, swept
+from fnrl.core.settings import choice, count, flag, positive, swept, warn_unused
 from fnrl.core.tree import select
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
@@ -34,8 +36,7 @@ from fnrl.kernels.trust_region import (
     step_size,
     surrogate,
 )
-from fnrl.nets.heads import check_log_std_range
-from fnrl.nets.module import learned_weights
+from fnrl.nets.module import learned_weights, moded_layer
 from fnrl.nets.net import Net
 from fnrl.optim.clipping import squared_norm
 from fnrl.optim.lbfgs import LBFGSState, lbfgs_init, lbfgs_update
@@ -95,17 +96,26 @@ class TRPO(EncoderSettings, PolicySettings):
     l2: float = swept(1e-3)  # on the critic's weights and biases
 
     def check_settings(self) -> None:
-        check_log_std_range(self.log_std_min, self.log_std_max)
+        check_policy_settings(self)
+        if self.critic_fit == "lbfgs":
+            own = "lr", "lr_schedule", "max_grad_norm", *optimizer_settings.NAMES
+            warn_unused(self, "when critic_fit is 'lbfgs'", *own)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> TRPOState:
         wrap, inputs = encoders.one_for_each(self, observation_space)
         actor, critic = actor_and_critic(self, key, inputs, action_space, wrap)
-        return TRPOState(
+        if layer := moded_layer(actor if self.critic_fit == "adam" else (actor, critic)):
+            raise FnrlError(
+                f"{layer} would change the function that a line search tries, so TRPO takes it "
+                "only in critic_network with critic_fit='adam'; use LayerNorm, or PPO"
+            )
+        state = TRPOState(
             actor=actor,
             critic=Learner.of(critic) if self.critic_fit == "adam" else critic,
             settings=self.setting_tensors(),
             experience=encoders.new_experience(self, observation_space),
         )
+        return add_ons.started(self, state, key)
 
     def act_noise(self, state: Any, key: Tensor) -> Tensor:
         return sampling_noise(key, self.num_envs, state.actor.architecture.actions)
@@ -159,7 +169,9 @@ class TRPO(EncoderSettings, PolicySettings):
 
     def _adam_step(self, state: TRPOState, rows: Rows) -> tuple[TRPOState, Metrics]:
         grads, loss, _ = gradient(
-            lambda net: (_critic_loss(net, rows, state.settings["l2"]), ()), state.critic.params
+            lambda net: (_critic_loss(net, rows, state.settings["l2"]), ()),
+            state.critic.params,
+            state.critic.key,
         )
         max_norm = state.settings.get("max_grad_norm")
         critic, norm = state.critic.step(grads, self.rate(state), max_norm)

@@ -1,15 +1,16 @@
-"""How a loss that is passed as a setting gets called.
+"""How a loss, or another function that is passed as a setting, gets called.
 
 Its first parameters take tensors. Any later one that is named like a swept setting receives
 that setting. A keyword-only one with a float default declares a new swept setting:
 
     def my_loss(ratio, advantage, clip, *, beta=0.5): ...
 
-It returns a scalar, or a scalar and a dict of metrics.
+A loss returns a scalar, or a scalar and a dict of metrics.
 """
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -40,26 +41,33 @@ def declared_settings(
     name: str, loss: Loss, inputs: Sequence[str], existing: Collection[str]
 ) -> dict[str, float]:
     """The swept settings that a loss of the tensors `inputs` adds to `existing`, with defaults."""
-    takes = f"{name} takes the tensors ({', '.join(inputs)})"
+    takes = f"{name} takes ({', '.join(inputs)})"
     try:
         parameters = _later_parameters(loss, len(inputs))
     except (TypeError, ValueError) as error:
         raise FnrlError(
-            f"{name} must be a Python function of {len(inputs)} tensors: {error}"
+            f"{name} must be a Python function of {len(inputs)} arguments, ({', '.join(inputs)}): "
+            f"{error}"
         ) from None
     for given, own in zip(inputs, inspect.signature(loss).parameters, strict=False):
         if SYNONYMS.get(own, own) in set(inputs) - {given}:
             raise FnrlError(f"{takes} in that order, so its {own!r} would get {given}; swap them")
-    declared = {}
     for parameter in parameters:
-        if parameter.name in existing:
-            continue
-        if parameter.default is parameter.empty:
+        if parameter.name not in existing and parameter.default is parameter.empty:
             lacking = unknown("swept setting", parameter.name, existing)
             raise FnrlError(f"{takes}, and after those only settings: {lacking}")
-        if parameter.kind is parameter.KEYWORD_ONLY and isinstance(parameter.default, float):
-            declared[parameter.name] = parameter.default
-    return declared
+    return {word: x for word, x in declarable(loss, inputs).items() if word not in existing}
+
+
+def declarable(loss: Loss, inputs: Sequence[str]) -> dict[str, float]:
+    """Its keyword-only parameters with float defaults. A function that does not fit has none."""
+    with suppress(TypeError, ValueError):
+        return {
+            parameter.name: parameter.default
+            for parameter in _later_parameters(loss, len(inputs))
+            if parameter.kind is parameter.KEYWORD_ONLY and isinstance(parameter.default, float)
+        }
+    return {}
 
 
 def refuse_lost_defaults(
@@ -75,10 +83,21 @@ def refuse_lost_defaults(
             )
 
 
+def settings_taken(function: Callable[..., Any], inputs: int) -> set[str]:
+    """The names of its parameters after the first `inputs`."""
+    return {parameter.name for parameter in _later_parameters(function, inputs)}
+
+
+def call_with_settings(
+    function: Callable[..., Any], settings: Mapping[str, Tensor], *inputs: Any
+) -> Any:
+    names = settings_taken(function, len(inputs)) & settings.keys()
+    return function(*inputs, **{name: settings[name] for name in sorted(names)})
+
+
 def call_loss(loss: Loss, settings: Mapping[str, Tensor], *inputs: Any) -> tuple[Tensor, Metrics]:
     """The loss's value `[]` and its own metrics, if any."""
-    names = (parameter.name for parameter in _later_parameters(loss, len(inputs)))
-    result = loss(*inputs, **{name: settings[name] for name in names if name in settings})
+    result = call_with_settings(loss, settings, *inputs)
     value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     label = getattr(loss, "__name__", "a loss")
     if not isinstance(value, Tensor) or value.ndim != 0:

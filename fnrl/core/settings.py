@@ -5,7 +5,8 @@ never causes a compilation. Every other setting is static, and changes the graph
 """
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from inspect import getattr_static, ismemberdescriptor, signature
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.losses import declared_settings, refuse_lost_defaults
+from fnrl.core.losses import declarable, declared_settings, refuse_lost_defaults, settings_taken
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.user_code import is_fnrls
 
@@ -24,7 +25,10 @@ MAX_WIDTH = 65_536
 
 
 class Rule(NamedTuple):
-    """What a setting accepts, in words and as a test, and the form in which it is kept."""
+    """What a setting accepts, in words and as a test, and the form in which it is kept.
+
+    With `loss_inputs`, the setting's `function` takes those, and may then ask for settings.
+    """
 
     expects: str
     accepts: Callable[[Any], bool]
@@ -32,6 +36,7 @@ class Rule(NamedTuple):
     optional: bool = False
     swept: bool = False
     loss_inputs: tuple[str, ...] | None = None
+    function: Callable[[Any], Any] = lambda value: value
 
     def check(self, name: str, value: Any) -> Any:
         if value is None and self.optional:
@@ -133,6 +138,11 @@ def loss(default: Callable[..., Any], inputs: int = 2) -> Any:
     return Rule("a function", callable, loss_inputs=names).field(default)
 
 
+def function_of(*inputs: str) -> Any:
+    """A user's function of `inputs`, which may ask for settings as a loss does."""
+    return Rule(f"a function of ({', '.join(inputs)})", callable, loss_inputs=inputs).field(None)
+
+
 def added(setting: Any) -> Any:
     """A setting that a built-in class gained after its release. None means what it did before.
 
@@ -217,11 +227,10 @@ class Configurable:
     def replace(self, **settings: Any) -> Self:
         """A copy with other values, for any of `settings()`."""
         kind: Any = type(self)
-        if later := {n: settings.pop(n) for n in _added_names(kind)[0] & settings.keys()}:
-            changed = self.replace(**settings)  # a new loss may declare one of them
-            declared = [(n, later.pop(n)) for n, _ in changed._loss_settings if n in later]
-            return replace(changed, _loss_settings=(*changed._loss_settings, *declared), **later)
-        names = {entry.name for entry in _setting_fields(type(self))}
+        names = {entry.name for entry in _setting_fields(kind)}
+        if later := _added_names(kind)[0] & settings.keys():  # a loss may declare one of them
+            for _, function, inputs in self._functions(settings):
+                names -= later & declarable(function, inputs).keys()
         others = {name: settings.pop(name) for name in list(settings) if name not in names}
         changed = replace(self, _loss_settings=(*self._loss_settings, *others.items()), **settings)
         for name in others:
@@ -254,13 +263,17 @@ class Configurable:
         values = {name: getattr(self, name) for name, rule in self._rules().items() if rule.swept}
         return {name: value for name, value in values.items() if value is not None}
 
+    def _functions(self, changes: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+        """Each setting that may ask for others, after `changes`: name, function and inputs."""
+        for name, rule in self._rules().items():
+            if rule.loss_inputs is not None:
+                value = rule.check(name, changes.get(name, getattr(self, name)))
+                if value is not None:
+                    yield name, rule.function(value), rule.loss_inputs
+
     def _declared_by_losses(self) -> dict[str, float]:
         own = self._own_swept()
-        losses = [
-            (name, getattr(self, name), rule.loss_inputs)
-            for name, rule in self._rules().items()
-            if rule.loss_inputs is not None
-        ]
+        losses = list(self._functions({}))
         declared: dict[str, float] = {}
         for each in losses:
             declared |= declared_settings(*each, own)
@@ -282,3 +295,13 @@ def refuse_unused(algo: Configurable, reason: str, *names: str) -> None:
     for entry in fields(algo):
         if entry.name in names and getattr(algo, entry.name) != entry.default:
             raise FnrlError(f"{entry.name} has no effect {reason}; leave it at its default")
+
+
+def warn_unused(algo: Configurable, reason: str, *names: str) -> None:
+    """The same as a warning, unless a user's class or function may have a use for the setting."""
+    if not is_fnrls(type(algo)):
+        return
+    taken = set().union(*(settings_taken(f, len(inputs)) for _, f, inputs in algo._functions({})))
+    for entry in fields(algo):
+        if entry.name in {*names} - taken and getattr(algo, entry.name) != entry.default:
+            warnings.warn(f"{entry.name} has no effect {reason}", RuntimeWarning, stacklevel=1)

@@ -37,6 +37,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def write_count(tensor: Tensor) -> int:
+    """It grows with each write in place."""
+    return tensor._version
+
+
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast test that its arguments have the types, devices, shapes and strides of `tensors`."""
     guards = torch._C._dynamo.guards.TensorGuards

@@ -13,6 +13,12 @@ def mse(prediction: Tensor, target: Tensor) -> Tensor:
     return (error * error).mean()
 
 
+def scale_gradient(x: Tensor, weight: Tensor) -> Tensor:
+    """`x` itself, through which each row's gradient flows back multiplied by `weight`."""
+    same_shape(x=x, weight=weight)
+    return x.detach() + weight * (x - x.detach())
+
+
 def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:
     """`-mean(min(ratio A, clamp(ratio, 1 - clip, 1 + clip) A))` (Schulman et al. 2017)."""
     same_shape(ratio=ratio, advantage=advantage)

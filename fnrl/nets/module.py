@@ -2,24 +2,30 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
-from fnrl.core.tree import stack
+from fnrl.core.user_code import user_line
+from fnrl.nets import module_calls as calls
 from fnrl.nets.net import Net, Weights, named_nets
 
 ModuleFactory = Callable[[int, int], nn.Module]
-PREFIX = "module."  # keeps the module's names apart from those that a head adds
 NEEDS_FACTORY = "a network must be a function of (inputs, outputs) that builds an nn.Module"
 TRIAL_ROWS = 3
+
+
+class Template(NamedTuple):
+    """One module that lends its code to every member, and a layer of it that has two modes."""
+
+    module: nn.Module
+    moded_layer: str | None
 
 
 @dataclass(frozen=True)
@@ -35,30 +41,38 @@ class FromModule:
     outputs: int
 
     def init(self, key: Tensor) -> Weights:
-        template, module = self._template, self._build(int(key))
+        try:
+            seed = int(key)
+        except RuntimeError:
+            raise FnrlError(
+                f"{user_line()}an nn.Module cannot be built inside a phase; build it in an "
+                "`intervention`, which runs between updates, or choose among ones made in init"
+            ) from None
+        template, module = self.template.module, self._build(seed)
         for name, buffer in module.named_buffers():
             if not buffer.is_floating_point() and not buffer.equal(template.get_buffer(name)):
                 raise FnrlError(
                     f"the network's buffer {name!r} differs by member, but only floating-point "
                     "buffers can; make it one"
                 )
-        for name, tensor in _tensors(module).items():
+        for name, tensor in calls.tensors_of(module).items():
             if not tensor.isfinite().all():
                 raise FnrlError(
                     f"the network's {name!r} is not finite, which would count as divergence; "
                     "use a large number in place of infinity"
                 )
-        return _weights(module)
+        return calls.weights_of(module)
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.inputs).clone()  # a module may overwrite its input
-        return _call(self._template, weights, rows).reshape(*x.shape[:-1], self.outputs)
+        module, moded_layer = self.template
+        out = (calls.call_in_mode if moded_layer else calls.call_plain)(module, weights, rows)
+        return out.reshape(*x.shape[:-1], self.outputs)
 
     def fixed_names(self) -> set[str]:
         """Those of the frozen parameters and the buffers."""
-        return {
-            PREFIX + name for name, x in _tensors(self._template).items() if not x.requires_grad
-        }
+        tensors = calls.tensors_of(self.template.module)
+        return {calls.PREFIX + name for name, x in tensors.items() if not x.requires_grad}
 
     def _build(self, seed: int) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
@@ -68,13 +82,15 @@ class FromModule:
                 raise FnrlError(f"{NEEDS_FACTORY} with parameters; got {type(module).__name__}")
             if any(map(nn.parameter.is_lazy, module.parameters())):
                 self._run_alone(module)
+        calls.drop_batch_counts(module)
         return module
 
     def _run_alone(self, module: nn.Module) -> None:
         """Check a plain call, which also gives lazy layers their weights."""
         name, rows = type(module).__name__, [TRIAL_ROWS, self.inputs]
         try:
-            out = module(torch.zeros(rows))
+            with calls.in_mode(module, is_training=False):
+                out = module(torch.zeros(rows))
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise FnrlError(
                 f"the network {name} fails on an input of {rows} ({one_line(error):.200}); "
@@ -87,17 +103,47 @@ class FromModule:
             )
 
     @cached_property
-    def _template(self) -> nn.Module:
-        """One module that lends its code to every member, once it is known to work under vmap."""
+    def template(self) -> Template:
         _check_factory(self.factory)
-        module = self._build(0)
-        for part in module.modules():
-            if isinstance(part, nn.RNNBase) or getattr(part, "track_running_stats", False):
-                raise _refusal(part, "it keeps state between calls")
+        module, rows = self._build(0), torch.zeros(TRIAL_ROWS, self.inputs)
+        calls.refuse_known_layers(module)
         with torch.random.fork_rng(devices=[]):
             self._run_alone(module)
-        _check_vmap(module, self.inputs)
-        return module
+            moded_layer = calls.layer_with_modes(module, rows.clone())
+        calls.check_vmap(module, rows, bool(moded_layer))
+        return Template(module, moded_layer)
+
+
+@dataclass(frozen=True)
+class AnyModule(FromModule):
+    """A module that takes and gives anything, so it gets no trial. `apply` takes its arguments."""
+
+    def apply(self, weights: Weights, x: Any) -> Any:
+        return calls.call_in_mode(self.template.module, weights, *x)
+
+    def _run_alone(self, module: nn.Module) -> None:
+        raise FnrlError("this network's inputs are not known, so it cannot have lazy layers")
+
+    @cached_property
+    def template(self) -> Template:
+        _check_factory(self.factory)
+        calls.refuse_known_layers(module := self._build(0))
+        return Template(module, type(module).__name__)
+
+
+def modules_in(architecture: object) -> Iterator[FromModule]:
+    """The user's modules, beneath any head."""
+    if isinstance(architecture, FromModule):
+        yield architecture
+    for part in ("encoder", "body"):
+        if hasattr(architecture, part):
+            yield from modules_in(getattr(architecture, part))
+
+
+def moded_layer(tree: Any) -> str | None:
+    """The name of a layer with randomness or state, in any of the tree's networks."""
+    modules = (own for net in named_nets(tree).values() for own in modules_in(net.architecture))
+    return next(filter(None, (module.template.moded_layer for module in modules)), None)
 
 
 def fixed_names(architecture: object) -> set[str]:
@@ -115,7 +161,7 @@ def learned_weights(net: Net) -> Weights:
 def warn_of_shared_modules(state: Any) -> None:
     """Each network gets a copy of a module that two factories both return."""
     bodies = (getattr(n.architecture, "body", n.architecture) for n in named_nets(state).values())
-    modules = {id(body): body._template for body in bodies if isinstance(body, FromModule)}
+    modules = {id(body): body.template.module for body in bodies if isinstance(body, FromModule)}
     trained = [p for module in modules.values() for p in module.parameters() if p.requires_grad]
     if len(set(trained)) < len(trained):
         warnings.warn(
@@ -133,48 +179,3 @@ def _check_factory(factory: ModuleFactory) -> None:
         inspect.signature(factory).bind(0, 0)
     except TypeError as error:
         raise FnrlError(f"{NEEDS_FACTORY} when called with those two; {error}") from None
-
-
-def _check_vmap(module: nn.Module, inputs: int) -> None:
-    """Refuse the innermost layer that is running when `vmap` fails."""
-    running = [module]
-
-    def leave(*_: object) -> None:
-        running.pop()
-
-    with ExitStack() as hooks:
-        for part in module.modules():
-            hooks.enter_context(part.register_forward_pre_hook(lambda it, _: running.append(it)))
-            hooks.enter_context(part.register_forward_hook(leave))
-        try:
-            torch.func.vmap(partial(_call, module))(
-                stack([_weights(module)] * 2), torch.zeros(2, TRIAL_ROWS, inputs)
-            )
-        except RuntimeError as error:
-            raise _refusal(running[-1], str(error).splitlines()[0]) from error
-
-
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    buffers = {
-        name: buffer for name, buffer in module.named_buffers() if buffer.is_floating_point()
-    }
-    return dict(module.named_parameters()) | buffers
-
-
-def _weights(module: nn.Module) -> Weights:
-    return {PREFIX + name: tensor.detach().clone() for name, tensor in _tensors(module).items()}
-
-
-def _call(module: nn.Module, weights: Weights, x: Tensor) -> Tensor:
-    own = {
-        name: weights[PREFIX + name] if tensor.requires_grad else weights[PREFIX + name].detach()
-        for name, tensor in _tensors(module).items()
-    }
-    return torch.func.functional_call(module, own, (x,))
-
-
-def _refusal(part: nn.Module, reason: str) -> FnrlError:
-    return FnrlError(
-        f"{type(part).__name__} cannot run for an ensemble ({reason}); use feed-forward layers "
-        "with no randomness or running statistics, such as LayerNorm"
-    )

@@ -30,25 +30,35 @@ def adam_init(params: Any) -> AdamState:
 
 
 def adam_update(
-    params: Params, grads: Params, state: AdamState, lr: Tensor | float
+    params: Params,
+    grads: Params,
+    state: AdamState,
+    lr: Tensor | float,
+    adam_beta1: Tensor | float = BETA1,
+    adam_beta2: Tensor | float = BETA2,
+    adam_eps: Tensor | float = EPSILON,
 ) -> tuple[Params, AdamState]:
     """One step down `grads`, the `t`-th.
 
     m = b1 m + (1 - b1) g,    v = b2 v + (1 - b2) g^2
-    params -= lr (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + 1e-8)
+    params -= lr (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + eps)
     """
     tensors, structure = flatten(params)
     gradients = leaves(grads)
     steps = state.steps + 1
     t = steps.to(tensors[0].dtype)
     # Both corrections are folded into two scalars, which leaves one division for each entry.
-    root = (-torch.expm1(t * math.log(BETA2))).sqrt()
-    size, floor = lr * root / -torch.expm1(t * math.log(BETA1)), EPSILON * root
-    first = tuple(BETA1 * m + (1 - BETA1) * g for m, g in zip(state.first, gradients, strict=True))
-    second = tuple(
-        BETA2 * v + (1 - BETA2) * g * g for v, g in zip(state.second, gradients, strict=True)
-    )
+    b1, b2 = adam_beta1, adam_beta2
+    root = _correction(b2, t).sqrt()
+    size, floor = lr * root / _correction(b1, t), adam_eps * root
+    first = tuple(b1 * m + (1 - b1) * g for m, g in zip(state.first, gradients, strict=True))
+    second = tuple(b2 * v + (1 - b2) * g * g for v, g in zip(state.second, gradients, strict=True))
     moved = [
         p - size * m / (v.sqrt() + floor) for p, m, v in zip(tensors, first, second, strict=True)
     ]
     return structure.unflatten(moved), AdamState(steps, first, second)  # type: ignore[return-value]
+
+
+def _correction(beta: Tensor | float, t: Tensor) -> Tensor:
+    """`1 - beta^t`."""
+    return -torch.expm1(t * (beta.log() if isinstance(beta, Tensor) else math.log(beta)))

@@ -57,7 +57,8 @@ def first_states(
     for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
         (algo, *_), own = zip(*group, strict=True)
         built_in = type(algo) in ALGORITHMS.values()
-        modules = algo.actor_network, algo.critic_network, added_value(algo, "encoder")
+        later = (added_value(algo, name) for name in ("encoder", "extra_network"))
+        modules = algo.actor_network, algo.critic_network, *later
         if batched and built_in and not any(map(callable, modules)):
             parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))
         else:

@@ -44,7 +44,7 @@ def penalised(ratio, advantage, clip, *, beta=0.5):
         ({"hidden": (64, 0)}, "hidden must be"),
         ({"activation": "swish"}, "one of tanh, relu, elu, silu"),
         ({"batch_size": 1000}, "more than the 512 rows"),
-        ({"policy_loss": lambda ratio: ratio}, "function of 2 tensors"),
+        ({"policy_loss": lambda ratio: ratio}, "function of 2 arguments, (ratio, advantage)"),
         ({"policy_loss": lambda r, a, clp: r}, "did you mean 'clip'?"),
         ({"policy_loss": lambda r, a, *, epochs=1.0: r}, "rename the parameter"),
         ({"value_loss": lambda v, r, gamma=2.0: v}, "gamma=2.0, but would get the setting 'gamma'"),

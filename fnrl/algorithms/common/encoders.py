@@ -6,10 +6,8 @@ changes nothing.
 
 import math
 import warnings
-from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,8 +15,10 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, OnPolicy
+from fnrl.algorithms.common.critics import Regression
+from fnrl.algorithms.common.wider_states import added_field, with_field
 from fnrl.core import random
-from fnrl.core.losses import Loss, Metrics, call_loss
+from fnrl.core.losses import Metrics
 from fnrl.core.settings import added, added_value, choice
 from fnrl.core.spaces import is_image, observation_size, observation_spans
 from fnrl.data.normalizers import Experience, SpanMoments
@@ -30,7 +30,6 @@ from fnrl.nets.net import Architecture, Net
 from fnrl.optim.learner import Learner, gradient
 
 SharedEncoder = Learner | tuple[()]
-_MARK = "_shares_encoder"  # of a state whose `encoder` is this one, and no field of the user's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,18 +59,7 @@ def new_shared(algo: Algorithm, key: Tensor, space: Space) -> tuple[SharedEncode
 
 
 def with_shared(state: Any, encoder: SharedEncoder) -> Any:
-    kind: Any = type(state)
-    return _with_encoder_field(kind)(*state, encoder) if encoder else state
-
-
-@cache
-def _with_encoder_field(kind: Any) -> Any:
-    """A named tuple with one more field. Users' code may rely on the fields of `kind` itself."""
-    wider: Any = namedtuple(kind.__name__, (*kind._fields, "encoder"), module=__name__)  # type: ignore[misc]
-    properties = {name: own for name, own in vars(kind).items() if isinstance(own, property)}
-    for name, member in (properties | {_MARK: True}).items():
-        setattr(wider, name, member)
-    return wider
+    return with_field(state, "encoder", encoder)
 
 
 def one_for_each(algo: Algorithm, space: Space) -> tuple[Callable[[Architecture], Any], int]:
@@ -98,7 +86,7 @@ def new_experience(algo: Algorithm, space: Space) -> Experience:
 
 
 def weights_of(state: Any) -> Net | tuple[()]:
-    return state.encoder.params if hasattr(state, _MARK) else ()
+    return state.encoder.params if added_field(state, "encoder") else ()
 
 
 def through(encoder: Net | tuple[()], obs: Tensor) -> Tensor:
@@ -123,7 +111,7 @@ def step(state: Any, grads: Any, lr: Tensor) -> tuple[Any, Metrics]:
 
 
 def learn_from_critics(
-    state: Any, batch: Transition, target: Tensor, loss: Loss, lr: Tensor
+    state: Any, batch: Transition, regression: Regression
 ) -> tuple[Any, Transition, Metrics]:
     """Step it down the sum of the critics' losses, and never the actor's (Yarats et al. 2021).
 
@@ -134,10 +122,11 @@ def learn_from_critics(
 
     def objective(encoder: Net) -> tuple[Tensor, Tensor]:
         obs = encoder(batch.obs)
-        values = (critic(obs, batch.action) for critic in state.critics)
-        first, *others = (call_loss(loss, state.settings, q, target)[0] for q in values)
+        first, *others = (
+            regression.error(critic(obs, batch.action))[0] for critic in state.critics
+        )
         return sum(others, first), obs
 
-    grads, _, obs = gradient(objective, state.encoder.params)
-    state, metrics = step(state, grads, lr)
+    grads, _, obs = gradient(objective, state.encoder.params, state.encoder.key)
+    state, metrics = step(state, grads, regression.lr)
     return state, batch._replace(obs=obs), metrics

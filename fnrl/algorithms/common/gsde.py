@@ -88,7 +88,8 @@ class GSDE(NamedTuple):
                 "sde_entropy": entropy,
             }
 
-        grads, total, metrics = gradient(objective, (self.log_std.params, self.value.params))
+        params = self.log_std.params, self.value.params
+        grads, total, metrics = gradient(objective, params, self.value.key)
         lr = settings["sde_lr"]
         log_std, norm = self.log_std.step(grads[0], lr, settings.get("sde_max_grad_norm"))
         value, _ = self.value.step(grads[1], lr)

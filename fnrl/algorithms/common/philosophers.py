@@ -13,11 +13,11 @@ from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import count, swept
+from fnrl.core.settings import count, swept, warn_unused
 from fnrl.core.tree import Static, select, stack, take, tree_map
 from fnrl.kernels.losses import mse
 from fnrl.nets.net import Net
-from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.learner import Learner, gradient, restarted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,8 @@ class PhilosopherNoise(NamedTuple):
 
 
 def check_settings(algo: Any) -> None:
+    if not algo.philosophers:
+        warn_unused(algo, "with no philosophers", "lr_philosopher", "swap_every")
     if algo.philosophers and algo.critic_network is not None:
         raise FnrlError(
             "philosophers start new critics inside a compiled update, which cannot build a "
@@ -103,7 +105,8 @@ def rotate(state: Any, fresh: Net, every: Static[int]) -> tuple[Any, Metrics]:
     """
     queue, updates = state.philosophers.queue, state.philosophers.updates + 1
     due = updates % every.value == 0
-    shifted = tree_map(lambda rows, new: torch.cat([rows[1:], new[None]]), queue, Learner.of(fresh))
+    last = restarted(state.critic, fresh)
+    shifted = tree_map(lambda rows, new: torch.cat([rows[1:], new[None]]), queue, last)
     state = state._replace(
         philosophers=Philosophers(select(due, shifted, queue), updates),
         critic=select(due, take(queue, 0), state.critic),

@@ -8,20 +8,22 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OnPolicy, Settings
+from fnrl.algorithms.common import add_ons
+from fnrl.algorithms.common.add_ons import AddOnSettings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import flag, number, swept
+from fnrl.core.settings import flag, number, swept, warn_unused
 from fnrl.core.spaces import describe_actions
 from fnrl.core.tree import tree_map
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Categorical, Gaussian
 from fnrl.kernels.returns import explained_variance, gae, standardize
-from fnrl.nets.heads import Scalar, Stochastic
+from fnrl.nets.heads import Scalar, Stochastic, check_log_std_range
 from fnrl.nets.net import Architecture, Net
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicySettings(OnPolicy):
+class PolicySettings(AddOnSettings, OnPolicy):
     """The form of the policy, and of its advantages."""
 
     lam: float = swept(0.95, high=1.0)
@@ -44,6 +46,15 @@ class Rows(NamedTuple):
     returns: Tensor
 
 
+def check_policy_settings(algo: PolicySettings) -> None:
+    check_log_std_range(algo.log_std_min, algo.log_std_max)
+    add_ons.check_settings(algo)
+    if algo.state_dependent_std:
+        warn_unused(algo, "with state_dependent_std", "log_std_init")
+    else:
+        warn_unused(algo, "without state_dependent_std", "log_std_min", "log_std_max")
+
+
 def actor_and_critic(
     algo: PolicySettings,
     key: Tensor,
@@ -53,6 +64,8 @@ def actor_and_critic(
 ) -> tuple[Net, Net]:
     """A new categorical or Gaussian policy, and a new value network. `wrap` takes each body."""
     actions = describe_actions(action_space)
+    if actions.discrete and not algo.multi_task:
+        warn_unused(algo, "with discrete actions", "squash", "state_dependent_std", "log_std_init")
     free_log_std = None if algo.state_dependent_std else algo.log_std_init
     outputs = Stochastic.outputs(actions, free_log_std)
     actor = Stochastic(

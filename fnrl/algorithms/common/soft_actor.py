@@ -1,6 +1,6 @@
 """The tanh-Gaussian actor of the soft actor-critics: its settings, acting and gradient step.
 
-A `state` here has an `actor` and twin `critics`.
+A `state` here has an `actor` and `critics`.
 """
 
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy
-from fnrl.algorithms.common import encoders
-from fnrl.algorithms.common.critics import lowest_q, networks
+from fnrl.algorithms.common import critic_ensemble, encoders
+from fnrl.algorithms.common.add_ons import AddOnSettings
 from fnrl.core import random
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, number, swept
@@ -24,7 +24,7 @@ from fnrl.optim.learner import Learner, gradient
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftSettings(OffPolicy):
+class SoftSettings(AddOnSettings, OffPolicy):
     actor_lr: float | None = swept(None)  # None: `lr`
     critic_lr: float | None = swept(None)
     tau: float = swept(0.005, high=1.0)
@@ -62,15 +62,16 @@ def greedy(algo: SoftSettings, state: Any, obs: Tensor) -> Tensor:
 def improve_actor(
     algo: SoftSettings, state: Any, obs: Tensor, noise: Tensor, alpha: Tensor
 ) -> tuple[Learner, Tensor, Metrics]:
-    """Step the actor up `min Q - alpha log pi`. Also gives that value `[B]`, from before."""
+    """Step the actor up `Q - alpha log pi`. Also gives that value `[B]`, from before."""
 
     def objective(actor: Net) -> tuple[Tensor, tuple[Tensor, Metrics]]:
         action, log_prob = actor(obs).tanh_sample(noise)
-        soft = soft_value(lowest_q(networks(state.critics), obs, action), log_prob, alpha)
+        q = critic_ensemble.actor_q(algo, state, obs, action, usual="min")
+        soft = soft_value(q, log_prob, alpha)
         value, metrics = call_loss(algo.actor_loss, state.settings, soft)
         return value, (soft, metrics | {"actor_loss": value, "entropy": -log_prob.mean()})
 
-    grads, _, extras = gradient(objective, state.actor.params)
+    grads, _, extras = gradient(objective, state.actor.params, state.actor.key)
     soft, metrics = extras
     actor, norm = state.actor.step(
         grads, algo.rate(state, "actor_lr"), state.settings.get("max_grad_norm")

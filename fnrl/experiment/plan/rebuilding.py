@@ -1,5 +1,6 @@
 """What a stored run's descriptions give back without the user's code."""
 
+import warnings
 from dataclasses import fields, replace
 
 import gymnasium as gym
@@ -7,6 +8,7 @@ import gymnasium as gym
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
+from fnrl.core.settings import Rule
 from fnrl.data.frames import Image
 from fnrl.envs.source import EnvSource, Tasks, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
@@ -24,7 +26,7 @@ class NeedsCode(FnrlError):
 
 def acts(setting: str) -> bool:
     """Whether a policy depends on the function in this setting."""
-    return setting.endswith("network") or setting == "encoder"
+    return setting == "encoder" or (setting.endswith("network") and setting != "extra_network")
 
 
 def are_scalars(kwargs: Json) -> bool:
@@ -45,19 +47,22 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
         if entry.name not in stored["settings"]:
             continue
         value = stored["settings"][entry.name]
-        if (
-            "added" in entry.metadata
-            and not entry.metadata["rule"].accepts(readable(value))
-            and not is_code(value)
-        ):
-            continue  # unset, or a keyword of the user's loss
+        if "added" in entry.metadata and not _is_own(entry.metadata["rule"], value):
+            continue
         if not is_code(value):
             settings[entry.name] = readable(value)
         elif value != Describer()(entry.default) and (to_train or acts(entry.name)):
             raise _needs(f"{entry.name}={value['code']}", "algo")
-    algo = cls(**settings)
-    swept = {n: stored["settings"].get(n, value) for n, value in algo.swept_settings().items()}
-    return algo.replace(**swept)
+    with warnings.catch_warnings(action="ignore"):  # a setting may serve a function that is absent
+        algo = cls(**settings)
+        swept = {n: stored["settings"].get(n, x) for n, x in algo.swept_settings().items()}
+        return algo.replace(**swept)
+
+
+def _is_own(rule: Rule, value: Json) -> bool:
+    """Whether a stored value is that of an added setting, not unset nor a loss's keyword."""
+    may_be = rule.swept or not isinstance(value, float)
+    return is_code(value) or (may_be and rule.accepts(readable(value)))
 
 
 def rebuild_source(stored: Json) -> EnvSource:

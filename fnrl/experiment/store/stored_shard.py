@@ -84,7 +84,13 @@ class StoredShard:
         # A stand-in for the user's loss may declare settings that were never stored.
         width = (len(self.slots),) if stacked else ()
         settings = {f"settings.{name}": x.expand(width) for name, x in template.settings.items()}
-        named = settings | under("state", with_update_counts(tensors))
+        # Nor need its optimiser be the one that trained, and acting reads no optimiser's state.
+        optimizers = {
+            path: x.expand((*width, *x.shape))
+            for path, x in named_leaves(template).items()
+            if ".adam." in path
+        }
+        named = settings | optimizers | under("state", with_update_counts(tensors))
         state = from_named(template, named)
         for path, like in named_leaves(template).items():
             if named[path].shape != (*width, *like.shape):
