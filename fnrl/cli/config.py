@@ -57,7 +57,7 @@ def read_config(path: Path) -> Config:
 def normalised(config: Config, base: Path) -> Config:
     """With `algo` and `env` as tables by name, and absolute paths in references."""
     named = {key: _by_name(key, config[key]) for key in ("algo", "env") if key in config}
-    kept = {key: config[key] for key in ("dir", "env_kwargs") if key in config}
+    kept = {key: config[key] for key in ("dir", "init", "env_kwargs") if key in config}
     others = {key: value for key, value in (config | named).items() if key not in kept}
     return anchored(others, base) | kept
 

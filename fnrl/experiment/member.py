@@ -3,6 +3,7 @@
 import warnings
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -12,9 +13,11 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, take
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
+from fnrl.experiment.plan.parent_matching import Candidate
 from fnrl.experiment.plan.trained_with import TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
+from fnrl.experiment.store.parents import inherit, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.trainer import make_trainer
 
@@ -32,6 +35,8 @@ class Member:
         steps: the steps that it has trained for; if it diverged, until it was frozen.
         score: its mean return in the final evaluation, or NaN if it has none.
         settings: all settings, with functions as their names.
+        parent: the `dir`, `variant`, `env`, `point`, `seed` and `steps` of the member that it
+            started from, or None.
     """
 
     index: int
@@ -43,6 +48,8 @@ class Member:
     steps: int
     score: float
     settings: dict[str, Any] = field(repr=False)
+    parent: dict[str, Any] | None = field(repr=False)
+    _dir: Path | None = field(repr=False)
     _shard: StoredShard = field(repr=False)
     _trained_with: TrainedWith = field(repr=False)
     _slot: int = field(repr=False)
@@ -67,9 +74,9 @@ class Member:
     ) -> "Member":
         """Train it again in this process, and return it with the new weights. Nothing is stored.
 
-        By default it starts from its seed, in its slot, as the run did, and ends with the same
-        bits. `compile=False` is for a debugger: it runs eagerly from the last checkpoint that
-        came before the member ended or diverged, or from the start if there is none.
+        By default it starts from its seed and any parent, in its slot, as the run did, and ends
+        with the same bits. `compile=False` is for a debugger: it runs eagerly from the last
+        checkpoint that came before the member ended or diverged, or else from the start.
         """
         shard, options = self._shard, self._shard.manifest.options
         if not self.steps:
@@ -95,6 +102,10 @@ class Member:
                     )
                     if checkpoint := next(earlier, None):
                         restore(trainer, checkpoint)
+                parent = parents_by_member(shard.manifest).get(shard.slots[self._slot])
+                if parent and not trainer.steps:
+                    heirs = {self._slot: (slots[self._slot], parent)}
+                    inherit(shard.directory.parents[1], trainer.state, heirs)
                 trainer.current.alive.logical_and_(
                     torch.arange(len(slots), device=device) == self._slot
                 )
@@ -108,3 +119,11 @@ class Member:
         if self._retrained is None:
             return self._shard.tensors("state.", self._slot)
         return {name: x.clone() for name, x in self._retrained.items()}
+
+
+def as_candidate(member: Member) -> Candidate:
+    record = {"dir": member._dir and str(member._dir)} | {
+        key: getattr(member, key) for key in ("variant", "env", "point", "seed", "steps")
+    }
+    diverged = member.status == "diverged"
+    return Candidate(record, member.index, diverged, member._shard, member._slot, member._retrained)

@@ -1,7 +1,9 @@
 """`Run`: the members of an experiment and their results. It reads them from the directory."""
 
+import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +11,14 @@ import numpy as np
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import count_rule
+from fnrl.core.spaces import one_line
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
 from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.analysis.statistics import seed_warnings
-from fnrl.experiment.member import Member
+from fnrl.experiment.member import Member, as_candidate
+from fnrl.experiment.plan.parent_matching import Offer
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.plan.trained_with import TrainedWith
 from fnrl.experiment.store.checkpoints import PURPOSES
@@ -22,6 +26,7 @@ from fnrl.experiment.store.descriptions import readable
 from fnrl.experiment.store.directory import Scratch, as_directory
 from fnrl.experiment.store.labels import readable_points
 from fnrl.experiment.store.manifest import read_manifest
+from fnrl.experiment.store.parents import SHOWN, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.loop_state import NEVER
@@ -172,12 +177,13 @@ class Run:
         settings = [
             readable(c["settings"]) | p for c, p in zip(configurations, points, strict=True)
         ]
+        parents = parents_by_member(self._manifest)
         for shard, indices in self._shards:
             trained_with = TrainedWith(shard, self._sweep)
             finished = shard.steps >= self._manifest.steps and shard.result
             scores, ends = shard.scores("final").mean(0).tolist(), shard.diverged_at.tolist()
             for slot, (number, seed) in enumerate(shard.slots):
-                diverged = ends[slot] != NEVER
+                diverged, parent = ends[slot] != NEVER, parents.get((number, seed))
                 yield Member(
                     index=int(indices[slot]),
                     variant=configurations[number]["variant"],
@@ -188,10 +194,48 @@ class Run:
                     steps=min(shard.steps, ends[slot]),
                     score=scores[slot],
                     settings=dict(settings[number]),
+                    parent=parent and {key: readable(parent[key]) for key in SHOWN},
+                    _dir=self.dir,
                     _shard=shard,
                     _trained_with=trained_with,
                     _slot=slot,
                 )
+
+
+Init = Member | Run | Sequence[Member] | str | os.PathLike
+
+
+def offered(init: Init) -> Offer:
+    """The members that the `init` of `train` stands for."""
+    if isinstance(init, str | os.PathLike) and os.fspath(init):
+        init = _named(os.fspath(init))
+    if isinstance(init, Member):
+        return Offer([as_candidate(init)], by_seed=False)
+    members = init.members if isinstance(init, Run) else init
+    if isinstance(members, list | tuple) and {type(member) for member in members} == {Member}:
+        return Offer([as_candidate(member) for member in members], by_seed=True)
+    raise FnrlError(
+        "init must be a Member, a Run, a list of members or a run's directory; "
+        f"got {one_line(init):.80}"
+    )
+
+
+def _named(text: str) -> Member | list[Member]:
+    """`DIR`, `DIR:best`, `DIR:3` or `DIR:4-7`."""
+    directory, _, choice = text.rpartition(":")
+    if not directory or as_directory(text).is_dir() or not as_directory(directory).is_dir():
+        return load(text).members
+    run = load(directory)
+    if choice == "best":
+        return run.best()
+    if numbers := re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", choice):
+        first, last = int(numbers[1]), int(numbers[2] or numbers[1])
+        if first <= last < len(run.members):
+            return run.members[first : last + 1] if numbers[2] else run.members[first]
+    raise FnrlError(
+        f"init names the member {choice!r:.80} of {directory}; write best, a number from 0 to "
+        f"{len(run.members) - 1}, or a range of them such as 0-{len(run.members) - 1}"
+    )
 
 
 def scoreboard(run: Run) -> Scoreboard:

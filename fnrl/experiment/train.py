@@ -11,7 +11,8 @@ from fnrl.experiment.plan.continuation import continued
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
 from fnrl.experiment.plan.sweep import Sweep, make_sweep
-from fnrl.experiment.run import Run
+from fnrl.experiment.plan.warm_start import warm_started
+from fnrl.experiment.run import Init, Run, offered
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.progress import Progress
 from fnrl.experiment.running.runner import run_plan
@@ -27,6 +28,7 @@ def train(
     seeds: int | Iterable[int] = Options.seeds,
     grid: Mapping[str, Any] | None = None,
     points: Sequence[Mapping[str, Any]] | None = None,
+    init: Init | None = Options.init,
     dir: str | Path | None = Options.dir,
     env_kwargs: Mapping[str, Any] | None = None,
     device: str | torch.device = Options.device,
@@ -48,6 +50,8 @@ def train(
         seeds: a count, or a list.
         grid: lists of values by setting. Each key applies to the variants that have it.
         points: the combinations to try, in place of a grid.
+        init: start from what these have learned: a `Member`; a `Run` or a list of members,
+            matched by seed; or a run's directory, as `--init` takes it.
         dir: where to store the run. Calling again resumes it, and more steps or seeds extend it.
         env_kwargs: passed to `gymnasium.make` or to the factory.
         device: "cpu"; "cuda" for every GPU; or one such as "cuda:1".
@@ -75,8 +79,9 @@ def train_sweep(
         started: workers that the command line has started already.
     """
     plan = make_plan(sweep, options, command)
-    with open_store(options.dir) as store:
-        plan = continued(plan, store)
+    offer = None if options.init is None else offered(options.init)
+    with open_store(options.dir, has_init=offer is not None) as store:
+        plan = warm_started(continued(plan, store), store, offer)
         run_plan(plan, store.directory, started)
         run = Run(store.directory, store.scratch, plan.sweep)
     _warn_of_divergence(run)

@@ -49,6 +49,12 @@ class Options:
     accept_env_edits: bool = _option(
         False, (bool,), "resume after fixing its code", in_file=False, on_resume=True
     )
+    init: Any = _option(
+        None,
+        (str,),
+        "start from what a run has learned: DIR matches seeds; DIR:best or DIR:3 is one member",
+        on_resume=True,
+    )
     dir: str | Path | None = _option(
         None, (str,), "where to store the run (default: a new directory under runs/)"
     )

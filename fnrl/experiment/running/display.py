@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fnrl.experiment.plan.parent_matching import parent_label
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.progress import Tracker
 from fnrl.experiment.text import counted
@@ -36,6 +37,13 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
         return
     verb = "resuming" if tracker.steps.any() else "training"
     say(f"{verb} {members} in {counted(pending, 'shard')}, {workers} at a time")
+    if parents := plan.manifest.parents:
+        first = parents[0]
+        who = counted(len(parents), "member") if first["children"] else parent_label(first)
+        say(f"warm start from {who}" + (f", in {first['dir']}" if first["dir"] else ""))
+        settings = (c["settings"] for c in plan.manifest.configurations)
+        if (steps := max(s.get("learning_starts", 0) for s in settings)) > tracker.steps.min():
+            say(f"actions are still uniform until learning_starts, at step {steps:,}")
 
 
 class Lines:

@@ -29,7 +29,9 @@ from fnrl.experiment.store.checkpoints import (
     last_checkpoint,
     shard_directory,
 )
+from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.files import write_tensors, writing
+from fnrl.experiment.store.parents import inherit
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.logbook import Log
 from fnrl.training.loop_state import NEVER
@@ -49,6 +51,7 @@ class Job:
 
     Attributes:
         run: the run's directory.
+        parents: for each slot, its entry in the manifest's `parents`; or none at all.
         checkpoint_seconds: None for a run that cannot be resumed, which stores no replay.
         tensorboard: the slots to average into each TensorBoard directory.
         processes: how many step its Gymnasium environments.
@@ -58,6 +61,7 @@ class Job:
     shard: int
     members: list[Algorithm]
     seeds: list[int]
+    parents: list[Json]
     env: Sources
     steps: int
     compile: bool | str
@@ -139,6 +143,9 @@ class _Training:
         self.job, self.trainer = job, trainer
         self.status_files, self.on_report = status_files, on_report
         self.saver = Saver(job.directory, trainer, with_rows=job.checkpoint_seconds is not None)
+        if job.parents and not self.saver.last:
+            heirs = zip(job.members, job.parents, strict=True)
+            inherit(job.run, trainer.state, dict(enumerate(heirs)))
         self.tensorboard = TensorBoardLogs(job.run, job.tensorboard, trainer.steps)
         self.evaluators = {
             task: Evaluator(trainer.algo.for_task(task), source, EPISODES, call, job.processes)

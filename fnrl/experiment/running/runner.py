@@ -19,7 +19,9 @@ from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.supervisor import Supervisor
 from fnrl.experiment.running.tensorboard import tensorboard_slots
 from fnrl.experiment.store.checkpoints import last_checkpoint, shard_directory
+from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.labels import configuration_labels
+from fnrl.experiment.store.parents import delete_unused, parents_by_member
 from fnrl.experiment.text import counted
 
 CHECKPOINT_SECONDS = 60.0
@@ -33,6 +35,7 @@ def run_plan(plan: Plan, directory: Path, started: LocalWorkers | None) -> None:
         executor = stack.enter_context(closing(choose_executor(plan, started)))
         manifest, at_once = laid_out(plan, executor)
         manifest.write(directory)
+        delete_unused(directory, manifest)
         while too_wide := _run_pending(
             replace(plan, manifest=manifest), directory, executor, at_once
         ):
@@ -62,13 +65,21 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
     # A shard on a GPU leaves this machine's cores free to step its Gymnasium environments.
     on_local_gpu = options.executor == "local" and manifest.options["device"] != "cpu"
     processes = max(1, usable_cores() // min(at_once, len(pending))) if on_local_gpu else 1
-    jobs = [_job(plan, directory, number, labels, processes) for number in pending]
+    parents = parents_by_member(manifest)
+    jobs = [_job(plan, directory, number, labels, parents, processes) for number in pending]
     display = make_display(tracker, labels) if options.progress else None
     supervisor = Supervisor(StatusFiles(directory), tracker, display, options.callback)
     return supervisor.run(executor, jobs, at_once)
 
 
-def _job(plan: Plan, directory: Path, number: int, labels: list[str], processes: int) -> Job:
+def _job(
+    plan: Plan,
+    directory: Path,
+    number: int,
+    labels: list[str],
+    parents: dict[tuple[int, int], Json],
+    processes: int,
+) -> Job:
     options, shard = plan.options, plan.manifest.shards[number]
     configurations = [plan.sweep.configurations[index] for index, _ in shard]
     recorded = dict(plan.manifest.options)
@@ -79,6 +90,7 @@ def _job(plan: Plan, directory: Path, number: int, labels: list[str], processes:
         shard=number,
         members=[configuration.algo for configuration in configurations],
         seeds=[seed for _, seed in shard],
+        parents=[parents[member] for member in shard] if parents else [],
         env=plan.sweep.envs[configurations[0].env],
         steps=plan.manifest.steps,
         checkpoint_seconds=None if options.dir is None else CHECKPOINT_SECONDS,

@@ -1,5 +1,6 @@
 """Taking charge of a run's directory, so that it has one writer."""
 
+import fnmatch
 import os
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.experiment.store.checkpoints import LOCK, has_checkpoints
 from fnrl.experiment.store.files import UNFINISHED, writing
 from fnrl.experiment.store.manifest import NAME, Manifest, read_manifest
+from fnrl.experiment.store.parents import FILES
 
 
 def as_directory(value: Any) -> Path:
@@ -35,7 +37,8 @@ class Store(NamedTuple):
     """A directory that this process has locked.
 
     Attributes:
-        manifest: of the run that it holds. One that saved nothing does not count.
+        manifest: of the run that it holds. One that saved nothing does not count, unless it has
+            parents and the caller has no `init` to replace them.
         scratch: what keeps the directory, if it is a temporary one.
     """
 
@@ -45,7 +48,7 @@ class Store(NamedTuple):
 
 
 @contextmanager
-def open_store(dir: str | Path | None) -> Iterator[Store]:
+def open_store(dir: str | Path | None, has_init: bool = False) -> Iterator[Store]:
     """Lock `dir`, or a temporary directory if it is None."""
     scratch = Scratch() if dir is None else None
     directory = scratch.path if scratch else as_directory(dir)
@@ -56,7 +59,7 @@ def open_store(dir: str | Path | None) -> Iterator[Store]:
         names = {path.name for path in directory.iterdir() if not path.name.startswith(".")}
     if NAME in names:
         read_manifest(directory)
-    elif names - {LOCK, NAME + UNFINISHED}:
+    elif names - {LOCK, NAME + UNFINISHED, *fnmatch.filter(names, FILES)}:
         raise FnrlError(
             f"{directory} is not a run, and holds other files; choose a new or empty directory"
         )
@@ -69,7 +72,8 @@ def open_store(dir: str | Path | None) -> Iterator[Store]:
                 f"another process is training in {directory}; wait for it, or stop it"
             ) from None
     try:
-        stored = read_manifest(directory) if has_checkpoints(directory) else None
-        yield Store(directory, stored, scratch)
+        stored = read_manifest(directory) if (directory / NAME).exists() else None
+        counts = has_checkpoints(directory) or (stored and stored.parents and not has_init)
+        yield Store(directory, stored if counts else None, scratch)
     finally:
         lock.release()

@@ -37,6 +37,7 @@ class Manifest:
     configurations: list[dict[str, Json]]
     shards: list[Shard] = field(default_factory=list)
     env_edits: list[str] = field(default_factory=list)
+    parents: list[Json] = field(default_factory=list)
 
     def members(self) -> Shard:
         """In the order of their indices."""

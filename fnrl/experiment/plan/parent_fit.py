@@ -1,0 +1,96 @@
+"""Whether what a parent has learned suits a new member."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.spaces import one_line
+from fnrl.envs.space_json import space_from_json
+from fnrl.experiment.store.descriptions import Json, differences
+from fnrl.experiment.store.learned import Name, held_by
+
+Learned = Mapping[Name, Tensor]  # with a leading axis of members
+Envs = Mapping[str | None, Json]  # by task
+
+SHOWN_PARTS = 6
+COMPUTING = ("activation", "squash", "actor_network", "critic_network", "encoder")
+FIRST_VALUES = {
+    "alpha": Name("temperature"),
+    "log_std_init": Name("actor", "log_std"),
+    "sde_log_std_init": Name("exploration.log_std"),
+}
+
+
+def check_tensors(old: Learned, new: Learned, old_envs: Envs, new_envs: Envs) -> None:
+    """A part may be on one side only, unless the other networks read through it."""
+    spaces = next(_space_changes(old_envs, new_envs), None)
+    mismatch = next(_mismatches(old, new), None)
+    if spaces:
+        cause = f"{mismatch[0]}, since {spaces}" if mismatch else spaces
+        raise FnrlError(f"{cause}; choose an environment with the parent's spaces")
+    if mismatch:
+        raise FnrlError("; ".join(mismatch))
+
+
+def check_settings(old: Json, new: Json) -> None:
+    was, now = old.get("alpha_form"), new.get("alpha_form")
+    if was and now and was != now:
+        raise FnrlError(
+            f"temperature has the {was} form in the parent and the {now} form here; "
+            f"set alpha_form={was!r}"
+        )
+
+
+def remarks(old: Learned, new: Learned, old_settings: Json, new_settings: Json) -> Iterator[str]:
+    """What a user should know of a start that fits."""
+    held = held_by(new_settings)
+    copied = (old.keys() & new.keys()) - held
+    if fresh := new.keys() - old.keys() - held:
+        yield f"the parent has no {_parts(fresh)}, so that starts afresh"
+    if unused := old.keys() - copied - held_by(old_settings):
+        yield f"the parent's {_parts(unused)} is left behind, since these settings do not learn it"
+    for key in sorted(old_settings.keys() & new_settings.keys() & {*COMPUTING, *FIRST_VALUES}):
+        for change in differences(key, old_settings[key], new_settings[key]):
+            if key in COMPUTING:
+                yield f"the parent's weights will compute something else ({change})"
+            elif FIRST_VALUES[key] in copied:
+                yield f"{key} has no effect, since {FIRST_VALUES[key]} starts from the parent's"
+
+
+def _mismatches(old: Learned, new: Learned) -> Iterator[tuple[str, str]]:
+    """Each with its remedy."""
+    in_both = {name.part for name in old} & {name.part for name in new}
+    same_networks = "use the parent's hidden and networks"
+    for name in sorted(old.keys() ^ new.keys()):
+        cause = f"{name} is {'in the parent but not here' if name in old else 'not in the parent'}"
+        if ".moments.obs." in name.part:
+            yield cause, f"its networks need normalize_obs={name in old}"
+        elif name.part == "encoder":
+            yield cause, "use the parent's encoder"
+        elif name.part in in_both:
+            yield cause, same_networks
+    for name in sorted(old.keys() & new.keys()):
+        if (was := list(old[name].shape[1:])) != (now := list(new[name].shape[1:])):
+            yield f"{name} has the shape {was} in the parent and {now} here", same_networks
+    if not in_both:
+        yield f"the parent has none of {_parts(new)}", "use the parent's algorithm"
+
+
+def _space_changes(old: Envs, new: Envs) -> Iterator[str]:
+    if old.keys() != new.keys():
+        was, now = ("no tasks" if None in e else f"the tasks {list(e)}" for e in (old, new))
+        yield f"the parent has {was} and this run has {now}"
+        return
+    for task in old:
+        for key in ("observation_space", "action_space"):
+            if old[task][key] != new[task][key]:
+                was, now = (one_line(space_from_json(e[task][key])) for e in (old, new))
+                place = f"{task}'s" if task else "the"
+                yield f"{place} {key} is {was:.200} in the parent and {now:.200} here"
+
+
+def _parts(names: Iterable[Name]) -> str:
+    parts = sorted({name.part for name in names})
+    more = len(parts) - SHOWN_PARTS
+    return ", ".join(parts[:SHOWN_PARTS]) + (f" and {more} more" if more > 0 else "")

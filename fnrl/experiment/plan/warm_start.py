@@ -1,0 +1,151 @@
+"""Giving a plan's new members their parents, and checking those that the stored run has."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.tree import named_leaves, stack, under
+from fnrl.experiment.plan.needs import Needs
+from fnrl.experiment.plan.parent_fit import Learned, check_settings, check_tensors, remarks
+from fnrl.experiment.plan.parent_matching import Candidate, Offer, matched, parent_label
+from fnrl.experiment.plan.planning import Plan
+from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.directory import Store
+from fnrl.experiment.store.learned import learned
+from fnrl.experiment.store.parents import fingerprint, keep, parents_by_member
+from fnrl.training.sources import first_state
+
+Parents = Mapping[tuple[int, int], Candidate]  # by configuration index and seed
+
+
+def warm_started(plan: Plan, store: Store, offer: Offer | None) -> Plan:
+    """With the parents in its manifest. The store gets a copy of what new ones have learned."""
+    manifest, stored = plan.manifest, parents_by_member(plan.manifest)
+    if offer is None:
+        orphans = [seed for index, seed in manifest.members() if (index, seed) not in stored]
+        if stored and orphans:
+            raise FnrlError(
+                f"the members of {store.directory} start from another run's, and seed "
+                f"{orphans[0]} is new; pass that run again, as init= or --init"
+            )
+        return plan
+    if store.directory.resolve() in _directories(offer):
+        raise FnrlError(
+            f"init comes from {store.directory} itself; choose another dir for the new run, or "
+            "leave out init to go on with that one"
+        )
+    if store.manifest and not stored:
+        raise FnrlError(
+            f"{store.directory} holds a run that began without init; leave it out to go on with "
+            "that run, or choose another directory"
+        )
+    parents, read = matched(offer, manifest), _Reader()
+    new = {member: parent for member, parent in parents.items() if member not in stored}
+    old = {(parents[m], id(entry)): (parents[m], entry) for m, entry in stored.items()}.values()
+    messages = [*_compared(old, offer, store.directory, read), *_checked(plan, new, read)]
+    for message in dict.fromkeys(messages):
+        warnings.warn(f"init: {message}", RuntimeWarning, stacklevel=4)
+    entries = _kept(new, offer, store.directory, read)
+    return replace(plan, manifest=replace(manifest, parents=manifest.parents + entries))
+
+
+class _Reader:
+    """Reads each of the parents' shards once."""
+
+    def __init__(self) -> None:
+        self._read: dict[object, Learned] = {}
+
+    def __call__(self, parent: Candidate) -> tuple[Learned, int]:
+        """What it and the others of its shard have learned, and its row there."""
+        source = parent if parent.retrained else parent.shard
+        if source not in self._read:
+            state = (
+                stack([parent.retrained]) if parent.retrained else parent.shard.tensors("state.")
+            )
+            self._read[source] = learned(under("state", state))
+        return self._read[source], 0 if parent.retrained else parent.slot
+
+
+def _directories(offer: Offer) -> set[Path]:
+    return {Path(name).resolve() for name in {c.record["dir"] for c in offer.candidates} if name}
+
+
+def _compared(
+    old: Iterable[tuple[Candidate, Json]], offer: Offer, directory: Path, read: _Reader
+) -> Iterator[str]:
+    """Refuse other parents than the stored ones. The same may have moved, or trained further."""
+    for parent, entry in old:
+        given, checkpoint = parent.record, parent.shard.checkpoint
+        in_same_run = given["dir"] and given["dir"] == entry["dir"]
+        is_same = in_same_run and parent_label(given) == parent_label(entry)
+        if offer.by_seed == (entry["children"] is not None):
+            if is_same and given["steps"] > entry["steps"]:
+                yield (
+                    f"{given['dir']} has trained further since this run began; the members that "
+                    f"started from its step {entry['steps']:,} go on as they are"
+                )
+                continue
+            if checkpoint and checkpoint.path.exists():
+                if fingerprint(*read(parent)) == entry["hash"]:
+                    continue
+            elif is_same and given["steps"] == entry["steps"]:  # loaded before its files went
+                continue
+        was = "a run, matched by seed" if entry["children"] else "one member"
+        raise FnrlError(
+            f"{directory} began from another init ({was}: {parent_label(entry)}, at step "
+            f"{entry['steps']:,}); leave out init to go on with it, or choose another directory"
+        )
+
+
+def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
+    """Refuse a parent that does not fit, and remark on those that do."""
+    for parent in dict.fromkeys(new.values()):
+        _check_health(parent, read)
+    pairs = {(index, id(parent.configuration)): parent for (index, _), parent in new.items()}
+    templates: dict[Needs, Learned] = {}
+    for (index, _), parent in pairs.items():
+        child, kind = plan.sweep.configurations[index], plan.needs[index]
+        if kind not in templates:
+            state = first_state(child.algo, 0, plan.sweep.envs[child.env])
+            templates[kind] = learned(named_leaves(stack([state])))
+        tensors = read(parent)[0], templates[kind]
+        settings = parent.configuration["settings"], plan.manifest.configurations[index]["settings"]
+        try:
+            check_tensors(*tensors, parent.shard.envs, dict(plan.manifest.environments[child.env]))
+            check_settings(*settings)
+        except FnrlError as error:
+            raise FnrlError(
+                f"{child.variant} on {child.env} cannot start from "
+                f"{parent_label(parent.record)}: {error}"
+            ) from None
+        yield from remarks(*tensors, *settings)
+
+
+def _check_health(parent: Candidate, read: _Reader) -> None:
+    name = f"the parent {parent_label(parent.record)}"
+    if not parent.record["steps"]:
+        raise FnrlError(f"{name} has not trained yet; resume its run first")
+    tensors, row = read(parent)
+    if parent.diverged or not all(torch.isfinite(x[row]).all() for x in tensors.values()):
+        raise FnrlError(f"{name} diverged; choose another member, or leave that seed out of seeds")
+
+
+def _kept(new: Parents, offer: Offer, directory: Path, read: _Reader) -> list[Json]:
+    """Entries for the manifest. The parents from one shard share a file."""
+    children, groups = defaultdict(list), defaultdict(list)
+    for member, parent in new.items():
+        children[parent].append(member)
+    for parent in children:
+        groups[id(read(parent)[0])].append(parent)
+    entries = []
+    for group in groups.values():
+        places = keep(directory, read(group[0])[0], [read(parent)[1] for parent in group])
+        for parent, place in zip(group, places, strict=True):
+            own = children[parent] if offer.by_seed else None
+            entries.append(parent.record | place | {"children": own})
+    return entries
