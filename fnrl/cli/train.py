@@ -93,6 +93,7 @@ def _config(arguments: argparse.Namespace) -> Config:
 @contextmanager
 def _new_directory(config: Config) -> Iterator[Path]:
     """Made at once, so that commands started together get one each. It goes if it stays empty."""
+    from fnrl.experiment.store.checkpoints import LOCK
     from fnrl.experiment.store.files import writing
 
     stem = re.sub(r"[^\w-]+", "_", "-".join([*config["algo"], *config["env"]]), flags=re.ASCII)
@@ -106,5 +107,7 @@ def _new_directory(config: Config) -> Iterator[Path]:
         yield path
     finally:
         with suppress(OSError):
+            if list(path.iterdir()) == [path / LOCK]:
+                (path / LOCK).unlink()
             path.rmdir()
             RUNS.rmdir()

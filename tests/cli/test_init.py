@@ -41,3 +41,13 @@ def test_init_names_a_run_or_a_member_as_a_flag_or_in_a_file(monkeypatch, capsys
     assert same_tensors(started_from("resume run --workers 1")[0].params, old.members[0].params)
     grown = started_from("resume run --workers 1 --seeds 2 --init old.py")
     assert same_tensors(grown[1].params, old.members[1].params)
+
+
+def test_a_parent_that_does_not_fit_gives_one_line_and_leaves_no_directory(capsys):
+    train(PPO.replace(hidden=(5,)), "CartPole-v1", dir="old", seeds=1, steps=8)
+
+    assert main(shlex.split(f"{STILL} --no-preset --steps 8 --init old")) == 2
+
+    [line] = capsys.readouterr().err.splitlines()
+    assert "actor.0.bias has the shape [5] in the parent and [4] here" in line
+    assert not Path("runs").exists()
