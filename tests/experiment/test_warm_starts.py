@@ -152,6 +152,30 @@ def test_a_users_network_keeps_its_weights_and_buffers_whatever_their_names():
     assert same_tensors(child.params, fnrl.load("old").members[0].params)
 
 
+def with_batch_norm(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 3), nn.BatchNorm1d(3), nn.Linear(3, outputs))
+
+
+def small_prediction(nets, batch, key):
+    return nets.extra(batch.obs).square().mean()
+
+
+def test_parts_come_and_go_with_a_warning_and_the_optimiser_may_change(first_states):
+    plain = SAC.replace(critic_network=with_batch_norm)
+    full = plain.replace(extra_loss=small_prediction, extra_network=two_layers, critics=3)
+    [old] = train(full, seeds=1, steps=8).members
+    other = full.replace(optimizer="rmsprop")
+
+    [state], [cold] = (first_states(other, init=init, seeds=[4]) for init in (old, None))
+    with pytest.warns(RuntimeWarning, match="parent's critics.2, extra, targets.2 is left behind"):
+        [smaller] = train(plain, init=old, seeds=1, steps=4).members
+    with pytest.warns(RuntimeWarning, match="parent has no critics.2, extra, targets.2, so"):
+        first_states(full, init=smaller)
+
+    assert old.params["critics.0.module.1.running_mean"].any()
+    assert_inherited(state, old, cold)
+
+
 class Wider(Point):
     action_space = gym.spaces.Box(np.float32([0, -3]), np.float32([20, -1]))
 
@@ -246,6 +270,7 @@ def test_a_child_resumes_grows_and_replays_without_its_parent():
     assert same_tensors(member.replay(compile=False).params, member.params)
 
 
+@pytest.mark.slow
 def test_only_the_same_parent_continues_a_run(parent):
     shutil.copytree(parent.dir, "old")
     train(init="old", dir="run", steps=8)
@@ -267,6 +292,7 @@ def test_only_the_same_parent_continues_a_run(parent):
     assert [member.parent["steps"] for member in run.members] == [16, 16, 24]
 
 
+@pytest.mark.slow
 def test_new_seeds_need_a_run_again_but_not_a_member(parent):
     still(parent, dir="by seed")
     still(parent.members[0], dir="one")
