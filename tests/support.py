@@ -4,7 +4,9 @@ from functools import partial
 
 import gymnasium as gym
 import torch
+from torch import nn
 
+from fnrl import random
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.data.replay import append
 from fnrl.engine.calls import make_call
@@ -72,6 +74,21 @@ TINY = {
     "tom": ({**MODEL_BASED, **WEIGHTING, **NORMALIZED}, "Pendulum-v1"),
 }
 
+
+def moded_network(inputs, outputs):
+    layers = nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Tanh()
+    return nn.Sequential(nn.Linear(inputs, 8, bias=False), *layers, nn.Linear(8, outputs))
+
+
+def reward_model(nets, batch, key, *, weight=0.5):
+    noisy = nets.encoder(batch.obs) + 0.1 * random.normal(key, batch.obs.shape)
+    decay = sum(weight.square().sum() for weight in nets.critic.weights.values())
+    return weight * (nets.extra(noisy)[:, 0] - batch.reward).square().mean() + 1e-3 * decay
+
+
+MODED = {"critic_network": moded_network, "weight_decay": 0.1}
+EXTRA = {"extra_loss": reward_model, "extra_network": moded_network}
+
 # Each algorithm's other ways through its code, as changes to its tiny form.
 MODES = {
     "ppo-continuous": {"env": "Pendulum-v1", "state_dependent_std": True, "squash": True}
@@ -90,6 +107,12 @@ MODES = {
     "dqn-double": {"double": True},
     "multistage-discrete": {"env": "fnrl/StagedCorridor-v0"},
     "mbpo-endings": {"env": "MountainCarContinuous-v0"},
+    "ppo-parts": EXTRA | {"actor_network": moded_network, "adam_eps": 1e-5},
+    "dqn-parts": MODED | EXTRA | {"optimizer": "rmsprop", "hidden": (64, 64)},
+    "sac-parts": MODED
+    | EXTRA
+    | {"critics": 3, "critic_subset": 2, "policy_delay": 2, "target_mode": "train"},
+    "td3-parts": MODED | EXTRA | {"critics": 3, "optimizer": "sgd"},
     "tom-recent": {"occupancy_reward": "recent"},
 }
 EVERY_FORM = [*TINY, *MODES]

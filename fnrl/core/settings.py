@@ -266,10 +266,9 @@ class Configurable:
     def _functions(self, changes: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
         """Each setting that may ask for others, after `changes`: name, function and inputs."""
         for name, rule in self._rules().items():
-            if rule.loss_inputs is not None:
-                value = rule.check(name, changes.get(name, getattr(self, name)))
-                if value is not None:
-                    yield name, rule.function(value), rule.loss_inputs
+            value = changes.get(name, getattr(self, name))
+            if rule.loss_inputs is not None and rule.accepts(value):
+                yield name, rule.function(value), rule.loss_inputs
 
     def _declared_by_losses(self) -> dict[str, float]:
         own = self._own_swept()
@@ -288,6 +287,13 @@ class Configurable:
         for each in losses:
             refuse_lost_defaults(*each, defaults | declared)
         return declared
+
+
+def setting_names(algo: Configurable, changes: dict[str, Any]) -> set[str]:
+    """Those that `algo` would have after `changes`, which may bring functions that declare more."""
+    kind: Any = type(algo)
+    names = {entry.name for entry in _setting_fields(kind)} - {"_loss_settings"}
+    return names.union(*(declarable(f, inputs) for _, f, inputs in algo._functions(changes)))
 
 
 def refuse_unused(algo: Configurable, reason: str, *names: str) -> None:

@@ -80,7 +80,7 @@ class FromModule:
             module = self.factory(self.inputs, self.outputs)
             if not isinstance(module, nn.Module) or not list(module.parameters()):
                 raise FnrlError(f"{NEEDS_FACTORY} with parameters; got {type(module).__name__}")
-            if any(map(nn.parameter.is_lazy, module.parameters())):
+            if any(map(nn.parameter.is_lazy, calls.tensors_of(module).values())):
                 self._run_alone(module)
         calls.drop_batch_counts(module)
         return module

@@ -49,8 +49,14 @@ def call_in_mode(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
 
 @contextmanager
 def in_mode(module: nn.Module, is_training: bool) -> Iterator[None]:
-    """A part that the user put in evaluation mode stays there. Attributes are put back after."""
-    parts = [(part, dict(vars(part))) for part in module.modules()]
+    """A part that the user put in evaluation mode stays there.
+
+    Afterwards the modes are put back, and so are plain tensors, which a hook may have replaced.
+    """
+    parts = [
+        (part, {n: x for n, x in vars(part).items() if n == "training" or isinstance(x, Tensor)})
+        for part in module.modules()
+    ]
     for part, _ in parts:
         part.training &= is_training
     try:

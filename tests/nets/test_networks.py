@@ -77,8 +77,11 @@ def test_frozen_parameters_get_no_gradient():
 @pytest.mark.parametrize(
     ("layer", "name"),
     [
-        (lambda: nn.BatchNorm1d(3), "BatchNorm1d"),
-        (lambda: nn.Dropout(0.5), "Dropout"),
+        (lambda: nn.BatchNorm1d(3, momentum=None), "BatchNorm1d"),
+        (lambda: nn.InstanceNorm1d(3, track_running_stats=True), "InstanceNorm1d"),
+        (lambda: nn.Sequential(nn.Dropout(), nn.AlphaDropout(0.5)), "AlphaDropout"),
+        (lambda: nn.AlphaDropout(0.5), "AlphaDropout"),
+        (lambda: nn.RReLU(), "RReLU"),
         (lambda: nn.LSTM(3, 3), "LSTM"),
         (lambda: Branching(3, 3), "Branching"),
         (lambda: Holding(3, 3, lambda self, x: nn.functional.dropout(self.layer(x))), "Holding"),

@@ -117,8 +117,8 @@ def _owing(learner: Learner, grads: Net) -> Learner:
 
 
 def _networks(nets: dict[str, Any]) -> Networks:
-    actor, critics, encoder = nets.get("actor"), nets.get("critics"), nets.get("encoder")
-    critics = critics or (nets["critic"],)
+    actor: Any = nets.get("actor")
+    critics, encoder = nets.get("critics") or (nets["critic"],), nets.get("encoder")
     if encoder:
         actor, *critics = (_Behind(encoder, net) for net in (actor, *critics))
     elif isinstance(whole := critics[0].architecture, Encoded):

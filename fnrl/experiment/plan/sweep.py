@@ -15,7 +15,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import algorithm_class
 from fnrl.core.errors import FnrlError
 from fnrl.core.setting_hints import unknown_setting
-from fnrl.core.settings import count_rule
+from fnrl.core.settings import count_rule, setting_names
 from fnrl.core.spaces import one_line
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
 from fnrl.training.sources import Sources, resolve_sources
@@ -129,9 +129,7 @@ def named_variants(algo: Any) -> dict[str, Algorithm]:
 
 def _settings_of(algo: Algorithm, wanted: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `wanted` that `algo` has, counting those that a wanted loss declares."""
-    own = algo.settings()
-    functions = {name: value for name, value in wanted.items() if name in own and callable(value)}
-    own = algo.replace(**functions).settings() if functions else own
+    own = setting_names(algo, dict(wanted))
     return {name: value for name, value in wanted.items() if name in own}
 
 

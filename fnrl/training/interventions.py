@@ -1,0 +1,79 @@
+"""An `intervention`: a user's function that changes a member's state every so many steps.
+
+It runs as plain Python, for one member at a time on the CPU, so it may branch and build modules.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core import random
+from fnrl.core.errors import FnrlError
+from fnrl.core.losses import call_with_settings
+from fnrl.core.settings import added_value
+from fnrl.core.tree import flatten, named_leaves, take, tree_map
+from fnrl.training.loop_state import NEVER, LoopState
+
+
+@dataclass(frozen=True)
+class Interventions:
+    """One is made before the first iteration that starts at or beyond each multiple of the period.
+
+    So none follows a run's last step, and a resumed run makes the same ones.
+
+    Attributes:
+        keys: `[members]`, the roots of the members' streams.
+    """
+
+    algo: Algorithm
+    keys: Tensor
+    iteration_steps: int
+
+    def next_after(self, steps: int) -> int:
+        if added_value(self.algo, "intervention") is None:
+            return NEVER
+        period = added_value(self.algo, "intervene_every")
+        return (steps // period + 1) * period
+
+    def make_if_due(self, loop: LoopState, steps: int) -> None:
+        """It overwrites the agents' tensors, so recordings stay valid."""
+        if steps == 0 or self.next_after(steps - self.iteration_steps) > steps:
+            return
+        keys = random.fold_in(random.fold_in(self.keys.cpu(), "intervention"), steps)
+        # Eager phases may leave members sharing memory, as a constant's broadcast does.
+        for member in loop.alive.nonzero().flatten().tolist():
+            own = take(loop.state, member)
+            given = tree_map(lambda x: x.to("cpu", copy=True), own)
+            tree_map(Tensor.copy_, own, intervened(self.algo, given, keys[member]))
+
+
+def intervened(algo: Algorithm, state: Any, key: Tensor) -> Any:
+    """One member's state after the algorithm's intervention, if it has one."""
+    if (intervention := added_value(algo, "intervention")) is None:
+        return state
+    before, structure = _forms(state), flatten(state)[1]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(key))
+        moved = call_with_settings(intervention, state.settings, state, key)
+    if type(moved) is not type(state):
+        raise FnrlError(f"an intervention must return the state; it gave a {type(moved).__name__}")
+    after = _forms(moved)
+    for path in before | after:
+        if before.get(path) != after.get(path):
+            raise FnrlError(
+                f"the intervention changes {path!r} from {before.get(path, 'nothing')} to "
+                f"{after.get(path, 'nothing')}; keep the state's form, as learner.reset(key) does"
+            )
+    if flatten(moved)[1] != structure:
+        raise FnrlError("the intervention changes a network's architecture or a container's type")
+    return tree_map(Tensor.detach, moved)
+
+
+def _forms(state: Any) -> dict[str, str]:
+    return {
+        path: f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        for path, x in named_leaves(state).items()
+    }
