@@ -1,6 +1,7 @@
 """The pieces that the built-in algorithms are made of, for writing your own."""
 
 from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
+from fnrl.algorithms.common.sampled_rows import ReplaySettings, discount, row_weights
 from fnrl.algorithms.multistage import StageBatch
 from fnrl.core.call import Call
 from fnrl.core.losses import call_loss
@@ -8,6 +9,7 @@ from fnrl.core.settings import choice, count, flag, loss, swept
 from fnrl.core.spaces import describe_actions, observation_size
 from fnrl.core.tree import Static, leaves, select, take, tree_map
 from fnrl.data.normalizers import Experience
+from fnrl.data.samplers.base import Replay, Sampler
 from fnrl.kernels.distributions import Categorical, Gaussian, sampling_noise
 from fnrl.kernels.losses import clipped_surrogate, mse
 from fnrl.kernels.returns import gae, lambda_returns, standardize
@@ -29,6 +31,9 @@ __all__ = [
     "Net",
     "OffPolicy",
     "OnPolicy",
+    "Replay",
+    "ReplaySettings",
+    "Sampler",
     "Scalar",
     "StageBatch",
     "Static",
@@ -38,6 +43,7 @@ __all__ = [
     "clipped_surrogate",
     "count",
     "describe_actions",
+    "discount",
     "flag",
     "gae",
     "gradient",
@@ -47,6 +53,7 @@ __all__ = [
     "mse",
     "observation_size",
     "polyak",
+    "row_weights",
     "sampling_noise",
     "select",
     "standardize",

@@ -27,6 +27,7 @@ class LoopState(NamedTuple):
         frames: the images that rollouts and replay point to.
         debt: the episodic loop's own.
         fitting, fresh: the model-based loop's own.
+        samplers: their states, by name.
     """
 
     state: Any
@@ -39,22 +40,26 @@ class LoopState(NamedTuple):
     debt: Any = ()
     fitting: Any = ()
     fresh: Any = ()
+    samplers: Any = ()
 
     def with_buffer(self, name: str, ring: Ring) -> "LoopState":
         return self._replace(buffers=self.buffers | {name: ring})
 
     def snapshot(self) -> dict[str, Tensor]:
-        """All but replay and its frames, of which a checkpoint writes only the new rows."""
+        """All but replay, its frames and its samplers, of which a checkpoint writes only parts."""
         return named_leaves(self._stored())
 
     def restored(self, stored: Mapping[str, Tensor]) -> "LoopState":
         loop = from_named(self._stored(), with_update_counts(stored))
         return loop._replace(
-            alive=loop.diverged_at == NEVER, buffers=self.buffers, frames=self.frames
+            alive=loop.diverged_at == NEVER,
+            buffers=self.buffers,
+            frames=self.frames,
+            samplers=self.samplers,
         )
 
     def _stored(self) -> "LoopState":
-        return self._replace(alive=(), buffers={}, frames=())  # type: ignore[arg-type]
+        return self._replace(alive=(), buffers={}, frames=(), samplers=())  # type: ignore[arg-type]
 
 
 def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

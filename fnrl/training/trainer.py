@@ -82,6 +82,7 @@ class Trainer:
         rings = [ring(buffer) for buffer in loop.frame_buffers()]
         frames = empty_frames(loop.images, rings, self.algo.num_envs) if rings else ()
         with ExitStack() as stack:
+            stack.callback(loop.close)
             self.collectors, collecting = {}, []
             for place, (task, source) in enumerate(by_task(env).items()):
                 own, algo = (
@@ -175,12 +176,12 @@ class Trainer:
             "collectors": [{"env": collector.snapshot()} for collector in self.collectors.values()],
             "frame_room": [torch.tensor(ring.capacity) for ring in self._stored_frames],
         }
-        return self.current.snapshot() | named_leaves(outside)
+        return self.loop.snapshot(self.current) | named_leaves(outside)
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
         self.steps = int(stored["iterations"]) * self.loop.iteration_steps
         self.logbook.restore(self.steps, under("logbook", stored))
-        self.current = self.current.restored(stored)
+        self.current = self.loop.restored(self.current, stored)
         if self.current.frames and self._stored_frames:
             room = [int(stored[f"frame_room.{i}"]) for i in range(len(self._stored_frames))]
             self.current = self.current._replace(frames=widened(self.current.frames, room))

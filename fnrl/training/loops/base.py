@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -105,6 +105,15 @@ class Loop(ABC, Generic[A]):
     def start(self, loop: LoopState) -> LoopState:
         """Add this loop's own fields."""
         return loop
+
+    def snapshot(self, loop: LoopState) -> dict[str, Tensor]:
+        return loop.snapshot()
+
+    def restored(self, loop: LoopState, stored: Mapping[str, Tensor]) -> LoopState:
+        return loop.restored(stored)
+
+    def close(self) -> None:
+        """Release what it has opened."""
 
     def observe(self, call: Call, loop: LoopState, rollout: Any) -> Learned:
         phase, frames = (self._observe, [loop.frames]) if loop.frames else (self.algo.observe, [])

@@ -38,7 +38,8 @@ class EpisodicLoop(ReplayLoop[OffPolicy]):
         return 1
 
     def start(self, loop: LoopState) -> LoopState:
-        return loop._replace(debt=Debt(*(torch.zeros_like(loop.sampling) for _ in Debt._fields)))
+        debt = Debt(*(torch.zeros_like(loop.sampling) for _ in Debt._fields))
+        return super().start(loop)._replace(debt=debt)
 
     def stage(self, steps: int) -> Stage:
         return Stage(self.learn, further=lambda loop: int(loop.debt.updates.max()))

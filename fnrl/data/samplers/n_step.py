@@ -1,0 +1,63 @@
+"""n-step returns (Sutton and Barto 2018, section 7.1), summed as rows are drawn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.data.samplers.base import DISCOUNT, NUMBER, Replay, Sampler
+from fnrl.data.transition import Transition
+
+
+def until_first(ends: Tensor) -> Tensor:
+    """`[n, B]`: true up to and including the first of `ends` `[n, B]`."""
+    going = [torch.ones_like(ends[0])]
+    for end in ends[:-1]:
+        going.append(going[-1] & ~end)
+    return torch.stack(going)
+
+
+def window(replay: Replay, number: Tensor, steps: int) -> tuple[Transition, Tensor]:
+    """The stored rows `[steps, B]` from `number` `[B]` on, and which of them are in its episode.
+
+    A window also ends at the newest row, beyond which the ring holds the oldest.
+    """
+    numbers = number + replay.num_envs * torch.arange(steps, device=number.device)[:, None]
+    rows = replay._stored(numbers)
+    is_latest = numbers + replay.num_envs > replay.newest
+    return rows, until_first(rows.terminated | rows.truncated | is_latest)
+
+
+def discounted_sum(reward: Tensor, inside: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+    """`sum_{k < m} gamma^k reward[k]` and `gamma^m`, where the first m of `inside` are true.
+
+    Args:
+        reward, inside: `[n, B]`, with m >= 1.
+        gamma: `[]`.
+    """
+    total, power = reward[0], gamma.expand_as(reward[0])
+    for k in range(1, len(reward)):
+        total = torch.where(inside[k], total + power * reward[k], total)
+        power = torch.where(inside[k], power * gamma, power)
+    return total, power
+
+
+@dataclass(frozen=True)
+class NStep(Sampler):
+    """Each row becomes one transition over m <= `steps` steps, with the discount `gamma^m`."""
+
+    steps: int
+
+    def sample(self, state: Any, replay: Replay, key: Tensor, batch: Transition) -> Transition:
+        number = batch.extras[NUMBER]
+        rows, inside = window(replay, number, self.steps)
+        reward, discount = discounted_sum(rows.reward, inside, replay.settings["gamma"])
+        last = replay.read(number + replay.num_envs * (inside.sum(0) - 1))
+        return batch._replace(
+            reward=reward,
+            next_obs=last.next_obs,
+            terminated=last.terminated,
+            truncated=last.truncated,
+            extras=batch.extras | {DISCOUNT: discount},
+        )

@@ -1,0 +1,198 @@
+"""Runs an algorithm's samplers for the replay loops."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.base import OffPolicy
+from fnrl.algorithms.common.sampled_rows import TD_ERROR
+from fnrl.core import random
+from fnrl.core.call import Call, Scattering
+from fnrl.core.errors import FnrlError
+from fnrl.core.losses import Metrics
+from fnrl.core.settings import added_value
+from fnrl.core.tree import Static, leaves, tree_map
+from fnrl.data.replay import Put, Ring
+from fnrl.data.samplers.base import DISCOUNT, NUMBER, WEIGHT, Replay, Sampler, overrides
+from fnrl.data.samplers.hindsight import Hindsight, Relabelled, Verdict, rewarded
+from fnrl.data.samplers.n_step import NStep
+from fnrl.data.samplers.priorities import EXPONENTS, Prioritized
+from fnrl.data.transition import Transition
+from fnrl.envs.goals import PythonGoals, goals_of
+from fnrl.envs.source import EnvSource
+from fnrl.training.loop_state import LoopState
+from fnrl.training.loops.base import next_key
+
+Samplers = dict[str, Sampler]
+
+
+def samplers_of(algo: OffPolicy, env: EnvSource) -> Samplers:
+    """By the setting that asks for each, in the order in which they work on a batch."""
+    samplers: Samplers = {}
+    if added_value(algo, "prioritized"):
+        swept = tuple(name for name in EXPONENTS if added_value(algo, name) is not None)
+        samplers["prioritized"] = Prioritized(algo.buffer_size, swept)
+    if (own := added_value(algo, "sampler")) is not None:
+        samplers["sampler"] = own
+    if (steps := added_value(algo, "n_step") or 1) > 1:
+        samplers["n_step"] = NStep(steps)
+    if ratio := added_value(algo, "hindsight"):
+        longest = min(algo.buffer_size, env.max_steps or algo.buffer_size)
+        samplers["hindsight"] = Hindsight(ratio, goals_of(env), algo.num_envs, steps, longest)
+    return samplers
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Its public methods order phases. Each sampler's state is in `loop.samplers`, by name."""
+
+    algo: OffPolicy
+    samplers: tuple[tuple[str, Sampler], ...]
+
+    @classmethod
+    def of(cls, algo: OffPolicy, env: EnvSource) -> "Sampling | None":
+        samplers = samplers_of(algo, env)
+        return cls(algo, (*samplers.items(),)) if samplers else None
+
+    def check(self, row: Transition, iteration_steps: int) -> None:
+        name = self.samplers[0][0]
+        if self.algo.buffer_size < iteration_steps:
+            raise FnrlError(
+                f"{name} needs room for the {iteration_steps:,} rows of one iteration, but "
+                f"buffer_size is {self.algo.buffer_size:,}; raise it"
+            )
+        if taken := sorted(row.extras.keys() & {NUMBER, DISCOUNT, WEIGHT}):
+            raise FnrlError(f"{name} needs the name {taken[0]!r} in extras; rename what act keeps")
+
+    def first_states(self, capacity: int) -> dict[str, Any]:
+        """Those of one member."""
+        states = {name: sampler.init(capacity) for name, sampler in self.samplers}
+        if not all(isinstance(leaf, Tensor) for leaf in leaves(states)):
+            raise FnrlError(
+                "a sampler's init must return a tree of tensors; wrap the rest in Static"
+            )
+        return states
+
+    def add(self, call: Call, loop: LoopState, rows: int) -> LoopState:
+        """Tell the samplers of the newest `rows`."""
+        for name, _ in self._overriding("add"):
+            loop = self._step(call, loop, self._add, name, Static(rows))
+        return loop
+
+    def draw(self, call: Call, loop: LoopState, where: Tensor) -> tuple[LoopState, Transition, Any]:
+        """Also gives a batch and an update's noise."""
+        stream, (batch, noise) = call.step(
+            self._sample, loop.sampling, loop.samplers, *_seen(loop), where=where
+        )
+        if goals := self._python_goals:  # so this iteration is not recorded
+            batch = call(self._reward, batch, goals.judge(*batch[1:]), loop.state.settings)
+        return loop._replace(sampling=stream), batch, noise
+
+    def feedback(
+        self, call: Call, loop: LoopState, batch: Transition, metrics: Metrics, where: Tensor
+    ) -> tuple[LoopState, Metrics]:
+        """Hand the rows' errors to the samplers. Gives the update's other metrics."""
+        if WEIGHT not in batch.extras:
+            return loop, metrics
+        number, error = batch.extras[NUMBER], metrics.get(TD_ERROR)
+        for name, sampler in self._overriding("feedback"):
+            if error is None or error.shape != number.shape:
+                raise FnrlError(
+                    f"{name} needs |q - target| for each row, but {type(self.algo).__name__}'s "
+                    f"update gives no metric {TD_ERROR!r} of shape [batch_size]; return it"
+                )
+            mask = None if sampler._ignores_nan else where
+            loop = self._step(call, loop, self._feedback, name, number, error, where, mask=mask)
+        return loop, {name: value for name, value in metrics.items() if name != TD_ERROR}
+
+    def close(self) -> None:
+        if goals := self._python_goals:
+            goals.close()
+
+    @property
+    def _python_goals(self) -> PythonGoals | None:
+        last = self.samplers[-1][1]
+        goals = last.goals if isinstance(last, Hindsight) else None
+        return goals if isinstance(goals, PythonGoals) else None
+
+    def _overriding(self, method: str) -> list[tuple[str, Sampler]]:
+        return [(name, sampler) for name, sampler in self.samplers if overrides(sampler, method)]
+
+    def _step(
+        self,
+        call: Call,
+        loop: LoopState,
+        phase: Any,
+        name: str,
+        *args: Any,
+        mask: Tensor | None = None,
+    ) -> LoopState:
+        own = loop.samplers[name]
+        own, _ = call.step(Scattering(phase), own, Static(name), _seen(loop), *args, where=mask)
+        return loop._replace(samplers=loop.samplers | {name: own})
+
+    def _replay(self, state: Any, ring: Ring, frames: Any, put: Put = Tensor.index_put) -> Replay:
+        algo = self.algo
+        return Replay(algo.num_envs, state.settings, algo.remaining(state), ring, frames, put)
+
+    def _add(
+        self, put: Put, own: Any, name: Static[str], seen: Any, rows: Static[int]
+    ) -> tuple[Any, tuple[()]]:
+        replay = self._replay(*seen, put=put)  # type: ignore[misc]
+        number = replay.newest + torch.arange(1 - rows.value, 1, device=replay.newest.device)
+        return dict(self.samplers)[name.value].add(own, replay, number), ()
+
+    def _feedback(
+        self,
+        put: Put,
+        own: Any,
+        name: Static[str],
+        seen: Any,
+        number: Tensor,
+        error: Tensor,
+        updated: Tensor,
+    ) -> tuple[Any, tuple[()]]:
+        replay, error = self._replay(*seen, put=put), error.where(updated, torch.nan)  # type: ignore[misc]
+        return dict(self.samplers)[name.value].feedback(own, replay, number, error), ()
+
+    def _sample(
+        self, stream: Tensor, states: dict[str, Any], state: Any, ring: Ring, frames: Any
+    ) -> tuple[Tensor, tuple[Any, Any]]:
+        stream, key = next_key(stream)
+        replay, size = self._replay(state, ring, frames), self.algo.batch_size
+        # Compiled code never reads these rows if a sampler draws others.
+        uniform = random.randint(random.fold_in(key, "rows"), (size,), ring.size)
+        batch: Any = replay.read(replay.oldest + uniform)
+        # A weight is what asks the update for its errors.
+        ones = {WEIGHT: torch.ones_like(batch.reward)} if self._overriding("feedback") else {}
+        for name, sampler in self.samplers:
+            arguments = states[name], replay, random.fold_in(key, name), batch
+            if isinstance(sampler, Hindsight) and self._python_goals:
+                batch = sampler.relabel(*arguments)
+            else:
+                batch = _checked(sampler.sample(*arguments), batch, name, ones)
+        return stream, (batch, self.algo.update_noise(state, key))
+
+    def _reward(self, batch: Relabelled, verdict: Verdict, settings: Any) -> Transition:
+        return rewarded(batch, verdict, settings["gamma"])
+
+
+def _seen(loop: LoopState) -> tuple[Any, Ring, Any]:
+    return loop.state, loop.buffers["replay"], loop.frames
+
+
+def _checked(batch: Any, given: Transition, name: str, defaults: Metrics) -> Transition:
+    """A sampler's result, with `defaults` for any extras that it lacks."""
+    if not isinstance(batch, Transition) or NUMBER not in batch.extras:
+        raise FnrlError(
+            f"{name}.sample must return a Transition that keeps extras[{NUMBER!r}]; change the "
+            "batch that it is given, or use replay.read"
+        )
+    own = {key: batch.extras[key].shape for key in batch.extras.keys() & {NUMBER, DISCOUNT, WEIGHT}}
+    found = dict(zip(batch._fields, tree_map(Tensor.size, batch[:-1]), strict=False)) | own
+    for part, shape in found.items():
+        if shape != (wanted := getattr(given, part, given.reward).shape):
+            raise FnrlError(f"{name}.sample gives {part} the shape {[*shape]}; make it {[*wanted]}")
+    return batch._replace(extras=defaults | batch.extras)
