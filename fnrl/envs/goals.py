@@ -187,9 +187,9 @@ def _check_rewards(goals: TensorGoals | PythonGoals) -> None:
         else random.uniform(key, (TRIAL_STEPS, size), -1, 1)
     )
     next_obs, paid = goals.trial(actions)
-    pairs = (next_obs[:, slice(*span)] for span in (goals.achieved, goals.desired))
+    achieved, desired = (next_obs[:, slice(*span)] for span in (goals.achieved, goals.desired))
     try:
-        computed, _ = goals.judge(*pairs, torch.ones(TRIAL_STEPS, dtype=torch.bool))
+        computed, _ = goals.judge(achieved, desired, torch.ones(TRIAL_STEPS, dtype=torch.bool))
     except FnrlError:
         raise
     except Exception as error:

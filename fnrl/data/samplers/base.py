@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from fnrl.core.tree import take
@@ -42,7 +43,9 @@ class Replay:
 
     def place(self, number: Tensor) -> Tensor:
         """Where a row lies, from 0 to `capacity - 1`. Use it to index a table of your own."""
-        return number % self._ring.capacity
+        capacity = self._ring.capacity
+        offset = self._held(number) - self.oldest // capacity * capacity
+        return torch.where(offset < capacity, offset, offset - capacity)  # `%` does not vectorise
 
     def read(self, number: Tensor) -> Transition:
         """The rows `[...]`, with `extras["number"]`. One that is not held gives the nearest."""
@@ -50,9 +53,15 @@ class Replay:
 
     def _stored(self, number: Tensor) -> Transition:
         """The same, with images left as the numbers of their frames."""
-        number = number.minimum(self.newest).maximum(self.oldest)
         rows = take(self._ring.rows, self.place(number))
-        return rows._replace(extras=rows.extras | {NUMBER: number})
+        return rows._replace(extras=rows.extras | {NUMBER: self._held(number)})
+
+    def _held(self, number: Tensor) -> Tensor:
+        return number.minimum(self.newest).maximum(self.oldest)
+
+    def _number_at(self, place: Tensor) -> Tensor:
+        number = place + self.oldest // self._ring.capacity * self._ring.capacity
+        return torch.where(number < self.oldest, number + self._ring.capacity, number)
 
 
 class Sampler:

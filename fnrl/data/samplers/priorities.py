@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from fnrl.core import random
 from fnrl.data.samplers import sum_tree
 from fnrl.data.samplers.base import WEIGHT, Replay, Sampler
 from fnrl.data.transition import Transition
@@ -48,7 +49,7 @@ class Prioritized(Sampler):
     ) -> Transition:
         size = replay.newest - replay.oldest + 1
         place, priority = sum_tree.draw(state.tree, key, len(batch.reward), size)
-        rows = replay.read(replay.oldest + replay.place(place - replay.oldest))
+        rows = replay.read(replay._number_at(place))
         beta = 1 - (1 - self._exponent(replay, "priority_beta")) * replay.remaining
         weight = _power(priority * (size / sum_tree.total(state.tree)), -beta)
         return rows._replace(extras=rows.extras | {WEIGHT: weight})
@@ -59,7 +60,8 @@ class Prioritized(Sampler):
         """A row keeps its priority if its error is not finite."""
         priority = _power(td_error.abs() + FLOOR, self._exponent(replay, "priority_alpha"))
         # A row that was drawn twice is written once, or a GPU would keep either value.
-        place, order = replay.place(number).sort(stable=True)
+        order = (number * random.GOLDEN).argsort(stable=True)  # spread keys sort in linear time
+        place = replay.place(number[order])
         is_last = torch.cat([place[:-1] != place[1:], torch.ones_like(place[:1], dtype=torch.bool)])
         priority, written = priority[order], is_last & td_error[order].isfinite()
         tree = sum_tree.with_values(state.tree, place, priority, written, replay._put)

@@ -45,10 +45,11 @@ def draw(tree: Tree, key: Tensor, count: int, filled: Tensor) -> tuple[Tensor, T
     Each level has a uniform number of its own, since float32 cannot tell a million leaves apart.
     """
     uniform = random.uniform(key, (len(tree), count))
-    node = key.new_zeros(count)
+    node, children = key.new_zeros(count), torch.arange(WIDTH, device=key.device)
+    earlier = (children[:, None] <= children).to(uniform.dtype)  # a product is quicker than cumsum
     for depth, level in enumerate(tree):
-        running = (level[node] if depth else level[:1]).cumsum(-1)
-        child = (running[:, :-1] < (uniform[depth] * running[:, -1])[:, None]).sum(-1)
+        running = (level[node] if depth else level[:1]) @ earlier
+        child = (running < (uniform[depth] * running[:, -1])[:, None]).to(uniform.dtype).sum(-1)
         last = (filled - 1) >> BITS * (len(tree) - 1 - depth)
-        node = (node * WIDTH + child).minimum(last)
+        node = (node * WIDTH + child.long()).minimum(last)
     return node, tree[-1][node >> BITS, node & WIDTH - 1]
