@@ -1,20 +1,28 @@
 """`check_algorithm`: what the engine and the loops assume of every update."""
 
+from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.base import Algorithm, OffPolicy
+from fnrl.algorithms.common.sampled_rows import has_sampler
 from fnrl.core.errors import FnrlError
-from fnrl.core.tree import named_leaves, select, stack, take, tree_map
+from fnrl.core.tree import leaves, named_leaves, select, stack, take, tree_map
+from fnrl.data.replay import Ring
+from fnrl.data.samplers.base import DISCOUNT, WEIGHT
 from fnrl.data.transition import Transition
+from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
-from fnrl.testing.examples import Inputs, example_inputs, suitable_envs
+from fnrl.testing.examples import Inputs, example_inputs, suitable_examples
 from fnrl.training.ensemble import ensemble
-from fnrl.training.sources import resolve_sources
+from fnrl.training.sources import Sources, resolve_sources
+from fnrl.training.trainer import Trainer
 
 TOLERANCE = 1e-6  # between ways of running; their sums differ in order
+SAMPLED_ITERATIONS = 6
+Stored = tuple[dict[str, Tensor], dict[str, Ring]]
 
 
 def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = True) -> None:
@@ -23,17 +31,22 @@ def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = T
     The update must change no input and use no global randomness; keep the state's shapes, and
     keep it finite; read swept settings from the state; ignore the next observation of a
     terminated step; give the same result eagerly, vmapped and compiled; and be unaffected by
-    other members. Everything runs in float64.
+    other members. With samplers, it must use each row's discount and weight, and a short training
+    must resume exactly and give one result eagerly and compiled. Everything runs in float64.
 
     Args:
         algo: small settings make the check quick.
         env: gives the spaces, as `fnrl.train` takes it. By default, small continuous and
-            discrete ones are both tried. Data always come from the algorithm's own `act`.
+            discrete ones are both tried, with goals or an image if the algorithm needs them.
+            Data always come from the algorithm's own `act`.
         compile: False leaves out the compiled run.
     """
     with reproducible("float64"):
-        for sources in suitable_envs(algo) if env is None else [resolve_sources(env)]:
-            members = example_inputs(algo, sources, members=2)
+        given = None if env is None else resolve_sources(env)
+        examples = (
+            [(given, example_inputs(algo, given, 2))] if given else suitable_examples(algo, 2)
+        )
+        for sources, members in examples:
             results = [_check_pure(algo, inputs) for inputs in members]
             _check_state(members[0].state, results[0][0])
             _check_swept_settings(algo, members[0], results[0])
@@ -41,6 +54,9 @@ def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = T
             _check_ensemble(algo, members, results, compile=False)
             if compile:
                 _check_ensemble(algo, members, results, compile)
+            if isinstance(algo, OffPolicy) and has_sampler(algo):
+                _check_sampled_rows(algo, members[0], results[0])
+                _check_samplers(algo, sources, compile)
 
 
 def _check_pure(algo: Algorithm, inputs: Inputs) -> Any:
@@ -97,6 +113,38 @@ def _check_ensemble(
     broken = tree_map(lambda x: x * torch.nan if x.is_floating_point() else x, members[1])
     beside_nan = _named(update(*stack([members[0], broken])))
     _require_same(f"a {way} member depends on another", take(beside_nan, 0), take(together, 0))
+
+
+def _check_sampled_rows(algo: Algorithm, inputs: Inputs, result: Any) -> None:
+    batch = inputs.batch
+    for name, remedy in ((DISCOUNT, "discount"), (WEIGHT, "row_weights")):
+        if name in batch.extras and not batch.terminated.all():
+            shares = torch.linspace(0.1, 0.9, len(batch.reward))
+            other = batch._replace(extras=batch.extras | {name: batch.extras[name] * shares})
+            state, _ = algo.update(inputs.state, other, inputs.noise)
+            if all(map(torch.equal, leaves(state), leaves(result[0]))):
+                raise AssertionError(f"the update ignores a row's {name}; use parts.{remedy}")
+
+
+def _check_samplers(algo: OffPolicy, env: Sources, compile: bool | str) -> None:
+    """In a training that wraps replay, and that stops halfway."""
+    half = SAMPLED_ITERATIONS // 2 * algo.num_envs
+    algo = algo.replace(buffer_size=half + 1, learning_starts=0, train_freq=1, gradient_steps=1)
+
+    def trained(steps: int, compile: bool | str, stored: Stored | None = None) -> Stored:
+        with closing(Trainer([algo] * 2, [0, 1], env, make_call(compile))) as trainer:
+            if stored:
+                trainer.restore(stored[0])
+                tree_map(Tensor.copy_, trainer.buffers, stored[1])
+            trainer.advance(steps)
+            trainer.drain(final=True)  # the log's sums depend on when they are added up
+            return trainer.snapshot(), trainer.buffers
+
+    whole, resumed = trained(2 * half, False)[0], trained(2 * half, False, trained(half, False))[0]
+    _require_same("resuming differs, as if a sampler had more than its state", resumed, whole)
+    if compile:
+        compiled = trained(2 * half, compile)[0]
+        _require_same("compiled and eager samplers differ", compiled, whole, TOLERANCE)
 
 
 def _named(result: tuple[Any, Any]) -> dict[str, Any]:

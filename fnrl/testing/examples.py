@@ -1,5 +1,6 @@
 """Inputs for an algorithm's update, made by letting it act in an environment of pure noise."""
 
+import warnings
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -10,19 +11,25 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
+from fnrl.algorithms.common.sampled_rows import TD_ERROR, has_sampler
 from fnrl.algorithms.multistage import MultiStage, StageBatch
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.settings import added_value
 from fnrl.core.tree import stack, take, tree_map
+from fnrl.data.replay import empty_rings
 from fnrl.engine.eager import Eager, vmapped
 from fnrl.envs.source import resolve
 from fnrl.envs.tensor.env import TensorEnv
 from fnrl.training.collectors import open_collector
 from fnrl.training.loop_state import LoopState
+from fnrl.training.loops.replay import ReplayLoop
 from fnrl.training.sources import Sources, by_task, first_state
 
 FEATURES, STAGES = 3, 2
 REPLAY_STEPS = 16
+GOALS = ("achieved_goal", (2,)), ("desired_goal", (2,))
+IMAGE = "image", (3, 8, 8)
 
 
 class Inputs(NamedTuple):
@@ -35,16 +42,26 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class NoiseEnv(TensorEnv):
-    """Random observations and rewards. Episodes often terminate, and are often truncated."""
+    """Random observations and rewards. Episodes often terminate, and are often truncated.
+
+    Attributes:
+        parts: the names and shapes of more arrays in the observation.
+    """
 
     action_space: Space
+    parts: tuple[tuple[str, tuple[int, ...]], ...] = ()
     max_steps = 3
-    observation_space = spaces.Dict(
-        stage=spaces.Discrete(STAGES), state=spaces.Box(-1, 1, (FEATURES,))
-    )
+
+    def __post_init__(self) -> None:
+        boxes = {
+            name: spaces.Box(-1, 1, shape) for name, shape in (("state", (FEATURES,)), *self.parts)
+        }
+        whole = spaces.Dict({"stage": spaces.Discrete(STAGES), **boxes})
+        object.__setattr__(self, "observation_space", whole)
 
     def reset(self, key: Tensor) -> dict[str, Tensor]:
-        return {"stage": torch.zeros_like(key), "state": random.uniform(key, (FEATURES,), -1, 1)}
+        first = {"stage": torch.zeros_like(key), "state": random.uniform(key, (FEATURES,), -1, 1)}
+        return first | {n: random.uniform(random.fold_in(key, n), s, -1, 1) for n, s in self.parts}
 
     def observe(self, state: Any) -> Any:
         return state
@@ -55,20 +72,45 @@ class NoiseEnv(TensorEnv):
         return self.reset(key) | {"stage": stage}, reward, ends < 0.3
 
 
-def suitable_envs(algo: Algorithm) -> list[Sources]:
-    """Noise environments with continuous and with discrete actions, less any that are refused."""
-    envs = [resolve(NoiseEnv(space)) for space in (spaces.Box(-1, 1, (2,)), spaces.Discrete(3))]
+class NoiseGoals(NoiseEnv):
+    """The same, with goals that decide the reward."""
+
+    def compute_reward(self, achieved_goal: Tensor, desired_goal: Tensor, info: Any) -> Tensor:
+        return -(achieved_goal - desired_goal).abs().sum()
+
+    def step(self, state: Any, action: Any, key: Tensor) -> tuple[Any, Tensor, Tensor]:
+        moved, _, ends = super().step(state, action, key)
+        moved["desired_goal"] = state["desired_goal"]
+        return moved, self.compute_reward(moved["achieved_goal"], moved["desired_goal"], {}), ends
+
+
+def suitable_examples(algo: Algorithm, members: int) -> list[tuple[Sources, list[Inputs]]]:
+    """A noise environment and its inputs, for each kind of action that the algorithm accepts.
+
+    It has goals for hindsight, and an image for the CNN or for an algorithm that fails without one.
+    """
+    kind, parts = (NoiseGoals, GOALS) if added_value(algo, "hindsight") else (NoiseEnv, ())
+    forms = [parts, (*parts, IMAGE)][added_value(algo, "encoder") == "cnn" :]
+    actions = {"continuous": spaces.Box(-1, 1, (2,)), "discrete": spaces.Discrete(3)}
     if algo.multi_task:
-        return [{"continuous": envs[0], "discrete": envs[1]}]
-    suitable: list[Sources] = []
-    for env in envs:
-        try:
-            first_state(algo, 0, env)
-            suitable.append(env)
-        except FnrlError:
-            if env is envs[-1] and not suitable:
-                raise
-    return suitable
+        tasks = {name: resolve(kind(space, forms[0])) for name, space in actions.items()}
+        return [(tasks, example_inputs(algo, tasks, members))]
+    found: dict[str, tuple[Sources, list[Inputs]]] = {}
+    errors: dict[str, Exception] = {}
+    for name, space in actions.items():
+        for env in (resolve(kind(space, form)) for form in forms):
+            try:
+                found[name] = env, example_inputs(algo, env, members)
+                break
+            except Exception as error:
+                errors.setdefault(name, error)
+    if not found:
+        raise errors["discrete"] from errors["continuous"]
+    for name in errors.keys() - found.keys():
+        if not isinstance(errors[name], FnrlError):
+            message = f"{name} actions are not checked, since they raise {errors[name]!r:.200}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return [*found.values()]
 
 
 def example_inputs(algo: Algorithm, env: Sources, members: int) -> list[Inputs]:
@@ -85,9 +127,26 @@ def example_inputs(algo: Algorithm, env: Sources, members: int) -> list[Inputs]:
             _, rollouts[task], _ = collector.collect(Eager(), loop)
     rollout = rollouts.get(None, rollouts)
     state, _ = vmapped(algo.observe, state, rollout)
-    batch = vmapped(partial(_as_batch, algo), state, rollout)
+    if isinstance(algo, OffPolicy) and has_sampler(algo):
+        batch = _sampled(algo, env, loop._replace(state=state), rollout)
+    else:
+        batch = vmapped(partial(_as_batch, algo), state, rollout)
     inputs = Inputs(state, batch, vmapped(algo.update_noise, state, keys))
     return [take(inputs, member) for member in range(members)]
+
+
+def _sampled(algo: OffPolicy, env: Sources, loop: LoopState, rollout: Any) -> Any:
+    """A batch from the algorithm's samplers, once they have been told of some errors."""
+    rows, call, every = rollout.reward[0].numel(), Eager(), loop.alive
+    algo = algo.replace(buffer_size=rows)
+    ring = empty_rings(take(take(take(rollout, 0), 0), 0), len(every), rows, every.device)
+    with closing(ReplayLoop.of(algo, env)) as replay:
+        sampling = replay.sampling
+        assert sampling
+        loop = replay.store(call, replay.start(loop.with_buffer("replay", ring)), rollout)
+        loop, batch, _ = sampling.draw(call, loop, every)
+        loop, _ = sampling.feedback(call, loop, batch, {TD_ERROR: batch.reward.abs()}, every)
+        return sampling.draw(call, loop, every)[1]
 
 
 def _as_batch(algo: Algorithm, state: Any, rollout: Any) -> Any:

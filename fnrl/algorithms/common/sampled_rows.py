@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fnrl.core.settings import Rule, added, added_value, count, flag, swept
+from fnrl.core.settings import Rule, added, added_value, count, flag, swept, warn_unused
 from fnrl.data.samplers.base import DISCOUNT, WEIGHT, Sampler
+from fnrl.data.samplers.priorities import EXPONENTS
 from fnrl.data.transition import Transition
 
 TD_ERROR = "td_error"  # the metric `[B]` that the loop hands back to the sampler
@@ -27,6 +28,8 @@ class ReplaySettings:
 
 def check_replay_settings(algo: Any) -> None:
     """Warn of those that would have no effect."""
+    if not added_value(algo, "prioritized"):
+        warn_unused(algo, "unless prioritized is True", *EXPONENTS)
 
 
 def has_sampler(algo: Any) -> bool:
