@@ -14,13 +14,17 @@ from fnrl.kernels.distributions import Categorical, Gaussian, sampling_noise
 from fnrl.kernels.losses import clipped_surrogate, mse
 from fnrl.kernels.returns import gae, lambda_returns, standardize
 from fnrl.kernels.targets import td_target, twin_value
+from fnrl.nets.cells import GRU, LSTM
 from fnrl.nets.heads import Scalar, Stochastic
 from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Net
+from fnrl.nets.scan import scan
 from fnrl.optim.learner import Learner, gradient
 from fnrl.optim.polyak import polyak
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "MLP",
     "Algorithm",
     "Call",
@@ -55,6 +59,7 @@ __all__ = [
     "polyak",
     "row_weights",
     "sampling_noise",
+    "scan",
     "select",
     "standardize",
     "swept",

@@ -22,6 +22,7 @@ from fnrl.core.settings import (
     widths,
 )
 from fnrl.core.spaces import Actions, describe_actions
+from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.nets.mlp import ACTIVATIONS, MLP
@@ -92,6 +93,14 @@ class Algorithm(Configurable, ABC):
         """What `act` carries between steps, as it is when an episode starts; leaves `[E, ...]`."""
         return ()
 
+    def first_memory(self, state: Any) -> Any:
+        """What a greedy policy remembers as an episode starts: tensors with no batch axis."""
+        return ()
+
+    def greedy_with_memory(self, state: Any, memory: Any, obs: Tensor, /) -> tuple[Any, Any]:
+        """`greedy`, and the next memory. Both lead with the batch axes of `obs`."""
+        return self.greedy(state, obs), memory
+
     def noise_index(self, step: Tensor) -> Tensor:
         """Steps with one index get the same `act_noise`. By default each has its own."""
         return step
@@ -161,6 +170,11 @@ class OffPolicy(Algorithm):
 
     def warming_up(self, state: Any) -> Tensor:
         return state.experience.steps < self.learning_starts
+
+
+def memory_for(algo: Algorithm, state: Any, *batch: int) -> Any:
+    """The first memory, for observations `[*batch, features]`."""
+    return tree_map(lambda x: x.expand((*batch, *x.shape)).clone(), algo.first_memory(state))
 
 
 def continuous_actions(algo: Algorithm, space: Space) -> Actions:

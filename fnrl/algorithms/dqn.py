@@ -8,7 +8,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy, Settings
-from fnrl.algorithms.common import add_ons, encoders, extra_loss
+from fnrl.algorithms.common import action_masks, add_ons, encoders, extra_loss
+from fnrl.algorithms.common.action_masks import MaskSettings
 from fnrl.algorithms.common.add_ons import AddOnSettings
 from fnrl.algorithms.common.critics import Regression, bootstrapped, fit_critic
 from fnrl.algorithms.common.encoders import EncoderSettings
@@ -18,13 +19,13 @@ from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics
-from fnrl.core.settings import count, flag, loss, positive, refuse_unused, swept
+from fnrl.core.settings import added_value, count, flag, loss, positive, refuse_unused, swept
 from fnrl.core.spaces import describe_actions, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import pick
-from fnrl.kernels.exploration import epsilon_greedy, linear_epsilon
+from fnrl.kernels.exploration import epsilon_greedy, legal_choice, linear_epsilon
 from fnrl.kernels.losses import mse
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
@@ -41,7 +42,9 @@ class DQNState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(EncoderSettings, ExtraLossSettings, ReplaySettings, AddOnSettings, OffPolicy):
+class DQN(
+    MaskSettings, EncoderSettings, ExtraLossSettings, ReplaySettings, AddOnSettings, OffPolicy
+):
     """Q-learning from replay with a target network, for discrete actions."""
 
     batch_size: int = count(64, high=2**20)
@@ -66,17 +69,20 @@ class DQN(EncoderSettings, ExtraLossSettings, ReplaySettings, AddOnSettings, Off
                 "use SAC, TD3 or PPO"
             )
         wrap, inputs = encoders.one_for_each(self, observation_space)
-        body = wrap(self.body(self.critic_network, inputs, actions.size))
+        mask = action_masks.span_of(self, observation_space, action_space)
+        body = action_masks.legal(wrap(self.body(self.critic_network, inputs, actions.size)), mask)
         critic = Net.init(body, random.fold_in(key, "critic"))
         state = DQNState(
             critic=Learner.of(critic),
             target=tree_map(torch.clone, critic),
             choices=Static(actions.size),
             settings=self.setting_tensors(),
-            experience=encoders.new_experience(self, observation_space),
+            experience=encoders.new_experience(self, observation_space, mask),
             updates=torch.tensor(0),
         )
-        state = extra_loss.with_network(self, state, key, inputs, actions.size)
+        inner_mask = action_masks.after_encoder(mask, added_value(self, "encoder"), inputs)
+        features = inputs + action_masks.added_size(inner_mask)
+        state = extra_loss.with_network(self, state, key, features, actions.size)
         return add_ons.started(self, state, key)
 
     def act_noise(self, state: DQNState, key: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,7 +93,18 @@ class DQN(EncoderSettings, ExtraLossSettings, ReplaySettings, AddOnSettings, Off
     def act(
         self, state: DQNState, carry: Any, obs: Tensor, noise: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Any, Metrics]:
-        return epsilon_greedy(self.greedy(state, obs), *noise, self._epsilon(state)), carry, {}
+        (other, uniform), epsilon = noise, self._epsilon(state)
+        if self._may_rule_out:
+            values = state.critic(state.experience.normalize_obs(obs))
+            if values.shape == (*other.shape, state.choices.value):  # a subclass may have others
+                # Where it is below epsilon, the draw is again uniform.
+                other = legal_choice(other, values != -torch.inf, uniform / epsilon)
+        return epsilon_greedy(self.greedy(state, obs), other, uniform, epsilon), carry, {}
+
+    @property
+    def _may_rule_out(self) -> bool:
+        """Whether the Q network may give an illegal action the value `-inf`."""
+        return bool(added_value(self, "action_mask") or self.critic_network)
 
     def greedy(self, state: DQNState, obs: Tensor) -> Tensor:
         return state.critic(state.experience.normalize_obs(obs)).argmax(-1)
@@ -129,4 +146,6 @@ class DQN(EncoderSettings, ExtraLossSettings, ReplaySettings, AddOnSettings, Off
     def _target_value(self, state: DQNState, obs: Tensor) -> Tensor:
         """`[B]`: the target network's value of the best action, for normalised observations."""
         values = state.target(obs)
-        return pick(values, state.critic(obs).argmax(-1)) if self.double else values.amax(-1)
+        best = pick(values, state.critic(obs).argmax(-1)) if self.double else values.amax(-1)
+        # An episode's last observation may allow no action.
+        return torch.where(best == -torch.inf, 0.0, best) if self._may_rule_out else best

@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,31 +8,42 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import add_ons, encoded_rollouts, encoders, extra_loss, philosophers
+from fnrl.algorithms.common import (
+    action_masks,
+    add_ons,
+    encoded_rollouts,
+    encoders,
+    extra_loss,
+    memory,
+    philosophers,
+)
+from fnrl.algorithms.common.action_masks import MaskSettings
 from fnrl.algorithms.common.encoded_rollouts import MaybeFrames
 from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.algorithms.common.extra_loss import ExtraLossSettings
+from fnrl.algorithms.common.memory import MemorySettings
 from fnrl.algorithms.common.philosophers import Philosophers, PhilosopherSettings
 from fnrl.algorithms.common.policy_gradient import (
     PolicySettings,
     Rows,
     actor_and_critic,
-    bounded,
     check_policy_settings,
+    likeliest_action,
     rows_with_advantages,
     sampled_action,
 )
+from fnrl.algorithms.common.wider_states import with_field
 from fnrl.core import random
 from fnrl.core.call import Call, skipped
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, swept
-from fnrl.core.spaces import describe_actions
+from fnrl.core.structured_actions import describe_any_actions
 from fnrl.core.tree import select, take, tree_map
 from fnrl.data.frames import with_flat_observations
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
-from fnrl.kernels.distributions import sampling_noise
+from fnrl.kernels.distributions import Policy, sampling_noise
 from fnrl.kernels.losses import approximate_kl, clipped_surrogate, mse, pessimistic_value
 from fnrl.optim.learner import Learner, gradient
 
@@ -62,41 +72,77 @@ class PPOState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(EncoderSettings, ExtraLossSettings, PhilosopherSettings, PPOSettings):
-    """Clipped policy gradients over minibatches of a fresh rollout. Discrete or continuous."""
+class PPO(
+    MemorySettings,
+    MaskSettings,
+    EncoderSettings,
+    ExtraLossSettings,
+    PhilosopherSettings,
+    PPOSettings,
+):
+    """Clipped policy gradients over minibatches of a fresh rollout. For any actions."""
 
     def check_settings(self) -> None:
         check_ppo_settings(self)
         philosophers.check_settings(self)
+        memory.check_settings(self)
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> PPOState:
-        encoder, inputs = encoders.new_shared(self, key, observation_space)
-        actor, critic = actor_and_critic(self, key, inputs, action_space)
+        mask = action_masks.span_of(self, observation_space, action_space)
+        encoder, features = encoders.new_shared(self, key, observation_space, mask)
+        inner_mask = action_masks.after_encoder(mask, encoder, features)
+        cells, inputs = memory.new_cells(self, key, features, inner_mask)
+        actor, critic = actor_and_critic(self, key, inputs, action_space, mask=inner_mask)
         state = PPOState(
             actor=Learner.of(actor),
             critic=Learner.of(critic),
             settings=self.setting_tensors(),
-            experience=encoders.new_experience(self, observation_space),
+            experience=encoders.new_experience(self, observation_space, mask),
             philosophers=philosophers.new_queue(self, key, critic),
         )
-        state, size = encoders.with_shared(state, encoder), describe_actions(action_space).size
-        return add_ons.started(self, extra_loss.with_network(self, state, key, inputs, size), key)
+        state = with_field(encoders.with_shared(state, encoder), "memory", cells)
+        sizes = (
+            features + action_masks.added_size(inner_mask),
+            describe_any_actions(action_space).size,
+        )
+        return add_ons.started(self, extra_loss.with_network(self, state, key, *sizes), key)
+
+    def new_carry(self, state: PPOState) -> Any:
+        """The actor's memory and the critic's."""
+        return tuple(memory.blank(state, self.num_envs) for _ in memory.weights_of(state))
 
     def act_noise(self, state: PPOState, key: Tensor) -> Tensor:
         return sampling_noise(key, self.num_envs, state.actor.params.architecture.actions)
 
     def act(
         self, state: PPOState, carry: Any, obs: Tensor, noise: Tensor
-    ) -> tuple[Tensor, Any, Metrics]:
-        obs = encoders.perceived(state, obs)
-        action, extras = sampled_action(state.actor(obs), noise, self.squash)
-        return action, carry, extras | encoded_rollouts.value_to_keep(state, obs)
+    ) -> tuple[Any, Any, Metrics]:
+        features = encoders.perceived(state, obs)
+        for_actor, for_critic, carry, kept = memory.acted(state, features, carry)
+        policy = state.actor(for_actor)
+        action, extras = sampled_action(policy, noise, self.squash, state.actor.params)
+        return action, carry, extras | kept | encoded_rollouts.value_to_keep(state, for_critic)
 
-    def greedy(self, state: PPOState, obs: Tensor) -> Tensor:
-        return bounded(state.actor(encoders.perceived(state, obs)).mode(), self.squash)
+    def greedy(self, state: PPOState, obs: Tensor) -> Any:
+        if memory.weights_of(state):
+            raise FnrlError("this policy has memory; call greedy_with_memory(state, memory, obs)")
+        return self._likeliest(state, encoders.perceived(state, obs))
+
+    def first_memory(self, state: PPOState) -> Any:
+        return memory.blank(state)
+
+    def greedy_with_memory(self, state: PPOState, before: Any, obs: Tensor, /) -> tuple[Any, Any]:
+        if not memory.weights_of(state):
+            return self.greedy(state, obs), before
+        inputs, after = memory.recalled(state, "actor", encoders.perceived(state, obs), before)
+        return self._likeliest(state, inputs), after
+
+    def _likeliest(self, state: PPOState, inputs: Tensor) -> Any:
+        return likeliest_action(state.actor(inputs), self.squash, state.actor.params)
 
     def update_noise(self, state: PPOState, key: Tensor) -> Any:
-        return philosophers.with_newcomer(minibatches(self, key), state, key)
+        draw = memory.minibatches if memory.weights_of(state) else minibatches
+        return philosophers.with_newcomer(draw(self, key), state, key)
 
     def run_update(
         self, call: Call, state: PPOState, batch: Transition, noise: Any
@@ -105,10 +151,10 @@ class PPO(EncoderSettings, ExtraLossSettings, PhilosopherSettings, PPOSettings):
         batch, frames = encoded_rollouts.split_frames(batch)
         rows, going, rollout_metrics = (
             encoded_rollouts.prepare(call, state, batch, frames, self.normalize_advantage)
-            if encoders.weights_of(state)
+            if encoded_rollouts.is_needed(state)
             else call(self._prepare, state, batch)
         )
-        shown = [batch] if extra_loss.is_on(self) else []
+        shown = [batch] if extra_loss.is_on(self) or memory.weights_of(state) else []
         (state, _), metrics = call.scan(
             self._minibatch_step, (state, going), indices, rows, frames, *shown
         )
@@ -133,28 +179,32 @@ class PPO(EncoderSettings, ExtraLossSettings, PhilosopherSettings, PPOSettings):
     ) -> tuple[tuple[PPOState, Tensor], Metrics]:
         """One clipped step of each network, on the rows at `index`."""
         before, going = carry
-        state, batch, settings = before, take(rows, index), before.settings
+        state, batch, settings = before, take(rows, index.flatten()), before.settings
         extra_metrics: Metrics = {}
-        if rollout is not None:
-            shown = _transitions(state, rollout, index, batch, frames)
+        if rollout is not None and extra_loss.is_on(self):
+            shown = _transitions(state, rollout, index.flatten(), batch, frames)
             state, extra_metrics = extra_loss.owe_gradients(self, state, shown)
         inputs = encoded_rollouts.encoder_inputs(state, batch.obs, frames)
 
         def total(nets: Any) -> tuple[Tensor, tuple[Tensor, Metrics]]:
-            obs = encoders.through(nets[2], inputs)
-            value, metrics = objective(self, nets[0], nets[1], batch._replace(obs=obs), settings)
-            return value, (obs, metrics)
+            actor, critic, encoder, cells = nets
+            features = encoders.through(encoder, inputs)
+            for_actor, for_critic = memory.along_sequences(state, cells, features, rollout, index)
+            value, metrics = objective(self, actor(for_actor), critic(for_critic), batch, settings)
+            return value, (for_critic, metrics)
 
-        nets = state.actor.params, state.critic.params, encoders.weights_of(state)
-        grads, _, extras = gradient(total, nets, state.actor.key)
-        obs, metrics = extras
+        beneath = encoders.weights_of(state), memory.weights_of(state)
+        nets = state.actor.params, state.critic.params, *beneath
+        grads, _, (for_critic, metrics) = gradient(total, nets, state.actor.key)
         lr, max_norm = self.rate(state), settings.get("max_grad_norm")
         actor, metrics["actor_grad_norm"] = state.actor.step(grads[0], lr, max_norm)
         critic, metrics["critic_grad_norm"] = state.critic.step(grads[1], lr, max_norm)
-        spares, metrics = philosophers.imitate(self, state, obs, metrics)
+        spares, metrics = philosophers.imitate(self, state, for_critic, metrics)
         moved = state._replace(actor=actor, critic=critic, philosophers=spares)
         moved, encoder_metrics = encoders.step(moved, grads[2], lr)
-        return within_target_kl(before, moved, going, extra_metrics | metrics | encoder_metrics)
+        moved, memory_metrics = memory.step(moved, grads[3], lr)
+        metrics = extra_metrics | metrics | encoder_metrics | memory_metrics
+        return within_target_kl(before, moved, going, metrics)
 
 
 def _transitions(
@@ -162,21 +212,23 @@ def _transitions(
 ) -> Transition:
     """A minibatch as `extra_loss` sees it: normalised, with its advantages among the extras."""
     batch = with_flat_observations(tree_map(lambda x: x.flatten(0, 1)[index], rollout), frames)
+    batch = state.experience.normalize(batch)
     own = {"value": rows.value, "advantage": rows.advantage, "returns": rows.returns}
-    return state.experience.normalize(batch)._replace(extras=batch.extras | own)
+    if memory.weights_of(state):
+        own |= memory.outputs_of(state, encoders.encoded(state, batch.obs), batch.extras)
+    return batch._replace(extras=batch.extras | own)
 
 
 def objective(
     algo: PPOSettings,
-    actor: Callable[..., Any],
-    critic: Callable[..., Any],
+    policy: Policy,
+    value: Tensor,
     batch: Rows,
     settings: Settings,
 ) -> tuple[Tensor, Metrics]:
     """`policy_loss + value_coef * value_loss - entropy_coef * entropy`, and its parts."""
-    policy = actor(batch.obs)
     log_ratio = policy.log_prob(batch.sample) - batch.log_prob
-    ratio, entropy, value = log_ratio.exp(), policy.entropy().mean(), critic(batch.obs)
+    ratio, entropy = log_ratio.exp(), policy.entropy().mean()
     if "value_clip" in settings:
         value = pessimistic_value(value, batch.value, batch.returns, settings["value_clip"])
     policy_loss, policy_metrics = call_loss(algo.policy_loss, settings, ratio, batch.advantage)

@@ -14,7 +14,7 @@ from fnrl.algorithms.common import add_ons
 from fnrl.algorithms.common.policy_gradient import (
     Rows,
     actor_and_critic,
-    bounded,
+    likeliest_action,
     rows_with_advantages,
     sampled_action,
 )
@@ -23,7 +23,7 @@ from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import MAX_WIDTH, added_value, choice, count, swept, widths
-from fnrl.core.spaces import observation_size
+from fnrl.core.spaces import describe_actions, observation_size
 from fnrl.core.tree import take
 from fnrl.data.normalizers import Experience
 from fnrl.kernels.distributions import Categorical, Gaussian, sampling_noise
@@ -90,6 +90,7 @@ class SharedPPO(ppo.PPOSettings):
         block = Block((self.first_width, *self.head_widths), self.activation, self.heads)
         actors, critics = {}, {}
         for task in tasks:
+            describe_actions(action_space[task])  # refuses structured ones
             task_key = random.fold_in(random.fold_in(key, "top"), task)
             actors[task], critics[task] = actor_and_critic(
                 self, task_key, len(tasks) * block.outputs, action_space[task]
@@ -127,7 +128,7 @@ class SharedPPO(ppo.PPOSettings):
         return action, carry, extras
 
     def greedy(self, state: SharedPPOState, obs: Tensor) -> Tensor:
-        return bounded(self._policy(state, obs).mode(), self.squash)
+        return likeliest_action(self._policy(state, obs), self.squash)
 
     def _policy(self, state: SharedPPOState, obs: Tensor) -> Categorical | Gaussian:
         task = self._acting_task(state)
@@ -177,9 +178,9 @@ class SharedPPO(ppo.PPOSettings):
         def summed(nets: tuple[Parts, Parts]) -> tuple[Tensor, dict[str, Metrics]]:
             losses, by_task = [], {}
             for task in sorted(rows):
-                actor, critic = (partial(apply_parts, parts, task) for parts in nets)
                 batch = take(rows[task], index[task])
-                loss, by_task[task] = ppo.objective(self, actor, critic, batch, state.settings)
+                policy, value = (apply_parts(parts, task, batch.obs) for parts in nets)
+                loss, by_task[task] = ppo.objective(self, policy, value, batch, state.settings)
                 losses.append(loss)
             return torch.stack(losses).sum(), by_task
 

@@ -8,14 +8,15 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import add_ons, encoders, optimizer_settings
+from fnrl.algorithms.common import action_masks, add_ons, encoders, optimizer_settings
+from fnrl.algorithms.common.action_masks import MaskSettings
 from fnrl.algorithms.common.encoders import EncoderSettings
 from fnrl.algorithms.common.policy_gradient import (
     PolicySettings,
     Rows,
     actor_and_critic,
-    bounded,
     check_policy_settings,
+    likeliest_action,
     rows_with_advantages,
     sampled_action,
 )
@@ -27,11 +28,10 @@ from fnrl.core.settings import choice, count, flag, positive, swept, warn_unused
 from fnrl.core.tree import select
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
-from fnrl.kernels.distributions import sampling_noise
+from fnrl.kernels.distributions import Policy, sampling_noise
 from fnrl.kernels.losses import mse
 from fnrl.kernels.trust_region import (
     ConjugateGradient,
-    Policy,
     fisher_product,
     step_size,
     surrogate,
@@ -74,8 +74,8 @@ class Search(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(EncoderSettings, PolicySettings):
-    """One natural-gradient step a rollout, bounded by a KL divergence. Discrete or continuous.
+class TRPO(MaskSettings, EncoderSettings, PolicySettings):
+    """One natural-gradient step a rollout, bounded by a KL divergence. For any actions.
 
     `lr`, `lr_schedule` and `max_grad_norm` belong to the critic's Adam. Each network has an
     `encoder` of its own, since the critic's steps would move a shared one beyond the trust region.
@@ -103,7 +103,8 @@ class TRPO(EncoderSettings, PolicySettings):
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> TRPOState:
         wrap, inputs = encoders.one_for_each(self, observation_space)
-        actor, critic = actor_and_critic(self, key, inputs, action_space, wrap)
+        mask = action_masks.span_of(self, observation_space, action_space)
+        actor, critic = actor_and_critic(self, key, inputs, action_space, wrap, mask)
         if layer := moded_layer(actor if self.critic_fit == "adam" else (actor, critic)):
             raise FnrlError(
                 f"{layer} would change the function that a line search tries, so TRPO takes it "
@@ -113,7 +114,7 @@ class TRPO(EncoderSettings, PolicySettings):
             actor=actor,
             critic=Learner.of(critic) if self.critic_fit == "adam" else critic,
             settings=self.setting_tensors(),
-            experience=encoders.new_experience(self, observation_space),
+            experience=encoders.new_experience(self, observation_space, mask),
         )
         return add_ons.started(self, state, key)
 
@@ -122,13 +123,14 @@ class TRPO(EncoderSettings, PolicySettings):
 
     def act(
         self, state: TRPOState, carry: Any, obs: Tensor, noise: Tensor
-    ) -> tuple[Tensor, Any, Metrics]:
+    ) -> tuple[Any, Any, Metrics]:
         policy = state.actor(state.experience.normalize_obs(obs))
-        action, extras = sampled_action(policy, noise, self.squash)
+        action, extras = sampled_action(policy, noise, self.squash, state.actor)
         return action, carry, extras
 
-    def greedy(self, state: TRPOState, obs: Tensor) -> Tensor:
-        return bounded(state.actor(state.experience.normalize_obs(obs)).mode(), self.squash)
+    def greedy(self, state: TRPOState, obs: Tensor) -> Any:
+        policy = state.actor(state.experience.normalize_obs(obs))
+        return likeliest_action(policy, self.squash, state.actor)
 
     def run_update(
         self, call: Call, state: TRPOState, batch: Transition, noise: Any

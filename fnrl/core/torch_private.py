@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 LAZY_ZEROS = torch.ops.aten._efficientzerotensor.default  # makes forward-mode autograd's zeros
 
@@ -27,9 +31,22 @@ class DispatchMode(TorchDispatchMode):
         return False  # the default imports Dynamo, which takes seconds
 
 
+def dispatch_modes() -> list[Any]:
+    """Those that are active, from the innermost out. Autograd's threads inherit them."""
+    return _get_current_dispatch_mode_stack()[::-1]
+
+
+def without_dispatch_modes() -> Any:
+    return _disable_current_modes()
+
+
 def fake_mode() -> FakeTensorMode:
     """A mode whose tensors have shapes, dtypes and devices, but no data."""
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def storage_id(tensor: Tensor) -> int:

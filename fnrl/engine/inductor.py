@@ -19,13 +19,15 @@ from fnrl.core.torch_private import (
     fake_mode,
     inductor_build_errors,
     inductor_cache_hits,
+    is_fake,
     storage_id,
 )
 from fnrl.core.tree import select
 from fnrl.engine.cpu.graph import dense_strides
+from fnrl.engine.inductor_scans import Form, ScanningWatcher, scan_flops
 from fnrl.engine.phase import Compilation, Phase, Runner
 from fnrl.engine.toolchain import ZIG, find_compiler, first_error
-from fnrl.engine.watcher import Watcher
+from fnrl.nets.scan import CLOSES_OVER
 
 InPlaceStep = Callable[..., Sequence[Tensor]]
 """Takes the inputs, then any mask. Overwrites the carry and returns the outputs."""
@@ -38,7 +40,7 @@ _dense_strides = cache(dense_strides)
 def in_place_step(phase: Phase, masked: bool) -> InPlaceStep:
     def step(*tensors: Tensor) -> list[Tensor]:
         inputs = tensors[:-1] if masked else tensors
-        with Watcher(inputs):
+        with ScanningWatcher(inputs, compile_with_inductor):
             results = phase.run(*inputs)
         old = [inputs[slot] for slot in phase.written]
         new, outputs = [results[slot] for slot in phase.written], results[phase.carried :]
@@ -58,8 +60,11 @@ class Stepwise:
 
     reusable = False
 
-    def __init__(self, phase: Phase, step: InPlaceStep, record: Compilation) -> None:
-        self.record = record
+    def __init__(
+        self, phase: Phase, step: InPlaceStep, record: Compilation, outputs: Sequence[Form] = ()
+    ) -> None:
+        """The forms of the `outputs` are for a scan within another phase."""
+        self.record, self.outputs = record, outputs
         self._phase, self._step = phase, step
 
     def bind(self, inputs: Sequence[Tensor], where: Tensor | None, steps: int | None) -> Runner:
@@ -116,7 +121,8 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
     graph = fake_trace(in_place_step(phase, masked), with_mask(examples, masked), device)
     flops = matmul_flops(graph) // len(examples[0])
     record = Compilation(phase.name, "inductor", time.perf_counter() - start, 0, False, flops)
-    return Stepwise(phase, _built_at_first_call(compiled_graph(graph, device), record), record)
+    step = _built_at_first_call(compiled_graph(graph, device), record)
+    return Stepwise(phase, step, record, output_forms(graph))
 
 
 def _built_at_first_call(step: InPlaceStep, record: Compilation) -> InPlaceStep:
@@ -165,15 +171,24 @@ def fake_trace(step: InPlaceStep, examples: Sequence[Tensor], device: torch.devi
     graph.graph.eliminate_dead_code()
     # Constants made from Python data move now, since a CUDA graph cannot copy from the host.
     for node in graph.graph.find_nodes(op="get_attr"):
+        if is_fake(getattr(graph, node.target)):
+            raise FnrlError(CLOSES_OVER)
         setattr(graph, node.target, getattr(graph, node.target).to(device))
     graph.recompile()
     return graph
 
 
+def output_forms(graph: GraphModule) -> list[Form]:
+    values = (node.meta["val"] for node in graph.graph.output_node().args[0])  # type: ignore[union-attr]
+    return [(x.shape, x.dtype) for x in values]
+
+
 def matmul_flops(graph: GraphModule) -> int:
     total = 0
     for node in graph.graph.nodes:
-        if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
+        if str(node.target) == "fnrl.scan.default":
+            total += scan_flops(node.args[1])
+        elif formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
             args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
             total += formula(*args, **kwargs, out_val=node.meta["val"])
     return total

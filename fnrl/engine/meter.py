@@ -10,7 +10,7 @@ from fnrl.core.call import Scattering
 from fnrl.core.torch_private import storage_id
 from fnrl.core.tree import leaves
 from fnrl.engine.compiled import CompiledCall
-from fnrl.engine.inductor import Stepwise, fake_trace, in_place_step, with_mask
+from fnrl.engine.inductor import Stepwise, fake_trace, in_place_step, output_forms, with_mask
 from fnrl.engine.phase import Compilation, Phase
 
 
@@ -33,9 +33,9 @@ class MemoryMeter(CompiledCall):
         graph = fake_trace(in_place_step(phase, masked), with_mask(examples, masked), self._device)
         if not isinstance(phase.function, Scattering):  # the copy in its graph is never made
             self.total += peak_bytes(graph)
-        forms = [node.meta["val"] for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
-        zeros = [torch.zeros(x.shape, dtype=x.dtype) for x in forms]
-        return Stepwise(phase, lambda *_: zeros, Compilation(phase.name, "meter", 0, 0, False, 0))
+        zeros = [torch.zeros(shape, dtype=dtype) for shape, dtype in output_forms(graph)]
+        record = Compilation(phase.name, "meter", 0, 0, False, 0)
+        return Stepwise(phase, lambda *_: zeros, record)
 
 
 def peak_bytes(graph: GraphModule) -> int:

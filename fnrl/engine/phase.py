@@ -13,6 +13,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import Structure, flatten, named_leaves
 from fnrl.core.user_code import user_line
 from fnrl.engine.watcher import CHANGES_INPUT
+from fnrl.nets.scan import CLOSES_OVER, Body
 
 Mode = Literal["call", "step", "scan", "repeat"]
 Runner = Callable[[list[Tensor], Tensor | None], tuple[list[Tensor] | None, list[Tensor]]]
@@ -28,6 +29,7 @@ _UNTRACEABLE = {
     "tensor to numpy": _LEAVES_TORCH,
     "dynamic shape": "makes a shape that depends on a tensor's values; use torch.where",
     "randomness": "draws from torch's global generator; take noise or a key as an argument",
+    "escaped": CLOSES_OVER.replace("a scan's step uses", "has a scan whose step uses"),
     "inplace arithmetic": "writes into a tensor that all members share; use torch.stack",
 }
 
@@ -165,6 +167,13 @@ class Phase:
                     f"{a.dtype} {list(a.shape)} to {b.dtype} {list(b.shape)}; "
                     "a carry keeps its shapes and dtypes"
                 )
+
+
+def phase_of_scan(body: Body, inputs: Sequence[Tensor]) -> tuple[Phase, list[Tensor]]:
+    """The step of a scan within a phase, and its inputs for one step of a single member."""
+    carry, xs, args = body.split_inputs([x[None] for x in inputs])
+    examples, structure = flatten((carry, [x[:, 0] for x in xs], (*args,)))
+    return Phase(body.scanned_step, "scan", structure), examples
 
 
 def phase_name(function: Callable[..., Any]) -> str:

@@ -26,7 +26,7 @@ class EnvBatch(Protocol):
         """`[M, E, features]`: the encoded observation to act on next."""
 
     def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
-        """Apply `[M, E, ...]` actions, or a dict of them, as algorithms give them.
+        """Apply `[M, E, ...]` actions, nested or not, as algorithms give them.
 
         Members that are false in `active` `[M]`, on the CPU, stand still and report zeros.
         """

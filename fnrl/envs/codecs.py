@@ -13,8 +13,21 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import Path, describe_actions, describe_place, observation_leaves
+from fnrl.core.spaces import (
+    MOST_CHOICES,
+    Path,
+    check_action_space,
+    choice_counts,
+    choice_ranges,
+    describe_place,
+    is_real,
+    nested,
+    observation_leaves,
+    space_leaves,
+)
+from fnrl.core.tree import tree_map
 
 Codec = Callable[[Any], Any]
 
@@ -32,18 +45,25 @@ def observation_encoder(space: spaces.Space) -> Codec:
 def action_decoder(space: spaces.Space) -> Codec:
     """From indices `[...]` or vectors `[..., size]`, to members of `space`, `[..., *shape]`.
 
-    Discrete:  index + start
-    Box:       clip((low + high) / 2 + action * (high - low) / 2, low, high)
+    Whole numbers:  index + the lowest value
+    Real numbers:   clip((low + high) / 2 + action * (high - low) / 2, low, high)
     """
-    if isinstance(space, spaces.Dict):
-        parts = {name: action_decoder(part) for name, part in space.spaces.items()}
-        return lambda action: {name: decode(action[name]) for name, decode in parts.items()}
-    describe_actions(space)
+    check_action_space(space)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = {path: action_decoder(leaf) for path, leaf in space_leaves(space)}
+        return lambda action: nested(space, {p: f(part_at(action, p)) for p, f in parts.items()})
     if isinstance(space, spaces.Discrete):
         start, dtype = int(space.start), np.dtype(space.dtype)
         return lambda index: _cast(_array(index) + start, dtype)
-    assert isinstance(space, spaces.Box)
-    return _BoxDecoder(space)
+    if isinstance(space, spaces.Box) and is_real(space):
+        return _BoxDecoder(space)
+    return partial(_whole_numbers, space, [start for start, _ in choice_ranges(space)])
+
+
+def _whole_numbers(space: Any, starts: list[int], indices: Any) -> Any:
+    is_tensor = isinstance(indices, Tensor)
+    values = indices + (torch.tensor(starts, device=indices.device) if is_tensor else starts)
+    return _cast(values.reshape((*values.shape[:-1], *space.shape)), np.dtype(space.dtype))
 
 
 def part_at(obs: Any, path: Path) -> Any:
@@ -70,8 +90,8 @@ def all_finite(values: np.ndarray) -> bool:
 
 def neutral_if_not_finite(action: Any) -> Any:
     """A diverged member's arrays, as actions that any environment takes."""
-    if isinstance(action, dict):
-        return {name: neutral_if_not_finite(part) for name, part in action.items()}
+    if isinstance(action, dict | tuple):
+        return tree_map(neutral_if_not_finite, action)
     if action.dtype.kind != "f" or all_finite(action):
         return action
     return np.where(np.isfinite(action), action, 0)
@@ -123,8 +143,7 @@ def _leaf_encoder(path: Path, leaf: Any) -> Codec:
 
     if isinstance(leaf, spaces.Box | spaces.MultiBinary):
         return flat
-    counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-    ranges = list(zip(np.ravel(leaf.start).tolist(), np.ravel(counts).tolist(), strict=True))
+    ranges = choice_ranges(leaf)
 
     def one_hot(value: Any) -> Any:
         value = flat(value)
@@ -161,7 +180,19 @@ def _join(parts: Sequence[Any]) -> Any:
 
 def constant_action(space: spaces.Space, batch: tuple[int, ...]) -> Any:
     """A batch of valid actions in the algorithms' form: the first choice, or a Box's centre."""
-    if isinstance(space, spaces.Dict):
-        return {name: constant_action(part, batch) for name, part in space.items()}
-    size, discrete = describe_actions(space)
-    return torch.zeros(batch, dtype=torch.int64) if discrete else torch.zeros((*batch, size))
+    return tree_map(torch.zeros_like, random_action(space, batch, random.key(0)))
+
+
+def random_action(space: spaces.Space, batch: tuple[int, ...], key: Tensor) -> Any:
+    """A batch of uniform actions in the algorithms' form."""
+
+    def drawn(leaf: Any, key: Tensor) -> Tensor:
+        if isinstance(leaf, spaces.Discrete):
+            return random.randint(key, batch, int(leaf.n))
+        if is_real(leaf):
+            return random.uniform(key, (*batch, math.prod(leaf.shape)), -1)
+        counts = torch.tensor(choice_counts(leaf))
+        return random.randint(key, (*batch, len(counts)), MOST_CHOICES) % counts
+
+    keys = {path: random.fold_in(key, ".".join(map(str, path))) for path, _ in space_leaves(space)}
+    return nested(space, {path: drawn(leaf, keys[path]) for path, leaf in space_leaves(space)})

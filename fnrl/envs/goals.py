@@ -17,13 +17,12 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import describe_actions, observation_size, observation_spans, one_line
+from fnrl.core.spaces import observation_size, observation_spans, one_line
 from fnrl.core.tree import take
 from fnrl.data.samplers.hindsight import Span, Verdict
-from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.maker import Maker, failure
+from fnrl.envs.pilots import random_legal
 from fnrl.envs.source import EnvSource
-from fnrl.envs.tensor.env import TensorBatch
 
 NAMES = ("achieved_goal", "desired_goal")
 METHODS = ("compute_reward", "compute_terminated")
@@ -47,6 +46,9 @@ class _Goals:
             flat = torch.stack([part.argmax(-1) + int(start) for part, start in parts], -1)
         return flat.reshape(len(flat), *space.shape)
 
+    def random_action(self, obs: Tensor, step: int) -> Any:
+        return random_legal(self.source.action_space, self.source.mask, obs, random.key(step))
+
     def close(self) -> None:
         """Release any environment that it holds."""
 
@@ -65,10 +67,10 @@ class TensorGoals(_Goals):
         reward, ends = torch.func.vmap(one)(*goals)
         return reward.view(asked.shape), ends.view(asked.shape)
 
-    def trial(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        assert self.source.tensor
-        envs = TensorBatch(self.source.tensor, len(actions))
-        return envs.step(envs.start(random.key(0)), actions)[1][:2]
+    def trial(self) -> tuple[Tensor, Tensor]:
+        envs = self.source.tensor_batch(TRIAL_STEPS)
+        first = envs.start(random.key(0))
+        return envs.step(first, self.random_action(first.obs, 0))[1][:2]
 
 
 class PythonGoals(_Goals):
@@ -104,13 +106,10 @@ class PythonGoals(_Goals):
             raise FnrlError(f"{self.source.name}.compute_reward gave a reward that is not finite")
         return found[0].to(asked.device), (found[1] != 0).to(asked.device)
 
-    def trial(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        assert self.source.make
-        with closing(GymBatch(self.source.make, torch.arange(1), 1)) as envs:
-            steps = [
-                [torch.tensor(x[0, 0]) for x in envs.step(action[None, None].numpy())[:2]]
-                for action in actions
-            ]
+    def trial(self) -> tuple[Tensor, Tensor]:
+        with closing(self.source.open(torch.arange(1), 1)) as envs:
+            actions = (self.random_action(envs.observe(), step) for step in range(TRIAL_STEPS))
+            steps = [[x[0, 0].clone() for x in envs.step(action, None)[:2]] for action in actions]
         next_obs, reward = map(torch.stack, zip(*steps, strict=True))
         return next_obs, reward
 
@@ -179,14 +178,7 @@ def goals_of(source: EnvSource) -> TensorGoals | PythonGoals:
 
 
 def _check_rewards(goals: TensorGoals | PythonGoals) -> None:
-    source, key = goals.source, random.key(0)
-    size, discrete = describe_actions(source.action_space)
-    actions = (
-        random.randint(key, (TRIAL_STEPS,), size)
-        if discrete
-        else random.uniform(key, (TRIAL_STEPS, size), -1, 1)
-    )
-    next_obs, paid = goals.trial(actions)
+    source, (next_obs, paid) = goals.source, goals.trial()
     achieved, desired = (next_obs[:, slice(*span)] for span in (goals.achieved, goals.desired))
     try:
         computed, _ = goals.judge(achieved, desired, torch.ones(TRIAL_STEPS, dtype=torch.bool))

@@ -17,17 +17,21 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
-from fnrl.core.spaces import check_spaces, one_line
+from fnrl.core.masks import MaskSpan
+from fnrl.core.spaces import check_spaces, observation_size, one_line
 from fnrl.core.tree import take, tree_map
 from fnrl.data.frames import Image
 from fnrl.envs.batch import EnvBatch
-from fnrl.envs.codecs import constant_action, given_dtypes
+from fnrl.envs.codecs import given_dtypes
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.wrappers import time_limit, warn_of_normalizers
 from fnrl.envs.images import find_images
+from fnrl.envs.masks.checks import CheckedBatch, CheckedTensorBatch
+from fnrl.envs.masks.reading import MaskedTensorEnv, make_masked, needs_entry, unwrapped_paths
 from fnrl.envs.mujoco.eligibility import is_mujoco, obstacle
+from fnrl.envs.pilots import Pilot, constant
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
 from fnrl.envs.vector.batch import Batched, VectorBatch
@@ -55,6 +59,7 @@ class EnvSource:
         stepping: what steps the environments that `make` gives.
         why_bridged: for a MuJoCo task, why that is not `mujoco.batch`.
         images: the parts of an observation that are kept as frames.
+        mask: where `masked` has put the action mask in the flat observation.
     """
 
     name: str
@@ -70,9 +75,38 @@ class EnvSource:
     stepping: Stepping = "gymnasium"
     why_bridged: str | None = None
     images: tuple[Image, ...] = ()
+    mask: MaskSpan | None = None
+
+    @property
+    def features(self) -> int:
+        """The length of the flat observation."""
+        added = self.mask.size if self.mask and self.mask.is_added else 0
+        return observation_size(self.observation_space) + added
+
+    def masked(self, mask: MaskSpan | None) -> "EnvSource":
+        """With that action mask in its flat observations. The spaces stay the user's."""
+        if mask is None or self.mask:
+            return self
+        if not mask.is_added:
+            return replace(self, mask=mask)
+        if self.stepping == "batched":
+            raise needs_entry(self.name)
+        tensor = self.tensor and MaskedTensorEnv(self.tensor)
+        make = self.make and partial(make_masked, self.make)
+        return replace(self, mask=mask, tensor=tensor, make=make)
+
+    def tensor_batch(self, num_envs: int) -> TensorBatch:
+        assert self.tensor is not None
+        if self.mask:
+            return CheckedTensorBatch(self.tensor, num_envs, self.mask)
+        return TensorBatch(self.tensor, num_envs)
 
     def open(self, keys: Tensor, num_envs: int, processes: int = 1) -> EnvBatch:
         """Its Gymnasium form for members with these `keys`, with tensors on the keys' device."""
+        envs = self._open(keys, num_envs, processes)
+        return CheckedBatch(envs, self.mask) if self.mask else envs
+
+    def _open(self, keys: Tensor, num_envs: int, processes: int) -> EnvBatch:
         assert self.make is not None
         if self.stepping == "mujoco.batch":
             from fnrl.envs.mujoco.batch import MujocoBatch
@@ -104,10 +138,13 @@ class Tasks:
         object.__setattr__(self, "envs", dict(self.envs))
 
 
-def resolve(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
+def resolve(
+    env: Any, env_kwargs: Mapping[str, Any] | None = None, pilot: Pilot = constant
+) -> EnvSource:
     """Check an id, a factory, a class or a `TensorEnv`, and describe it.
 
-    An id with no `env_kwargs` gives its tensor twin if it has one.
+    An id with no `env_kwargs` gives its tensor twin if it has one. Any other environment gets a
+    trial step, which `pilot` chooses, so that a mistake shows before any compilation.
     """
     if not isinstance(env_kwargs, Mapping | None):
         raise FnrlError(f"env_kwargs must be a dict, not a {type(env_kwargs).__name__}")
@@ -115,18 +152,18 @@ def resolve(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
     if isinstance(env, EnvSource):
         return env
     if isinstance(env, str):
-        source = _from_id(env, kwargs)
+        source = _from_id(env, kwargs, pilot)
     elif isinstance(env, TensorEnv):
-        source = _from_tensor(env, kwargs)
+        source = _from_tensor(env, kwargs, pilot)
     elif isinstance(env, Batched):
-        source = _from_batched(partial(env.make, **kwargs))
+        source = _from_batched(partial(env.make, **kwargs), pilot)
     elif isinstance(env, gym.Env | VectorEnv):
         raise FnrlError(
             "env is an environment object, but every member needs its own; pass its id, its class "
             "or a factory such as `lambda: MyEnv()`"
         )
     elif callable(env):
-        source = _from_factory(partial(env, **kwargs))
+        source = _from_factory(partial(env, **kwargs), pilot)
     else:
         raise FnrlError(
             f"env must be an id, a factory, a fnrl.Batched or a fnrl.TensorEnv, "
@@ -135,13 +172,13 @@ def resolve(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
     return replace(source, kwargs=kwargs, origin=env)
 
 
-def _from_id(env_id: str, kwargs: dict[str, Any]) -> EnvSource:
+def _from_id(env_id: str, kwargs: dict[str, Any], pilot: Pilot) -> EnvSource:
     if env_id in OWN_TASKS:
-        return replace(_from_tensor(OWN_TASKS[env_id], kwargs), name=env_id, id=env_id)
+        return replace(_from_tensor(OWN_TASKS[env_id], kwargs, pilot), name=env_id, id=env_id)
     spec = _look_up(env_id)
     make = partial(gym.make, _portable(spec), **kwargs)
     if kwargs or not _has_twin(spec):
-        return replace(_from_factory(make, by_id=True), name=spec.id, id=env_id)
+        return replace(_from_factory(make, pilot, by_id=True), name=spec.id, id=env_id)
     twin = TWINS[spec.id]
     return replace(_describe_tensor(twin), name=spec.id, id=env_id, make=make)
 
@@ -184,12 +221,11 @@ def _portable(spec: EnvSpec) -> EnvSpec:
     return replace(spec, entry_point=creator)
 
 
-def _from_factory(make: Callable[[], Any], by_id: bool = False) -> EnvSource:
-    """Describe what `make` gives, after one trial step."""
+def _from_factory(make: Callable[[], Any], pilot: Pilot, by_id: bool = False) -> EnvSource:
     with closing(Maker(make)) as maker:
         env = maker.call()
         if isinstance(env, TensorEnv):
-            return _from_tensor(env, {})
+            return _from_tensor(env, {}, pilot)
         warn_of_normalizers(maker.adopt(env))
         source = EnvSource(
             env.spec.id if env.spec else type(env.unwrapped).__name__,
@@ -202,17 +238,21 @@ def _from_factory(make: Callable[[], Any], by_id: bool = False) -> EnvSource:
             if not (why := obstacle(env, by_id)):
                 return replace(source, stepping="mujoco.batch")
             source = replace(source, why_bridged=why)
-    grid = (2, source.vector_size or 1)  # two members show a factory that repeats one object
-    with closing(GymBatch(make, torch.arange(grid[0]), grid[1])) as batch:
-        obs, action = batch.obs.copy(), constant_action(source.action_space, grid)
-        next_obs = batch.step(tree_map(torch.Tensor.numpy, action)).next_obs
-    return replace(
-        source, images=find_images(source.observation_space, obs, next_obs, batch.dtypes)
-    )
+    check_spaces(source.observation_space, source.action_space)
+    act, mask = pilot(source.observation_space, source.action_space)
+    is_wrapped = bool(mask and mask.is_added)
+    tried = partial(make_masked, make) if is_wrapped else make
+    # Two members show a factory that repeats one object.
+    with closing(GymBatch(tried, torch.arange(2), source.vector_size or 1)) as batch:
+        obs = next_obs = batch.obs.copy()
+        if (action := act(torch.from_numpy(obs))) is not None:
+            next_obs = batch.step(tree_map(torch.Tensor.numpy, action)).next_obs
+    dtypes = unwrapped_paths(batch.dtypes) if is_wrapped else batch.dtypes
+    return replace(source, images=find_images(source.observation_space, obs, next_obs, dtypes))
 
 
-def _from_batched(make: Callable[[list[int]], Any]) -> EnvSource:
-    trial = try_batched(make)
+def _from_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> EnvSource:
+    trial = try_batched(make, pilot)
     return EnvSource(
         trial.name,
         *trial.spaces,
@@ -238,23 +278,22 @@ def _make_registered(specs: list[EnvSpec], make: Callable[[], Any]) -> Any:
     return make()
 
 
-def _from_tensor(env: TensorEnv, kwargs: dict[str, Any]) -> EnvSource:
-    """Describe `env` after one trial step, so that a mistake shows before any compilation."""
+def _from_tensor(env: TensorEnv, kwargs: dict[str, Any], pilot: Pilot) -> EnvSource:
     source = _describe_tensor(env)
     if kwargs:
         raise FnrlError(f"{source.name} is already built, so it takes no env_kwargs")
-    batch = TensorBatch(env, num_envs=2)
+    act, mask = pilot(source.observation_space, source.action_space)
+    batch = TensorBatch(MaskedTensorEnv(env) if mask and mask.is_added else env, num_envs=2)
     try:
         first = batch.start(random.key(0))
-        _, outcome = batch.step(first, constant_action(env.action_space, (2,)))
+        action = act(first.obs)
+        next_obs = first.obs if action is None else batch.step(first, action)[1].next_obs
         dtypes = given_dtypes(env.observation_space, env.observe(take(first.state, 0)))
     except FnrlError as error:
         raise FnrlError(f"{source.name}: {error}") from error
     except Exception as error:
         raise failure(f"in a trial of {source.name} under vmap", error) from error
-    return replace(
-        source, images=find_images(env.observation_space, first.obs, outcome.next_obs, dtypes)
-    )
+    return replace(source, images=find_images(env.observation_space, first.obs, next_obs, dtypes))
 
 
 def _describe_tensor(env: TensorEnv) -> EnvSource:

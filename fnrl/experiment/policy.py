@@ -9,12 +9,14 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.base import Algorithm, memory_for
+from fnrl.algorithms.common.action_masks import added_size, span_of
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.torch_private import DispatchMode, storage_id
 from fnrl.core.tree import flatten, leaves, named_leaves, tree_map
 from fnrl.envs.codecs import action_decoder, observation_encoder
+from fnrl.envs.masks.reading import flat_mask
 from fnrl.nets.net import named_weights
 
 
@@ -34,8 +36,13 @@ class Policy(nn.Module):
         self.observation_space, self.action_space = observation_space, action_space
         self._algo, dtype = algo, state.settings["lr"].dtype
         self._leaves, self._structure = flatten(state)
+        self._mask = span_of(algo, observation_space, action_space)
+        self._has_memory = bool(leaves(algo.first_memory(state)))
+        obs = torch.ones(
+            1, observation_size(observation_space) + added_size(self._mask), dtype=dtype
+        )
         with _Reads() as reads:
-            algo.greedy(state, torch.zeros(1, observation_size(observation_space), dtype=dtype))
+            algo.greedy_with_memory(state, memory_for(algo, state, 1), obs)
         weights = {weight: name for name, weight in named_weights(state).items()}
         self._names: dict[int, str] = {}
         for index, (path, leaf) in enumerate(named_leaves(state).items()):
@@ -46,13 +53,27 @@ class Policy(nn.Module):
                 else:
                     self.register_buffer(name, leaf)
 
-    def forward(self, obs: Any) -> Any:
-        """Tensors nested as the spaces are, with any leading batch axes."""
-        features = observation_encoder(self.observation_space)(obs)
-        return action_decoder(self.action_space)(self._greedy(features))
+    def forward(self, obs: Any, memory: Any = None, *, mask: Any = None) -> Any:
+        """Tensors nested as the spaces are, with any leading batch axes.
 
-    def act(self, obs: Any) -> Any:
+        A policy with memory gives `(action, memory)`.
+        """
+        features = self._with_mask(observation_encoder(self.observation_space)(obs), mask)
+        action, memory = self._greedy(features, memory)
+        action = action_decoder(self.action_space)(action)
+        return (action, memory) if self._has_memory else action
+
+    def act(self, obs: Any, mask: Any = None) -> Any:
         """The action for what `env.step` returned, or for a batch of that. NumPy in and out."""
+        if self._has_memory:
+            raise FnrlError(
+                "this policy has memory, so use `action, memory = policy.step(obs, memory)`, "
+                "with memory=None at the start of each episode"
+            )
+        return self.step(obs, None, mask)[0]
+
+    def step(self, obs: Any, memory: Any = None, mask: Any = None) -> tuple[Any, Any]:
+        """`act`, and the memory for the next step. A memory of None starts an episode."""
         try:
             features = torch.from_numpy(observation_encoder(self.observation_space)(obs))
         except FnrlError:
@@ -62,25 +83,53 @@ class Policy(nn.Module):
                 f"act takes an observation of {one_line(self.observation_space):.200}, or a batch; "
                 f"got {one_line(obs):.80}; note that env.reset() returns (observation, info)"
             ) from error
+        features = self._with_mask(features, mask)
+        if self._mask and self._mask.is_empty(features).any():
+            raise FnrlError("the action mask allows no action")
         with torch.no_grad():
-            action = self._greedy(features)
-        raw = action_decoder(self.action_space)(tree_map(lambda x: x.numpy(force=True), action))
-        return tree_map(lambda x: x[()], raw)
+            action, memory = tree_map(lambda x: x.numpy(force=True), self._greedy(features, memory))
+        raw = tree_map(lambda x: x[()], action_decoder(self.action_space)(action))
+        return raw, memory if self._has_memory else None
 
     def export(self, path: str | Path) -> None:
         """Write a `.pt2` file for `torch.export.load`. It takes a batch, and needs only torch."""
-        example = _example(self.observation_space, next(self.parameters()).device)
+        device = next(self.parameters()).device
+        given = {"obs": _example(self.observation_space, device)}
+        if self._has_memory:
+            given["memory"] = memory_for(self._algo, self._state(), 2)
+        size = added_size(self._mask)
+        named = {"mask": torch.ones(2, size, dtype=torch.bool, device=device)} if size else {}
         batch = torch.export.Dim("batch")
-        shapes = tree_map(lambda _: {0: batch}, example)
-        program = torch.export.export(self, (example,), dynamic_shapes=(shapes,))
+        shapes = tree_map(lambda _: {0: batch}, given | named)
+        program = torch.export.export(self, (*given.values(),), named, dynamic_shapes=shapes)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own
             program = program.run_decompositions({})  # torch 2.11 cannot store a network's `vmap`
         torch.export.save(program, path)
 
-    def _greedy(self, features: Tensor) -> Any:
+    def _state(self) -> Any:
         own = {index: getattr(self, name) for index, name in self._names.items()}
-        state = self._structure.unflatten([own.get(i, x) for i, x in enumerate(self._leaves)])
-        return self._algo.greedy(state, features.to(next(self.parameters())))
+        return self._structure.unflatten([own.get(i, x) for i, x in enumerate(self._leaves)])
+
+    def _with_mask(self, features: Tensor, mask: Any) -> Tensor:
+        if mask is None and added_size(self._mask):
+            raise FnrlError("this policy was trained with action_mask=True, so pass mask=")
+        if mask is None:
+            return features
+        if not (span := self._mask):
+            raise FnrlError("this policy takes no mask; train it with action_mask=True")
+        flags = torch.as_tensor(flat_mask(mask, self.action_space, features.ndim - 1)).to(features)
+        if flags.shape[:-1] != features.shape[:-1]:
+            raise FnrlError("mask must have a row for each observation of the batch")
+        return torch.cat([features[..., : span.start], flags, features[..., span.stop :]], -1)
+
+    def _greedy(self, features: Tensor, memory: Any) -> tuple[Any, Any]:
+        state, features = self._state(), features.to(next(self.parameters()))
+        first = memory_for(self._algo, state, *features.shape[:-1])
+        if memory is not None and self._has_memory:
+            if [np.shape(x) for x in leaves(memory)] != [x.shape for x in leaves(first)]:
+                raise FnrlError("memory must be None, or what the last step gave for this batch")
+            first = tree_map(lambda own, x: torch.as_tensor(x).to(own), first, memory)
+        return self._algo.greedy_with_memory(state, first, features)
 
 
 class _Reads(DispatchMode):

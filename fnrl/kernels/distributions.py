@@ -1,6 +1,8 @@
 """Action distributions. Sampling takes its noise as an argument, so it is pure."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch.nn.functional import softplus
 from fnrl.core import random
 from fnrl.core.shapes import same_shape
 from fnrl.core.spaces import Actions
+from fnrl.core.structured_actions import Structured
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -95,7 +98,69 @@ class Gaussian(NamedTuple):
         return (-0.5 * normal * normal - self.log_std - HALF_LOG_TWO_PI).sum(-1)
 
 
-def sampling_noise(key: Tensor, rows: int, actions: Actions) -> Tensor:
+class Joint(NamedTuple):
+    """Independent entries. A sample is `[..., entries]` floats: the indices, then any reals.
+
+    Attributes:
+        choices: each has logits `[..., k, n]`, for a run of `k` entries with `n` choices.
+        reals: none, or one.
+    """
+
+    choices: tuple[Categorical, ...]
+    reals: tuple[Gaussian, ...]
+
+    @classmethod
+    def of(cls, logits: Tensor, counts: tuple[int, ...], *reals: Gaussian) -> "Joint":
+        """`logits` `[..., sum(counts)]` has those of one entry after another."""
+        runs = [(len([*run]), count) for count, run in groupby(counts)]
+        return cls(tuple(map(Categorical, _split(logits, runs))), reals)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """`noise` has Gumbel draws for the logits, and then normal ones."""
+        parts = self.choices + self.reals
+        own = _split(noise, [part[0].shape[noise.ndim - 1 :] for part in parts])
+        return self._flat([part.sample(x) for part, x in zip(parts, own, strict=True)])
+
+    def mode(self) -> Tensor:
+        return self._flat([part.mode() for part in self.choices + self.reals])
+
+    def log_prob(self, sample: Tensor) -> Tensor:
+        sizes = [part.logits.shape[-2:-1] for part in self.choices]
+        own = _split(sample, sizes + [part.mean.shape[-1:] for part in self.reals])
+        pairs = zip(self.choices + self.reals, own, strict=True)
+        return self._total([part.log_prob(x) for part, x in pairs])
+
+    def entropy(self) -> Tensor:
+        return self._total([part.entropy() for part in self.choices + self.reals])
+
+    def kl(self, other: "Joint") -> Tensor:
+        pairs = zip(self.choices + self.reals, other.choices + other.reals, strict=True)
+        return self._total([ours.kl(theirs) for ours, theirs in pairs])  # type: ignore[arg-type]
+
+    def _flat(self, parts: list[Tensor]) -> Tensor:
+        dtype = (self.choices + self.reals)[0][0].dtype
+        return torch.cat([part.to(dtype) for part in parts], -1)
+
+    def _total(self, terms: list[Tensor]) -> Tensor:
+        runs = len(self.choices)
+        first, *others = *(term.sum(-1) for term in terms[:runs]), *terms[runs:]
+        return sum(others, first)
+
+
+Policy = Categorical | Gaussian | Joint
+
+
+def _split(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """The leading entries of the last axis, as one array of each shape."""
+    ends = accumulate(map(math.prod, shapes))
+    pairs = zip(ends, shapes, strict=True)
+    return [flat[..., end - math.prod(shape) : end].unflatten(-1, shape) for end, shape in pairs]
+
+
+def sampling_noise(key: Tensor, rows: int, actions: Actions | Structured) -> Tensor:
     """`[rows, size]`: what `sample` takes for this kind of action."""
+    if isinstance(actions, Structured) and actions.reals and actions.counts:
+        normal = random.normal(random.fold_in(key, "reals"), (rows, actions.reals))
+        return torch.cat([random.gumbel(key, (rows, sum(actions.counts))), normal], 1)
     draw = random.gumbel if actions.discrete else random.normal
     return draw(key, (rows, actions.size))

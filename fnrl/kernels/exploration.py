@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.shapes import same_shape
+from fnrl.kernels.distributions import pick
 
 SDE_VARIANCE_FLOOR = 1e-6
 
@@ -34,6 +35,18 @@ def epsilon_greedy(best: Tensor, other: Tensor, uniform: Tensor, epsilon: Tensor
     """The action `other` where `uniform < epsilon`, and `best` elsewhere. All three are `[E]`."""
     same_shape(best=best, other=other, uniform=uniform)
     return torch.where(uniform < epsilon, other, best)
+
+
+def legal_choice(choice: Tensor, is_legal: Tensor, uniform: Tensor) -> Tensor:
+    """`choice` `[E]` if it `is_legal` `[E, n]`, and else the legal one that `uniform` falls on.
+
+    So uniform choices become uniform over the legal ones.
+    """
+    flags = is_legal.to(uniform.dtype)
+    count = flags.sum(-1)
+    place = torch.minimum(uniform * count, count - 0.5)
+    other = (flags.cumsum(-1) <= place[..., None]).sum(-1)
+    return torch.where(pick(flags, choice) > 0, choice, other)
 
 
 def sde_noise(features: Tensor, log_std: Tensor, normal: Tensor) -> Tensor:

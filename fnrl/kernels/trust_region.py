@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,7 @@ from torch import Tensor
 from fnrl.core.flat import dot
 from fnrl.core.shapes import same_shape
 from fnrl.core.tree import select
-from fnrl.kernels.distributions import Categorical, Gaussian
-
-Policy = Categorical | Gaussian
+from fnrl.kernels.distributions import Categorical, Gaussian, Joint, Policy
 
 
 def surrogate(policy: Policy, sample: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
@@ -38,15 +36,17 @@ def fisher_product(
             lambda at: torch.func.jvp(policy_at, (at,), (vector,)), params, has_aux=True
         )
     (total,) = pull_back(_kl_curvature(policy, change))
-    return total / policy[0].shape[:-1].numel() + damping * vector
+    return total / policy.entropy().numel() + damping * vector
 
 
-def _kl_curvature(policy: Policy, change: Policy) -> Policy:
+def _kl_curvature(policy: Policy, change: Any) -> Any:
     """`M change` for each row: `diag(p) - p p^T` in logits; `1 / std^2` in means, 2 in log-stds."""
+    if isinstance(policy, Joint):
+        return Joint(*(tuple(map(_kl_curvature, *own)) for own in zip(policy, change, strict=True)))
     if isinstance(policy, Categorical):
         p = policy.logits.softmax(-1)
         return Categorical(p * (change[0] - (p * change[0]).sum(-1, keepdim=True)))
-    mean, log_std = change  # type: ignore[misc]
+    mean, log_std = change
     return Gaussian(mean * (-2 * policy.log_std).exp(), 2 * log_std)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import observation_size, observation_spans, one_line
+from fnrl.core.spaces import nested, observation_size, observation_spans, one_line
 from fnrl.core.tree import under
 from fnrl.core.user_code import user_line
 from fnrl.nets.module import TRIAL_ROWS, FromModule, fixed_names
@@ -27,15 +27,7 @@ def structured(space: Space, obs: Tensor) -> Any:
     A floating-point Box keeps the dtype of `obs`, which is that of the weights.
     """
     leaves = {path: _leaf(leaf, obs[:, span]) for path, leaf, span in observation_spans(space)}
-
-    def nested(part: Any, path: tuple[Any, ...]) -> Any:
-        if isinstance(part, spaces.Dict):
-            return {name: nested(own, (*path, name)) for name, own in part.spaces.items()}
-        if isinstance(part, spaces.Tuple):
-            return tuple(nested(own, (*path, index)) for index, own in enumerate(part.spaces))
-        return leaves[path]
-
-    return nested(space, ())
+    return nested(space, leaves)
 
 
 def _leaf(leaf: Any, flat: Tensor) -> Tensor:

@@ -160,8 +160,8 @@ def learned_weights(net: Net) -> Weights:
 
 def warn_of_shared_modules(state: Any) -> None:
     """Each network gets a copy of a module that two factories both return."""
-    bodies = (getattr(n.architecture, "body", n.architecture) for n in named_nets(state).values())
-    modules = {id(body): body.template.module for body in bodies if isinstance(body, FromModule)}
+    bodies = (body for net in named_nets(state).values() for body in modules_in(net.architecture))
+    modules = {id(body): body.template.module for body in bodies}
     trained = [p for module in modules.values() for p in module.parameters() if p.requires_grad]
     if len(set(trained)) < len(trained):
         warnings.warn(

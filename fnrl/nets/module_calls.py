@@ -76,7 +76,8 @@ def drop_batch_counts(module: nn.Module) -> None:
 def refuse_known_layers(module: nn.Module) -> None:
     for part in module.modules():
         if isinstance(part, nn.RNNBase):
-            raise _refusal(part, "it keeps memory between steps")
+            remedy = "use PPO's memory='gru' or 'lstm', or give it a cell such as nn.GRUCell"
+            raise _refusal(part, "it keeps memory between steps", remedy)
         if getattr(part, "num_batches_tracked", None) is not None and part.training:
             remedy = "use BatchNorm1d, 2d or 3d with a momentum, or track_running_stats=False"
             raise _refusal(part, "it counts its batches", remedy)

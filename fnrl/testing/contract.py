@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.algorithms.common.sampled_rows import has_sampler
+from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves, named_leaves, select, stack, take, tree_map
 from fnrl.data.replay import Ring
@@ -15,8 +16,11 @@ from fnrl.data.samplers.base import DISCOUNT, WEIGHT
 from fnrl.data.transition import Transition
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
+from fnrl.nets.net import named_weights
 from fnrl.testing.examples import Inputs, example_inputs, suitable_examples
 from fnrl.training.ensemble import ensemble
+from fnrl.training.interventions import intervened
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import Sources, resolve_sources
 from fnrl.training.trainer import Trainer
 
@@ -42,13 +46,14 @@ def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = T
         compile: False leaves out the compiled run.
     """
     with reproducible("float64"):
-        given = None if env is None else resolve_sources(env)
+        given = None if env is None else resolve_sources(env, None, pilot_for([algo]))
         examples = (
             [(given, example_inputs(algo, given, 2))] if given else suitable_examples(algo, 2)
         )
         for sources, members in examples:
             results = [_check_pure(algo, inputs) for inputs in members]
             _check_state(members[0].state, results[0][0])
+            _check_intervention(algo, results[0][0])
             _check_swept_settings(algo, members[0], results[0])
             _check_termination(algo, members[0])
             _check_ensemble(algo, members, results, compile=False)
@@ -99,7 +104,20 @@ def _check_termination(algo: Algorithm, inputs: Inputs) -> None:
         batch = tree_map(terminate, inputs.batch, is_leaf=lambda x: isinstance(x, Transition))
         return _named(algo.update(inputs.state, batch, inputs.noise))
 
+    if _pools_rows(inputs.state):
+        return
     _require_same("a terminated step's next observation is used", update(0.25), update(0.0))
+
+
+def _pools_rows(state: Any) -> bool:
+    """Batch statistics may count any next observation, as CrossQ's do."""
+    return any(name.endswith("running_mean") for name in named_weights(state))
+
+
+def _check_intervention(algo: Algorithm, state: Any) -> None:
+    first, second = (intervened(algo, tree_map(torch.clone, state), random.key(0)) for _ in "12")
+    _require_same("two equal interventions differ; draw from the key", second, first)
+    _check_state(state, first)
 
 
 def _check_ensemble(

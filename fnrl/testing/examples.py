@@ -66,6 +66,10 @@ class NoiseEnv(TensorEnv):
     def observe(self, state: Any) -> Any:
         return state
 
+    def action_masks(self, state: Any) -> Tensor:
+        """For `Discrete(FEATURES)`: the largest feature's action, and perhaps others."""
+        return (state["state"] > 0) | (state["state"] == state["state"].amax())
+
     def step(self, state: Any, action: Any, key: Tensor) -> tuple[Any, Tensor, Tensor]:
         reward, ends, moves_on = random.uniform(random.fold_in(key, "outcome"), (3,)).unbind()
         stage = (state["stage"] + (moves_on < 0.5)).clamp(max=STAGES - 1)
@@ -91,7 +95,7 @@ def suitable_examples(algo: Algorithm, members: int) -> list[tuple[Sources, list
     """
     kind, parts = (NoiseGoals, GOALS) if added_value(algo, "hindsight") else (NoiseEnv, ())
     forms = [parts, (*parts, IMAGE)][added_value(algo, "encoder") == "cnn" :]
-    actions = {"continuous": spaces.Box(-1, 1, (2,)), "discrete": spaces.Discrete(3)}
+    actions = {"continuous": spaces.Box(-1, 1, (2,)), "discrete": spaces.Discrete(FEATURES)}
     if algo.multi_task:
         tasks = {name: resolve(kind(space, forms[0])) for name, space in actions.items()}
         return [(tasks, example_inputs(algo, tasks, members))]

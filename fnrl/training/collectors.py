@@ -19,6 +19,7 @@ from fnrl.envs.batch import EnvBatch
 from fnrl.envs.source import EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.training.loop_state import LoopState
+from fnrl.training.sources import seen_by
 
 
 class Acting(NamedTuple):
@@ -117,6 +118,11 @@ class Collector:
         )
         return self._with(loop._replace(frames=frames), own), *collected
 
+    def check(self, loop: LoopState) -> None:
+        """Raise if the steps so far have shown a fault in a tensor environment."""
+        if self.actor.envs:
+            self.actor.envs.check(loop.collectors[self._place].env)
+
     def snapshot(self) -> dict[str, Tensor]:
         """What its environments hold outside the loop state."""
         return {}
@@ -197,7 +203,7 @@ def open_collector(
     algo: Algorithm, source: EnvSource, keys: Tensor, place: int, steps: int, processes: int
 ) -> Collector:
     """`keys` `[members]` are the roots of this task's random streams."""
-    if source.tensor is not None:
-        return Collector(Actor(algo, TensorBatch(source.tensor, algo.num_envs)), place, steps)
+    if (source := seen_by(algo, source)).tensor is not None:
+        return Collector(Actor(algo, source.tensor_batch(algo.num_envs)), place, steps)
     envs = source.open(random.fold_in(keys, "environment"), algo.num_envs, processes)
     return SteppedCollector(Actor(algo), place, steps, envs)

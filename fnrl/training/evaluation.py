@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.base import Algorithm, memory_for
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.engine.eager import vmapped
 from fnrl.envs.source import EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
+from fnrl.training.sources import seen_by
 
 MAX_EPISODE_STEPS = 20_000  # where an episode is cut if the environment has no time limit
 STEPS_BETWEEN_CHECKS = 100
 
-Play = tuple[EnvState, Tensor, Tensor]  # the environments, the returns, and who is still playing
+Play = tuple[EnvState, Any, Tensor, Tensor]  # environments, memory, returns, who is still playing
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,11 @@ class _Player:
     envs: TensorBatch
 
     def evaluation_step(self, play: Play, state: Any) -> tuple[Play, tuple[()]]:
-        env_state, total, playing = play
-        env_state, outcome = self.envs.step(env_state, self.algo.greedy(state, env_state.obs))
+        env_state, memory, total, playing = play
+        action, memory = self.algo.greedy_with_memory(state, memory, env_state.obs)
+        env_state, outcome = self.envs.step(env_state, action)
         total = total + torch.where(playing, outcome.reward, 0.0)
-        return (env_state, total, playing & ~(outcome.terminated | outcome.truncated)), ()
+        return (env_state, memory, total, playing & ~(outcome.terminated | outcome.truncated)), ()
 
 
 class Evaluator:
@@ -41,8 +43,9 @@ class Evaluator:
         self, algo: Algorithm, source: EnvSource, episodes: int, call: Call, processes: int = 1
     ) -> None:
         """For a multi-task algorithm, `algo` is its `for_task` and `source` is that task's."""
+        source = seen_by(algo, source)
         self.algo, self.source, self.episodes, self.call = algo, source, episodes, call
-        self._player = source.tensor and _Player(algo, TensorBatch(source.tensor, episodes))
+        self._player = source.tensor and _Player(algo, source.tensor_batch(episodes))
         self._processes = processes
 
     def __call__(self, state: Any, seeds: list[int], purpose: str) -> np.ndarray:
@@ -60,17 +63,24 @@ class Evaluator:
 
     def _play_tensor(self, player: _Player, state: Any, keys: Tensor) -> np.ndarray:
         total = torch.zeros(len(keys), self.episodes, device=keys.device)
-        play = vmapped(player.envs.start, keys), total, torch.ones_like(total, dtype=torch.bool)
-        while self.call.any(play[2]):
+        first = vmapped(player.envs.start, keys), self._first_memory(state, self.episodes)
+        play = *first, total, torch.ones_like(total, dtype=torch.bool)
+        while self.call.any(play[3]):
             play, _ = self.call.scan(player.evaluation_step, play, STEPS_BETWEEN_CHECKS, state)
-        return play[1].double().cpu().numpy()
+        player.envs.check(play[0])
+        return play[2].double().cpu().numpy()
+
+    def _first_memory(self, state: Any, width: int) -> Any:
+        return vmapped(lambda own: memory_for(self.algo, own, width), state)
 
     def _play_stepped(self, state: Any, keys: Tensor, width: int) -> np.ndarray:
         total, playing = np.zeros((len(keys), width)), np.ones((len(keys), width), dtype=bool)
-        limit = self.source.max_steps or MAX_EPISODE_STEPS
+        limit, memory = self.source.max_steps or MAX_EPISODE_STEPS, self._first_memory(state, width)
         with closing(self.source.open(keys, width, self._processes)) as envs:
             for _ in range(limit):
-                action = self.call(self.algo.greedy, state, envs.observe())
+                action, memory = self.call(
+                    self.algo.greedy_with_memory, state, memory, envs.observe()
+                )
                 outcome = envs.step(action, torch.from_numpy(np.asarray(playing.any(1))))
                 reward, terminated, truncated = (x.numpy(force=True) for x in outcome[1:])
                 total += np.where(playing, reward, 0.0)

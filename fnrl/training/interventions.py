@@ -38,16 +38,16 @@ class Interventions:
         period = added_value(self.algo, "intervene_every")
         return (steps // period + 1) * period
 
-    def make_if_due(self, loop: LoopState, steps: int) -> None:
-        """It overwrites the agents' tensors, so recordings stay valid."""
+    def made_if_due(self, loop: LoopState, steps: int) -> LoopState:
         if steps == 0 or self.next_after(steps - self.iteration_steps) > steps:
-            return
+            return loop
         keys = random.fold_in(random.fold_in(self.keys.cpu(), "intervention"), steps)
-        # Eager phases may leave members sharing memory, as a constant's broadcast does.
+        state = tree_map(torch.clone, loop.state)  # eager phases may leave members sharing memory
         for member in loop.alive.nonzero().flatten().tolist():
-            own = take(loop.state, member)
+            own = take(state, member)
             given = tree_map(lambda x: x.to("cpu", copy=True), own)
             tree_map(Tensor.copy_, own, intervened(self.algo, given, keys[member]))
+        return loop._replace(state=state)
 
 
 def intervened(algo: Algorithm, state: Any, key: Tensor) -> Any:

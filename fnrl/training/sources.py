@@ -9,26 +9,35 @@ import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.common.action_masks import span_of
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import added_value
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.eager import vmapped
+from fnrl.envs.pilots import Pilot, constant
 from fnrl.envs.source import EnvSource, Tasks, resolve
 
 Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-task algorithm
 
 
-def resolve_sources(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Sources:
+def resolve_sources(
+    env: Any, env_kwargs: Mapping[str, Any] | None = None, pilot: Pilot = constant
+) -> Sources:
     """What a user passes as one environment, or as `Tasks`, checked and described."""
     if isinstance(env, Tasks):
-        return {task: resolve(one, env_kwargs) for task, one in sorted(env.envs.items())}
-    return resolve(env, env_kwargs)
+        return {task: resolve(one, env_kwargs, pilot) for task, one in sorted(env.envs.items())}
+    return resolve(env, env_kwargs, pilot)
 
 
 def by_task(env: Sources) -> dict[str | None, EnvSource]:
     return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
+
+
+def seen_by(algo: Algorithm, source: EnvSource) -> EnvSource:
+    """With the action mask in its observations, if `algo` asks for one."""
+    return source.masked(span_of(algo, source.observation_space, source.action_space))
 
 
 def first_state(algo: Algorithm, seed: int, env: Sources) -> Any:
@@ -57,7 +66,7 @@ def first_states(
     for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
         (algo, *_), own = zip(*group, strict=True)
         built_in = type(algo) in ALGORITHMS.values()
-        later = (added_value(algo, name) for name in ("encoder", "extra_network"))
+        later = (added_value(algo, name) for name in ("encoder", "extra_network", "memory"))
         modules = algo.actor_network, algo.critic_network, *later
         if batched and built_in and not any(map(callable, modules)):
             parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))

@@ -24,6 +24,7 @@ from fnrl.engine.recording import Repeated
 from fnrl.training.collectors import SteppedCollector, open_collector
 from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
 from fnrl.training.health import freeze
+from fnrl.training.interventions import Interventions
 from fnrl.training.logbook import REVIEW_STEPS, Log, Logbook
 from fnrl.training.loop_state import NEVER, LoopState
 from fnrl.training.loop_table import loop_of
@@ -102,6 +103,7 @@ class Trainer:
         self._stages: dict[Any, _Work] = {}
         self._practice = self._work(self._practise)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
+        self._interventions = Interventions(self.algo, keys, loop.iteration_steps)
         self._has_begun = False
 
     @property
@@ -143,11 +145,13 @@ class Trainer:
             end = min(end, first + length * min(work.most, int(work.per_second * seconds)))
         while self.steps == first or (self.steps < end and time.perf_counter() - began < seconds):
             review = next_multiple(self.steps, REVIEW_STEPS)
-            self._iterate(
-                stage, work, math.ceil((min(end, review) - self.steps) / length), comes_again
-            )
+            self.current = self._interventions.made_if_due(self.current, self.steps)
+            pause = min(end, review, self._interventions.next_after(self.steps))
+            self._iterate(stage, work, math.ceil((pause - self.steps) / length), comes_again)
             if self.steps >= review:
                 self.freeze_diverged()
+        for collector in self.collectors.values():
+            collector.check(self.current)
         self._log(work)
         self._log(self._practice)
         done = (self.steps - first) // length

@@ -1,4 +1,4 @@
-"""PPO's rollout when it has an encoder: each image is encoded once, and stays a frame until used.
+"""PPO's rollout with an encoder or memory. Each image is encoded once, and is a frame until used.
 
 `act` keeps each value. The next value is then the following step's, and only the last step and
 truncated ones have their next observation encoded.
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.common import encoders
+from fnrl.algorithms.common import encoders, memory
 from fnrl.algorithms.common.policy_gradient import Rows, rows_with_values
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
@@ -22,8 +22,12 @@ FRAMES = "frames"  # the key of a rollout's extras that holds them, if its image
 MaybeFrames = Frames | tuple[()]
 
 
-def value_to_keep(state: Any, encoded: Tensor) -> Metrics:
-    return {"value": state.critic(encoded)} if encoders.weights_of(state) else {}
+def is_needed(state: Any) -> bool:
+    return bool(encoders.weights_of(state) or memory.weights_of(state))
+
+
+def value_to_keep(state: Any, inputs: Tensor) -> Metrics:
+    return {"value": state.critic(inputs)} if is_needed(state) else {}
 
 
 def split_frames(rollout: Transition) -> tuple[Transition, Any]:
@@ -33,11 +37,9 @@ def split_frames(rollout: Transition) -> tuple[Transition, Any]:
 
 
 def encoder_inputs(state: Any, obs: Any, frames: MaybeFrames) -> Tensor:
-    """For the `obs` of some `Rows`. Without an encoder they are normalised already."""
+    """For the `obs` of some `Rows`. Those from a plain rollout are normalised already."""
     return (
-        state.experience.normalize_obs(flat_observations(obs, frames))
-        if encoders.weights_of(state)
-        else obs
+        state.experience.normalize_obs(flat_observations(obs, frames)) if is_needed(state) else obs
     )
 
 
@@ -45,17 +47,23 @@ def prepare(
     call: Call, state: Any, rollout: Transition, frames: MaybeFrames, normalize: bool
 ) -> tuple[Rows, Tensor, Metrics]:
     last, is_cut = call(_last_value, state, rollout, frames)
-    _, at_cuts = call.scan(_next_value, (), rollout.next_obs, state, frames, where=is_cut)
+    _, at_cuts = call.scan(_next_value, (), _after(rollout), state, frames, where=is_cut)
     return call(_rows, state, rollout, last, at_cuts, Static(normalize))
 
 
-def _next_value(carry: tuple[()], obs: Any, state: Any, frames: MaybeFrames) -> tuple[Any, Tensor]:
-    return carry, state.critic(encoders.perceived(state, flat_observations(obs, frames)))
+def _after(rollout: Transition) -> tuple[Any, Any]:
+    """Each step's next observation, with the critic's memory of the episode that it belongs to."""
+    return rollout.next_obs, rollout.extras.get(memory.NEXT, ())
+
+
+def _next_value(carry: Any, after: Any, state: Any, frames: MaybeFrames) -> tuple[Any, Tensor]:
+    features = encoders.perceived(state, flat_observations(after[0], frames))
+    return carry, state.critic(memory.recalled(state, "critic", features, after[1])[0])
 
 
 def _last_value(state: Any, rollout: Transition, frames: MaybeFrames) -> tuple[Tensor, Tensor]:
     """`[E]`, and whether an earlier step was truncated."""
-    _, value = _next_value((), take(rollout.next_obs, -1), state, frames)
+    _, value = _next_value((), take(_after(rollout), -1), state, frames)
     return value, rollout.truncated[:-1].any()
 
 

@@ -19,12 +19,14 @@ from fnrl.algorithms.common.critics import Regression
 from fnrl.algorithms.common.wider_states import added_field, with_field
 from fnrl.core import random
 from fnrl.core.losses import Metrics
+from fnrl.core.masks import ENTRY, MaskSpan
 from fnrl.core.settings import added, added_value, choice
 from fnrl.core.spaces import is_image, observation_size, observation_spans
 from fnrl.data.normalizers import Experience, SpanMoments
 from fnrl.data.transition import Transition
 from fnrl.nets.cnn import CNN
 from fnrl.nets.encoder import Encoded, EncoderFactory, users_encoder
+from fnrl.nets.masking import Passing
 from fnrl.nets.module import FromModule
 from fnrl.nets.net import Architecture, Net
 from fnrl.optim.learner import Learner, gradient
@@ -51,11 +53,17 @@ def architecture(algo: Algorithm, space: Space) -> CNN | FromModule | None:
     return None if chosen is None else users_encoder(chosen, space)
 
 
-def new_shared(algo: Algorithm, key: Tensor, space: Space) -> tuple[SharedEncoder, int]:
-    """It, and the number of inputs that the algorithm's own networks then have."""
+def new_shared(
+    algo: Algorithm, key: Tensor, space: Space, mask: MaskSpan | None = None
+) -> tuple[SharedEncoder, int]:
+    """It, and the number of inputs that the algorithm's own networks then have.
+
+    It hands any mask on, after those.
+    """
     if (encoder := architecture(algo, space)) is None:
         return (), observation_size(space)
-    return Learner.of(Net.init(encoder, random.fold_in(key, "encoder"))), encoder.outputs
+    net = Net.init(Passing(encoder, mask) if mask else encoder, random.fold_in(key, "encoder"))
+    return Learner.of(net), encoder.outputs
 
 
 def with_shared(state: Any, encoder: SharedEncoder) -> Any:
@@ -69,15 +77,17 @@ def one_for_each(algo: Algorithm, space: Space) -> tuple[Callable[[Architecture]
     return lambda body: Encoded(encoder, body), encoder.outputs
 
 
-def new_experience(algo: Algorithm, space: Space) -> Experience:
-    """Before an encoder, `normalize_obs` covers only the floating-point vectors."""
+def new_experience(algo: Algorithm, space: Space, mask: MaskSpan | None = None) -> Experience:
+    """`normalize_obs` never covers a mask, and before an encoder only floating-point vectors."""
     experience = algo.new_experience(observation_size(space))
-    if added_value(algo, "encoder") is None or "obs" not in experience.moments:
+    has_encoder = added_value(algo, "encoder") is not None
+    if not (has_encoder or mask) or "obs" not in experience.moments:
         return experience
     spans = tuple(
         (span.start, span.stop)
-        for _, leaf, span in observation_spans(space)
-        if np.issubdtype(leaf.dtype, np.floating) and not is_image(leaf)
+        for path, leaf, span in observation_spans(space)
+        if not (mask and path[:1] == (ENTRY,))
+        and (not has_encoder or (np.issubdtype(leaf.dtype, np.floating) and not is_image(leaf)))
     )
     others = {name: x for name, x in experience.moments.items() if name != "obs"}
     return experience._replace(

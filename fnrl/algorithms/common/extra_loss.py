@@ -17,6 +17,7 @@ from fnrl.core.settings import added, added_value, function, function_of, warn_u
 from fnrl.core.tree import under
 from fnrl.data.transition import Transition
 from fnrl.nets.encoder import Encoded
+from fnrl.nets.masking import Passing, unmasked
 from fnrl.nets.module import AnyModule, ModuleFactory
 from fnrl.nets.net import Net, Weights
 from fnrl.optim.equipped import learned
@@ -121,7 +122,8 @@ def _networks(nets: dict[str, Any]) -> Networks:
     critics, encoder = nets.get("critics") or (nets["critic"],), nets.get("encoder")
     if encoder:
         actor, *critics = (_Behind(encoder, net) for net in (actor, *critics))
-    elif isinstance(whole := critics[0].architecture, Encoded):
-        encoder = Net(under("encoder", critics[0].weights), whole.encoder)
+    elif isinstance(whole := unmasked(outer := critics[0].architecture), Encoded):
+        own = whole.encoder if whole is outer else Passing(whole.encoder, outer.mask)
+        encoder = Net(under("encoder", critics[0].weights), own)
     extra = _Extra(nets["extra"]) if "extra" in nets else None
     return Networks(actor, critics[0], (*critics,), encoder or (lambda obs: obs), extra)

@@ -16,6 +16,7 @@ from fnrl.core.losses import Metrics
 from fnrl.core.settings import count, swept, warn_unused
 from fnrl.core.tree import Static, select, stack, take, tree_map
 from fnrl.kernels.losses import mse
+from fnrl.nets.masking import unmasked
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner, gradient, restarted
 
@@ -63,7 +64,7 @@ def new_queue(algo: PhilosopherSettings, key: Tensor, critic: Net) -> Philosophe
 def newcomer(critic: Net, key: Tensor) -> Net:
     """An untrained MLP like `critic`. It starts uniform, since orthogonal weights need a QR."""
     head: Any = critic.architecture
-    return replace(critic, weights=replace(head.body, output_gain=None).init(key))
+    return replace(critic, weights=replace(unmasked(head.body), output_gain=None).init(key))
 
 
 def with_newcomer(minibatches: Tensor, state: Any, key: Tensor) -> Tensor | PhilosopherNoise:

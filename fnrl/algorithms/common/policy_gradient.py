@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OnPolicy, Settings
 from fnrl.algorithms.common import add_ons
+from fnrl.algorithms.common.action_masks import blind, legal
 from fnrl.algorithms.common.add_ons import AddOnSettings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
+from fnrl.core.masks import MaskSpan
 from fnrl.core.settings import flag, number, swept, warn_unused
-from fnrl.core.spaces import describe_actions
+from fnrl.core.structured_actions import describe_any_actions
 from fnrl.core.tree import tree_map
 from fnrl.data.transition import Transition
-from fnrl.kernels.distributions import Categorical, Gaussian
+from fnrl.kernels.distributions import Joint, Policy
 from fnrl.kernels.returns import explained_variance, gae, standardize
 from fnrl.nets.heads import Scalar, Stochastic, check_log_std_range
 from fnrl.nets.net import Architecture, Net
@@ -61,20 +63,21 @@ def actor_and_critic(
     inputs: int,
     action_space: Space,
     wrap: Callable[[Architecture], Architecture] = lambda body: body,
+    mask: MaskSpan | None = None,
 ) -> tuple[Net, Net]:
-    """A new categorical or Gaussian policy, and a new value network. `wrap` takes each body."""
-    actions = describe_actions(action_space)
+    """A new policy, and a new value network. `wrap` takes each body."""
+    actions = describe_any_actions(action_space)
     if actions.discrete and not algo.multi_task:
         warn_unused(algo, "with discrete actions", "squash", "state_dependent_std", "log_std_init")
     free_log_std = None if algo.state_dependent_std else algo.log_std_init
     outputs = Stochastic.outputs(actions, free_log_std)
     actor = Stochastic(
-        wrap(algo.body(algo.actor_network, inputs, outputs, output_gain=0.01)),
+        legal(wrap(algo.body(algo.actor_network, inputs, outputs, output_gain=0.01)), mask),
         actions,
         free_log_std,
         (algo.log_std_min, algo.log_std_max),
     )
-    critic = Scalar(wrap(algo.body(algo.critic_network, inputs, 1, output_gain=1.0)))
+    critic = Scalar(blind(wrap(algo.body(algo.critic_network, inputs, 1, output_gain=1.0)), mask))
     return (
         Net.init(actor, random.fold_in(key, "actor")),
         Net.init(critic, random.fold_in(key, "critic")),
@@ -82,11 +85,25 @@ def actor_and_critic(
 
 
 def sampled_action(
-    policy: Categorical | Gaussian, noise: Tensor, squash: bool
-) -> tuple[Tensor, Metrics]:
+    policy: Policy, noise: Tensor, squash: bool, actor: Any = None
+) -> tuple[Any, Metrics]:
     """The action, and as extras the unbounded sample behind it and its log-probability."""
     sample = policy.sample(noise)
-    return bounded(sample, squash), {"sample": sample, "log_prob": policy.log_prob(sample)}
+    extras = {"sample": sample, "log_prob": policy.log_prob(sample)}
+    return _action(policy, sample, squash, actor), extras
+
+
+def likeliest_action(policy: Policy, squash: bool, actor: Any = None) -> Any:
+    return _action(policy, policy.mode(), squash, actor)
+
+
+def _action(policy: Policy, sample: Tensor, squash: bool, actor: Any) -> Any:
+    """The `actor` behind a `Joint` knows how its entries are nested."""
+    if not isinstance(policy, Joint):
+        return bounded(sample, squash)
+    actions = actor.architecture.actions
+    indices, reals = sample.split([len(actions.counts), actions.reals], -1)
+    return actions.nested(indices.long(), bounded(reals, squash))
 
 
 def bounded(sample: Tensor, squash: bool) -> Tensor:

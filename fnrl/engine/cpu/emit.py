@@ -12,6 +12,7 @@ from fnrl.engine.cpu.graph import Shape
 from fnrl.engine.cpu.layout import Layout, lanes_for
 from fnrl.engine.cpu.memory import Memory
 from fnrl.engine.cpu.pointwise import C_TYPES
+from fnrl.engine.cpu.scans import emit_loop, emit_part
 from fnrl.engine.cpu.schedule import Loop, arguments
 
 SHORT_BODY = 8  # statements; a longer body hides the cost of its loop without unrolling
@@ -42,6 +43,10 @@ def emit(loop: Loop, layout: Layout, memory: Memory) -> Function:
         lines = contraction(loop.head, body, layout)
     elif loop.head.kind == "torch":
         lines = call_to_torch(loop.head, body)
+    elif loop.head.kind == "loop":
+        lines = emit_loop(loop.head, body)
+    elif loop.head.kind == "part":
+        lines = emit_part(loop.head, body)
     elif loop.head.kind == "rows":
         lines = _rows(loop, body)
     else:

@@ -23,6 +23,8 @@ Kind = Literal[
     "assemble",
     "contraction",
     "torch",
+    "loop",
+    "part",
 ]
 _serials = itertools.count()
 
@@ -134,6 +136,8 @@ class Node:
     | assemble | `pieces`, written in turn | |
     | contraction | the sum of the arguments' products that land on it; see `contract` | where |
     | torch | part of a convolution, which torch's own operator computes | where, and which |
+    | loop | a byte of the workspace in which a scan runs on the arguments | its program |
+    | part | of one of a loop's results | where that lies |
     """
 
     kind: Kind
@@ -161,6 +165,8 @@ class Node:
     @property
     def flops(self) -> int:
         """Those of a product, of any of the three kinds."""
+        if self.kind == "loop":
+            return self.op.flops * self.op.steps
         if self.kind == "torch":
             return self.op[3]
         is_product = self.kind in ("reduce", "contraction") and len(self.args) == 2

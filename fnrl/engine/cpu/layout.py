@@ -70,6 +70,8 @@ class Layout:
         for node in (node for node in needed if node.kind == "rows"):
             for each in (node, *(arg.node for arg in node.args)):
                 self._place(each, len(each.shape) - 1)
+        for node in (node for node in needed if node.kind == "loop"):
+            self.strides |= {arg.node: dense_strides(arg.node.shape) for arg in node.args}
         self._put_channels_last(needed)
         for node in reversed(needed):
             self._choose_strides(node)

@@ -42,10 +42,10 @@ class MemberLoop:
 
     def __init__(self, phase: Phase, examples: Sequence[Tensor]) -> None:
         compiler, start = find_compiler(), time.perf_counter()
-        traced = trace(phase, [example[:1] for example in examples])
+        traced = trace(phase, [example[:1] for example in examples], compiler.vector_bytes)
         program = generate(phase, traced, compiler.vector_bytes)
         generated = time.perf_counter()
-        self._library, cached = build.load(program.source, compiler)
+        self._library, cached = build.load('#include "driver.h"\n' + program.code, compiler)
         seconds = generated - start, time.perf_counter() - generated
         self.record = Compilation(phase.name, "kernel", *seconds, cached, program.flops)
         self.phase, self.tables = phase, traced.tables

@@ -2,17 +2,30 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from fnrl.engine.cpu.emit import emit
+from fnrl.engine.cpu.graph import View
 from fnrl.engine.cpu.layout import Layout
 from fnrl.engine.cpu.memory import Memory
+from fnrl.engine.cpu.scans import namespace
 from fnrl.engine.cpu.schedule import schedule
-from fnrl.engine.cpu.trace import Trace
 from fnrl.engine.phase import Phase
 
 
 @dataclass(frozen=True)
+class Trace:
+    """Slots number the inputs, then `tables`, then the outputs that are not carried."""
+
+    inputs: list[View]
+    tables: list[Tensor]
+    outputs: list[View]
+
+
+@dataclass(frozen=True)
 class Program:
-    source: str
+    code: str
+    """It defines `prepare` and `step`."""
     arena_bytes: int
     written: list[int]
     """The slots of the carried leaves that change."""
@@ -47,8 +60,9 @@ def generate(phase: Phase, trace: Trace, vector_bytes: int) -> Program:
         each_step.append(
             f"__builtin_memcpy(slots[{slot}], arena + {memory.homes[node].offset}, {size});"
         )
+    scans = {namespace(node): node.op.code for node in layout.nodes if node.kind == "loop"}
     source = [
-        '#include "driver.h"',
+        *(f"namespace {name} {{\n{code}}}" for name, code in scans.items()),
         *(f"LOOP {name}{text}" for text, name in names.items()),
         *["static void prepare(char* const* slots, char* arena) {", *once, "}"],
         *["static void step(char* const* slots, char* arena) {", *each_step, "}"],

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import storage_id
 from fnrl.engine.cpu.graph import (
     Affine,
@@ -24,6 +25,7 @@ from fnrl.engine.cpu.graph import (
     fill,
 )
 from fnrl.engine.cpu.pointwise import C_TYPES
+from fnrl.nets.scan import CLOSES_OVER
 
 
 class _Binding(NamedTuple):
@@ -32,9 +34,9 @@ class _Binding(NamedTuple):
 
 
 class Storages:
-    def __init__(self, graph: Graph, first_table_slot: int) -> None:
+    def __init__(self, graph: Graph, first_table_slot: int, outer: "Storages | None") -> None:
         self.tables: list[Tensor] = []
-        self._graph = graph
+        self._graph, self._outer = graph, outer
         self._first_table_slot = first_table_slot
         self._bindings: dict[int, _Binding] = {}
         self._merges: dict[tuple[View, Shape], View] = {}
@@ -86,6 +88,8 @@ class Storages:
 
     def _captured(self, tensor: Tensor) -> View:
         """A tensor that the phase made from Python data, or took from outside its arguments."""
+        if self._outer and storage_id(tensor) in self._outer._bindings:
+            raise FnrlError(CLOSES_OVER)
         if tensor.dtype not in C_TYPES:
             raise Unsupported(str(tensor.dtype))
         if tensor.numel() == 1:

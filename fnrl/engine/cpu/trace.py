@@ -1,7 +1,6 @@
 """Runs a phase once, on one member's real tensors, and records it as a graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,15 +11,19 @@ from fnrl.core.torch_private import (
     is_view,
     out_of_place,
     schema_arguments,
+    without_dispatch_modes,
     written_arguments,
 )
 from fnrl.engine.cpu import convolutions, pooling, rows  # noqa: F401  (they add operators)
 from fnrl.engine.cpu.graph import Graph, Node, Unsupported, View, ordered
 from fnrl.engine.cpu.lower import LOWERINGS, Op
+from fnrl.engine.cpu.program import Trace, generate
 from fnrl.engine.cpu.rewrites import REWRITES
+from fnrl.engine.cpu.scans import Inner, add_scan
 from fnrl.engine.cpu.storages import Storages, flat
-from fnrl.engine.phase import Phase
+from fnrl.engine.phase import Phase, phase_of_scan
 from fnrl.engine.watcher import Watcher
+from fnrl.nets.scan import Body
 
 _INDEXED = {
     "index",
@@ -36,20 +39,16 @@ _READS_VALUES = {"_local_scalar_dense", "equal"}
 _READS_SHAPES = {"is_same_size", "_has_same_storage_numel"}
 
 
-@dataclass(frozen=True)
-class Trace:
-    """Slots number the inputs, then `tables`, then the outputs that are not carried."""
+def trace(
+    phase: Phase, examples: Sequence[Tensor], vector_bytes: int, outer: Storages | None = None
+) -> Trace:
+    """`examples` have a member axis of one, so `vmap` allows here what it allows anywhere.
 
-    inputs: list[View]
-    tables: list[Tensor]
-    outputs: list[View]
-
-
-def trace(phase: Phase, examples: Sequence[Tensor]) -> Trace:
-    """`examples` have a member axis of one, so `vmap` allows here what it allows anywhere."""
+    `outer` belongs to the phase in which this one is a scan's step.
+    """
     # Through NumPy, each input gets a storage of its own without a copy.
     tensors = [torch.from_numpy(_supported(x).detach().contiguous().numpy()) for x in examples]
-    recorder = _Recorder(tensors)
+    recorder = _Recorder(tensors, vector_bytes, outer)
     inputs = []
     for slot, tensor in enumerate(tensors):
         inputs.append(
@@ -69,10 +68,11 @@ def _supported(x: Tensor) -> Tensor:
 
 
 class _Recorder(Watcher):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], vector_bytes: int, outer: Storages | None) -> None:
         super().__init__(inputs)
         self.graph = Graph()
-        self.storages = Storages(self.graph, first_table_slot=len(inputs))
+        self.storages = Storages(self.graph, len(inputs), outer)
+        self._vector_bytes = vector_bytes
         self._decomposing: list[Any] = []
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -100,6 +100,23 @@ class _Recorder(Watcher):
         if is_view(operator):
             return operator(*args, **kwargs)
         raise self._lacking(operator)
+
+    def scan(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Its results hold zeros, since a trace needs no values."""
+        with without_dispatch_modes():
+            (phase, examples), steps = phase_of_scan(body, inputs), len(inputs[body.carried])
+            traced = trace(phase, examples, self._vector_bytes, self.storages)
+            program = generate(phase, traced, self._vector_bytes)
+            results = [
+                torch.zeros((steps,) * (slot >= body.carried) + view.shape[1:], dtype=view.dtype)
+                for slot, view in enumerate(traced.outputs)
+            ]
+            given = [self.storages.read(x) for x in (*inputs, *traced.tables)]
+        inner = Inner(program.code, program.flops, steps, body.carried)
+        views = add_scan(self.graph, inner, program.arena_bytes, given, phase.scanned, results)
+        for tensor, view in zip(results, views, strict=True):
+            self.storages.bind(tensor, view)
+        return results
 
     def _lacking(self, operator: Any) -> Unsupported:
         """Names the operator that the phase called, rather than a part of its decomposition."""

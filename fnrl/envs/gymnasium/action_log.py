@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from fnrl.core.spaces import nested, space_leaves
+from fnrl.envs.codecs import part_at
+
 MAX_LOGGED_STEPS = 100_000  # a longer episode is not kept, so an endless one cannot fill memory
 
 
@@ -19,8 +22,8 @@ class ActionLog:
     """Each member's latest raw actions, back to the start of its longest current episode."""
 
     def __init__(self, space: spaces.Space, members: int, envs: int) -> None:
-        self._names = list(space.keys()) if isinstance(space, spaces.Dict) else None
-        parts: Any = space.values() if isinstance(space, spaces.Dict) else [space]
+        self._space, (self._paths, parts) = space, zip(*space_leaves(space), strict=True)
+        self._is_array = self._paths == ((),)
         self._fields = [f"actions{index}" for index in range(len(parts))]
         # One step is one record, stored as bytes: that is small, and the quickest way to copy.
         formats = [np.dtype((part.dtype, (envs, *part.shape))) for part in parts]
@@ -30,12 +33,12 @@ class ActionLog:
         self._began = np.zeros((members, envs), np.int64)
 
     def append(self, member: int, action: Any) -> None:
-        """Record one step of a member: raw actions `[E, ...]`, or a dict of them."""
+        """Record one step of a member: raw actions `[E, ...]`, nested as the space is."""
         self._clock[member] += 1
-        if self._names is None:
+        if self._is_array:
             self._steps[member].append(action.tobytes())
         else:
-            self._steps[member].append(b"".join(action[name].tobytes() for name in self._names))
+            self._steps[member].append(b"".join(part_at(action, p).tobytes() for p in self._paths))
 
     def begin(self, member: int, envs: Iterable[int]) -> None:
         """Note that some of a member's environments start a new episode."""
@@ -57,9 +60,8 @@ class ActionLog:
         """A member's last `count` steps, oldest first, as `append` took them."""
         records = self._records(self._tail(member, count))
         parts = [records[field].copy() for field in self._fields]
-        if self._names is None:
-            return list(parts[0])
-        return [dict(zip(self._names, step, strict=True)) for step in zip(*parts, strict=True)]
+        steps = (dict(zip(self._paths, step, strict=True)) for step in zip(*parts, strict=True))
+        return [nested(self._space, step) for step in steps]
 
     def dump(self) -> dict[str, np.ndarray]:
         """The episodes' lengths, and the members' steps `[steps, E, ...]` laid end to end."""

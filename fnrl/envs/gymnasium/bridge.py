@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import Path, check_spaces, observation_leaves, observation_size
+from fnrl.core.tree import take
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.codecs import (
     action_decoder,
@@ -89,17 +90,17 @@ class GymBatch:
         ]
 
     def step(self, action: Any, active: np.ndarray | None = None) -> Outcome[np.ndarray]:
-        """Apply `[M, E, ...]` actions, or a dict of them, as algorithms give them.
+        """Apply `[M, E, ...]` actions, nested or not, as algorithms give them.
 
         Members that are false in `active` `[M]` stand still, and report zeros and false flags.
         """
         raw = self._decode(neutral_if_not_finite(action))
         outcome, groups, rows, log = self.outcome, self._groups, self._rows, self._log.append
         members = self._moving(active)
-        is_dict = isinstance(raw, dict)
+        is_nested = isinstance(raw, dict | tuple)
         try:
             for member in members:
-                own = {name: part[member] for name, part in raw.items()} if is_dict else raw[member]
+                own = take(raw, member) if is_nested else raw[member]
                 log(member, own)
                 groups[member].step(own, rows[member])
         except FnrlError:

@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import Path, describe_place, one_line
+from fnrl.core.tree import take
 from fnrl.envs.codecs import part_at
 
 
@@ -45,7 +46,7 @@ class Group(Protocol):
         """Start an episode in each environment whose index is a key of `seeds`."""
 
     def step(self, action: Any, rows: Destination) -> None:
-        """Step all the environments, with raw actions `[E, ...]` or a dict of them."""
+        """Step all the environments, with raw actions `[E, ...]`, nested or not."""
 
 
 class Separate:
@@ -62,8 +63,8 @@ class Separate:
             rows.write_obs(index, result[0])
 
     def step(self, action: Any, rows: Destination) -> None:
-        if isinstance(action, dict):
-            action = [{name: a[i] for name, a in action.items()} for i in range(len(self.envs))]
+        if isinstance(action, dict | tuple):
+            action = [take(action, i) for i in range(len(self.envs))]
         ((path, first), *others), reward, terminated, truncated, _ = rows
         shape = None if path or others else first.shape[1:]  # of an observation that is one array
         for i, env in enumerate(self.envs):

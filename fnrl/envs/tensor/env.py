@@ -80,8 +80,11 @@ class TensorBatch:
         return torch.func.vmap(self._start_one)(random.bits(key, (self.num_envs,)))
 
     def step(self, env_state: EnvState, action: Any) -> tuple[EnvState, Outcome[Tensor]]:
-        """Apply an algorithm's action: `[E]` indices, `[E, size]` in [-1, 1], or a dict of them."""
+        """Apply an algorithm's action `[E, ...]`, nested or not."""
         return torch.func.vmap(self._step_one)(env_state, action)
+
+    def check(self, env_state: EnvState) -> None:
+        """Raise if the steps so far have shown a fault in the environment."""
 
     def _start_one(self, key: Tensor) -> EnvState:
         key, reset_key = random.bits(key, (2,)).unbind()

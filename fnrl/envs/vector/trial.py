@@ -10,7 +10,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.core.spaces import Path
-from fnrl.envs.codecs import constant_action
+from fnrl.envs.masks.reading import needs_entry
+from fnrl.envs.pilots import Pilot
 from fnrl.envs.vector.batch import VectorBatch
 
 
@@ -26,9 +27,9 @@ class Trial(NamedTuple):
     restarted: Tensor
 
 
-def try_batched(make: Callable[[list[int]], Any]) -> Trial:
+def try_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> Trial:
     """It runs twice, and the second environment must not notice that the first's seed changed."""
-    trial, other = (_trial(make, torch.tensor([key, 1])) for key in (0, 2))
+    trial, other = (_trial(make, pilot, torch.tensor([key, 1])) for key in (0, 2))
     if not all(
         ours[1].equal(theirs[1]) for ours, theirs in zip(trial[-3:], other[-3:], strict=True)
     ):
@@ -42,10 +43,13 @@ def try_batched(make: Callable[[list[int]], Any]) -> Trial:
     return trial
 
 
-def _trial(make: Callable[[list[int]], Any], keys: Tensor) -> Trial:
+def _trial(make: Callable[[list[int]], Any], pilot: Pilot, keys: Tensor) -> Trial:
     with closing(VectorBatch(make, keys, 1)) as envs:
         obs, library = envs.observe().clone(), envs.library
-        next_obs = envs.step(constant_action(envs.spaces[1], (2, 1)), None).next_obs
+        act, mask = pilot(*envs.spaces)
+        if mask and mask.is_added:
+            raise needs_entry(library.name)
+        next_obs = obs if (action := act(obs)) is None else envs.step(action, None).next_obs
         if not library.resets_itself:
             envs.restart(torch.tensor([False, True]))
         seen = (x[:, 0] for x in (obs, next_obs, envs.observe()))

@@ -11,7 +11,6 @@ import torch
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import observation_size
 from fnrl.core.tree import leaves
 from fnrl.engine.cuda.gpus import free_memory
 from fnrl.experiment.plan.sweep import Sweep
@@ -19,7 +18,7 @@ from fnrl.experiment.store.manifest import Shard
 from fnrl.nets.module import warn_of_shared_modules
 from fnrl.training.footprint import working_bytes
 from fnrl.training.loop_table import loop_of
-from fnrl.training.sources import Sources, by_task, first_state
+from fnrl.training.sources import Sources, by_task, first_state, seen_by
 
 # The most members in a shard, by device: with tensor environments, and with Gymnasium's.
 WIDEST = {"cpu": (1024, 64), "cuda": (16_384, 1024)}
@@ -71,7 +70,7 @@ def needs_of(sweep: Sweep, steps: int, device: torch.device) -> list[Needs]:
 def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
     state, sources = first_state(algo, 0, env), by_task(env).values()
     warn_of_shared_modules(state)
-    features = sum(observation_size(source.observation_space) for source in sources)
+    features = sum(seen_by(algo, source).features for source in sources)
     loop, on_cpu = loop_of(algo, env), device.type == "cpu"
     rollout = loop.iteration_steps * (2 * features + 16) * torch.get_default_dtype().itemsize
     filled = reserved = stored = 0

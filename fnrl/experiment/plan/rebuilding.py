@@ -10,6 +10,7 @@ from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import Rule
 from fnrl.data.frames import Image
+from fnrl.envs.pilots import no_step
 from fnrl.envs.source import EnvSource, Tasks, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.experiment.plan.sweep import Configuration, Sweep
@@ -26,7 +27,8 @@ class NeedsCode(FnrlError):
 
 def acts(setting: str) -> bool:
     """Whether a policy depends on the function in this setting."""
-    return setting == "encoder" or (setting.endswith("network") and setting != "extra_network")
+    is_network = setting.endswith("network") and setting != "extra_network"
+    return is_network or setting in ("encoder", "memory")
 
 
 def are_scalars(kwargs: Json) -> bool:
@@ -73,7 +75,7 @@ def rebuild_source(stored: Json) -> EnvSource:
     module, _, name = stored["source"].rpartition(":")
     if module or (name not in gym.registry and name not in OWN_TASKS):
         raise _needs(f"the environment {stored['source']}", "env")
-    return resolve(name, stored["kwargs"])
+    return resolve(name, stored["kwargs"], no_step)
 
 
 def rebuild_env(stored: Json) -> EnvSource | Tasks:
@@ -101,13 +103,16 @@ def rebuild_sweep(manifest: Manifest) -> Sweep:
             algo = rebuild_algorithm(stored, to_train=True)
             point = {key: algo.settings()[key] for key in stored["point"]}
             configurations.append(Configuration(stored["variant"], stored["env"], point, algo))
-        envs = {name: rebuild_env(tasks) for name, tasks in manifest.environments.items()}
+        envs = {
+            name: as_stored(resolve_sources(rebuild_env(tasks)), tasks)
+            for name, tasks in manifest.environments.items()
+        }
     except NeedsCode as error:
         raise FnrlError(
             f"this run was started from Python with {error.what}; to resume it, call fnrl.train "
             "again with the same dir"
         ) from None
-    return Sweep(configurations, {name: resolve_sources(env, None) for name, env in envs.items()})
+    return Sweep(configurations, envs)
 
 
 def _holds_code(value: Json) -> bool:

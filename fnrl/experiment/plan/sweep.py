@@ -18,6 +18,7 @@ from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.settings import count_rule, setting_names
 from fnrl.core.spaces import one_line
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import Sources, resolve_sources
 
 MAX_MEMBERS = 1_000_000
@@ -65,12 +66,14 @@ def make_sweep(
     used = {key for pairs in expanded.values() for point, _ in pairs for key in point}
     algos = [each for pairs in expanded.values() for _, each in pairs]
     check_known((key for point in settings for key in point), algos, used)
+    pilot = pilot_for(algos)
     if isinstance(env, Mapping):
         envs = {
-            name: resolve_sources(part, env_kwargs) for name, part in _named("env", env).items()
+            name: resolve_sources(part, env_kwargs, pilot)
+            for name, part in _named("env", env).items()
         }
     else:
-        only = resolve_sources(env, env_kwargs)
+        only = resolve_sources(env, env_kwargs, pilot)
         envs = {"+".join(only) if isinstance(only, dict) else only.name: only}
     configurations = [
         Configuration(variant, env_name, point, changed)

@@ -7,6 +7,7 @@ from typing import Any
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError, unknown
+from fnrl.envs.pilots import no_step
 from fnrl.envs.source import EnvSource, Tasks
 from fnrl.envs.space_json import space_to_json
 from fnrl.experiment.plan.rebuilding import (
@@ -57,7 +58,7 @@ class TrainedWith:
         if given is None:
             env = resolve_sources(rebuild_env(self._shard.envs.items()))
         else:
-            env = resolve_sources(given, self._kwargs_for(given))
+            env = resolve_sources(given, self._kwargs_for(given), no_step)
         if to_train:
             env = as_stored(env, self._shard.envs.items())
         sources, stored = by_task(env), self._shard.envs

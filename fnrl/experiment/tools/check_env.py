@@ -1,9 +1,10 @@
 """Says whether an environment can train, resume exactly and compile, by trying each."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,15 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import describe_actions, observation_size, one_line
-from fnrl.core.tree import leaves, take, tree_map
+from fnrl.core.masks import MaskSpan
+from fnrl.core.spaces import observation_size, one_line
+from fnrl.core.tree import leaves, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.outcome import Outcome
+from fnrl.envs.pilots import Steering, constant, no_step, random_legal
 from fnrl.envs.source import EnvSource, resolve
-from fnrl.envs.tensor.env import TensorBatch
+from fnrl.envs.tensor.env import EnvState, TensorBatch
 
 MEMBERS = 2
 LONGEST_TRIAL = 2000  # steps, for an environment with a longer time limit or none
@@ -65,10 +68,13 @@ class EnvCheck:
 
 
 def check_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvCheck:
-    """Drive `env` with random actions past the end of an episode, as `train` would run it."""
+    """Drive `env` with random actions that any mask allows, past the end of an episode."""
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     try:
-        source = resolve(env, env_kwargs)
+        mask = _offered_mask(resolve(env, env_kwargs, no_step))
+        source = resolve(env, env_kwargs, partial(_steering, mask) if mask else constant).masked(
+            mask
+        )
         name = source.name
         findings = _check_gymnasium(source) if source.tensor is None else _check_tensor(source)
         return EnvCheck(name, *findings)
@@ -76,10 +82,26 @@ def check_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvCheck
         return EnvCheck(name, Finding(False, one_line(error)), NOT_TRIED, NOT_TRIED)
 
 
+def _offered_mask(source: EnvSource) -> MaskSpan | None:
+    with suppress(FnrlError):
+        masked = source.masked(MaskSpan.of(source.observation_space, source.action_space))
+        if not masked.tensor:
+            masked.open(torch.arange(1), source.vector_size or 1).close()
+        return masked.mask
+    return None
+
+
+def _steering(mask: MaskSpan, _: spaces.Space, action_space: spaces.Space) -> Steering:
+    return Steering(partial(random_legal, action_space, mask, key=random.key(0)), mask)
+
+
 def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
     num_envs, steps = source.vector_size or 1, _trial_steps(source)
-    drawn = _random_actions(source.action_space, (steps + COMPARED_STEPS, MEMBERS, num_envs))
-    actions = [take(drawn, t) for t in range(steps + COMPARED_STEPS)]
+    keys = random.bits(random.key(0), (steps + COMPARED_STEPS,))
+
+    def play(batch: EnvBatch, keys: Tensor) -> list[Outcome[Tensor]]:
+        actions = (random_legal(source.action_space, source.mask, batch.observe(), k) for k in keys)
+        return [tree_map(torch.clone, batch.step(action, None)) for action in actions]
 
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* (could not|cannot) be restored")
@@ -88,16 +110,16 @@ def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
             return stack.enter_context(closing(source.open(torch.arange(MEMBERS), num_envs)))
 
         original = new_batch()
-        outcomes = _play(original, actions[:steps])
+        outcomes = play(original, keys[:steps])
         episodes = sum(int((step.terminated | step.truncated).sum()) for step in outcomes)
-        resumed, later = new_batch(), actions[steps:]
+        resumed, later = new_batch(), keys[steps:]
         lost = resumed.restore(original.snapshot()).any()
         kind, restoring, stepping = STEPPINGS[source.stepping]
-        if not lost and _same(_play(original, later), _play(resumed, later)):
+        if not lost and _same(play(original, later), play(resumed, later)):
             resume = Finding(True, f"{restoring} restored it bit for bit")
         elif source.stepping == "batched":
             resume = Finding(False, restoring)
-        elif not _same(outcomes, _play(new_batch(), actions[:steps])):
+        elif not _same(outcomes, play(new_batch(), keys[:steps])):
             resume = Finding(
                 False,
                 "the same seed and actions gave different results; call super().reset(seed=seed) "
@@ -117,18 +139,27 @@ def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
     )
 
 
+@dataclass(frozen=True)
+class _Driven:
+    envs: TensorBatch
+    mask: MaskSpan | None
+
+    def step(self, before: EnvState, key: Tensor) -> tuple[EnvState, Outcome[Tensor]]:
+        action = random_legal(self.envs.env.action_space, self.mask, before.obs, key)
+        return self.envs.step(before, action)
+
+
 def _check_tensor(source: EnvSource) -> Iterator[Finding]:
-    assert source.tensor is not None
-    batch, steps = TensorBatch(source.tensor, num_envs=2), _trial_steps(source)
-    actions = _random_actions(source.action_space, (MEMBERS, steps, batch.num_envs))
-    outcome = _roll_out(batch, actions, compile=False)
+    batch, steps = _Driven(source.tensor_batch(2), source.mask), _trial_steps(source)
+    keys = random.bits(random.key(0), (MEMBERS, steps))
+    outcome = _roll_out(batch, keys, compile=False)
     for name, values in (("observation", outcome.next_obs), ("reward", outcome.reward)):
         if not values.isfinite().all():
             raise FnrlError(f"the environment returned NaN or infinity in its {name}")
     kind = "a tensor twin of Gymnasium's" if source.make else "a tensor environment"
     yield _trains(source, kind, steps, int((outcome.terminated | outcome.truncated).sum()))
 
-    opening, expected = tree_map(lambda x: x[:, :COMPARED_STEPS], (actions, outcome))
+    opening, expected = tree_map(lambda x: x[:, :COMPARED_STEPS], (keys, outcome))
     if _same(expected, _roll_out(batch, opening, compile=False)):
         yield Finding(True, "its whole state is tensors, which a checkpoint stores")
         yield _compiles(batch, opening, expected)
@@ -138,9 +169,9 @@ def _check_tensor(source: EnvSource) -> Iterator[Finding]:
         yield Finding(False, "compiling would freeze whatever changes outside `state` and `key`")
 
 
-def _compiles(batch: TensorBatch, actions: Any, expected: Outcome[Tensor]) -> Finding:
+def _compiles(batch: _Driven, keys: Tensor, expected: Outcome[Tensor]) -> Finding:
     try:
-        outcome = _roll_out(batch, actions, compile=True)
+        outcome = _roll_out(batch, keys, compile=True)
     except Exception as error:
         return Finding(False, f"{one_line(error)[:300]}; train it with compile=False")
     # Rounding differences grow with time in a chaotic system, so only the first step must agree.
@@ -152,6 +183,7 @@ def _compiles(batch: TensorBatch, actions: Any, expected: Outcome[Tensor]) -> Fi
 
 def _trains(source: EnvSource, kind: str, steps: int, episodes: int) -> Finding:
     reason = f"{kind} with {observation_size(source.observation_space)} features; "
+    reason += "it has an action mask, so set action_mask=True; " if source.mask else ""
     if episodes:
         return Finding(True, f"{reason}{episodes} episodes ended in {steps} random steps")
     reason += f"no episode ended in {steps} random steps"
@@ -165,21 +197,11 @@ def _trial_steps(source: EnvSource) -> int:
     return min(source.max_steps or LONGEST_TRIAL, LONGEST_TRIAL) + COMPARED_STEPS + 3
 
 
-def _random_actions(space: spaces.Space, shape: tuple[int, ...], label: str = "") -> Any:
-    if isinstance(space, spaces.Dict):
-        return {name: _random_actions(part, shape, name) for name, part in space.items()}
-    key = random.fold_in(random.key(0), label)
-    size, discrete = describe_actions(space)
-    return random.randint(key, shape, size) if discrete else random.uniform(key, (*shape, size), -1)
-
-
-def _play(batch: EnvBatch, actions: Sequence[Any]) -> list[Outcome[Tensor]]:
-    return [tree_map(torch.clone, batch.step(action, None)) for action in actions]
-
-
-def _roll_out(batch: TensorBatch, actions: Any, compile: bool) -> Outcome[Tensor]:
-    start = make_call(False)(batch.start, torch.arange(MEMBERS))
-    return make_call(compile).scan(batch.step, start, actions)[1]
+def _roll_out(batch: _Driven, keys: Tensor, compile: bool) -> Outcome[Tensor]:
+    start = make_call(False)(batch.envs.start, torch.arange(MEMBERS))
+    last, outcome = make_call(compile).scan(batch.step, start, keys)
+    batch.envs.check(last)
+    return outcome
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.core import random
 from fnrl.core.call import Call, Scattering
-from fnrl.core.spaces import observation_size
 from fnrl.core.tree import named_leaves, take, tree_map, under
 from fnrl.data.frames import Frames, Image, framed, with_flat_observations
 from fnrl.data.replay import Put, Ring
@@ -23,7 +22,7 @@ from fnrl.training.loop_state import LoopState
 from fnrl.training.loops.base import Buffer, Learned, Loop, Stage, next_key
 from fnrl.training.sampler_states import filled, for_members, trimmed
 from fnrl.training.sampling import Sampling
-from fnrl.training.sources import Sources
+from fnrl.training.sources import Sources, seen_by
 
 A = TypeVar("A", bound=OffPolicy)
 
@@ -32,7 +31,7 @@ def example_row(
     algo: Algorithm, state: Any, env: EnvSource, images: tuple[Image, ...]
 ) -> Transition:
     """One transition with the shapes and dtypes that this member stores."""
-    obs = torch.zeros(algo.num_envs, observation_size(env.observation_space))
+    obs = torch.zeros(algo.num_envs, seen_by(algo, env).features)
     noise = algo.act_noise(state, random.key(0))
     action, _, extras = algo.act(state, algo.new_carry(state), obs, noise)
     reward, flag = torch.zeros(algo.num_envs), torch.zeros(algo.num_envs, dtype=torch.bool)
@@ -60,7 +59,7 @@ class ReplayLoop(Loop[A]):
     @classmethod
     def of(cls, algo: A, env: Sources) -> Self:
         assert isinstance(env, EnvSource)
-        return replace(super().of(algo, env), sampling=Sampling.of(algo, env))
+        return replace(super().of(algo, env), sampling=Sampling.of(algo, seen_by(algo, env)))
 
     @property
     def rollout_steps(self) -> int:

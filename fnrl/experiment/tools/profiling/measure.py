@@ -23,6 +23,7 @@ from fnrl.experiment.plan.needs import available_memory, check_memory, measure
 from fnrl.experiment.tools.profiling.alone import Alone
 from fnrl.experiment.tools.profiling.result import Profile
 from fnrl.experiment.tools.profiling.shard import TimedShard
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import Sources, by_task, resolve_sources
 
 MAX_MEMBERS = 16_384
@@ -50,7 +51,8 @@ def profile(
         raise FnrlError(f"profile takes one algorithm, such as fnrl.PPO(); got {algo!r}")
     members = count_rule(1, MAX_MEMBERS).check("members", members)
     seconds = number_rule(0, 3600).check("seconds", seconds)
-    place, sources = checked_device(device, here=True), resolve_sources(env, env_kwargs)
+    place = checked_device(device, here=True)
+    sources = resolve_sources(env, env_kwargs, pilot_for([algo]))
     _check_room(algo, sources, members, place)
 
     with ExitStack() as stack:

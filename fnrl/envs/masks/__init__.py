@@ -1,0 +1,1 @@
+"""Environments whose observations carry an action mask."""

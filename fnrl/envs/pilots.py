@@ -1,0 +1,43 @@
+"""Pilots choose the actions of the trials that an environment gets before it is trained on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from fnrl.core import random
+from fnrl.core.masks import MaskSpan
+from fnrl.core.structured_actions import Structured, describe_any_actions
+from fnrl.envs.codecs import constant_action, random_action
+
+
+class Steering(NamedTuple):
+    """`act` gives the actions for `obs` `[..., features]`, with `mask` in them; or None."""
+
+    act: Callable[[Tensor], Any]
+    mask: MaskSpan | None = None
+
+
+Pilot = Callable[[Space, Space], Steering]  # of the observation space and the action space
+
+
+def constant(observation_space: Space, action_space: Space) -> Steering:
+    return Steering(lambda obs: constant_action(action_space, obs.shape[:-1]))
+
+
+def no_step(observation_space: Space, action_space: Space) -> Steering:
+    return Steering(lambda obs: None)
+
+
+def random_legal(space: Space, mask: MaskSpan | None, obs: Tensor, key: Tensor) -> Any:
+    """Uniform actions, among those that any mask in `obs` `[..., features]` allows."""
+    if mask is None:
+        return random_action(space, obs.shape[:-1], key)
+    draws = torch.where(mask.flags(obs) != 0, random.uniform(key, mask.flags(obs).shape), -1.0)
+    indices = torch.stack([own.argmax(-1) for own in draws.split([*mask.counts], -1)], -1)
+    if not isinstance(actions := describe_any_actions(space), Structured):
+        return indices[..., 0]
+    reals = random.uniform(random.fold_in(key, "reals"), (*obs.shape[:-1], actions.reals), -1)
+    return actions.nested(indices, reals)

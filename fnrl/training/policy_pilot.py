@@ -1,0 +1,47 @@
+"""Lets an untrained policy take an environment's trial step, where some actions may be illegal."""
+
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from gymnasium import Space
+from torch import Tensor
+
+from fnrl.algorithms.base import Algorithm, memory_for
+from fnrl.algorithms.common.action_masks import span_of
+from fnrl.core import random
+from fnrl.core.settings import added_value
+from fnrl.core.spaces import choice_counts
+from fnrl.core.tree import tree_map
+from fnrl.core.user_code import is_fnrls
+from fnrl.envs.pilots import Pilot, Steering, constant
+
+
+def pilot_for(algos: Iterable[Algorithm]) -> Pilot:
+    """The first with a mask, or else with code of the user's that could rule actions out."""
+    single = [algo for algo in algos if not algo.multi_task]
+    masked = [algo for algo in single if added_value(algo, "action_mask")]
+    own = [a for a in single if a.actor_network or a.critic_network or not is_fnrls(type(a))]
+    return partial(_steering, (masked + own)[0]) if masked or own else constant
+
+
+def _steering(algo: Algorithm, observation_space: Space, action_space: Space) -> Steering:
+    if not (mask := span_of(algo, observation_space, action_space)) and not choice_counts(
+        action_space
+    ):
+        return constant(observation_space, action_space)
+
+    def act(obs: Tensor) -> Any:
+        if mask and mask.is_empty(obs).any():
+            return None
+        rows = obs.flatten(0, -2)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                state = algo.init(random.key(0), observation_space, action_space)
+                action, _ = algo.greedy_with_memory(state, memory_for(algo, state, len(rows)), rows)
+            return tree_map(lambda x: x.detach().unflatten(0, obs.shape[:-1]), action)
+        except Exception:  # the algorithm's own trial reports it
+            return None
+
+    return Steering(act, mask)
