@@ -12,8 +12,10 @@ from fnrl.data.replay import append
 from fnrl.engine.calls import make_call
 from fnrl.engine.eager import Eager
 from fnrl.envs.source import Tasks
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import resolve_sources
 from fnrl.training.trainer import make_trainer
+from tests.masked import Corridor, Panel
 
 ON_POLICY = {"hidden": (8,), "num_envs": 2, "rollout_steps": 8}
 OFF_POLICY = {
@@ -113,6 +115,12 @@ MODES = {
     | EXTRA
     | {"critics": 3, "critic_subset": 2, "policy_delay": 2, "target_mode": "train"},
     "td3-parts": MODED | EXTRA | {"critics": 3, "optimizer": "sgd"},
+    "ppo-memory": {"env": Corridor(), "memory": "lstm", "memory_size": 4, "sequence_length": 4}
+    | {"action_mask": True},
+    "ppo-cell": {"env": partial(Panel, masked=True), "memory": nn.GRUCell, "memory_size": 4}
+    | {"action_mask": True},
+    "trpo-structured": {"env": partial(Panel, masked=True), "action_mask": True},
+    "dqn-masked": {"env": Corridor(), "action_mask": True},
     "tom-recent": {"occupancy_reward": "recent"},
 }
 EVERY_FORM = [*TINY, *MODES]
@@ -137,7 +145,8 @@ def trained(name, seeds, compile=False, steps=48, device="cpu", **swept):
 
 
 def run(members, seeds, env, compile, steps, device="cpu"):
-    trainer = make_trainer(members, seeds, resolve_sources(env), make_call(compile, device), device)
+    sources = resolve_sources(env, None, pilot_for(members))
+    trainer = make_trainer(members, seeds, sources, make_call(compile, device), device)
     while trainer.steps < steps:
         trainer.advance(steps)
     return trainer

@@ -7,6 +7,7 @@ which is the source of its constants.
 from fnrl.envs.tensor.builtin.acrobot import Acrobot
 from fnrl.envs.tensor.builtin.cartpole import CartPole
 from fnrl.envs.tensor.builtin.mountain_car import MountainCar, MountainCarContinuous
+from fnrl.envs.tensor.builtin.no_velocity import CartPoleNoVelocity, PendulumNoVelocity
 from fnrl.envs.tensor.builtin.pendulum import Pendulum
 from fnrl.envs.tensor.builtin.staged import StagedCorridor, StagedPoint
 from fnrl.envs.tensor.env import TensorEnv
@@ -19,6 +20,8 @@ TWINS: dict[str, TensorEnv] = {
     "Pendulum-v1": Pendulum(),
 }
 OWN_TASKS: dict[str, TensorEnv] = {
+    "fnrl/CartPoleNoVelocity-v0": CartPoleNoVelocity(),
+    "fnrl/PendulumNoVelocity-v0": PendulumNoVelocity(),
     "fnrl/StagedCorridor-v0": StagedCorridor(),
     "fnrl/StagedPoint-v0": StagedPoint(),
 }
