@@ -1,6 +1,7 @@
-"""Times one agent in a plain PyTorch loop on a pixel workload, with fused Adam and no logging."""
+"""Times one agent in a plain PyTorch loop, with fused Adam and no logging."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -102,9 +103,63 @@ def ppo(workload: Workload) -> Iterator[int]:
         yield length * count
 
 
+def redq(workload: Workload) -> Iterator[int]:
+    """One optimiser serves all the critics, and only the chosen targets are run."""
+    settings, env = workload.settings, gymnasium.make(workload.env)
+    (width, _), size, rows = settings["hidden"], settings["buffer_size"], settings["batch_size"]
+
+    def mlp(inputs: int, outputs: int) -> nn.Module:
+        hidden = nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        return nn.Sequential(*hidden, nn.Linear(width, outputs))
+
+    def sample(obs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, log_std = actor(obs).chunk(2, 1)
+        noise, log_std = torch.randn_like(mean), log_std.clamp(-20, 2)
+        action = (mean + log_std.exp() * noise).tanh()
+        return action, -0.5 * noise.square() - log_std - (1 + 1e-6 - action.square()).log() - 0.919
+
+    actor, critics = mlp(3, 2), nn.ModuleList(mlp(4, 1) for _ in range(settings["critics"]))
+    targets, log_alpha = copy.deepcopy(critics), torch.zeros((), requires_grad=True)
+    of_actor = [*actor.parameters(), log_alpha]
+    learned, lagging = list(critics.parameters()), list(targets.parameters())
+    critic_adam, actor_adam = (
+        torch.optim.Adam(own, 1e-3, fused=True) for own in (learned, of_actor)
+    )
+    replay, obs = torch.zeros(size, 8), env.reset(seed=0)[0]
+    for step in itertools.count():
+        with torch.no_grad():
+            action = sample(torch.from_numpy(obs)[None])[0][0].numpy()
+        next_obs, reward, _, truncated, _ = env.step(2 * action)
+        replay[step % size] = torch.tensor([*obs, *action, reward, *next_obs])
+        obs = env.reset()[0] if truncated else next_obs
+        if step < settings["learning_starts"]:
+            continue
+        for _ in range(settings["gradient_steps"]):
+            pair, paid, after = replay[torch.randint(min(step, size), (rows,))].split([4, 1, 3], 1)
+            with torch.no_grad():
+                action, log_prob = sample(after)
+                chosen = torch.randperm(len(targets))[: settings["critic_subset"]].tolist()
+                values = torch.stack([targets[i](torch.cat([after, action], 1)) for i in chosen])
+                goal = paid + GAMMA * (values.amin(0) - log_alpha.exp() * log_prob)
+            critic_adam.zero_grad()
+            sum(functional.mse_loss(critic(pair), goal) for critic in critics).backward()
+            critic_adam.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(lagging, learned, 0.005)
+        action, log_prob = sample(pair[:, :3])
+        value = sum(critic(torch.cat([pair[:, :3], action], 1)) for critic in critics) / len(
+            critics
+        )
+        loss = log_alpha.exp().detach() * log_prob - value - log_alpha * (log_prob.detach() - 1)
+        actor_adam.zero_grad()
+        loss.mean().backward(inputs=of_actor)
+        actor_adam.step()
+        yield 1
+
+
 if __name__ == "__main__":
     torch.set_flush_denormal(True)
     meter = Meter()
-    chunks = {"dqn": dqn, "ppo": ppo}[meter.workload.algorithm](meter.workload)
+    chunks = {"dqn": dqn, "ppo": ppo, "sac": redq}[meter.workload.algorithm](meter.workload)
     while meter.record(next(chunks)):
         pass

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
-from sb3_contrib import TRPO
+from sb3_contrib import TRPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
@@ -19,7 +19,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from bench.peers import pixels
-from bench.speed.workloads import ATARI
+from bench.speed.workloads import ATARI, NO_VELOCITY
 
 ALGORITHMS = {"ppo": PPO, "trpo": TRPO, "sac": SAC, "td3": TD3, "dqn": DQN}
 ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
@@ -44,7 +44,15 @@ def vector_env(env_id: str, num_envs: int) -> VecEnv:
     """`num_envs` copies of a Gymnasium environment, stepped in this process."""
     if env_id == ATARI:
         return FromGymnasium(pixels.atari(list(range(num_envs)), AutoresetMode.SAME_STEP))
+    if env_id == NO_VELOCITY:
+        return DummyVecEnv([without_velocities] * num_envs)
     return DummyVecEnv([lambda: gymnasium.make(pixels.registered(env_id))] * num_envs)
+
+
+def without_velocities() -> gymnasium.Env:
+    env = gymnasium.make("CartPole-v1")
+    space = gymnasium.spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
+    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], space)
 
 
 class FromGymnasium(DummyVecEnv):
@@ -109,7 +117,10 @@ def build(algorithm: str, env: VecEnv, settings: Mapping[str, Any], seed: int) -
         # fnrl counts updates between target copies, and SB3 counts environment steps.
         steps_per_update = env.num_envs * rest["train_freq"] // rest["gradient_steps"]
         rest["target_update_interval"] = rest.pop("target_interval") * steps_per_update
+    kind, form = ALGORITHMS[algorithm], "MlpPolicy"
+    if rest.pop("memory", None):  # an LSTM each; a sequence ends with its episode or rollout
+        del rest["sequence_length"]
+        policy["lstm_hidden_size"] = rest.pop("memory_size")
+        kind, form = RecurrentPPO, "MlpLstmPolicy"
     arguments = {SB3_NAMES.get(name, name): value for name, value in rest.items()}
-    return ALGORITHMS[algorithm](
-        "MlpPolicy", env, policy_kwargs=policy, seed=seed, device="cpu", **arguments
-    )
+    return kind(form, env, policy_kwargs=policy, seed=seed, device="cpu", **arguments)

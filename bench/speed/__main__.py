@@ -16,7 +16,7 @@ from bench.machine import describe_machine
 from bench.peers.protocol import ROOT
 from bench.speed import measures
 from bench.speed.tables import report
-from bench.speed.workloads import MINATAR_WORKLOADS, WORKLOADS
+from bench.speed.workloads import COLD_STARTS, WORKLOADS
 
 RESULTS = ROOT / "bench" / "results" / "speed.json"
 HEADLINE = ("ppo-cartpole", "sac-pendulum")
@@ -37,9 +37,7 @@ def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Fi
     return {
         **{name: partial(workload, name) for name in WORKLOADS},
         "start ppo-cartpole": partial(measures.start_up, "ppo-cartpole"),
-        **{
-            f"start {name}": partial(measures.start_on_one_core, name) for name in MINATAR_WORKLOADS
-        },
+        **{f"start {name}": partial(measures.start_on_one_core, name) for name in COLD_STARTS},
         **{f"again {name}": partial(measures.second_train, name) for name in HEADLINE},
         **(ONCE if first_round else {}),
     }

@@ -47,6 +47,10 @@ def steady_state(name: str, window: float, extras: set[str]) -> Figures:
     figures = {"flops": flops_per_step(name)}
     ours = run_fnrl(name, share(workload.members), window)
     figures |= {"fnrl": ours.rate, "fnrl MB": ours.peak_rss_mb}
+    if workload.baseline:
+        return figures | {
+            "baseline": run_fnrl(workload.baseline, share(workload.members), window).rate
+        }
     for peer in workload.peers:
         if peer != "rejax-default" or peer in extras:
             theirs = measure(peer, name, window, JAX_CACHE)

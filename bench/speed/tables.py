@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 
 from bench.markdown import table
-from bench.speed.workloads import MINATAR_WORKLOADS, WORKLOADS
+from bench.speed.workloads import COLD_STARTS, WORKLOADS
 
 Figures = Mapping[str, float]
 Rounds = Mapping[str, Sequence[Figures]]
@@ -45,7 +45,7 @@ def costs(rounds: Rounds) -> Iterator[tuple[str, str]]:
     yield "Launch to PPO's first update, empty cache", figure(starts, "cold", seconds)
     yield "The same, with the code cached", figure(starts, "warm", seconds)
     yield "The same for rejax, empty cache", figure(starts, "rejax cold", seconds)
-    for name in MINATAR_WORKLOADS:
+    for name in COLD_STARTS:
         own = (
             figure(rounds.get(f"start {name}", ()), state, seconds) for state in ("cold", "warm")
         )
@@ -56,6 +56,8 @@ def costs(rounds: Rounds) -> Iterator[tuple[str, str]]:
     for name in WORKLOADS:
         again = figure(rounds.get(f"again {name}", ()), "second", "{:.2f} s")
         yield f"A second `train` in one process, to its first update: `{name}`", again
+        slower = ratio(rounds.get(name, ()), "baseline", "fnrl")
+        yield f"Time of `{name}`, against `{WORKLOADS[name].baseline}`", slower
     built = figure(rounds.get("recompilations", ()), "new")
     yield "Compilations for another `lr`, `steps` and number of seeds", built
     scaling = rounds.get("scaling", ())
@@ -67,7 +69,7 @@ def costs(rounds: Rounds) -> Iterator[tuple[str, str]]:
 
 
 def report(rounds: Rounds) -> str:
-    measured = [name for name in WORKLOADS if name in rounds]
+    measured = [name for name in WORKLOADS if name in rounds and not WORKLOADS[name].baseline]
     tables = (
         (
             (

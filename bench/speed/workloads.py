@@ -6,13 +6,16 @@ counts vector steps; `learning_starts` counts environment steps, and `target_int
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One job. With `update_only`, `env` just gives the shapes and a step is one update."""
+    """One job. With `update_only`, `env` just gives the shapes and a step is one update.
+
+    A `baseline` is another workload, which fnrl runs in the same round.
+    """
 
     algorithm: str
     env: str
@@ -21,6 +24,7 @@ class Workload:
     settings: Mapping[str, Any]
     peers: tuple[str, ...]
     update_only: bool = False
+    baseline: str | None = None
 
 
 _ON_POLICY = {"hidden": (64, 64), "activation": "tanh"}
@@ -37,6 +41,7 @@ _OFF_POLICY = {
 _LONG_ROLLOUTS = _ON_POLICY | {"num_envs": 1, "rollout_steps": 2048, "epochs": 10, "batch_size": 64}
 _PIXELS = {"encoder": "cnn", "hidden": (), "activation": "relu"}
 MINATAR, ATARI = "MinAtar/Breakout-v1", "ale:pong"  # see `bench/peers/pixels.py`
+NO_VELOCITY = "fnrl/CartPoleNoVelocity-v0"
 
 WORKLOADS = {
     "ppo-cartpole": Workload(
@@ -132,5 +137,29 @@ WORKLOADS = {
         settings=_PIXELS | {"num_envs": 8, "rollout_steps": 128, "epochs": 4, "batch_size": 256},
         peers=("plain", "sb3"),
     ),
+    "ppo-memory": Workload(
+        "ppo",
+        NO_VELOCITY,
+        members=16,
+        steps=100_000,
+        settings=_ON_POLICY
+        | {"memory": "lstm", "memory_size": 64, "sequence_length": 128}
+        | {"num_envs": 8, "rollout_steps": 128, "epochs": 4, "batch_size": 256},
+        peers=("sb3",),
+    ),
+    "redq-pendulum": Workload(
+        "sac",
+        "Pendulum-v1",
+        members=8,
+        steps=1_000,
+        settings=_OFF_POLICY
+        | {"critics": 10, "critic_subset": 2, "gradient_steps": 20, "policy_delay": 20},
+        peers=("plain",),
+    ),
 }
-MINATAR_WORKLOADS = [name for name, workload in WORKLOADS.items() if workload.env == MINATAR]
+_DQN = WORKLOADS["dqn-cartpole"]
+WORKLOADS |= {
+    name: replace(_DQN, settings={**_DQN.settings, **own}, peers=(), baseline="dqn-cartpole")
+    for name, own in (("dqn-n-step", {"n_step": 3}), ("dqn-prioritized", {"prioritized": True}))
+}
+COLD_STARTS = ["dqn-minatar", "ppo-minatar", "ppo-memory"]

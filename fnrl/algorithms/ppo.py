@@ -194,8 +194,9 @@ class PPO(
             return value, (for_critic, metrics)
 
         beneath = encoders.weights_of(state), memory.weights_of(state)
-        nets = state.actor.params, state.critic.params, *beneath
-        grads, _, (for_critic, metrics) = gradient(total, nets, state.actor.key)
+        nets: Any = state.actor.params, state.critic.params, *beneath
+        grads, _, extras = gradient(total, nets, state.actor.key)
+        for_critic, metrics = extras
         lr, max_norm = self.rate(state), settings.get("max_grad_norm")
         actor, metrics["actor_grad_norm"] = state.actor.step(grads[0], lr, max_norm)
         critic, metrics["critic_grad_norm"] = state.critic.step(grads[1], lr, max_norm)

@@ -134,7 +134,7 @@ def describe_actions(space: spaces.Space) -> Actions:
 
 def check_action_space(space: spaces.Space) -> None:
     parts = [leaf for _, leaf in space_leaves(space)]
-    if not parts or not all(isinstance(p, LEAF_SPACES) and 0 not in p.shape for p in parts):
+    if not parts or not all(isinstance(p, LEAF_SPACES) and all(p.shape or ()) for p in parts):
         raise FnrlError(
             f"the action space {one_line(space):.200} is not supported; wrap the environment to "
             "take Discrete, Box, MultiDiscrete or MultiBinary actions, or a Tuple or Dict of those"

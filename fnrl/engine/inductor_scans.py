@@ -41,7 +41,7 @@ class ScanningWatcher(Watcher):
         with without_dispatch_modes():
             phase, examples = phase_of_scan(body, inputs)
             step = self._compile(phase, examples, False)
-        results = [(x.shape, x.dtype) for x in inputs[: body.carried]]
+        results = [(tuple(x.shape), x.dtype) for x in inputs[: body.carried]]
         results += [((steps, *shape[1:]), dtype) for shape, dtype in step.outputs]
         _scans.append(_Scan(step, body.carried, steps, results))
         # The forms are spelt out for Inductor's cache, in which a number may mean another scan.

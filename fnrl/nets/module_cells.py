@@ -82,13 +82,16 @@ class _OnFlatRows(nn.Module):
 
 
 class _PureCells(TorchFunctionMode):
-    """torch's own gated cells are fused operators, which `vmap` cannot batch."""
+    """torch's own cells are fused operators, which `vmap` cannot batch."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (torch.gru_cell, torch.lstm_cell):
+        if func not in (torch.gru_cell, torch.lstm_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell):
             return func(*args, **(kwargs or {}))
         x, memory, weight_ih, weight_hh, bias_ih, bias_hh = args
         of_input = linear(x, weight_ih, bias_ih)
+        if func is torch.lstm_cell:
+            return lstm_step(of_input + linear(memory[0], weight_hh, bias_hh), memory[1])
+        of_memory = linear(memory, weight_hh, bias_hh)
         if func is torch.gru_cell:
-            return gru_step(of_input, linear(memory, weight_hh, bias_hh), memory)
-        return lstm_step(of_input + linear(memory[0], weight_hh, bias_hh), memory[1])
+            return gru_step(of_input, of_memory, memory)
+        return (torch.tanh if func is torch.rnn_tanh_cell else torch.relu)(of_input + of_memory)

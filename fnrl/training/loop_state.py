@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fnrl.core import random
 from fnrl.core.tree import from_named, named_leaves
 from fnrl.data.frames import Frames
 from fnrl.data.replay import Ring
@@ -71,3 +72,8 @@ def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if path.endswith("." + count)
     }
     return counts | dict(stored)
+
+
+def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
+    """The stream's next position, and a key to use now."""
+    return stream + 1, random.fold_in(stream, 0)

@@ -22,8 +22,7 @@ from fnrl.data.samplers.priorities import EXPONENTS, Prioritized
 from fnrl.data.transition import Transition
 from fnrl.envs.goals import PythonGoals, goals_of
 from fnrl.envs.source import EnvSource
-from fnrl.training.loop_state import LoopState
-from fnrl.training.loops.base import next_key
+from fnrl.training.loop_state import LoopState, next_key
 
 Samplers = dict[str, Sampler]
 

@@ -11,7 +11,6 @@ from torch import nn
 
 import fnrl
 from fnrl import FnrlError, parts
-from fnrl.core.tree import named_leaves
 from fnrl.envs.source import resolve
 from fnrl.kernels.exploration import legal_choice
 from fnrl.nets.net import named_weights
@@ -59,9 +58,9 @@ def test_a_diverged_member_stays_legal(name, broken, compile):
         weight[1] = broken if weight.ndim == 2 else weight[1]
     while trainer.steps < 96:
         trainer.advance(96)
-    returns = [x for n, x in named_leaves(trainer.drain(final=True)).items() if "return" in n]
-    assert len(returns[0]) > 20
-    assert returns[0].min() >= 0
+    returns = trainer.drain(final=True).episodes[None].total
+    assert len(returns) > 20
+    assert returns.min() >= 0
 
 
 class Open(NoiseEnv):

@@ -68,7 +68,7 @@ def test_its_fisher_product_is_the_hessian_of_its_kl(counts):
         spaces.MultiDiscrete([3, 2], start=[-1, 4]),
         spaces.MultiBinary((2, 2)),
         spaces.Box(np.array([-2, 3]), np.array([0, 4]), dtype=np.int64),
-        spaces.Tuple([spaces.Discrete(2, start=3), spaces.Box(0, 1, ())]),
+        spaces.Tuple([spaces.Discrete(2, start=3), spaces.Box(0, 1, (1, 2))]),
         spaces.Dict(only=spaces.Box(0, 1, (2,))),
         PARTS,
     ],
@@ -89,8 +89,8 @@ def test_tensor_environments_take_them_too(name):
 
 
 def test_each_part_learns_its_best_legal_value():
-    algo = tiny("ppo")[0].replace(action_mask=True, lr=0.05, rollout_steps=64, batch_size=64)
-    policy = train(algo, partial(Panel, masked=True), steps=1280).members[0].policy()
+    algo = fnrl.PPO(action_mask=True, hidden=(), gamma=0, lr=0.05, epochs=1, rollout_steps=32)
+    policy = train(algo, partial(Panel, masked=True), steps=2560).members[0].policy()
     obs, info = Panel(masked=True).reset(seed=0)
     action = policy.act(obs, mask=info["action_mask"])
     assert action["dials"].tolist() == [[0, 5]]

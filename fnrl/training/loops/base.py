@@ -9,7 +9,6 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm
-from fnrl.core import random
 from fnrl.core.call import Call, Masked
 from fnrl.core.losses import Metrics
 from fnrl.data.frames import Frames, Image, with_flat_observations
@@ -126,8 +125,3 @@ class Loop(ABC, Generic[A]):
     def update(self, call: Call, loop: LoopState, batch: Any, noise: Any, where: Tensor) -> Learned:
         state, metrics = self.algo.run_update(Masked(call, where), loop.state, batch, noise)
         return loop._replace(state=state), [metrics]
-
-
-def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
-    """The stream's next position, and a key to use now."""
-    return stream + 1, random.fold_in(stream, 0)

@@ -12,8 +12,8 @@ from fnrl.algorithms.ppo import PPO
 from fnrl.core.call import Call
 from fnrl.data.frames import forget_frames, with_flat_observations
 from fnrl.training.frame_rings import most_frames
-from fnrl.training.loop_state import LoopState
-from fnrl.training.loops.base import Buffer, Learned, Loop, Stage, next_key
+from fnrl.training.loop_state import LoopState, next_key
+from fnrl.training.loops.base import Buffer, Learned, Loop, Stage
 
 
 @dataclass(frozen=True)

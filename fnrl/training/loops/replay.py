@@ -18,8 +18,8 @@ from fnrl.data.transition import Transition
 from fnrl.envs.source import EnvSource
 from fnrl.training.frame_rings import FRAMES_PER_ROW, most_frames, with_room
 from fnrl.training.logbook import REVIEW_STEPS
-from fnrl.training.loop_state import LoopState
-from fnrl.training.loops.base import Buffer, Learned, Loop, Stage, next_key
+from fnrl.training.loop_state import LoopState, next_key
+from fnrl.training.loops.base import Buffer, Learned, Loop, Stage
 from fnrl.training.sampler_states import filled, for_members, trimmed
 from fnrl.training.sampling import Sampling
 from fnrl.training.sources import Sources, seen_by
