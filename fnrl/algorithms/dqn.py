@@ -20,7 +20,7 @@ from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics
 from fnrl.core.settings import added_value, count, flag, loss, positive, refuse_unused, swept
-from fnrl.core.spaces import describe_actions, one_line
+from fnrl.core.spaces import describe_actions, observation_size, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
@@ -72,6 +72,12 @@ class DQN(
         mask = action_masks.span_of(self, observation_space, action_space)
         body = action_masks.legal(wrap(self.body(self.critic_network, inputs, actions.size)), mask)
         critic = Net.init(body, random.fold_in(key, "critic"))
+        width = observation_size(observation_space) + action_masks.added_size(mask)
+        if mask and critic(torch.ones(1, width)).shape[-1] != actions.size:
+            raise FnrlError(
+                f"action_mask=True needs a Q network with one output for each action, which "
+                f"{type(self).__name__} lacks; read the mask from an entry of the observation"
+            )
         state = DQNState(
             critic=Learner.of(critic),
             target=tree_map(torch.clone, critic),

@@ -17,6 +17,7 @@ from fnrl.nets.net import named_weights
 from fnrl.testing import check_algorithm
 from fnrl.testing.examples import NoiseEnv, example_inputs
 from tests.masked import Corridor, Gates
+from tests.recipes import recipes
 from tests.support import run, tiny
 
 NAMES = ["ppo", "trpo", "dqn"]
@@ -176,6 +177,11 @@ class Short(Gates):
 def test_a_missing_or_misshapen_mask_is_refused(env, message):
     with pytest.raises(FnrlError, match=message):
         train(masked("ppo"), env)
+
+
+def test_a_q_network_of_another_width_is_refused():
+    with pytest.raises(FnrlError, match="one output for each action"):
+        train(recipes.QRDQN(action_mask=True), Gates)
 
 
 @pytest.mark.parametrize("name", NAMES)
