@@ -1,6 +1,6 @@
 """Plants classic mistakes in a copy of the project, one at a time, and runs tests.
 
-    python -m bench.reliability.mutants [maths] [compiler] [tracing]
+    python -m bench.reliability.mutants [maths] [parts] [memory] [compiler] [tracing]
 
 It prints the first test that catches each. The exit status is 1 if any survives.
 """
@@ -66,21 +66,82 @@ MISTAKES = {
         ("negative importance weights", "(1 + residual).relu()", "1 + residual"),
     ],
     "optim/polyak.py": [("swapped tau", "keep * old + tau * new", "tau * old + keep * new")],
-    "optim/adam.py": [("no bias correction", " / -torch.expm1(t * math.log(BETA1))", "")],
+    "optim/adam.py": [("no bias correction", " / _correction(b1, t)", "")],
     "optim/clipping.py": [("clipping that scales small gradients up", ".clamp(max=1.0)", "")],
     "algorithms/ppo.py": [
         ("an inverted ratio", "= policy.log_prob(batch.sample) - batch.log_prob", "= batch.log_prob - policy.log_prob(batch.sample)"),
     ],
     "algorithms/sac.py": [
-        ("online critics in the target", "lowest_q(state.targets,", "lowest_q(networks(state.critics),"),
         ("the temperature moving the wrong way", 'entropy - state.settings["target_entropy"]', 'state.settings["target_entropy"] - entropy'),
     ],
-    "algorithms/ddpg.py": [("no policy delay", "% self.policy_delay == 0", ">= 0")],
-    "algorithms/td3.py": [("no policy delay in TD3", "% self.policy_delay == 0", ">= 0")],
+    "algorithms/common/critic_ensemble.py": [("online critics in the target", "key = state.targets,", "key = networks(state.critics),")],
+    "algorithms/common/deterministic.py": [("no policy delay", "% algo.policy_delay == 0", ">= 0")],
     "data/replay.py": [("sampling unwritten rows", "(batch_size,), self.size)", "(batch_size,), self.capacity)")],
     "data/normalizers.py": [("next_obs left raw", "self.normalize_obs(batch.next_obs)", "batch.next_obs")],
     "training/collectors.py": [
         ("the reset observation stored as next_obs", "Transition(obs, action, reward, next_obs, terminated, truncated, extras)\n        return Coll", "Transition(obs, action, reward, after.obs, terminated, truncated, extras)\n        return Coll"),
+    ],
+}  # fmt: skip
+
+PARTS = [
+    "tests/optim",
+    "tests/data/test_samplers.py",
+    "tests/nets/test_modes.py",
+    "tests/algorithms/test_critic_ensemble.py",
+    "tests/algorithms/test_extra_loss.py",
+    "tests/training/test_interventions.py",
+    "tests/training/test_sampling.py",
+]
+PART_MISTAKES = {
+    "optim/equipped.py": [
+        ("weight decay that ignores the rate", "keep = 1 - lr * self", "keep = 1 - self"),
+        ("an extra loss's gradient left out", "tree_map(torch.add, slopes, self.owed) if self.owed else slopes", "slopes"),
+        ("the same Dropout mask at every step", "counter: counter + 1", "counter: counter"),
+        ("batch statistics that never move", "else p - g for", "else p for"),
+    ],
+    "optim/optimizers.py": [
+        ("RMSprop's epsilon under the root", "(v.sqrt() + rmsprop_eps)", "(v + rmsprop_eps).sqrt()"),
+        ("damped momentum", "momentum * b + g, state", "momentum * b + (1 - momentum) * g, state"),
+    ],
+    "algorithms/common/critic_ensemble.py": [
+        ("always the same subset of critics", "order[:subset])", "order.sort().values[:subset])"),
+    ],
+    "algorithms/common/sampled_rows.py": [
+        ("an n-step return bootstrapped with one gamma", "batch.extras.get(DISCOUNT, gamma) if", "gamma if"),
+    ],
+    "data/samplers/n_step.py": [
+        ("a window that runs past a truncation", "rows.terminated | rows.truncated | is_latest", "rows.terminated | is_latest"),
+        ("a window across the ring's seam", "rows.truncated | is_latest", "rows.truncated"),
+        ("a window that mixes environments", "number + replay.num_envs * torch.arange", "number + torch.arange"),
+    ],
+    "data/samplers/priorities.py": [
+        ("importance weights upside down", "), -beta)", "), beta)"),
+        ("priorities from the signed error", "td_error.abs() + FLOOR", "td_error.relu() + FLOOR"),
+    ],
+    "data/samplers/hindsight.py": [
+        ("a new goal with the old reward", "torch.where(inside[0], reward, batch.reward)", "batch.reward"),
+        ("a goal from a later episode", " & (state.rows[replay.place(later)] >= further)", ""),
+        ("the old goal left in next_obs", "next_obs=aimed(batch.next_obs)", "next_obs=batch.next_obs"),
+    ],
+    "training/interventions.py": [
+        ("the same key at each intervention", '"intervention"), steps)', '"intervention"), 0)'),
+    ],
+}  # fmt: skip
+MEMORY = [f"tests/algorithms/test_{name}.py" for name in ("structured_actions", "memory", "masks")]
+MEMORY_MISTAKES = {
+    "nets/cells.py": [("memory not reset in the update", "torch.where(row[1][:, None], 0.0, memory)", "memory")],
+    "algorithms/common/memory.py": [
+        ("memory kept over a truncation", "(rollout.terminated | rollout.truncated)", "rollout.terminated"),
+        ("sequences that start from blank memory", "flatten(0, 1)[index[0]]", "flatten(0, 1)[index[0]] * 0"),
+        ("a truncated step valued with stale memory", "NEXT: after[1]", "NEXT: carry[1]"),
+    ],
+    "algorithms/ppo.py": [
+        ("the mask forgotten in the update", "= encoded_rollouts.encoder_inputs(state, batch.obs, frames)", "= encoded_rollouts.encoder_inputs(state, batch.obs, frames)\n        if mask := getattr(getattr(state.actor.params.architecture, 'body', None), 'mask', None):\n            inputs = torch.cat([inputs[:, : mask.start], torch.ones_like(mask.flags(inputs)), inputs[:, mask.start + mask.size :]], 1)"),
+    ],
+    "algorithms/dqn.py": [("exploration that ignores the mask", "values != -torch.inf, uniform", "values == values, uniform")],
+    "kernels/distributions.py": [
+        ("an entropy that counts illegal actions", "torch.where(log_p == -math.inf, 0.0, values)", "values"),
+        ("the mean of a joint action's parts", "term.sum(-1) for term in terms[:runs]", "term.mean(-1) for term in terms[:runs]"),
     ],
 }  # fmt: skip
 
@@ -110,8 +171,11 @@ TRACING_MISTAKES = {
     ],
     "engine/inductor_repairs.py": [("a shifted carry's copy deleted", "if _base(source) in overwritten", "if False")],
 }  # fmt: skip
+EAGER = ["-m", "not compiled and not slow and not gpu"]
 SUITES = {
-    "maths": (MISTAKES, ["-m", "not compiled and not slow and not gpu", *TESTS.split()]),
+    "maths": (MISTAKES, [*EAGER, *TESTS.split()]),
+    "parts": (PART_MISTAKES, [*EAGER, *PARTS]),
+    "memory": (MEMORY_MISTAKES, [*EAGER, *MEMORY]),
     "compiler": (COMPILER_MISTAKES, RANDOM_PROGRAMS),
     "tracing": (TRACING_MISTAKES, CALLS),
 }
