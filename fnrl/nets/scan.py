@@ -155,8 +155,10 @@ def _pull_back(
 ) -> tuple[Tensor, ...]:
     """The gradients of the inputs at `places`, from those of the floating-point results."""
 
-    def of_some(*some: Tensor) -> list[Tensor]:
+    # Not `vjp`: its pull-back runs after its level has closed, which a nested scan cannot take.
+    def weighted(some: tuple[Tensor, ...]) -> Any:
         given = dict(enumerate(inputs)) | dict(zip(places, some, strict=True))
-        return [x for x in function(*given.values()) if x.is_floating_point()]
+        reals = (x for x in function(*given.values()) if x.is_floating_point())
+        return sum((x * g).sum() for x, g in zip(reals, grads, strict=True))
 
-    return torch.func.vjp(of_some, *(inputs[place] for place in places))[1](grads)
+    return torch.func.grad(weighted)(tuple(inputs[place] for place in places))

@@ -68,7 +68,7 @@ def test_value_clip_stops_the_gradient_of_a_value_that_has_moved_far_enough():
     rows = rows._replace(value=torch.zeros(16), returns=torch.full((16,), 2.0))
     value = torch.tensor([0.25, 1.0, -1.0, 5.0]).repeat(4).requires_grad_()
 
-    total, metrics = objective(algo, state.actor, lambda _: value, rows, state.settings)
+    total, metrics = objective(algo, state.actor(rows.obs), value, rows, state.settings)
 
     errors = torch.tensor([-1.75, -1.5, -3.0, 3.0])
     torch.testing.assert_close(metrics["value_loss"], errors.square().mean())

@@ -125,8 +125,8 @@ FLOAT32_MAX = np.finfo(np.float32).max
         (spaces.Box(np.arange(50, dtype=np.float32), np.inf), "unbounded"),
         (spaces.Box(-FLOAT32_MAX, FLOAT32_MAX, (2,)), "unbounded"),
         (spaces.Dict(move=spaces.Box(0, np.inf, (1,))), "unbounded"),
-        (spaces.Box(0, 5, (2,), np.int64), "not supported"),
-        (spaces.MultiDiscrete([2, 2]), "not supported"),
+        (spaces.Box(0, 10**6, (2,), np.int64), "values in all"),
+        (spaces.Text(2), "not supported"),
         (spaces.Dict(), "not supported"),
     ],
 )

@@ -158,7 +158,7 @@ SHARED = Counter()
         (lambda: SHARED, None, "same environment twice"),
         (lambda: Counter, None, "must return a gymnasium.Env"),
         (gym.Env, None, "has no observation_space"),
-        (Counter, {"action_space": spaces.MultiBinary(2)}, "not supported"),
+        (Counter, {"action_space": spaces.Text(2)}, "not supported"),
         (7, None, "not 7"),
         (TensorCounter(), {"size": 1}, "takes no env_kwargs"),
         (tensor_env(max_steps=0), None, "Mine.max_steps must be"),

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves
 from fnrl.engine.cuda.gpus import free_memory
@@ -17,6 +18,7 @@ from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.manifest import Shard
 from fnrl.nets.module import warn_of_shared_modules
 from fnrl.training.footprint import working_bytes
+from fnrl.training.interventions import intervened
 from fnrl.training.loop_table import loop_of
 from fnrl.training.sources import Sources, by_task, first_state, seen_by
 
@@ -70,6 +72,7 @@ def needs_of(sweep: Sweep, steps: int, device: torch.device) -> list[Needs]:
 def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
     state, sources = first_state(algo, 0, env), by_task(env).values()
     warn_of_shared_modules(state)
+    intervened(algo, state, random.key(0))  # a trial, so that a mistake in it shows at once
     features = sum(seen_by(algo, source).features for source in sources)
     loop, on_cpu = loop_of(algo, env), device.type == "cpu"
     rollout = loop.iteration_steps * (2 * features + 16) * torch.get_default_dtype().itemsize
