@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import without_dispatch_modes
 from fnrl.engine.phase import Phase, phase_of_scan
 from fnrl.engine.watcher import Watcher
-from fnrl.nets.scan import Body
+from fnrl.nets.scan import CLOSES_OVER, Body
 
 Form = tuple[tuple[int, ...], torch.dtype]
 
@@ -40,7 +41,13 @@ class ScanningWatcher(Watcher):
         steps = len(inputs[body.carried])
         with without_dispatch_modes():
             phase, examples = phase_of_scan(body, inputs)
-            step = self._compile(phase, examples, False)
+            try:
+                step = self._compile(phase, examples, False)
+            except RuntimeError as error:
+                if type(error) is not RuntimeError:  # the compiler's own have classes
+                    raise
+                # The step has run already, so its shapes can clash only with an outer tensor's.
+                raise FnrlError(CLOSES_OVER) from error
         results = [(tuple(x.shape), x.dtype) for x in inputs[: body.carried]]
         results += [((steps, *shape[1:]), dtype) for shape, dtype in step.outputs]
         _scans.append(_Scan(step, body.carried, steps, results))

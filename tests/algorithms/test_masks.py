@@ -12,6 +12,7 @@ from torch import nn
 import fnrl
 from fnrl import FnrlError, parts
 from fnrl.envs.source import resolve
+from fnrl.experiment.tools.check_env import check_env
 from fnrl.kernels.exploration import legal_choice
 from fnrl.nets.net import named_weights
 from fnrl.testing import check_algorithm
@@ -198,7 +199,7 @@ def test_a_policy_takes_a_mask(name):
 @pytest.mark.parametrize("env", [Gates, partial(Gates, "entry"), Corridor()])
 @pytest.mark.compiled
 def test_check_env_keeps_to_a_mask(env):
-    found = fnrl.check_env(env)
+    found = check_env(env)
     assert found.train.ok
     assert found.resume.ok
     assert "action_mask=True" in found.train.reason

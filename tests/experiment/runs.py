@@ -85,7 +85,7 @@ def assert_same_run(directory, unbroken):
     """`unbroken` was saved once, so it holds exactly the rows that are still in replay."""
     got, expected = everything_stored(directory), everything_stored(unbroken)
     different = [name for name, x in expected.items() if not same_tensors({0: got[name]}, {0: x})]
-    assert not different
+    assert not different, different[:10]
     runs = fnrl.load(directory), fnrl.load(unbroken)
     assert {member.status for member in runs[0].members} == {"finished"}
     for table in (fnrl.Run.episodes, fnrl.Run.scores):
