@@ -1,11 +1,13 @@
-"""One agent of a run."""
+"""One agent of a run, and the agents that stored runs hold."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +16,18 @@ from fnrl.core.tree import named_leaves, take
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.plan.parent_matching import Candidate
-from fnrl.experiment.plan.trained_with import TrainedWith
+from fnrl.experiment.plan.sweep import Named
+from fnrl.experiment.plan.trained_with import Names, TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
-from fnrl.experiment.store.parents import inherit, parents_by_member
+from fnrl.experiment.store.descriptions import readable
+from fnrl.experiment.store.directory import Scratch
+from fnrl.experiment.store.joining import joined
+from fnrl.experiment.store.labels import readable_points
+from fnrl.experiment.store.manifest import Manifest, in_order
+from fnrl.experiment.store.parents import SHOWN, inherit, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
+from fnrl.training.loop_state import NEVER
 from fnrl.training.trainer import make_trainer
 
 
@@ -53,6 +62,7 @@ class Member:
     _shard: StoredShard = field(repr=False)
     _trained_with: TrainedWith = field(repr=False)
     _slot: int = field(repr=False)
+    _target: int = field(repr=False)
     _retrained: dict[str, Tensor] | None = field(default=None, repr=False)
 
     @property
@@ -94,7 +104,7 @@ class Member:
             sources = self._trained_with.sources(env, to_train=True)
             call = make_call(options["compile"] if compile is None else compile, device)
             seeds = [seed for _, seed in shard.slots]
-            trainer = make_trainer(slots, seeds, sources, call, device, shard.manifest.steps)
+            trainer = make_trainer(slots, seeds, sources, call, device, self._target)
             with closing(trainer):
                 if compile is False:
                     earlier = (
@@ -119,6 +129,65 @@ class Member:
         if self._retrained is None:
             return self._shard.tensors("state.", self._slot)
         return {name: x.clone() for name, x in self._retrained.items()}
+
+
+def gathered(
+    runs: Mapping[Path, Manifest], scratch: Scratch | None, named: Named | None
+) -> tuple[list[Member], list[tuple[StoredShard, np.ndarray]], list[str]]:
+    """The members in order; each shard with its slots' member indices, or -1; and any caveats."""
+    configurations, indices, notes = joined(runs)
+    points, order = readable_points(configurations), np.argsort(in_order(configurations))
+    settings = [readable(c["settings"]) | p for c, p in zip(configurations, points, strict=True)]
+    variants, envs = ({c[axis] for c in configurations} for axis in ("variant", "env"))
+    found: dict[tuple[int, int], dict[str, Any]] = {}  # by configuration and seed
+    ranks: dict[tuple[int, int], int] = {}
+    repeats = 0
+    for (directory, manifest), own in zip(runs.items(), indices, strict=True):
+        names = Names(variants, envs, [configurations[index]["variant"] for index in own])
+        parents, members = parents_by_member(manifest), manifest.members()
+        repeats += sum((own[index], seed) in ranks for index, seed in members)
+        for index, seed in members:
+            ranks.setdefault((own[index], seed), len(ranks))
+        for number in (number for number, slots in enumerate(manifest.shards) if slots):
+            shard = StoredShard(directory, manifest, number, scratch)
+            trained_with = TrainedWith(shard, named or Named({}, {}), names)
+            scores, ends = shard.scores("final").mean(0).tolist(), shard.diverged_at.tolist()
+            for slot, (index, seed) in manifest.residents(number).items():
+                key, target = (own[index], seed), manifest.terms[index].steps
+                if key in found and _progress(found[key]["_shard"]) >= _progress(shard):
+                    continue
+                ending = "finished" if shard.steps >= target and shard.result else "stopped"
+                parent = parents.get((index, seed))
+                found[key] = {
+                    "variant": names.variant_of[index],
+                    "env": shard.env_name,
+                    "point": dict(points[own[index]]),
+                    "seed": seed,
+                    "status": ending if ends[slot] == NEVER else "diverged",
+                    "steps": min(shard.steps, ends[slot]),
+                    "score": scores[slot],
+                    "settings": dict(settings[own[index]]),
+                    "parent": parent and {name: readable(parent[name]) for name in SHOWN},
+                    "_dir": None if scratch else directory,
+                    "_shard": shard,
+                    "_trained_with": trained_with,
+                    "_slot": slot,
+                    "_target": target,
+                }
+    keys = sorted(found, key=lambda key: (order[key[0]], ranks[key]))
+    result = [Member(index=index, **found[key]) for index, key in enumerate(keys)]
+    shards: dict[StoredShard, np.ndarray] = {}
+    for member in result:
+        if member._shard not in shards:
+            shards[member._shard] = np.full(len(member._shard.slots), -1)
+        shards[member._shard][member._slot] = member.index
+    if repeats:
+        notes.append(f"Members that are in more than one directory count once ({repeats:,} left out).")
+    return result, list(shards.items()), notes
+
+
+def _progress(shard: StoredShard) -> tuple[int, bool]:
+    return shard.steps, bool(shard.result)
 
 
 def as_candidate(member: Member) -> Candidate:

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,19 +17,16 @@ from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
 from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
 from fnrl.experiment.analysis.statistics import seed_warnings
-from fnrl.experiment.member import Member, as_candidate
+from fnrl.experiment.analysis.unevenness import unevenness
+from fnrl.experiment.member import Member, as_candidate, gathered
 from fnrl.experiment.plan.parent_matching import Offer
-from fnrl.experiment.plan.sweep import Sweep
-from fnrl.experiment.plan.trained_with import TrainedWith
+from fnrl.experiment.plan.sweep import Named
 from fnrl.experiment.store.checkpoints import PURPOSES
-from fnrl.experiment.store.descriptions import readable
 from fnrl.experiment.store.directory import Scratch, as_directory
-from fnrl.experiment.store.labels import readable_points
+from fnrl.experiment.store.joining import short_names
 from fnrl.experiment.store.manifest import read_manifest
-from fnrl.experiment.store.parents import SHOWN, parents_by_member
-from fnrl.experiment.store.stored_shard import StoredShard
+from fnrl.experiment.text import steps_text
 from fnrl.training.evaluation import Evaluator
-from fnrl.training.loop_state import NEVER
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,9 +34,14 @@ if TYPE_CHECKING:
 MAX_EPISODES = 100_000
 
 
-def load(dir: str | Path) -> "Run":
-    """A stored run, finished or not. No code from the directory is run."""
-    return Run(as_directory(dir))
+def load(dir: str | Path | Sequence[str | Path]) -> "Run":
+    """A stored run, finished or not, or a list of them as one. No code from a directory is run."""
+    given = list(dir) if isinstance(dir, list | tuple) and dir else [dir]
+    run = Run(list({path.resolve(): path for path in map(as_directory, given)}.values()))
+    if len(run._directories) > 1:
+        for note in (*run._notes, *unevenness(_member_table(run.members))):
+            warnings.warn(note, stacklevel=2)
+    return run
 
 
 class Run:
@@ -47,7 +49,7 @@ class Run:
 
     Attributes:
         members: in the order of variant, environment, point and seed.
-        dir: where it is stored, or None if it lasts only as long as this object.
+        dir: where it is stored. None if it lasts only as long as this object, or spans several.
         versions: of what it was first trained with.
     """
 
@@ -56,25 +58,25 @@ class Run:
     versions: dict[str, str]
 
     def __init__(
-        self, directory: Path, scratch: Scratch | None = None, sweep: Sweep | None = None
+        self, directories: list[Path], scratch: Scratch | None = None, named: Named | None = None
     ) -> None:
-        self._manifest = manifest = read_manifest(directory)
-        self._sweep = sweep
-        self.dir = None if scratch else directory
-        self.versions = manifest.versions
-        index = {member: number for number, member in enumerate(manifest.members())}
-        self._shards = [
-            (
-                StoredShard(directory, manifest, number, scratch),
-                np.array([index[member] for member in shard]),
-            )
-            for number, shard in enumerate(manifest.shards)
-        ]
-        self.members = sorted(self._members(), key=lambda member: member.index)
+        manifests = {directory: read_manifest(directory) for directory in directories}
+        self._directories = [] if scratch else directories
+        self.dir = directories[0] if len(self._directories) == 1 else None
+        versions = [manifest.versions for manifest in manifests.values()]
+        self.versions = {
+            key: ", ".join(dict.fromkeys(own[key] for own in versions if key in own))
+            for key in versions[0]
+        }
+        self.members, self._shards, self._notes = gathered(manifests, scratch, named)
 
     def __repr__(self) -> str:
-        place = f" in {self.dir}" if self.dir else ""
-        return f"<Run of {len(self.members):,} members, {self._manifest.steps:,} steps{place}>"
+        return f"<{self._title()}>"
+
+    def _title(self) -> str:
+        place = f" in {', '.join(map(str, self._directories))}" if self._directories else ""
+        steps = steps_text(member._target for member in self.members)
+        return f"Run of {len(self.members):,} members, {steps} steps{place}"
 
     def evaluate(
         self,
@@ -98,15 +100,17 @@ class Run:
         episodes = count_rule(1, MAX_EPISODES).check("episodes", episodes)
         purpose = f"fresh {count_rule(0, 2**63 - 1).check('seed', seed)}"
         returns = np.full((len(self.members), episodes), np.nan)
-        with reproducible(self._manifest.options["dtype"]):
-            for shard, indices in self._shards:
-                trained_with = TrainedWith(shard, self._sweep)
-                source = trained_with.source(task, env)
+        for shard, indices in self._shards:
+            present = indices >= 0
+            member = self.members[indices[present][0]]
+            with reproducible(shard.manifest.options["dtype"]):
+                source = member._trained_with.source(task, env)
                 if shard.checkpoint:
-                    own = trained_with.algorithm(0, algo)
+                    own = member._trained_with.algorithm(member._slot, algo)
                     own, state = shard.agent(own, task, shard.tensors("state."), stacked=True)
                     play = Evaluator(own, source, episodes, make_call(False))
-                    returns[indices] = play(state, [seed for _, seed in shard.slots], purpose)
+                    played = play(state, [seed for _, seed in shard.slots], purpose)
+                    returns[indices[present]] = played[present]
         returns[[member.status == "diverged" for member in self.members]] = np.nan
         return returns
 
@@ -166,40 +170,11 @@ class Run:
         from fnrl.experiment.analysis.report import write_report
 
         if out_dir is None:
-            if self.dir is None:
+            if not self._directories:
                 raise FnrlError("this run has no directory; say where the report should go")
-            out_dir = self.dir / "report"
-        title = self.dir.resolve().name if self.dir else "run"
+            out_dir = self._directories[0] / ("report" if self.dir else "joint-report")
+        title = " + ".join(short_names(self._directories)) or "run"
         return write_report(scoreboard(self), Path(out_dir).expanduser(), title, self.versions)
-
-    def _members(self) -> Iterator[Member]:
-        configurations, points = self._manifest.configurations, readable_points(self._manifest)
-        settings = [
-            readable(c["settings"]) | p for c, p in zip(configurations, points, strict=True)
-        ]
-        parents = parents_by_member(self._manifest)
-        for shard, indices in self._shards:
-            trained_with = TrainedWith(shard, self._sweep)
-            finished = shard.steps >= self._manifest.steps and shard.result
-            scores, ends = shard.scores("final").mean(0).tolist(), shard.diverged_at.tolist()
-            for slot, (number, seed) in enumerate(shard.slots):
-                diverged, parent = ends[slot] != NEVER, parents.get((number, seed))
-                yield Member(
-                    index=int(indices[slot]),
-                    variant=configurations[number]["variant"],
-                    env=shard.env_name,
-                    point=dict(points[number]),
-                    seed=seed,
-                    status="diverged" if diverged else "finished" if finished else "stopped",
-                    steps=min(shard.steps, ends[slot]),
-                    score=scores[slot],
-                    settings=dict(settings[number]),
-                    parent=parent and {key: readable(parent[key]) for key in SHOWN},
-                    _dir=self.dir,
-                    _shard=shard,
-                    _trained_with=trained_with,
-                    _slot=slot,
-                )
 
 
 Init = Member | Run | Sequence[Member] | str | os.PathLike
@@ -241,7 +216,7 @@ def _named(text: str) -> Member | list[Member]:
 def scoreboard(run: Run) -> Scoreboard:
     """Its tables, as the analysis takes them."""
     final, selection = run.scores("final"), run.scores("selection")
-    return Scoreboard(_member_table(run.members), final, selection, run.episodes)
+    return Scoreboard(_member_table(run.members), final, selection, run.episodes, run._notes)
 
 
 def _member_table(members: list[Member]) -> "pd.DataFrame":
@@ -249,4 +224,5 @@ def _member_table(members: list[Member]) -> "pd.DataFrame":
 
     names = ("variant", "env", "seed", "status", "steps", "point", "settings")
     columns = {name: [getattr(member, name) for member in members] for name in names}
+    columns["target"] = [member._target for member in members]
     return pd.DataFrame({"member": [member.index for member in members], **columns})

@@ -1,6 +1,6 @@
 """How settings, counts and tables are written for people."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -21,6 +21,12 @@ def label(name: str, point: Mapping[str, Any]) -> str:
 def counted(number: int, noun: str) -> str:
     """Such as `1,024 members`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def steps_text(steps: Iterable[int]) -> str:
+    """Such as `50,000` or `50,000 to 200,000`."""
+    ordered = sorted(set(steps))
+    return " to ".join(dict.fromkeys(f"{each:,}" for each in (ordered[0], ordered[-1])))
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

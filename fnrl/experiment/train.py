@@ -24,7 +24,7 @@ def train(
     algo: Any,
     env: Any,
     *,
-    steps: int,
+    steps: int | Mapping[str, int],
     seeds: int | Iterable[int] = Options.seeds,
     grid: Mapping[str, Any] | None = None,
     points: Sequence[Mapping[str, Any]] | None = None,
@@ -46,13 +46,15 @@ def train(
     Args:
         algo: an algorithm, or a dict of named variants.
         env: an id, a factory, a `Batched`, a `TensorEnv` or `Tasks`; or a dict of named ones.
-        steps: environment steps for each member, rounded up to whole iterations.
+        steps: environment steps for each member, rounded up to whole iterations; or a dict of
+            them by environment.
         seeds: a count, or a list.
         grid: lists of values by setting. Each key applies to the variants that have it.
         points: the combinations to try, in place of a grid.
         init: start from what these have learned: a `Member`; a `Run` or a list of members,
             matched by seed; or a run's directory, as `--init` takes it.
-        dir: where to store the run. Calling again resumes it, and more steps or seeds extend it.
+        dir: where to store the run. Calling again trains only what it lacks, be that steps, seeds,
+            variants, points or environments. The result has all that it holds.
         env_kwargs: passed to `gymnasium.make` or to the factory.
         device: "cpu"; "cuda" for every GPU; or one such as "cuda:1".
         compile: False runs the same code eagerly; "inductor" always uses `torch.compile`.
@@ -83,7 +85,7 @@ def train_sweep(
     with open_store(options.dir, has_init=offer is not None) as store:
         plan = warm_started(continued(plan, store), store, offer)
         run_plan(plan, store.directory, started)
-        run = Run(store.directory, store.scratch, plan.sweep)
+        run = Run([store.directory], store.scratch, plan.named)
     _warn_of_divergence(run)
     return run
 

@@ -81,8 +81,11 @@ def compare(
     at: Point | tuple[Point, Point] | None = None,
 ) -> Comparison:
     """`Run.compare`, which explains the arguments."""
-    candidates = _candidates(board, (a, b), at)
-    ranking = board.ranking if env is None else board.rank(board.within(board.selection, env))
+    candidates, selection = _candidates(board, (a, b), at), board.within(board.selection, env)
+    for side in candidates:  # points are chosen where they will be compared
+        own = selection["stratum"][selection["configuration"].isin(side)]
+        selection = selection[selection["stratum"].isin(own)]
+    ranking = board.ranking if len(selection) == len(board.selection) else board.rank(selection)
     chosen = [next(position for position in ranking if position in side) for side in candidates]
     label_a, label_b = (board.configurations[position].label for position in chosen)
     if chosen[0] == chosen[1]:
@@ -101,7 +104,8 @@ def compare(
         for position, side in zip(chosen, candidates, strict=True)
         if len(side) > 1
     ]
-    if env is None and (absent := [name for name in board.strata if name not in envs]):
+    either = board.final["stratum"][board.final["configuration"].isin(chosen)].unique()
+    if env is None and (absent := [name for name in either if name not in envs]):
         notes.append(f"Left out for want of finite scores on both sides: {', '.join(absent)}.")
     if normalize is not None:
         notes.append("Scores are normalised in each environment.")
@@ -116,7 +120,7 @@ def compare(
         iqm_b=statistics.iqm_estimate(side_b),
         difference=statistics.iqm_difference(side_a, side_b),
         probability_of_improvement=statistics.probability_of_improvement(side_a, side_b),
-        notes=(*notes, *board.member_notes(chosen), *statistics.seed_warnings(seeds)),
+        notes=(*notes, *board.notes(chosen), *statistics.seed_warnings(seeds)),
     )
 
 

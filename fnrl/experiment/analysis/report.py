@@ -83,7 +83,7 @@ def _render(board: Scoreboard, title: str, versions: Mapping[str, str]) -> dict[
         envs=list(board.members["env"].unique()),
         seeds=board.members["seed"].nunique(),
         steps=board.members["steps"].max(),
-        notes=board.member_notes(everything, named=3)
+        notes=board.notes(everything, named=3)
         + (seed_warnings(estimates["seeds"].min()) if len(estimates) else []),
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
         colors=dict(zip(leaders, figures.COLORS, strict=False)),

@@ -51,7 +51,7 @@ def members(board: Scoreboard) -> pd.DataFrame:
         [{key: _cell(value) for key, value in own.items()} for own in board.settings],
         dtype=object,  # keeps whole numbers whole where another variant lacks the setting
     )
-    table = labelled(board, board.members.drop(columns="variant").reset_index())
+    table = labelled(board, board.members.drop(columns=["variant", "target"]).reset_index())
     return table.join(settings.add_prefix("settings."))
 
 

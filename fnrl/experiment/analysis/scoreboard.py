@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis.statistics import iqm, iqm_band, normalize_scores
+from fnrl.experiment.analysis.unevenness import unevenness
 from fnrl.experiment.text import label
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ class Scoreboard:
 
     Attributes:
         configurations: in the order of their first members. Tables refer to them by position.
-        members: indexed by member; configuration, variant, env, seed, status, steps.
+        members: indexed by member; configuration, variant, env, seed, status, steps, and
+            `target`, the steps that were asked for.
         settings: each member's, in the order of `members`.
         final, selection: member, configuration, stratum, status, `stored` (the score as it was
             measured) and `score` (as it counts; see `_WORST_RULE`).
@@ -57,13 +59,15 @@ class Scoreboard:
         final: pd.DataFrame,
         selection: pd.DataFrame,
         read_episodes: Callable[[], pd.DataFrame],
+        notes: Sequence[str] = (),
     ) -> None:
         """The tables may have other columns too. Scores and episodes may have a `task`.
 
         Args:
-            members: member, variant, env, seed, status, steps, and the dicts point and settings.
+            members: member, variant, env, seed, status, steps, target, point and settings.
             final, selection: member, env, status, score.
             read_episodes: gives member, step, return. That table is large, and not always needed.
+            notes: what differs between the run's directories.
         """
         positions: dict[VariantPoint, int] = {}
         own = [
@@ -72,7 +76,8 @@ class Scoreboard:
             )
             for variant, point in zip(members["variant"], members["point"], strict=True)
         ]
-        columns = ["configuration", "variant", "env", "seed", "status", "steps"]
+        columns = ["configuration", "variant", "env", "seed", "status", "steps", "target"]
+        self._notes = notes
         self._read_episodes = read_episodes
         self.configurations = list(positions)
         self.members = members.assign(configuration=own).set_index("member")[columns]
@@ -112,7 +117,8 @@ class Scoreboard:
     def ranking(self) -> list[int]:
         """All configurations, best first, by the IQM of their min-max scaled selection scores.
 
-        Those whose members have all diverged come last; a tie goes to the one with fewer.
+        Those that lack an environment follow the others, and those whose members have all
+        diverged come last. A tie goes to the one with fewer diverged members.
         """
         return self.rank(self.selection)
 
@@ -122,9 +128,9 @@ class Scoreboard:
         diverged = (self.members["status"] == "diverged").groupby(self.members["configuration"])
         shares = diverged.mean().to_numpy()
 
-        def badness(position: int) -> tuple[bool, float, float]:
+        def badness(position: int) -> tuple[bool, int, float, float]:
             score = float(iqm(*scores[position].values())) if position in scores else -np.inf
-            return shares[position] == 1, -score, shares[position]
+            return shares[position] == 1, -len(scores.get(position, ())), -score, shares[position]
 
         return sorted(range(len(self.configurations)), key=badness)
 
@@ -179,9 +185,13 @@ class Scoreboard:
             table.loc[alike.index, ["iqm", "low", "high"]] = np.column_stack(band)
         return table.drop(columns="scores")
 
-    def member_notes(self, positions: Sequence[int], named: int = 10) -> list[str]:
-        """Sentences that name these configurations' diverged, stopped and unscored members."""
+    def notes(self, positions: Sequence[int], named: int = 10) -> list[str]:
+        """What a reader of these configurations' results should know."""
         members = self.members[self.members["configuration"].isin(positions)]
+        return [*self._notes, *unevenness(members), *self._member_notes(members, named)]
+
+    def _member_notes(self, members: pd.DataFrame, named: int) -> list[str]:
+        """Sentences that name the diverged, stopped and unscored ones."""
         scored = members.index.isin(self.final["member"])
         diverged = members["status"] == "diverged"
         broken = members.index.isin(self.final["member"][~np.isfinite(self.final["stored"])])

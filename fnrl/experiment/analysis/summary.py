@@ -30,7 +30,7 @@ def summary(board: Scoreboard) -> str:
             f"These are the leading {len(shown)} of {len(everything)} configurations, "
             "chosen on the selection episodes. The report has them all."
         )
-    lines += board.member_notes(everything)
+    lines += board.notes(everything)
     if len(estimates):
         lines += statistics.seed_warnings(estimates["seeds"].min())
     return "\n".join(lines)

@@ -1,126 +1,163 @@
-"""Whether a call continues the run that its directory holds."""
+"""What a call adds to the run that its directory holds, and whether it may."""
 
-import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.needs import needs_of
-from fnrl.experiment.plan.planning import Plan
+from fnrl.experiment.plan.planning import Plan, described
 from fnrl.experiment.plan.rebuilding import as_stored
-from fnrl.experiment.plan.sweep import Sweep
-from fnrl.experiment.store.descriptions import Edit, Json, differences
+from fnrl.experiment.plan.sweep import MAX_MEMBERS, Named, Sweep, scheduled
+from fnrl.experiment.store.checkpoints import saved_shards
+from fnrl.experiment.store.configurations import Places, conflicts, located, merged
+from fnrl.experiment.store.descriptions import Describer, Edit, Json, differences
 from fnrl.experiment.store.directory import Store
-from fnrl.experiment.store.manifest import Manifest, algorithm_of
+from fnrl.experiment.store.manifest import Manifest, Terms
 from fnrl.optim import schedules
 
 SHOWN_DIFFERENCES = 8
 
 
 def continued(plan: Plan, store: Store) -> Plan:
-    """`plan` as a continuation of the stored run, if there is one.
+    """`plan` as a part of the stored run, if there is one.
 
-    It may have more steps and seeds. Any other difference is refused.
+    It may bring new configurations, and more steps and seeds for stored ones. What it does not
+    name stays as it is. Any other difference is refused.
     """
     if (stored := store.manifest) is None:
         return plan
-    envs, described = plan.given.envs.items(), plan.manifest.environments
-    plan = plan.with_horizon(stored.schedule_steps).with_envs(
-        {name: as_stored(env, stored.environments.get(name, ())) for name, env in envs}
-    )
-    given = plan.manifest
-    edits = _accepted_edits(store.directory, stored, given, plan.options.accept_env_edits)
-    if given.steps > stored.steps:
-        _refuse_spent_rates(stored.steps, plan.sweep)
-    if changes := "; ".join(differences("", stored.versions, given.versions)):
-        message = f"this run began elsewhere ({changes}), so it may not match an unbroken one"
+    plan, saved = _with_stored_envs(plan, stored), saved_shards(store.directory)
+    stored = stored.loosened(saved)
+    given, asked = plan.manifest, described(plan.sweep.configurations)
+    places = _places(stored, asked)
+    if any(changes := _changes(stored, given, asked, places)):
+        stored = stored.without(_correctable(stored, given, saved))
+        places = _places(stored, asked)
+        changes = _changes(stored, given, asked, places)
+    edits = _accepted_edits(store.directory, *changes, plan.options.accept_env_edits)
+
+    configurations, indices = merged(stored.configurations, given.configurations, places)
+    terms, algos = list(stored.terms), {}
+    for c, index, new in zip(plan.sweep.configurations, indices, given.terms, strict=True):
+        if index == len(terms):
+            terms.append(new)
+        old = terms[index]
+        algos[index] = scheduled(c.algo, old.schedule_steps)
+        if new.steps > old.steps:
+            _refuse_spent_rate(c.variant, algos[index], old.steps)
+        seeds = old.seeds if old.seeds == new.seeds else list(dict.fromkeys(old.seeds + new.seeds))
+        terms[index] = Terms(new.steps, old.schedule_steps, seeds, new.command or old.command)
+    if (size := sum(len(own.seeds) for own in terms)) > MAX_MEMBERS:
+        raise FnrlError(
+            f"{store.directory} would hold {size:,} members, and the limit is {MAX_MEMBERS:,}; "
+            "train the new ones in another directory, and load the two together"
+        )
+    if moved := "; ".join(differences("", stored.versions, given.versions)):
+        message = f"this run began elsewhere ({moved}), so it may not match an unbroken one"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     manifest = replace(
         stored,
-        steps=given.steps,
-        seeds=list(dict.fromkeys(stored.seeds + given.seeds)),
-        command=given.command or stored.command,
-        environments=given.environments,
+        configurations=configurations,
+        terms=terms,
+        environments=stored.environments | given.environments,
         env_edits=stored.env_edits + edits,
     )
-    if plan.manifest.environments != described:  # what a member needs depends on its frames
-        plan = replace(
-            plan, needs=needs_of(plan.sweep, given.steps, torch.device(plan.options.device))
-        )
-    return replace(plan, manifest=manifest)
+    return replace(
+        plan,
+        manifest=manifest,
+        named=Named(algos, plan.sweep.envs),
+        needs=dict(zip(indices, plan.needs.values(), strict=True)),
+        first_new=len(stored.configurations),
+    )
 
 
-def _accepted_edits(directory: Path, stored: Manifest, given: Manifest, accept: bool) -> list[str]:
+def stored_places(stored: Manifest, sweep: Sweep) -> Places:
+    """The index in the stored run of each of the sweep's configurations, or None."""
+    return _places(stored, described(sweep.configurations))
+
+
+def _places(stored: Manifest, asked: Sequence[Json]) -> Places:
+    return located(stored.configurations, asked, [terms.schedule_steps for terms in stored.terms])
+
+
+def _with_stored_envs(plan: Plan, stored: Manifest) -> Plan:
+    """Stepped and framed as they were when they joined the run."""
+    given, describe = plan.manifest, Describer()
+    envs = {n: as_stored(env, stored.environments.get(n, ())) for n, env in plan.sweep.envs.items()}
+    environments = {name: describe.sources(env) for name, env in envs.items()}
+    plan = replace(plan, sweep=replace(plan.sweep, envs=envs))
+    if environments == given.environments:
+        return plan
+    steps, device = [terms.steps for terms in given.terms], torch.device(plan.options.device)
+    pairs = zip(plan.sweep.configurations, plan.named.algos.values(), strict=True)
+    filled = Sweep([replace(c, algo=algo) for c, algo in pairs], envs)
+    needs = dict(enumerate(needs_of(filled, steps, device)))  # they depend on its frames
+    return replace(plan, needs=needs, manifest=replace(given, environments=environments))
+
+
+def _correctable(stored: Manifest, given: Manifest, saved: set[int]) -> set[int]:
+    """The configurations that have saved nothing, if the call brings their code again."""
+    variants = {c["variant"] for c in given.configurations}
+    edited = {name for name in given.environments if any(_env_changes(stored, given, name))}
+    kept = {index for n, shard in enumerate(stored.shards) if n in saved for index, _ in shard}
+    return {
+        index
+        for index, c in enumerate(stored.configurations)
+        if index not in kept and (c["variant"] in variants or c["env"] in edited)
+    }
+
+
+def _changes(
+    stored: Manifest, given: Manifest, asked: Sequence[Json], places: Places
+) -> tuple[list[str], list[str]]:
+    """Those in environments, and the others."""
+    in_envs = [change for name in given.environments for change in _env_changes(stored, given, name)]
+    others = list(differences("", stored.options, given.options))
+    for new, place in zip(given.terms, places, strict=True):
+        old = new if place is None else stored.terms[place]
+        if new.steps < old.steps:
+            others.append(f"steps: {old.steps} -> {new.steps}")
+        if old.seeds != new.seeds and (dropped := sorted(set(old.seeds) - set(new.seeds))):
+            others.append(f"seeds: {len(dropped)} left out, from seed {dropped[0]}")
+    return in_envs, others + [c for _, own in conflicts(stored, asked, places) for c in own]
+
+
+def _env_changes(stored: Manifest, given: Manifest, name: str) -> Iterator[str]:
+    if name in stored.environments:
+        old, new = (dict(manifest.environments[name]) for manifest in (stored, given))
+        yield from differences(f"{name}.tasks", list(old), list(new))
+        for task in (task for task in old if task in new):
+            yield from differences(task or name, old[task], new[task])
+
+
+def _accepted_edits(
+    directory: Path, in_envs: list[str], others: list[str], accept: bool
+) -> list[str]:
     """The edits to environments' code. They pass only if `accept`, and nothing else differs."""
-    outline = list(differences("", _outline(stored), _outline(given)))
-    in_envs = [] if outline else list(_env_changes(stored, given))
-    in_algos = [] if outline else list(_algo_changes(stored, given))
-    changes = list(dict.fromkeys([*_option_changes(stored, given), *outline, *in_envs, *in_algos]))
-    only_env_edits = set(changes) == {change for change in in_envs if isinstance(change, Edit)}
+    changes = list(dict.fromkeys(in_envs + others))
+    only_env_edits = not others and all(isinstance(change, Edit) for change in in_envs)
     if changes and not (only_env_edits and accept):
         more = len(changes) - SHOWN_DIFFERENCES
         shown = "; ".join(changes[:SHOWN_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")
         accepting = "; or, if it fixes a fault, pass accept_env_edits=True or --accept-env-edits"
         raise FnrlError(
-            f"{directory} holds a different experiment ({shown}); only more steps or seeds "
-            "continue a run, so undo the change or choose another directory"
-            + (accepting if only_env_edits else "")
+            f"{directory} holds a different experiment ({shown}); a run can only grow, so undo "
+            "the change, give a changed variant or environment a new name, or choose another "
+            "directory" + (accepting if only_env_edits else "")
         )
     return changes
 
 
-def _option_changes(stored: Manifest, given: Manifest) -> Iterator[str]:
-    if given.steps < stored.steps:
-        yield f"steps: {stored.steps} -> {given.steps}"
-    if dropped := sorted(set(stored.seeds) - set(given.seeds)):
-        yield f"seeds: {len(dropped)} left out, from seed {dropped[0]}"
-    yield from differences("", stored.options, given.options)
-
-
-def _env_changes(stored: Manifest, given: Manifest) -> Iterator[str]:
-    for name in stored.environments:
-        yield from differences(f"{name}.tasks", *(_tasks(m, name) for m in (stored, given)))
-        pairs = zip(stored.environments[name], given.environments[name], strict=False)
-        for (task, old), (_, new) in pairs:
-            yield from differences(task or name, old, new)
-
-
-def _algo_changes(stored: Manifest, given: Manifest) -> Iterator[str]:
-    for old, new in zip(stored.configurations, given.configurations, strict=True):
-        yield from differences("variant", old["variant"], new["variant"])
-        yield from differences(old["variant"], algorithm_of(old), algorithm_of(new))
-
-
-def _tasks(manifest: Manifest, env: str) -> list[str | None]:
-    return [task for task, _ in manifest.environments[env]]
-
-
-def _outline(manifest: Manifest) -> Json:
-    """The axes of the sweep. If these differ, configurations cannot be compared one by one."""
-    grid: dict[str, dict[str, Json]] = {}
-    for configuration in manifest.configurations:
-        for key, value in configuration["point"].items():
-            name = value.get("code", value) if isinstance(value, dict) else value
-            grid.setdefault(key, {})[json.dumps(name)] = name
-    return {
-        "variants": list(dict.fromkeys(c["variant"] for c in manifest.configurations)),
-        "environments": list(manifest.environments),
-        "grid": {key: list(values.values()) for key, values in grid.items()},
-        "configurations": len(manifest.configurations),
-    }
-
-
-def _refuse_spent_rates(steps: int, sweep: Sweep) -> None:
-    for configuration in sweep.configurations:
-        algo = configuration.algo
-        remaining = schedules.remaining(torch.tensor(steps), torch.tensor(algo.schedule_steps))
-        if schedules.factor(algo.lr_schedule, remaining) <= 0:
-            raise FnrlError(
-                f"the learning rate of {configuration.variant} is zero from step "
-                f"{algo.schedule_steps:,.0f}, so more steps would learn nothing; start another "
-                "run with more steps, or with a larger schedule_steps to leave room for extending"
-            )
+def _refuse_spent_rate(variant: str, algo: Algorithm, steps: int) -> None:
+    remaining = schedules.remaining(torch.tensor(steps), torch.tensor(algo.schedule_steps))
+    if schedules.factor(algo.lr_schedule, remaining) <= 0:
+        raise FnrlError(
+            f"the learning rate of {variant} is zero from step {algo.schedule_steps:,.0f}, so "
+            "more steps would learn nothing; start another run with more steps, or with a larger "
+            "schedule_steps to leave room for extending"
+        )

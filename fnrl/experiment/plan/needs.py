@@ -1,7 +1,7 @@
 """What a member needs of memory, disk and time, and whether there is room for it."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,18 +52,18 @@ class Needs:
 
 def check_pairings(sweep: Sweep) -> None:
     """Refuse an algorithm that cannot train in its environment."""
-    needs_of(sweep, 1, torch.device("cpu"))
+    needs_of(sweep, [1] * len(sweep.configurations), torch.device("cpu"))
 
 
-def needs_of(sweep: Sweep, steps: int, device: torch.device) -> list[Needs]:
+def needs_of(sweep: Sweep, steps: Sequence[int], device: torch.device) -> list[Needs]:
     """For each configuration. An algorithm that cannot train in its environment is refused."""
     known: list[tuple[Any, Needs]] = []
     result = []
-    for c in sweep.configurations:
-        kind = c.env, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
+    for c, own in zip(sweep.configurations, steps, strict=True):
+        kind = c.env, own, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
         needs = next((needs for other, needs in known if other == kind), None)
         if needs is None:
-            needs = measure(c.algo, sweep.envs[c.env], steps, device)
+            needs = measure(c.algo, sweep.envs[c.env], own, device)
             known.append((kind, needs))
         result.append(needs)
     return result
@@ -100,7 +100,7 @@ def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> 
     )
 
 
-def is_tiny(members: Shard, needs: Sequence[Needs]) -> bool:
+def is_tiny(members: Shard, needs: Mapping[int, Needs]) -> bool:
     return len(members) == 1 or sum(needs[index].work for index, _ in members) < TINY_WORK
 
 
@@ -121,11 +121,12 @@ def check_memory(members: int, each: Needs, memory: int) -> None:
         )
 
 
-def check_disk(directory: Path, members: Shard, needs: Sequence[Needs]) -> None:
+def check_disk(directory: Path, members: Shard, needs: Mapping[int, Needs], shards: Iterable[Path]) -> None:
+    """`shards` are the directories in which those members have files already."""
     needed = sum(needs[index].disk for index, _ in members)
-    used = sum(path.stat().st_size for path in directory.glob("shards/*/*"))
+    used = sum(path.stat().st_size for shard in shards for path in shard.glob("*"))
     if needed > (available := shutil.disk_usage(directory).free + used):
-        setting = max(needs, key=lambda each: each.disk).setting
+        setting = max(needs.values(), key=lambda each: each.disk).setting
         raise FnrlError(
             f"the checkpoints of {len(members):,} members need {_size(needed)}, but {directory} "
             f"has room for {_size(available)}; lower {setting} or seeds, or choose another disk"

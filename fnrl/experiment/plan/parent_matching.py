@@ -10,7 +10,7 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.labels import readable_points
-from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.store.manifest import Manifest, Shard
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.text import label
 
@@ -48,29 +48,28 @@ def parent_label(record: Json) -> str:
     return f"{label(record['variant'], record['point'])} on {record['env']}, seed {record['seed']}"
 
 
-def matched(offer: Offer, manifest: Manifest) -> dict[tuple[int, int], Candidate]:
-    """The parent for each configuration index and seed."""
+def matched(offer: Offer, manifest: Manifest, members: Shard) -> dict[tuple[int, int], Candidate]:
+    """The parent for each of `members`."""
     if not offer.by_seed:
-        return dict.fromkeys(manifest.members(), offer.candidates[0])
+        return dict.fromkeys(members, offer.candidates[0])
     by_seed = defaultdict(list)
     for candidate in offer.candidates:
         by_seed[candidate.record["seed"]].append(candidate)
-    if missing := [seed for seed in manifest.seeds if seed not in by_seed]:
+    if missing := [seed for _, seed in members if seed not in by_seed]:
         raise FnrlError(
             f"init has no member with seed {missing[0]}; choose seeds among its own, "
             f"{sorted(by_seed)!s:.200}, or start every seed from one member, such as run.best() "
             "or DIR:best"
         )
-    points = zip(manifest.configurations, readable_points(manifest), strict=True)
-    children = [c | {"point": point} for c, point in points]
-    places: dict[str, list[int]] = {}  # seeds that have the same candidates share the search
-    parents: dict[tuple[int, int], Candidate] = {}
-    for seed in manifest.seeds:
-        own = by_seed[seed]
-        if (key := repr([_axes(candidate.record) for candidate in own])) not in places:
-            places[key] = [_place(child, own, offer) for child in children]
-        parents |= {(index, seed): own[place] for index, place in enumerate(places[key])}
-    return parents
+    points, kinds = readable_points(manifest.configurations), {}
+    for seed, own in by_seed.items():  # seeds that have the same candidates share the search
+        kinds[seed] = repr([_axes(candidate.record) for candidate in own])
+    places: dict[tuple[int, str], int] = {}
+    for index, seed in members:
+        if (index, kinds[seed]) not in places:
+            child = manifest.configurations[index] | {"point": points[index]}
+            places[index, kinds[seed]] = _place(child, by_seed[seed], offer)
+    return {(index, seed): by_seed[seed][places[index, kinds[seed]]] for index, seed in members}
 
 
 def _axes(record: Json) -> Json:

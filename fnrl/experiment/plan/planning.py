@@ -1,7 +1,9 @@
 """From a sweep and its options to a checked plan."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -11,10 +13,9 @@ from fnrl.engine.calls import check_compile, checked_device
 from fnrl.engine.reproducible import tf32_is_asked_for
 from fnrl.experiment.plan.needs import Needs, needs_of
 from fnrl.experiment.plan.options import Options
-from fnrl.experiment.plan.sweep import Sweep, seed_list
+from fnrl.experiment.plan.sweep import Configuration, Named, Sweep, scheduled, seed_list
 from fnrl.experiment.store.descriptions import Describer, Json
-from fnrl.experiment.store.manifest import Manifest, current_versions
-from fnrl.training.sources import Sources
+from fnrl.experiment.store.manifest import Manifest, Shard, Terms, current_versions
 
 EXECUTORS = ("local", "ray")
 MAX_STEPS = 10**12
@@ -27,56 +28,78 @@ class Plan:
     """What is to be trained, and how.
 
     Attributes:
-        given: the sweep as it was passed.
-        sweep: the same, with the manifest's horizon for every schedule that had none.
-        needs: of one member, for each configuration.
-        manifest: its new members have no shards yet, since those depend on where they run.
+        sweep: as it was passed.
+        manifest: of the whole run. Its new members have no shards yet, since those depend on
+            where they run.
+        named: the part of that run which the sweep names, with a horizon for every schedule.
+        needs: of one member, for each named configuration.
+        first_new: the index of the first configuration that the directory lacks.
     """
 
     options: Options
-    given: Sweep
     sweep: Sweep
-    needs: list[Needs]
     manifest: Manifest
+    named: Named
+    needs: dict[int, Needs]
+    first_new: int = 0
 
-    def with_horizon(self, steps: int) -> "Plan":
-        """With the schedules of a run that was begun for `steps`."""
-        if steps == self.manifest.schedule_steps:
-            return self
-        sweep = self.given.scheduled(steps)
-        described = _configurations(sweep, Describer())
-        manifest = replace(self.manifest, schedule_steps=steps, configurations=described)
-        return replace(self, sweep=sweep, manifest=manifest)
+    def members(self) -> Shard:
+        """The named ones."""
+        return [member for member in self.manifest.members() if member[0] in self.named.algos]
 
-    def with_envs(self, envs: dict[str, Sources]) -> "Plan":
-        described = {name: Describer().sources(env) for name, env in envs.items()}
-        return replace(
-            self,
-            given=replace(self.given, envs=envs),
-            sweep=replace(self.sweep, envs=envs),
-            manifest=replace(self.manifest, environments=described),
-        )
+    def shards(self) -> dict[int, Shard]:
+        """Those whose members are all named. A named configuration stands in for a vacant slot."""
+        found = {}
+        for number, shard in enumerate(self.manifest.shards):
+            own = {slot: index for slot, (index, _) in self.manifest.residents(number).items()}
+            if own and all(index in self.named.algos for index in own.values()):
+                first = next(iter(own.values()))
+                found[number] = [(own.get(slot, first), s) for slot, (_, s) in enumerate(shard)]
+        return found
 
 
-def make_plan(given: Sweep, options: Options, command: Json = None) -> Plan:
+def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
     """The plan of a new run. `command` is what `fnrl resume` needs to build the sweep again."""
-    steps = count_rule(1, MAX_STEPS).check("steps", options.steps)
-    seeds = seed_list(options.seeds, len(given.configurations))
-    _check_running(options, len(given.configurations))
-    recorded = _recorded(options)
-    sweep, describe = given.scheduled(steps), Describer()
-    needs = needs_of(sweep, steps, torch.device(options.device))
+    steps = [_steps(options.steps if c.steps is None else c.steps, c.env) for c in sweep.configurations]
+    seeds = seed_list(options.seeds, len(steps))
+    terms = [
+        Terms(own, own, seeds if c.seeds is None else c.seeds, command)
+        for c, own in zip(sweep.configurations, steps, strict=True)
+    ]
+    _check_running(options, len(steps))
+    recorded, describe = _recorded(options), Describer()
+    filled = [
+        replace(c, algo=scheduled(c.algo, own))
+        for c, own in zip(sweep.configurations, steps, strict=True)
+    ]
+    needs = needs_of(replace(sweep, configurations=filled), steps, torch.device(options.device))
     manifest = Manifest(
         versions=current_versions(),
-        steps=steps,
-        schedule_steps=steps,
-        seeds=seeds,
         options=recorded,
-        command=command,
         environments={name: describe.sources(env) for name, env in sweep.envs.items()},
-        configurations=_configurations(sweep, describe),
+        configurations=described(filled),
+        terms=terms,
     )
-    return Plan(options, given, sweep, needs, manifest)
+    named = Named({index: c.algo for index, c in enumerate(filled)}, sweep.envs)
+    return Plan(options, sweep, manifest, named, dict(enumerate(needs)))
+
+
+def described(configurations: Sequence[Configuration]) -> list[dict[str, Json]]:
+    describe = Describer()
+    return [
+        {"variant": c.variant, "env": c.env, "point": describe(c.point), **describe(c.algo)}
+        for c in configurations
+    ]
+
+
+def _steps(steps: Any, env: str) -> int:
+    if not isinstance(steps, Mapping):
+        return count_rule(1, MAX_STEPS).check("steps", steps)
+    if env not in steps:
+        raise FnrlError(
+            f"steps has no entry for the environment {env!r}, only for {list(steps)!s:.200}; add one"
+        )
+    return count_rule(1, MAX_STEPS).check(f"steps[{env!r}]", steps[env])
 
 
 def _check_running(options: Options, configurations: int) -> None:
@@ -112,10 +135,3 @@ def _recorded(options: Options) -> dict[str, Json]:
         "tf32": device.type == "cuda" and tf32_is_asked_for(),
         "eval_every": period.check("eval_every", options.eval_every),
     }
-
-
-def _configurations(sweep: Sweep, describe: Describer) -> list[dict[str, Json]]:
-    return [
-        {"variant": c.variant, "env": c.env, "point": describe(c.point), **describe(c.algo)}
-        for c in sweep.configurations
-    ]

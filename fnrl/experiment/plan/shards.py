@@ -1,7 +1,7 @@
 """Splitting members into shards that use every worker and fit in memory."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from fnrl.experiment.plan.needs import Needs, check_memory
 from fnrl.experiment.store.manifest import Shard
@@ -9,7 +9,7 @@ from fnrl.experiment.store.manifest import Shard
 WORKER_BYTES = 400 * 10**6  # Python, torch and the compiler
 
 
-def split(members: Shard, needs: Sequence[Needs], workers: int, memory: int) -> list[Shard]:
+def split(members: Shard, needs: Mapping[int, Needs], workers: int, memory: int) -> list[Shard]:
     """Few and wide shards, about one for each worker, of which `workers` fit in `memory`."""
     groups: dict[Needs, Shard] = {}
     for member in members:
@@ -34,7 +34,7 @@ def halved(shards: Sequence[Shard], numbers: Collection[int]) -> list[Shard]:
     return kept + [shards[number][cut:] for number, cut in cuts.items()]
 
 
-def shards_at_once(shards: Sequence[Shard], needs: Sequence[Needs], memory: int) -> int:
+def shards_at_once(shards: Sequence[Shard], needs: Mapping[int, Needs], memory: int) -> int:
     """How many of the largest shard fit in `memory`. If none does, the run is refused."""
     shard = max(shards, key=lambda shard: len(shard) * needs[shard[0][0]].memory)
     each = needs[shard[0][0]]

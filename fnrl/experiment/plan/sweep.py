@@ -3,11 +3,11 @@
 import json
 import math
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from inspect import isfunction
 from itertools import product
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,12 +27,18 @@ MAX_NAME_LENGTH = 200
 
 @dataclass(frozen=True)
 class Configuration:
-    """What the members that differ only in their seed share."""
+    """What the members that differ only in their seed share.
+
+    Attributes:
+        steps, seeds: its own, in place of the call's.
+    """
 
     variant: str
     env: str
     point: dict[str, Any]
     algo: Algorithm
+    steps: Any = None
+    seeds: Any = None
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,17 @@ class Sweep:
     configurations: list[Configuration]
     envs: dict[str, Sources]
 
-    def scheduled(self, steps: int) -> "Sweep":
-        """With `steps` as the horizon of every algorithm that has none."""
-        filled = [
-            c if c.algo.schedule_steps else replace(c, algo=c.algo.replace(schedule_steps=steps))
-            for c in self.configurations
-        ]
-        return replace(self, configurations=filled)
+
+class Named(NamedTuple):
+    """The code that a call has for a run: algorithms by configuration index, and environments."""
+
+    algos: Mapping[int, Algorithm]
+    envs: Mapping[str, Sources]
+
+
+def scheduled(algo: Algorithm, steps: int) -> Algorithm:
+    """With `steps` as its horizon, if it has none."""
+    return algo if algo.schedule_steps else algo.replace(schedule_steps=steps)
 
 
 def make_sweep(

@@ -1,9 +1,9 @@
 """The algorithms and environments behind a stored shard: given again, remembered or rebuilt."""
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError, unknown
@@ -17,27 +17,35 @@ from fnrl.experiment.plan.rebuilding import (
     rebuild_algorithm,
     rebuild_env,
 )
-from fnrl.experiment.plan.sweep import Sweep, as_algorithm
+from fnrl.experiment.plan.sweep import Named, as_algorithm
 from fnrl.experiment.store.descriptions import Describer, Json, differences, is_code, readable
 from fnrl.experiment.store.manifest import algorithm_of
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.sources import Sources, by_task, resolve_sources
 
 
+class Names(NamedTuple):
+    """Those of a whole run, which may span directories, and of one directory's configurations."""
+
+    variants: Collection[str]
+    envs: Collection[str]
+    variant_of: Sequence[str]
+
+
 class TrainedWith:
-    def __init__(self, shard: StoredShard, sweep: Sweep | None) -> None:
-        """`sweep` has the objects themselves, if the shard was trained from this process."""
-        self._shard, self._sweep = shard, sweep
+    def __init__(self, shard: StoredShard, named: Named, names: Names) -> None:
+        """`named` has the objects themselves, as far as this process has passed them to `train`."""
+        self._shard, self._named, self._names = shard, named, names
 
     def algorithm(self, slot: int, given: Any, *, to_train: bool = False) -> Algorithm:
         """A slot's algorithm: with the code of the one `given`, or else as best it is known."""
-        index, configurations = self._shard.slots[slot][0], self._shard.manifest.configurations
-        stored = configurations[index]
+        index = self._shard.slots[slot][0]
+        stored = self._shard.manifest.configurations[index]
         if isinstance(given, Mapping):
-            _check_names("variant", given, {c["variant"] for c in configurations})
-            given = given.get(stored["variant"])
-        if given is None and self._sweep:
-            return self._sweep.configurations[index].algo
+            _check_names("variant", given, self._names.variants)
+            given = given.get(self._names.variant_of[index])
+        if given is None and index in self._named.algos:
+            return self._named.algos[index]
         if given is None:
             return rebuild_algorithm(stored, to_train=to_train)
         algo = _with_stored_values(as_algorithm(given), stored["settings"])
@@ -51,10 +59,10 @@ class TrainedWith:
     def sources(self, given: Any, *, to_train: bool = False) -> Sources:
         """The environment `given`, which must have the stored spaces, or else the run's own."""
         if isinstance(given, Mapping):
-            _check_names("environment", given, self._shard.manifest.environments)
+            _check_names("environment", given, self._names.envs)
             given = given.get(self._shard.env_name)
-        if given is None and self._sweep:
-            return self._sweep.envs[self._shard.env_name]
+        if given is None and self._shard.env_name in self._named.envs:
+            return self._named.envs[self._shard.env_name]
         if given is None:
             env = resolve_sources(rebuild_env(self._shard.envs.items()))
         else:

@@ -16,6 +16,7 @@ from fnrl.experiment.plan.parent_matching import Candidate, Offer, matched, pare
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Store
+from fnrl.experiment.store.labels import configuration_labels
 from fnrl.experiment.store.learned import learned
 from fnrl.experiment.store.parents import fingerprint, keep, parents_by_member
 from fnrl.training.sources import first_state
@@ -25,13 +26,15 @@ Parents = Mapping[tuple[int, int], Candidate]  # by configuration index and seed
 
 def warm_started(plan: Plan, store: Store, offer: Offer | None) -> Plan:
     """With the parents in its manifest. The store gets a copy of what new ones have learned."""
-    manifest, stored = plan.manifest, parents_by_member(plan.manifest)
+    manifest, members, inherited = plan.manifest, plan.members(), parents_by_member(plan.manifest)
+    stored = {m: inherited[m] for m in members if m in inherited and m[0] < plan.first_new}
     if offer is None:
-        orphans = [seed for index, seed in manifest.members() if (index, seed) not in stored]
-        if stored and orphans:
+        if inherited and (orphans := [member for member in members if member not in stored]):
+            index, seed = orphans[0]
+            who = f"seed {seed}" if index < plan.first_new else configuration_labels(manifest)[index]
             raise FnrlError(
-                f"the members of {store.directory} start from another run's, and seed "
-                f"{orphans[0]} is new; pass that run again, as init= or --init"
+                f"the members of {store.directory} start from another run's, and {who} is new; "
+                "pass that run again, as init= or --init"
             )
         return plan
     if store.directory.resolve() in _directories(offer):
@@ -39,19 +42,22 @@ def warm_started(plan: Plan, store: Store, offer: Offer | None) -> Plan:
             f"init comes from {store.directory} itself; choose another dir for the new run, or "
             "leave out init to go on with that one"
         )
-    if store.manifest and not stored:
+    if plan.first_new and not inherited:
         raise FnrlError(
             f"{store.directory} holds a run that began without init; leave it out to go on with "
             "that run, or choose another directory"
         )
-    parents, read = matched(offer, manifest), _Reader()
+    parents, read = matched(offer, manifest, members), _Reader()
     new = {member: parent for member, parent in parents.items() if member not in stored}
-    old = {(parents[m], id(entry)): (parents[m], entry) for m, entry in stored.items()}.values()
+    # One parent serves a whole run or none of it, so even a new variant must agree with that.
+    for_all = bool(inherited) and not (offer.by_seed and manifest.parents[0]["children"])
+    entries = dict.fromkeys(members, manifest.parents[0]) if for_all else stored
+    old = {(parents[m], id(entry)): (parents[m], entry) for m, entry in entries.items()}.values()
     messages = [*_compared(old, offer, store.directory, read), *_checked(plan, new, read)]
     for message in dict.fromkeys(messages):
         warnings.warn(f"init: {message}", RuntimeWarning, stacklevel=4)
-    entries = _kept(new, offer, store.directory, read)
-    return replace(plan, manifest=replace(manifest, parents=manifest.parents + entries))
+    added = [] if for_all else _kept(new, offer, store.directory, read)
+    return replace(plan, manifest=replace(manifest, parents=manifest.parents + added))
 
 
 class _Reader:
@@ -109,18 +115,18 @@ def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
     pairs = {(index, id(parent.configuration)): parent for (index, _), parent in new.items()}
     templates: dict[Needs, Learned] = {}
     for (index, _), parent in pairs.items():
-        child, kind = plan.sweep.configurations[index], plan.needs[index]
+        child, kind = plan.manifest.configurations[index], plan.needs[index]
         if kind not in templates:
-            state = first_state(child.algo, 0, plan.sweep.envs[child.env])
+            state = first_state(plan.named.algos[index], 0, plan.named.envs[child["env"]])
             templates[kind] = learned(named_leaves(stack([state])))
         tensors = read(parent)[0], templates[kind]
-        settings = parent.configuration["settings"], plan.manifest.configurations[index]["settings"]
+        settings = parent.configuration["settings"], child["settings"]
         try:
-            check_tensors(*tensors, parent.shard.envs, dict(plan.manifest.environments[child.env]))
+            check_tensors(*tensors, parent.shard.envs, dict(plan.manifest.environments[child["env"]]))
             check_settings(*settings)
         except FnrlError as error:
             raise FnrlError(
-                f"{child.variant} on {child.env} cannot start from "
+                f"{child['variant']} on {child['env']} cannot start from "
                 f"{parent_label(parent.record)}: {error}"
             ) from None
         yield from remarks(*tensors, *settings)

@@ -31,18 +31,23 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
             say(f"{source.id} steps through mujoco.batch")
         elif source.why_bridged:
             say(f"{source.name} steps through the slower Gymnasium bridge: {source.why_bridged}")
-    members = counted(len(tracker.steps), "member")
     if not pending:
-        say(f"nothing to do: {members} finished {plan.manifest.steps:,} steps")
+        steps = sorted({plan.manifest.terms[index].steps for index in plan.named.algos})
+        finished = " or ".join(f"{each:,}" for each in steps)
+        say(f"nothing to do: {counted(len(plan.members()), 'member')} finished {finished} steps")
         return
-    verb = "resuming" if tracker.steps.any() else "training"
-    say(f"{verb} {members} in {counted(pending, 'shard')}, {workers} at a time")
+    busy, others = tracker.steps[tracker.busy], len(tracker.steps) - len(tracker.busy)
+    say(
+        f"{'resuming' if busy.any() else 'training'} {counted(len(busy), 'member')} in "
+        f"{counted(pending, 'shard')}, {workers} at a time"
+        + (f"; leaving {counted(others, 'stored member')} untouched" if others else "")
+    )
     if parents := plan.manifest.parents:
         first = parents[0]
         who = counted(len(parents), "member") if first["children"] else parent_label(first)
         say(f"warm start from {who}" + (f", in {first['dir']}" if first["dir"] else ""))
-        settings = (c["settings"] for c in plan.manifest.configurations)
-        if (steps := max(s.get("learning_starts", 0) for s in settings)) > tracker.steps.min():
+        settings = (plan.manifest.configurations[index]["settings"] for index in plan.named.algos)
+        if (steps := max(s.get("learning_starts", 0) for s in settings)) > busy.min():
             say(f"actions are still uniform until learning_starts, at step {steps:,}")
 
 
@@ -69,28 +74,27 @@ class Lines:
         tracker, left = self.tracker, self.tracker.seconds_left()
         parts = [
             f"{tracker.stage} {tracker.fraction:.0%}",
-            f"{tracker.fraction * tracker.target:,.0f} of {tracker.target:,} steps",
+            f"{tracker.fraction * tracker.target:,.0f} of {tracker.target:,.0f} steps",
             f"{_clock(time.monotonic() - self._began)} elapsed",
         ]
         return ", ".join(parts + ([] if left is None else [f"ETA {_clock(left)}"]))
 
     def rows(self) -> list[tuple[str, str]]:
         """Each shown configuration's label, and its means over seeds."""
-        tracker, shape = self.tracker, (len(self.labels), -1)
-        diverged = tracker.diverged.reshape(shape)
-        columns = {"return": tracker.returns, "eval": tracker.eval_returns}
-        means = {
-            name: np.ma.masked_invalid(np.where(diverged, np.nan, values.reshape(shape)))
-            .mean(1)
-            .filled(np.nan)
-            for name, values in columns.items()
-        }
-        rows = []
-        for index in sorted(np.argsort(-means["return"], kind="stable")[:SHOWN_CONFIGURATIONS]):
+        tracker, busy, count = self.tracker, self.tracker.busy, len(self.labels)
+        own, failed = tracker.configurations[busy], tracker.diverged[busy]
+        diverged, means = np.bincount(own[failed], minlength=count), {}
+        for name, values in {"return": tracker.returns, "eval": tracker.eval_returns}.items():
+            known = np.isfinite(values[busy]) & ~failed
+            totals, counts = (np.bincount(own[known], x, count) for x in (values[busy][known], None))
+            means[name] = np.divide(totals, counts, out=np.full(count, np.nan), where=counts > 0)
+        indices, rows = np.unique(own), []
+        ranked = indices[np.argsort(-means["return"][indices], kind="stable")]
+        for index in sorted(ranked[:SHOWN_CONFIGURATIONS]):
             parts = [f"{n} {m[index]:,.1f}" for n, m in means.items() if not np.isnan(m[index])]
-            parts += [f"{count} diverged"] if (count := diverged[index].sum()) else []
+            parts += [f"{diverged[index]} diverged"] if diverged[index] else []
             rows.append((self.labels[index], ", ".join(parts)))
-        hidden = len(self.labels) - len(rows)
+        hidden = len(indices) - len(rows)
         return rows + ([(f"{hidden:,} more", "not shown")] if hidden else [])
 
 

@@ -51,6 +51,7 @@ class Job:
 
     Attributes:
         run: the run's directory.
+        vacant: the slots whose members go on in another shard. They are frozen here.
         parents: for each slot, its entry in the manifest's `parents`; or none at all.
         checkpoint_seconds: None for a run that cannot be resumed, which stores no replay.
         tensorboard: the slots to average into each TensorBoard directory.
@@ -61,6 +62,7 @@ class Job:
     shard: int
     members: list[Algorithm]
     seeds: list[int]
+    vacant: list[int]
     parents: list[Json]
     env: Sources
     steps: int
@@ -146,6 +148,9 @@ class _Training:
         if job.parents and not self.saver.last:
             heirs = zip(job.members, job.parents, strict=True)
             inherit(job.run, trainer.state, dict(enumerate(heirs)))
+        for slot in job.vacant:
+            trainer.current.alive[slot] = False
+            trainer.current.diverged_at[slot].clamp_(max=trainer.steps)
         self.tensorboard = TensorBoardLogs(job.run, job.tensorboard, trainer.steps)
         self.evaluators = {
             task: Evaluator(trainer.algo.for_task(task), source, EPISODES, call, job.processes)

@@ -24,7 +24,7 @@ def choose_executor(plan: Plan, started: LocalWorkers | None) -> Executor:
         return RayCluster(on_gpu)
     gpus = _gpus(plan)
     local = LocalWorkers(gpus) if on_gpu else started or LocalWorkers()
-    alone = (on_gpu and not gpus) or is_tiny(plan.manifest.members(), plan.needs)
+    alone = (on_gpu and not gpus) or is_tiny(plan.members(), plan.needs)
     if (plan.options.workers or (1 if alone else local.capacity())) > 1:
         return local
     local.close()
@@ -40,10 +40,10 @@ def laid_out(plan: Plan, executor: Executor) -> tuple[Manifest, int]:
     for_each_worker = memory // math.ceil(workers / len(memories))
     placed = {member for shard in manifest.shards for member in shard}
     new = [member for member in manifest.members() if member not in placed]
-    layout = manifest.shards + split(new, needs, workers, workers * for_each_worker)
-    if plan.options.executor == "local":
-        workers = min(workers, len(memories) * shards_at_once(layout, needs, memory))
-    return replace(manifest, shards=layout), workers
+    added = split(new, needs, workers, workers * for_each_worker)
+    if plan.options.executor == "local" and (named := [*plan.shards().values(), *added]):
+        workers = min(workers, len(memories) * shards_at_once(named, needs, memory))
+    return replace(manifest, shards=manifest.shards + added), workers
 
 
 def _gpus(plan: Plan) -> list[str]:
@@ -57,7 +57,7 @@ def _memories(plan: Plan, executor: Executor) -> list[int]:
     if isinstance(executor, RayCluster):
         if device.type == "cuda":
             return executor.on_each_gpu(free_memory)
-        largest = max(CLUSTER_SHARD_BYTES, *(2 * each.memory for each in plan.needs))
+        largest = max(CLUSTER_SHARD_BYTES, *(2 * each.memory for each in plan.needs.values()))
         return [largest] * (plan.options.workers or executor.capacity())
     count = len(_gpus(plan)) if isinstance(executor, LocalWorkers) else 0
     devices = [torch.device("cuda", index) for index in range(count)] or [device]

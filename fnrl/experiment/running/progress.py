@@ -1,13 +1,13 @@
 """How far a live run has come: what a callback is given, and what the display shows."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.status_files import Status
-from fnrl.experiment.store.manifest import Manifest
 
 ESTIMATE_SECONDS = 2.0  # of training, before there is an estimate of the time left
 
@@ -17,7 +17,7 @@ class Progress:
     """What a callback is given. Arrays have one entry for each of `run.members`.
 
     Attributes:
-        steps: the mean of the members' steps so far.
+        steps: the mean steps so far of the members that the call names.
         returns: the mean return of recent training episodes, or NaN before the first.
         eval_returns: the mean return of the latest `eval_every` evaluation, or NaN.
         stop: call it to end the run early. The run is saved and scored, and can be resumed.
@@ -30,26 +30,38 @@ class Progress:
 
 
 class Tracker:
-    """Gathers the shards' statuses by member."""
+    """Gathers the shards' statuses by member.
 
-    def __init__(self, manifest: Manifest, steps: Sequence[int], pending: Sequence[int]) -> None:
-        """`steps` is where each shard starts, and `pending` lists those with work to do."""
+    Attributes:
+        busy: the members in the shards that have work to do.
+        configurations: the index of each member's.
+    """
+
+    def __init__(self, plan: Plan, steps: Mapping[int, int], pending: Sequence[int]) -> None:
+        """`steps` is where each shard with named members starts. The `pending` ones have work."""
+        manifest = plan.manifest
         index = {member: number for number, member in enumerate(manifest.members())}
-        self._members = [[index[member] for member in shard] for shard in manifest.shards]
+        residents = {shard: manifest.residents(shard) for shard in steps}
+        self._slots = {shard: list(own) for shard, own in residents.items()}
+        self._members = {n: [index[m] for m in own.values()] for n, own in residents.items()}
+        self._named = [index[member] for member in plan.members()]
         self._stages = dict.fromkeys(pending, "starting")
         self._first: tuple[float, float] | None = None
         self.stopping = False
-        self.target = manifest.steps
+        self.busy = np.array([m for shard in pending for m in self._members[shard]], np.int64)
+        self.configurations = np.array([number for number, _ in index])
+        self.targets = np.array([terms.steps for terms in manifest.terms])[self.configurations]
         self.steps = np.zeros(len(index), np.int64)
         self.returns, self.eval_returns = np.full((2, len(index)), np.nan)
         self.diverged = np.zeros(len(index), bool)
-        for members, start in zip(self._members, steps, strict=True):
-            self.steps[members] = start
+        for shard, start in steps.items():
+            self.steps[self._members[shard]] = start
 
     def add(self, shard: int, status: Status) -> None:
         members, self._stages[shard] = self._members[shard], status.stage
-        self.steps[members], self.diverged[members] = status.steps, status.diverged
-        self.returns[members], self.eval_returns[members] = status.returns, status.eval_returns
+        self.steps[members] = status.steps
+        for name in ("returns", "eval_returns", "diverged"):
+            getattr(self, name)[members] = np.array(getattr(status, name))[self._slots[shard]]
         if self._first is None and status.stage not in ("compiling", "too wide"):
             self._first = time.monotonic(), self.fraction
 
@@ -69,8 +81,12 @@ class Tracker:
         return self._first is not None
 
     @property
+    def target(self) -> float:
+        return float(self.targets[self.busy].mean())
+
+    @property
     def fraction(self) -> float:
-        return float(np.minimum(self.steps, self.target).mean()) / self.target
+        return float(np.minimum(self.steps, self.targets)[self.busy].mean()) / self.target
 
     def seconds_left(self) -> float | None:
         if self.stopping or self._first is None or not self._first[1] < self.fraction < 1:
@@ -79,4 +95,5 @@ class Tracker:
         return seconds * (1 - self.fraction) / gained if seconds >= ESTIMATE_SECONDS else None
 
     def progress(self, stop: Callable[[], None]) -> Progress:
-        return Progress(int(self.steps.mean()), self.returns.copy(), self.eval_returns.copy(), stop)
+        steps = int(self.steps[self._named].mean())
+        return Progress(steps, self.returns.copy(), self.eval_returns.copy(), stop)

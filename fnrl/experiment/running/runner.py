@@ -13,14 +13,16 @@ from fnrl.experiment.running.executors.base import Executor
 from fnrl.experiment.running.executors.cores import usable_cores
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.job import Job
+from fnrl.experiment.running.parting import parted
 from fnrl.experiment.running.placement import choose_executor, laid_out
 from fnrl.experiment.running.progress import Tracker
 from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.supervisor import Supervisor
 from fnrl.experiment.running.tensorboard import tensorboard_slots
-from fnrl.experiment.store.checkpoints import last_checkpoint, shard_directory
+from fnrl.experiment.store.checkpoints import is_finished, last_checkpoint, shard_directory
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.labels import configuration_labels
+from fnrl.experiment.store.manifest import Shard
 from fnrl.experiment.store.parents import delete_unused, parents_by_member
 from fnrl.experiment.text import counted
 
@@ -30,7 +32,10 @@ CHECKPOINT_SECONDS = 60.0
 def run_plan(plan: Plan, directory: Path, started: LocalWorkers | None) -> None:
     """Train what `directory` lacks of `plan`."""
     if plan.options.dir is not None:
-        check_disk(directory, plan.manifest.members(), plan.needs)
+        shards = enumerate(plan.manifest.shards)
+        held = [n for n, shard in shards if any(index in plan.needs for index, _ in shard)]
+        check_disk(directory, plan.members(), plan.needs, (shard_directory(directory, n) for n in held))
+    plan = parted(plan, directory)
     with ExitStack() as stack:
         executor = stack.enter_context(closing(choose_executor(plan, started)))
         manifest, at_once = laid_out(plan, executor)
@@ -49,15 +54,15 @@ def run_plan(plan: Plan, directory: Path, started: LocalWorkers | None) -> None:
 def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) -> list[int]:
     """Gives the shards that did not fit in memory."""
     manifest, options = plan.manifest, plan.options
-    numbers = range(len(manifest.shards))
-    last = [last_checkpoint(shard_directory(directory, number)) for number in numbers]
-    pending = [
-        number
-        for number, checkpoint in enumerate(last)
-        if not (checkpoint and checkpoint.steps >= manifest.steps and checkpoint.is_scored())
-    ]
+    shards, steps, pending = plan.shards(), {}, []
+    for number in range(len(manifest.shards)):
+        if any(index in plan.named.algos for index, _ in manifest.residents(number).values()):
+            last = last_checkpoint(shard_directory(directory, number))
+            steps[number] = last.steps if last else 0
+            if number in shards and not is_finished(last, manifest.target(number)):
+                pending.append(number)
     labels = configuration_labels(manifest)
-    tracker = Tracker(manifest, [c.steps if c else 0 for c in last], pending)
+    tracker = Tracker(plan, steps, pending)
     if options.progress:
         introduce(plan, tracker, len(pending), min(at_once, len(pending)))
     if not pending:
@@ -66,7 +71,7 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
     on_local_gpu = options.executor == "local" and manifest.options["device"] != "cpu"
     processes = max(1, usable_cores() // min(at_once, len(pending))) if on_local_gpu else 1
     parents = parents_by_member(manifest)
-    jobs = [_job(plan, directory, number, labels, parents, processes) for number in pending]
+    jobs = [_job(plan, directory, n, shards[n], labels, parents, processes) for n in pending]
     display = make_display(tracker, labels) if options.progress else None
     supervisor = Supervisor(StatusFiles(directory), tracker, display, options.callback)
     return supervisor.run(executor, jobs, at_once)
@@ -76,25 +81,26 @@ def _job(
     plan: Plan,
     directory: Path,
     number: int,
+    shard: Shard,
     labels: list[str],
     parents: dict[tuple[int, int], Json],
     processes: int,
 ) -> Job:
-    options, shard = plan.options, plan.manifest.shards[number]
-    configurations = [plan.sweep.configurations[index] for index, _ in shard]
-    recorded = dict(plan.manifest.options)
+    options, manifest = plan.options, plan.manifest
+    residents, recorded = manifest.residents(number), dict(manifest.options)
     if options.executor == "local":  # Ray shows each task only the GPU that it was given
         recorded["device"] = str(options.device)
     return Job(
         run=directory,
         shard=number,
-        members=[configuration.algo for configuration in configurations],
+        members=[plan.named.algos[index] for index, _ in shard],
         seeds=[seed for _, seed in shard],
-        parents=[parents[member] for member in shard] if parents else [],
-        env=plan.sweep.envs[configurations[0].env],
-        steps=plan.manifest.steps,
+        vacant=manifest.vacant.get(number, []),
+        parents=[parents[member] for member in manifest.shards[number]] if parents else [],
+        env=plan.named.envs[manifest.configurations[shard[0][0]]["env"]],
+        steps=manifest.target(number),
         checkpoint_seconds=None if options.dir is None else CHECKPOINT_SECONDS,
-        tensorboard=tensorboard_slots(shard, labels) if options.tensorboard else {},
+        tensorboard=tensorboard_slots(residents, labels) if options.tensorboard else {},
         processes=processes,
         **recorded,
     )

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from fnrl.experiment.store.manifest import Shard
 from fnrl.training.logbook import Log
 
 
-def tensorboard_slots(shard: Shard, labels: Sequence[str]) -> dict[str, list[int]]:
+def tensorboard_slots(shard: Mapping[int, tuple[int, int]], labels: Sequence[str]) -> dict[str, list[int]]:
     """A directory for each configuration in the shard, with its slots. No label is a path."""
     slots: dict[int, list[int]] = {}
-    for slot, (index, _) in enumerate(shard):
+    for slot, (index, _) in shard.items():
         slots.setdefault(index, []).append(slot)
     names = {index: re.sub(r"[^\w=.+-]", "_", labels[index], flags=re.ASCII) for index in slots}
     return {

@@ -12,7 +12,7 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves
 from fnrl.data.replay import Ring
-from fnrl.experiment.store.files import read_notes, read_tensors, write_tensors, writing
+from fnrl.experiment.store.files import copy_file, read_notes, read_tensors, write_tensors, writing
 from fnrl.experiment.store.replay_files import Segment, read_rows, write_rows
 from fnrl.nets.net import named_weights
 from fnrl.training.trainer import Trainer
@@ -25,8 +25,26 @@ def shard_directory(run: Path, shard: int) -> Path:
     return run / "shards" / f"{shard:04}"
 
 
-def has_checkpoints(run: Path) -> bool:
-    return any(run.glob("shards/*/checkpoint-*.safetensors"))
+def saved_shards(run: Path) -> set[int]:
+    """The numbers of those that have a checkpoint."""
+    names = {path.parent.name for path in run.glob("shards/*/checkpoint-*.safetensors")}
+    return {int(name) for name in names if name.isdecimal()}
+
+
+def copy_shard(run: Path, shard: int, copy: int) -> None:
+    target = shard_directory(run, copy)
+    with writing(target):
+        target.mkdir(exist_ok=True)
+        for path in shard_directory(run, shard).glob("*.safetensors"):
+            copy_file(path, target / path.name)
+
+
+def delete_shards_from(run: Path, first: int) -> None:
+    """Empty the directories from that number on, so that new shards can take them."""
+    with writing(run):
+        for path in sorted(run.glob("shards/*/*.safetensors*")):
+            if path.parent.name.isdecimal() and int(path.parent.name) >= first:
+                path.unlink()
 
 
 @dataclass(frozen=True)
@@ -89,6 +107,10 @@ def whole_checkpoints(directory: Path, with_rows: bool = True) -> Iterator[Check
 
 def last_checkpoint(directory: Path, with_rows: bool = True) -> Checkpoint | None:
     return next(whole_checkpoints(directory, with_rows), None)
+
+
+def is_finished(checkpoint: Checkpoint | None, steps: int) -> bool:
+    return checkpoint is not None and checkpoint.steps >= steps and checkpoint.is_scored()
 
 
 def _read_checkpoint(path: Path, with_rows: bool) -> Checkpoint:

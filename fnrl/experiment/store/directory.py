@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.store.checkpoints import LOCK, has_checkpoints
+from fnrl.experiment.store.checkpoints import LOCK, saved_shards
 from fnrl.experiment.store.files import UNFINISHED, writing
 from fnrl.experiment.store.manifest import NAME, Manifest, read_manifest
 from fnrl.experiment.store.parents import FILES
@@ -73,7 +73,7 @@ def open_store(dir: str | Path | None, has_init: bool = False) -> Iterator[Store
             ) from None
     try:
         stored = read_manifest(directory) if (directory / NAME).exists() else None
-        counts = has_checkpoints(directory) or (stored and stored.parents and not has_init)
+        counts = saved_shards(directory) or (stored and stored.parents and not has_init)
         yield Store(directory, stored if counts else None, scratch)
     finally:
         lock.release()

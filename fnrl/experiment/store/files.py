@@ -44,6 +44,14 @@ def write_bytes(path: Path, data: bytes, durable: bool = True) -> None:
             raise
 
 
+def copy_file(source: Path, target: Path) -> None:
+    """No stored file is ever changed in place, so the two share their bytes where they can."""
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        write_bytes(target, source.read_bytes())
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
     """A safetensors file, with `notes` as JSON in its metadata."""
     separate = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}

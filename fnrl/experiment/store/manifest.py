@@ -2,8 +2,10 @@
 
 import json
 import platform
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium
 import numpy
@@ -22,30 +24,95 @@ LATER_ENVIRONMENT: Json = {"stepping": "gymnasium", "images": []}
 Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
 
 
-@dataclass(frozen=True, kw_only=True)
-class Manifest:
-    """The fields are those of the file; `docs/stored-format.md` explains them."""
+class Terms(NamedTuple):
+    """What has been asked of a configuration, and by which command line, if by any."""
 
-    format: int = FORMAT
-    versions: dict[str, str]
     steps: int
     schedule_steps: int
     seeds: list[int]
-    options: dict[str, Json]
     command: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """`docs/stored-format.md` explains the fields. `terms` has an entry for each configuration."""
+
+    versions: dict[str, str]
+    options: dict[str, Json]
     environments: dict[str, Json]
     configurations: list[dict[str, Json]]
+    terms: list[Terms]
     shards: list[Shard] = field(default_factory=list)
+    vacant: dict[int, list[int]] = field(default_factory=dict)
     env_edits: list[str] = field(default_factory=list)
     parents: list[Json] = field(default_factory=list)
 
     def members(self) -> Shard:
         """In the order of their indices."""
-        return [(index, seed) for index in range(len(self.configurations)) for seed in self.seeds]
+        return [(i, seed) for i in in_order(self.configurations) for seed in self.terms[i].seeds]
+
+    def residents(self, shard: int) -> dict[int, tuple[int, int]]:
+        """The member in each slot that is not vacant."""
+        vacant = set(self.vacant.get(shard, ()))
+        return {slot: own for slot, own in enumerate(self.shards[shard]) if slot not in vacant}
+
+    def target(self, shard: int) -> int:
+        """The steps that its members are to reach."""
+        return max(self.terms[index].steps for index, _ in self.residents(shard).values())
+
+    def loosened(self, saved: Collection[int]) -> "Manifest":
+        """Without vacant slots in the shards that are not `saved`, which no file binds."""
+        shards = [
+            shard if number in saved else list(self.residents(number).values())
+            for number, shard in enumerate(self.shards)
+        ]
+        vacant = {number: slots for number, slots in self.vacant.items() if number in saved}
+        return replace(self, shards=shards, vacant=vacant)
+
+    def without(self, indices: Collection[int]) -> "Manifest":
+        """Without configurations that have saved nothing. Shards keep their numbers."""
+        kept = [index for index in range(len(self.configurations)) if index not in indices]
+        moved = {old: new for new, old in enumerate(kept)}
+
+        def left(members: Shard) -> Shard:
+            return [(moved[index], seed) for index, seed in members if index in moved]
+
+        shards = list(map(left, self.shards))
+        while shards and not shards[-1]:
+            shards.pop()
+        configurations = [self.configurations[index] for index in kept]
+        envs = {c["env"] for c in configurations}
+        parents = [p | {"children": p["children"] and left(p["children"])} for p in self.parents]
+        return replace(
+            self,
+            environments={name: own for name, own in self.environments.items() if name in envs},
+            configurations=configurations,
+            terms=[self.terms[index] for index in kept],
+            shards=shards,
+            parents=[parent for parent in parents if parent["children"] != []],
+        )
 
     def write(self, directory: Path) -> None:
-        lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in vars(self).items()]
+        groups: dict[str, Json] = {}
+        for index, terms in enumerate(self.terms):
+            if index == 0 or terms != self.terms[index - 1]:
+                group = groups.setdefault(repr(terms), terms._asdict() | {"configurations": []})
+            group["configurations"].append(index)
+        others = {"other_terms": list(groups.values())[1:], "vacant": list(self.vacant.items())}
+        stored = {"format": FORMAT, **self.terms[0]._asdict(), **vars(self), **others}
+        del stored["terms"]
+        lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in stored.items()]
         write_bytes(directory / NAME, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def in_order(configurations: Sequence[Json]) -> list[int]:
+    """Their indices by variant, then environment, each in the order in which it joined the run."""
+    ranks: dict[tuple[str, str], int] = {}
+    keys = [
+        [ranks.setdefault((axis, c[axis]), len(ranks)) for axis in ("variant", "env")]
+        for c in configurations
+    ]
+    return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def read_manifest(directory: Path) -> Manifest:
@@ -56,23 +123,38 @@ def read_manifest(directory: Path) -> Manifest:
     try:
         stored = json.loads(path.read_bytes())
         if (number := stored["format"]) <= FORMAT:
-            manifest = Manifest(**stored)
-            shards = [[(index, seed) for index, seed in shard] for shard in manifest.shards]
-            if sorted(pair for shard in shards for pair in shard) != sorted(manifest.members()):
-                raise ValueError("its shards do not match its members")
-            options = LATER_OPTIONS | manifest.options
-            environments = {
-                name: [[task, LATER_ENVIRONMENT | source] for task, source in tasks]
-                for name, tasks in manifest.environments.items()
-            }
-            return replace(
-                manifest, format=FORMAT, options=options, shards=shards, environments=environments
-            )
-    except (OSError, ValueError, TypeError, KeyError) as error:
+            return _parsed(stored)
+    except (OSError, ValueError, TypeError, LookupError) as error:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
     raise FnrlError(
         f"{directory} has format {number}, and this fnrl reads up to format {FORMAT}; upgrade fnrl"
     )
+
+
+def _parsed(stored: Json) -> Manifest:
+    def terms_in(source: Json) -> Terms:
+        return Terms(**{key: source.pop(key) for key in Terms._fields if key in source})
+
+    terms = [terms_in(stored)] * len(stored["configurations"])
+    for group in stored.pop("other_terms", ()):
+        own = terms_in(group)
+        for index in group["configurations"]:
+            terms[index] = own
+    del stored["format"]
+    stored |= {
+        "options": LATER_OPTIONS | stored["options"],
+        "environments": {
+            name: [[task, LATER_ENVIRONMENT | source] for task, source in tasks]
+            for name, tasks in dict(stored["environments"]).items()
+        },
+        "shards": [[(index, seed) for index, seed in shard] for shard in stored["shards"]],
+        "vacant": dict(stored.get("vacant", ())),
+    }
+    manifest = Manifest(**stored, terms=terms)
+    placed = (own for n in range(len(manifest.shards)) for own in manifest.residents(n).values())
+    if sorted(placed) != sorted(manifest.members()):
+        raise ValueError("its shards do not match its members")
+    return manifest
 
 
 def current_versions() -> dict[str, str]:

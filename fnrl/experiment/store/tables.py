@@ -12,7 +12,7 @@ import pandas as pd
 from fnrl.experiment.store import logs
 from fnrl.experiment.store.stored_shard import StoredShard
 
-Placed = Sequence[tuple[StoredShard, np.ndarray]]  # each shard, and its slots' member indices
+Placed = Sequence[tuple[StoredShard, np.ndarray]]  # each shard, and its slots' members, or -1
 FIXED_COLUMNS = ("member", "variant", "env", "seed", "status", "score", "step", "task")
 
 
@@ -78,4 +78,5 @@ def _labelled(labels: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _in_order(parts: Sequence[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
-    return pd.concat(parts).sort_values(columns, kind="stable", ignore_index=True)
+    rows = pd.concat(parts)
+    return rows[rows["member"] >= 0].sort_values(columns, kind="stable", ignore_index=True)

@@ -1,0 +1,96 @@
+"""Several directories' runs as one: which variants are the same, and what differs between them."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
+
+from fnrl.experiment.store.configurations import conflicts, located, merged
+from fnrl.experiment.store.descriptions import Json, differences
+from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.store.parents import parents_by_member
+
+SAME_NUMBERS = ("stepping", "images")  # how an environment is stepped changes nothing in it
+SHOWN_DIFFERENCES = 3
+
+
+class Joined(NamedTuple):
+    """The configurations of all the runs, with each run's `indices` among them."""
+
+    configurations: list[Json]
+    indices: list[list[int]]
+    notes: list[str]
+
+
+def joined(runs: Mapping[Path, Manifest]) -> Joined:
+    """A variant that means different things in two of them is named `DIRECTORY/VARIANT`."""
+    named = dict(zip(short_names(list(runs)), runs.values(), strict=True))
+    notes: list[str] = []
+    clashes: dict[str, str] = {}
+    for (name, a), (other, b) in combinations(named.items(), 2):
+        clashes = dict(_clashes(a, b)) | clashes
+        for env in (env for env in a.environments if env in b.environments):
+            if changes := _env_changes(a, b, env):
+                notes.append(f"{env} differs between {name} and {other} ({changes}).")
+    result = Joined([], [], notes)
+    renamed: dict[str, dict[str, None]] = {variant: {} for variant in clashes}
+    for name, manifest in named.items():
+        own = list(manifest.configurations)
+        for index, c in enumerate(own):
+            if c["variant"] in clashes:
+                own[index] = c | {"variant": f"{name}/{c['variant']}"}
+                renamed[c["variant"]][own[index]["variant"]] = None
+        so_far = result.configurations
+        so_far[:], indices = merged(so_far, own, located(so_far, own) if so_far else [None] * len(own))
+        result.indices.append(indices)
+    notes += [
+        f"{variant} differs between the directories ({why}), so it goes by "
+        f"{', '.join(renamed[variant])}."
+        for variant, why in clashes.items()
+    ]
+    return result
+
+
+def short_names(directories: Sequence[Path]) -> list[str]:
+    """Their own names, or as much of their paths as tells them apart."""
+    paths = [directory.resolve() for directory in directories]
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    return [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
+
+
+def _clashes(a: Manifest, b: Manifest) -> Iterator[tuple[str, str]]:
+    """The variants whose members must not be pooled, and why."""
+    places, starts = located(a.configurations, b.configurations), (_starts(a), _starts(b))
+    for variant, changes in conflicts(a, b.configurations, places):
+        yield variant, "; ".join(changes[:SHOWN_DIFFERENCES])
+    for index, place in enumerate(places):
+        if place is None:
+            continue
+        c = b.configurations[index]
+        if (old := a.terms[place].steps) != (new := b.terms[index].steps):
+            yield c["variant"], f"steps: {old} -> {new}"
+        elif starts[0].get(place) != starts[1].get(index):
+            yield c["variant"], "it starts from other weights"
+        elif _env_changes(a, b, c["env"]):
+            yield c["variant"], f"{c['env']} is not the same"
+
+
+def _starts(manifest: Manifest) -> dict[int, set[str]]:
+    """The hashes of each configuration's parents."""
+    hashes: dict[int, set[str]] = {}
+    for (index, _), parent in parents_by_member(manifest).items():
+        hashes.setdefault(index, set()).add(parent["hash"])
+    return hashes
+
+
+def _env_changes(a: Manifest, b: Manifest, env: str) -> str:
+    sides = (
+        {
+            task or env: {key: x for key, x in own.items() if key not in SAME_NUMBERS}
+            for task, own in manifest.environments[env]
+        }
+        for manifest in (a, b)
+    )
+    return "; ".join(list(differences("", *sides))[:SHOWN_DIFFERENCES])
