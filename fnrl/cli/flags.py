@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from fnrl.cli.values import parse_seeds, parse_value
+from fnrl.cli.values import parse_seeds, parse_steps, parse_value, split_commas
 from fnrl.experiment.plan.options import WRITTEN
 
 # How a flag is read, by the types of its option. One that is not given is None.
@@ -11,6 +11,8 @@ _READING: dict[tuple[type, ...], dict[str, Any]] = {
     (str,): {},
     (int,): {"type": int, "metavar": "N"},
     (int, float): {"type": parse_value, "metavar": "N"},
+    (int, float, dict): {"type": parse_steps, "metavar": "N"},
+    (list, str, dict): {"type": split_commas, "metavar": "KEY,KEY"},
     (int, list): {"type": parse_seeds, "metavar": "N"},
     (bool,): {"action": "store_true", "default": None},
     (bool, str): {"action": argparse.BooleanOptionalAction},

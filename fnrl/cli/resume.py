@@ -1,12 +1,22 @@
-"""Go on with a stopped run, or extend it with more steps or seeds.
+"""Go on with a stopped run or study, or extend a run with more steps or seeds.
 
 This imports the Python files that the run was started with, so resume only runs that you trust.
 """
 
 import argparse
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from fnrl.cli import flags, launching
+from fnrl.cli import flags, launching, tune
+from fnrl.cli.config import Config
+from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
+
+if TYPE_CHECKING:
+    from fnrl.experiment.plan.sweep import Sweep
+    from fnrl.experiment.store.manifest import Manifest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,19 +27,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from fnrl.cli.building import build_sweep
-    from fnrl.experiment.plan.rebuilding import rebuild_sweep
     from fnrl.experiment.store.directory import as_directory
     from fnrl.experiment.store.manifest import read_manifest
+    from fnrl.experiment.tools.tuning.journal import holds_study
 
-    manifest = read_manifest(as_directory(arguments.dir))
+    if holds_study(directory := as_directory(arguments.dir)):
+        return tune.resume(directory, arguments)
+    manifest, given = read_manifest(directory), flags.given_options(arguments)
     torch.set_default_dtype(getattr(torch, manifest.options["dtype"]))
     torch.backends.cuda.matmul.allow_tf32 = manifest.options["tf32"]
-    if manifest.command:
-        sweep, _ = build_sweep(manifest.command, launching.speaker(arguments.quiet))
-    else:
-        sweep = rebuild_sweep(manifest)
-    stored = {"steps": manifest.steps, "seeds": manifest.seeds, **manifest.options}
-    options = Options.among(stored | flags.given_options(arguments))
-    launching.launch(sweep, options, manifest.command)
+    sweep = _stored_sweep(manifest, given, launching.speaker(arguments.quiet))
+    launching.launch(sweep, Options.among(manifest.options | given), None)
     return 0
+
+
+def _stored_sweep(manifest: "Manifest", given: Config, say: Callable[[str], None]) -> "Sweep":
+    """Each configuration as the command that last named it has it, or else from its description.
+
+    It keeps its own steps and seeds, unless others are `given`.
+    """
+    from fnrl.cli.building import build_sweep
+    from fnrl.experiment.plan.continuation import stored_places
+    from fnrl.experiment.plan.rebuilding import NeedsCode, rebuild_sweep
+    from fnrl.experiment.plan.sweep import Sweep
+
+    groups: dict[tuple[str, str], list[int]] = {}
+    for index, (c, terms) in enumerate(zip(manifest.configurations, manifest.terms, strict=True)):
+        origin = (repr(terms.command), "") if terms.command else (c["env"], c["variant"])
+        groups.setdefault(origin, []).append(index)
+    whole, lacking = Sweep([], {}), {}
+    for indices in groups.values():
+        first = manifest.terms[indices[0]]
+        try:
+            part = build_sweep(first.command, say)[0] if first.command else None
+            part = part or rebuild_sweep(manifest, indices)
+        except NeedsCode as error:
+            lacking[manifest.configurations[indices[0]]["variant"]] = error.what
+            continue
+        whole.envs.update(part.envs)
+        for c, place in zip(part.configurations, stored_places(manifest, part), strict=True):
+            if place is None or place in indices:  # one that was edited is refused later
+                terms = first if place is None else manifest.terms[place]
+                own = {key: getattr(terms, key) for key in ("steps", "seeds") if key not in given}
+                whole.configurations.append(replace(c, **own))
+    for variant, what in lacking.items():
+        why = f"was started from Python with {what}; to resume it, call fnrl.train again"
+        if not whole.configurations:
+            raise FnrlError(f"this run {why} with the same dir")
+        warnings.warn(f"{variant} is left as it is, since it {why}", stacklevel=1)
+    return whole

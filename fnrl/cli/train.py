@@ -6,7 +6,8 @@
   fnrl train --config experiment.toml
 
 A built-in algorithm starts from its preset for the environment, if it has one, and the preset's
-steps are then the default. The same command with the same --dir resumes the run.
+steps are then the default. The same command with the same --dir resumes the run, and one with other
+algorithms, environments or grid values adds them to it.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_options(parser, "dir")
     add("--config", type=Path, metavar="FILE.toml", help="an experiment; flags override it")
     flags.add_env_kwargs(parser)
-    flags.add_options(parser, "eval_every", "device", "compile")
+    flags.add_options(parser, "eval_every", "log_info", "device", "compile")
     # One word, so that `--compile ppo` goes on meaning the flag and then the algorithm.
     inductor = {"action": "store_const", "dest": "compile", "const": "inductor"}
     add(INDUCTOR, **inductor, help="always compile by torch.compile")  # type: ignore[arg-type]

@@ -65,3 +65,21 @@ def parse_seeds(text: str) -> Any:
     if re.fullmatch(r"[^\[(].*,.*", text):
         text = f"[{text}]"
     return parse_value(text)
+
+
+def parse_steps(text: str) -> Any:
+    """A number, or `ENV=N,ENV=N` as a dict."""
+    return parse_keywords(split_commas(text)) if "=" in text else parse_value(text)
+
+
+def parse_normalize(words: list[str]) -> Any:
+    """`minmax`, or each `ENV=LOW,HIGH` as `{ENV: [low, high]}`."""
+    if [word.lower() for word in words] == ["minmax"]:
+        return "minmax"
+    bounds = {}
+    for word in words:
+        env, _, text = word.rpartition("=")
+        if not env:
+            raise FnrlError(f"--normalize takes minmax or ENV=LOW,HIGH; got {word!r:.80}")
+        bounds[env] = parse_value(f"[{text}]")
+    return bounds or None

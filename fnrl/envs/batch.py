@@ -18,9 +18,12 @@ from fnrl.envs.outcome import Outcome
 class EnvBatch(Protocol):
     """`[members, num_envs]` environments. An episode that ends restarts in the same step.
 
-    `observe` and `step` always give the same tensors, on the training device, and each step
+    `observe`, `step` and `logged` always give the same tensors, on the training device, and each step
     overwrites them. So a recording can read them.
     """
+
+    def logged(self) -> Tensor:
+        """`[M, E, keys]`: what `log_info` names, for the episodes that the last step ended."""
 
     def observe(self) -> Tensor:
         """`[M, E, features]`: the encoded observation to act on next."""
@@ -44,8 +47,8 @@ class HostOutputs:
     """What an `EnvBatch` gives, for one that computes in NumPy.
 
     Attributes:
-        arrays: the observation `[M, E, features]`, then the fields of an `Outcome`.
-        obs, outcome: the same on the training device, as of the last `upload`.
+        arrays: the observation `[M, E, features]`, the logged info, and the fields of an `Outcome`.
+        obs, logged, outcome: the same on the training device, as of the last `upload`.
     """
 
     def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
@@ -53,13 +56,14 @@ class HostOutputs:
         host = [torch.from_numpy(array) for array in self.arrays]
         tensors = [x.to(device) for x in host]  # on a CPU, the same ones
         self._copies = [(to, x) for to, x in zip(tensors, host, strict=True) if to is not x]
-        self.obs, self.outcome = tensors[0], Outcome(*tensors[1:])
+        self.obs, self.logged, self.outcome = tensors[0], tensors[1], Outcome(*tensors[2:])
         self._action: Any = None
 
     @classmethod
-    def blank(cls, shape: tuple[int, ...], device: torch.device) -> "HostOutputs":
+    def blank(cls, shape: tuple[int, ...], keys: int, device: torch.device) -> "HostOutputs":
         obs, flag = np.zeros(shape, numpy_float()), np.zeros(shape[:2], bool)
-        return cls((obs, obs.copy(), flag.astype(obs.dtype), flag, flag.copy()), device)
+        logged = np.zeros((*shape[:2], keys), obs.dtype)
+        return cls((obs, logged, obs.copy(), flag.astype(obs.dtype), flag, flag.copy()), device)
 
     def download(self, action: Any) -> Any:
         """As arrays. A recording on a CPU always passes one tensor, so its view is kept."""

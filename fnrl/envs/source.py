@@ -38,6 +38,7 @@ from fnrl.envs.vector.batch import Batched, VectorBatch
 from fnrl.envs.vector.trial import try_batched
 
 Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
+MAX_EPISODE_STEPS = 20_000  # where evaluation cuts an episode, if there is no time limit
 _OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
 
 
@@ -60,6 +61,7 @@ class EnvSource:
         why_bridged: for a MuJoCo task, why that is not `mujoco.batch`.
         images: the parts of an observation that are kept as frames.
         mask: where `masked` has put the action mask in the flat observation.
+        logged: the keys of `info` that are recorded as each episode ends.
     """
 
     name: str
@@ -76,6 +78,7 @@ class EnvSource:
     why_bridged: str | None = None
     images: tuple[Image, ...] = ()
     mask: MaskSpan | None = None
+    logged: tuple[str, ...] = ()
 
     @property
     def features(self) -> int:
@@ -98,8 +101,8 @@ class EnvSource:
     def tensor_batch(self, num_envs: int) -> TensorBatch:
         assert self.tensor is not None
         if self.mask:
-            return CheckedTensorBatch(self.tensor, num_envs, self.mask)
-        return TensorBatch(self.tensor, num_envs)
+            return CheckedTensorBatch(self.tensor, num_envs, self.mask, logged=self.logged)
+        return TensorBatch(self.tensor, num_envs, logged=self.logged)
 
     def open(self, keys: Tensor, num_envs: int, processes: int = 1) -> EnvBatch:
         """Its Gymnasium form for members with these `keys`, with tensors on the keys' device."""
@@ -111,10 +114,10 @@ class EnvSource:
         if self.stepping == "mujoco.batch":
             from fnrl.envs.mujoco.batch import MujocoBatch
 
-            return MujocoBatch(self.make, keys, num_envs, processes)
+            return MujocoBatch(self.make, keys, num_envs, processes, self.logged)
         if self.stepping == "batched":
-            return VectorBatch(self.make, keys, num_envs)
-        return GymnasiumBatch(self.make, keys, num_envs, processes)
+            return VectorBatch(self.make, keys, num_envs, self.logged)
+        return GymnasiumBatch(self.make, keys, num_envs, processes, self.logged)
 
     def real(self) -> "EnvSource":
         """The Gymnasium form of a twin. Any other source is its own real form."""

@@ -1,5 +1,6 @@
-"""One agent of a run, and the agents that stored runs hold."""
+"""One agent of a run."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
@@ -12,21 +13,26 @@ import torch
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
+from fnrl.core.settings import count_rule
 from fnrl.core.tree import named_leaves, take
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.plan.parent_matching import Candidate
+from fnrl.experiment.plan.planning import MAX_STEPS
 from fnrl.experiment.plan.sweep import Named
 from fnrl.experiment.plan.trained_with import Names, TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
 from fnrl.experiment.store.descriptions import readable
 from fnrl.experiment.store.directory import Scratch
+from fnrl.experiment.store.files import read_tensors
 from fnrl.experiment.store.joining import joined
+from fnrl.experiment.store.kept_policies import kept_policies
 from fnrl.experiment.store.labels import readable_points
 from fnrl.experiment.store.manifest import Manifest, in_order
 from fnrl.experiment.store.parents import SHOWN, inherit, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
+from fnrl.experiment.video import write_video
 from fnrl.training.loop_state import NEVER
 from fnrl.training.trainer import make_trainer
 
@@ -41,7 +47,7 @@ class Member:
     Attributes:
         index: its place in `run.members`, and the `member` column of tables.
         point: its values of the grid's settings.
-        steps: the steps that it has trained for; if it diverged, until it was frozen.
+        steps: the steps that it has trained for; if it diverged or was stopped, until then.
         score: its mean return in the final evaluation, or NaN if it has none.
         settings: all settings, with functions as their names.
         parent: the `dir`, `variant`, `env`, `point`, `seed` and `steps` of the member that it
@@ -76,8 +82,40 @@ class Member:
         """Its greedy policy, on the CPU. A multi-task member needs the `task`."""
         shard, task = self._shard, self._shard.task(task)
         algo = self._trained_with.algorithm(self._slot, algo)
-        algo, state = shard.agent(algo, task, self._tensors(), stacked=False)
-        return Policy(algo, state, *shard.spaces[task])
+        with reproducible(shard.manifest.options["dtype"]):
+            algo, state = shard.agent(algo, task, self._tensors(), stacked=False)
+            return Policy(algo, state, *shard.spaces[task])
+
+    def at(self, step: int) -> "Member":
+        """As it was at a multiple of `keep_every`, rounded up to whole iterations. It has no score."""
+        step, shard = count_rule(1, MAX_STEPS).check("step", step), self._shard
+        kept = {s: path for s, path in kept_policies(shard.directory).items() if s[-1] <= self.steps}
+        for span, path in kept.items():
+            if step in span:
+                tensors = read_tensors(path, "state.", self._slot)
+                then = {"steps": span[-1], "score": math.nan, "status": "stopped"}
+                return replace(self, **then, _retrained=tensors)  # type: ignore[arg-type]
+        if min(self._target, self.steps) <= step <= self.steps:
+            return self
+        nearest = sorted(sorted((span[-1] for span in kept), key=lambda s: abs(s - step))[:6])
+        raise FnrlError(
+            f"no policy was kept at step {step:,}; "
+            + (f"the nearest are at {nearest}" if kept else "train with keep_every=N to keep some")
+        )
+
+    def video(
+        self,
+        path: str | Path,
+        *,
+        episodes: int = 1,
+        seed: int = 0,
+        task: str | None = None,
+        algo: Any = None,
+        env: Any = None,
+    ) -> Path:
+        """Write its greedy episodes as an `.mp4` or a `.gif`. This needs the `video` extra."""
+        policy, source = self.policy(task, algo=algo), self._trained_with.source(task, env)
+        return write_video(policy, source, path, episodes, seed)
 
     def replay(
         self, compile: bool | str | None = None, *, algo: Any = None, env: Any = None
@@ -129,65 +167,6 @@ class Member:
         if self._retrained is None:
             return self._shard.tensors("state.", self._slot)
         return {name: x.clone() for name, x in self._retrained.items()}
-
-
-def gathered(
-    runs: Mapping[Path, Manifest], scratch: Scratch | None, named: Named | None
-) -> tuple[list[Member], list[tuple[StoredShard, np.ndarray]], list[str]]:
-    """The members in order; each shard with its slots' member indices, or -1; and any caveats."""
-    configurations, indices, notes = joined(runs)
-    points, order = readable_points(configurations), np.argsort(in_order(configurations))
-    settings = [readable(c["settings"]) | p for c, p in zip(configurations, points, strict=True)]
-    variants, envs = ({c[axis] for c in configurations} for axis in ("variant", "env"))
-    found: dict[tuple[int, int], dict[str, Any]] = {}  # by configuration and seed
-    ranks: dict[tuple[int, int], int] = {}
-    repeats = 0
-    for (directory, manifest), own in zip(runs.items(), indices, strict=True):
-        names = Names(variants, envs, [configurations[index]["variant"] for index in own])
-        parents, members = parents_by_member(manifest), manifest.members()
-        repeats += sum((own[index], seed) in ranks for index, seed in members)
-        for index, seed in members:
-            ranks.setdefault((own[index], seed), len(ranks))
-        for number in (number for number, slots in enumerate(manifest.shards) if slots):
-            shard = StoredShard(directory, manifest, number, scratch)
-            trained_with = TrainedWith(shard, named or Named({}, {}), names)
-            scores, ends = shard.scores("final").mean(0).tolist(), shard.diverged_at.tolist()
-            for slot, (index, seed) in manifest.residents(number).items():
-                key, target = (own[index], seed), manifest.terms[index].steps
-                if key in found and _progress(found[key]["_shard"]) >= _progress(shard):
-                    continue
-                ending = "finished" if shard.steps >= target and shard.result else "stopped"
-                parent = parents.get((index, seed))
-                found[key] = {
-                    "variant": names.variant_of[index],
-                    "env": shard.env_name,
-                    "point": dict(points[own[index]]),
-                    "seed": seed,
-                    "status": ending if ends[slot] == NEVER else "diverged",
-                    "steps": min(shard.steps, ends[slot]),
-                    "score": scores[slot],
-                    "settings": dict(settings[own[index]]),
-                    "parent": parent and {name: readable(parent[name]) for name in SHOWN},
-                    "_dir": None if scratch else directory,
-                    "_shard": shard,
-                    "_trained_with": trained_with,
-                    "_slot": slot,
-                    "_target": target,
-                }
-    keys = sorted(found, key=lambda key: (order[key[0]], ranks[key]))
-    result = [Member(index=index, **found[key]) for index, key in enumerate(keys)]
-    shards: dict[StoredShard, np.ndarray] = {}
-    for member in result:
-        if member._shard not in shards:
-            shards[member._shard] = np.full(len(member._shard.slots), -1)
-        shards[member._shard][member._slot] = member.index
-    if repeats:
-        notes.append(f"Members that are in more than one directory count once ({repeats:,} left out).")
-    return result, list(shards.items()), notes
-
-
-def _progress(shard: StoredShard) -> tuple[int, bool]:
-    return shard.steps, bool(shard.result)
 
 
 def as_candidate(member: Member) -> Candidate:

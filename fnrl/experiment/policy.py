@@ -1,6 +1,10 @@
 """One member's greedy policy as an `nn.Module`, from raw observations to raw actions."""
 
+import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +15,14 @@ from torch import Tensor, nn
 
 from fnrl.algorithms.base import Algorithm, memory_for
 from fnrl.algorithms.common.action_masks import added_size, span_of
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.torch_private import DispatchMode, storage_id
 from fnrl.core.tree import flatten, leaves, named_leaves, tree_map
+from fnrl.engine.reproducible import reproducible
 from fnrl.envs.codecs import action_decoder, observation_encoder
 from fnrl.envs.masks.reading import flat_mask
+from fnrl.experiment import exporting
 from fnrl.nets.net import named_weights
 
 
@@ -92,19 +98,22 @@ class Policy(nn.Module):
         return raw, memory if self._has_memory else None
 
     def export(self, path: str | Path) -> None:
-        """Write a `.pt2` file for `torch.export.load`. It takes a batch, and needs only torch."""
+        """Write ONNX if the name ends in `.onnx`, and otherwise a file for `torch.export.load`.
+
+        Either takes a batch, and needs nothing of fnrl.
+        """
         device = next(self.parameters()).device
-        given = {"obs": _example(self.observation_space, device)}
+        given = {"obs": exporting.example(self.observation_space, device)}
         if self._has_memory:
             given["memory"] = memory_for(self._algo, self._state(), 2)
         size = added_size(self._mask)
         named = {"mask": torch.ones(2, size, dtype=torch.bool, device=device)} if size else {}
-        batch = torch.export.Dim("batch")
-        shapes = tree_map(lambda _: {0: batch}, given | named)
-        program = torch.export.export(self, (*given.values(),), named, dynamic_shapes=shapes)
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own
-            program = program.run_decompositions({})  # torch 2.11 cannot store a network's `vmap`
-        torch.export.save(program, path)
+        with reproducible(self._dtype):
+            exporting.export(self, given, named, self.action_space, path)
+
+    @property
+    def _dtype(self) -> str:
+        return str(next(self.parameters()).dtype).removeprefix("torch.")
 
     def _state(self) -> Any:
         own = {index: getattr(self, name) for index, name in self._names.items()}
@@ -143,12 +152,3 @@ class _Reads(DispatchMode):
         given = leaves((args, kwargs))
         self.storages |= {storage_id(x) for x in given if isinstance(x, Tensor)}
         return func(*args, **(kwargs or {}))
-
-
-def _example(space: Any, device: torch.device) -> Any:
-    """A batch of two observations."""
-    if isinstance(space, spaces.Dict):
-        return {name: _example(part, device) for name, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_example(part, device) for part in space)
-    return torch.from_numpy(np.zeros((2, *space.shape), space.dtype)).to(device)

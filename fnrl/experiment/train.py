@@ -36,6 +36,8 @@ def train(
     workers: int | None = Options.workers,
     executor: str = Options.executor,
     eval_every: int | None = Options.eval_every,
+    log_info: Iterable[str] | Mapping[str, Iterable[str]] | None = Options.log_info,
+    keep_every: int | None = Options.keep_every,
     callback: Callable[[Progress], Any] | None = Options.callback,
     progress: bool = Options.progress,
     tensorboard: bool = Options.tensorboard,
@@ -62,6 +64,8 @@ def train(
             each core or GPU, or 1 for a tiny job.
         executor: "local" or "ray".
         eval_every: steps between greedy evaluations, which become the metric `eval_return`.
+        log_info: keys of `info` to record as each episode ends; or a dict of them by environment.
+        keep_every: steps between the policies that are kept, for `member.at(step)`.
         callback: called with a `Progress` as training advances.
         progress: show progress on standard error.
         tensorboard: write TensorBoard logs under `dir`.

@@ -31,10 +31,14 @@ class Acting(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """The return and length of episodes, `[..., E]`. As an output, length 0 means unfinished."""
+    """The return and length of episodes, `[..., E]`. As an output, length 0 means unfinished.
+
+    An output also has any `logged` info, `[..., E, keys]`.
+    """
 
     total: Tensor
     length: Tensor
+    logged: Any = ()
 
 
 class Collecting(NamedTuple):
@@ -85,7 +89,7 @@ class Actor:
         after, (next_obs, reward, terminated, truncated) = self.envs.step(before, action)
         tally, finished = count_step(own.tally, (reward, terminated, truncated))
         transition = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
-        return Collecting(own.acting, tally, after), (transition, finished)
+        return Collecting(own.acting, tally, after), (transition, finished._replace(logged=after.logged))
 
     def framing_step(
         self, put: Put, carry: tuple[Collecting, Frames], state: Any, alive: Tensor
@@ -101,6 +105,7 @@ class Collector:
 
     def __init__(self, actor: Actor, place: int, steps: int) -> None:
         self.actor, self._place, self._steps = actor, place, steps
+        self.skips_frozen = False  # a mask costs eager code time, so only stopped members get one
 
     def prepare(self, call: Call, loop: LoopState) -> LoopState:
         """The part of collecting that needs Python."""
@@ -110,7 +115,10 @@ class Collector:
         """The rollout, and the episodes that it finishes: `[members, steps, E, ...]`."""
         own = loop.collectors[self._place]
         if not loop.frames:
-            own, collected = call.scan(self.actor.rollout_step, own, self._steps, loop.state)
+            where = loop.alive if self.skips_frozen else None
+            own, collected = call.scan(
+                self.actor.rollout_step, own, self._steps, loop.state, where=where
+            )
             return self._with(loop, own), *collected
         phase = Scattering(self.actor.framing_step)
         (own, frames), collected = call.scan(
@@ -191,6 +199,8 @@ class SteppedCollector(Collector):
         own = loop.collectors[self._place]
         tally, finished = call.step(count_step, own.tally, self._outcome[1:])
         loop, outcome = self._with(loop, own._replace(tally=tally)), self._outcome
+        if (logged := self._envs.logged()).numel():
+            finished = finished._replace(logged=logged)
         if not loop.frames:
             return loop, ((), outcome, finished)
         frames, (obs, next_obs) = call.step(

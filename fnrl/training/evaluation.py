@@ -1,6 +1,8 @@
-"""Greedy episodes for every member of a shard, apart from its training streams."""
+"""Episodes for every member of a shard, apart from its training streams."""
 
+import math
 import warnings
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -9,87 +11,120 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import Algorithm, memory_for
+from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.engine.eager import vmapped
-from fnrl.envs.source import EnvSource
+from fnrl.envs.source import MAX_EPISODE_STEPS, EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
+from fnrl.training.choosers import Chooser, Greedy, Sampling
+from fnrl.training.evaluation_envs import EvaluationEnvs, Table
 from fnrl.training.sources import seen_by
 
-MAX_EPISODE_STEPS = 20_000  # where an episode is cut if the environment has no time limit
 STEPS_BETWEEN_CHECKS = 100
+WIDEST = 10  # episodes of one member at a time, outside tensor environments
 
-Play = tuple[EnvState, Any, Tensor, Tensor]  # environments, memory, returns, who is still playing
+# The environments, the policy's memory, the results so far, and who is still playing.
+Play = tuple[EnvState, Any, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class _Player:
-    algo: Algorithm
+    chooser: Chooser
     envs: TensorBatch
 
     def evaluation_step(self, play: Play, state: Any) -> tuple[Play, tuple[()]]:
-        env_state, memory, total, playing = play
-        action, memory = self.algo.greedy_with_memory(state, memory, env_state.obs)
+        env_state, memory, result, playing = play
+        action, memory = self.chooser.choose(state, memory, env_state.obs)
         env_state, outcome = self.envs.step(env_state, action)
-        total = total + torch.where(playing, outcome.reward, 0.0)
-        return (env_state, memory, total, playing & ~(outcome.terminated | outcome.truncated)), ()
+        latest = (result[:, 0] + outcome.reward)[:, None]
+        latest = torch.cat([latest, env_state.logged], 1) if self.envs.logged else latest
+        result = torch.where(playing[:, None], latest, result)
+        return (env_state, memory, result, playing & ~(outcome.terminated | outcome.truncated)), ()
 
 
 class Evaluator:
-    """Plays `episodes` episodes for each member. Keep it, to reuse its compiled phases."""
+    """Plays `episodes` episodes for each member. Keep it, to reuse its phases and environments."""
 
     def __init__(
-        self, algo: Algorithm, source: EnvSource, episodes: int, call: Call, processes: int = 1
+        self,
+        algo: Algorithm,
+        source: EnvSource,
+        episodes: int,
+        call: Call,
+        processes: int = 1,
+        greedy: bool = True,
     ) -> None:
         """For a multi-task algorithm, `algo` is its `for_task` and `source` is that task's."""
-        source = seen_by(algo, source)
-        self.algo, self.source, self.episodes, self.call = algo, source, episodes, call
-        self._player = source.tensor and _Player(algo, source.tensor_batch(episodes))
-        self._processes = processes
+        self.source = source = seen_by(algo, source)
+        self.episodes, self.call = episodes, call
+        self._width = episodes if source.tensor else source.vector_size or min(episodes, WIDEST)
+        self._chooser = (Greedy if greedy else Sampling)(algo, self._width)
+        self._player = source.tensor and _Player(self._chooser, source.tensor_batch(episodes))
+        self.envs = EvaluationEnvs(source, processes)
+        self.on_progress: Callable[[float], None] = lambda share_of_episodes: None
 
     def __call__(self, state: Any, seeds: list[int], purpose: str) -> np.ndarray:
-        """Returns `[members, episodes]`. Each seed and `purpose` has start states of its own."""
+        """Returns `[members, episodes]`."""
+        with closing(self):
+            return self.play(state, seeds, purpose)[..., 0]
+
+    def play(
+        self, state: Any, seeds: list[int], purpose: str, wanted: Tensor | None = None
+    ) -> np.ndarray:
+        """`[members, episodes, 1 + keys]`: returns, then any logged info. NaN if not `wanted`.
+
+        Each seed and `purpose` has start states of its own.
+        """
         keys = random.fold_in(random.fold_in(random.keys(seeds), "evaluation"), purpose)
         keys = keys.to(state.experience.steps.device)
+        wanted = torch.ones(len(seeds), dtype=torch.bool) if wanted is None else wanted
+        shape = len(seeds), math.ceil(self.episodes / self._width), self._width
+        results = np.full((*shape, 1 + len(self.source.logged)), np.nan)
         if self._player:
-            return self._play_tensor(self._player, state, keys)
-        width = self.source.vector_size or min(self.episodes, 10)
-        rounds = [
-            self._play_stepped(state, random.fold_in(keys, first), width)
-            for first in range(0, self.episodes, width)
-        ]
-        return np.concatenate(rounds, 1)[:, : self.episodes]
+            results[:, 0] = self._play_tensor(self._player, state, keys, wanted.to(keys.device))
+        for number in range(0 if self._player else shape[1]):
+            own = random.fold_in(keys, number * self._width)
+            for table in self.envs.tables(own, self._width, wanted.numpy()):
+                self._play_stepped(table, state, own, results, number)
+        results[~wanted.numpy()] = np.nan
+        return results.reshape(len(seeds), -1, results.shape[-1])[:, : self.episodes]
 
-    def _play_tensor(self, player: _Player, state: Any, keys: Tensor) -> np.ndarray:
-        total = torch.zeros(len(keys), self.episodes, device=keys.device)
-        first = vmapped(player.envs.start, keys), self._first_memory(state, self.episodes)
-        play = *first, total, torch.ones_like(total, dtype=torch.bool)
-        while self.call.any(play[3]):
-            play, _ = self.call.scan(player.evaluation_step, play, STEPS_BETWEEN_CHECKS, state)
+    def close(self) -> None:
+        self.envs.close()
+
+    def _play_tensor(self, player: _Player, state: Any, keys: Tensor, wanted: Tensor) -> np.ndarray:
+        result = torch.zeros(len(keys), self.episodes, 1 + len(self.source.logged), device=keys.device)
+        first = vmapped(player.envs.start, keys), vmapped(self._chooser.start, state, keys)
+        play = *first, result, wanted[:, None].repeat(1, self.episodes)
+        while self.call.any(going := play[3].any(1)):
+            play, _ = self.call.scan(
+                player.evaluation_step, play, STEPS_BETWEEN_CHECKS, state, where=going
+            )
+            self.on_progress(1 - float(play[3].float().mean()))
         player.envs.check(play[0])
         return play[2].double().cpu().numpy()
 
-    def _first_memory(self, state: Any, width: int) -> Any:
-        return vmapped(lambda own: memory_for(self.algo, own, width), state)
-
-    def _play_stepped(self, state: Any, keys: Tensor, width: int) -> np.ndarray:
-        total, playing = np.zeros((len(keys), width)), np.ones((len(keys), width), dtype=bool)
-        limit, memory = self.source.max_steps or MAX_EPISODE_STEPS, self._first_memory(state, width)
-        with closing(self.source.open(keys, width, self._processes)) as envs:
-            for _ in range(limit):
-                action, memory = self.call(
-                    self.algo.greedy_with_memory, state, memory, envs.observe()
-                )
-                outcome = envs.step(action, torch.from_numpy(np.asarray(playing.any(1))))
-                reward, terminated, truncated = (x.numpy(force=True) for x in outcome[1:])
-                total += np.where(playing, reward, 0.0)
-                playing &= ~(terminated | truncated)
-                if not playing.any():
-                    return total
+    def _play_stepped(
+        self, table: Table, state: Any, keys: Tensor, results: np.ndarray, number: int
+    ) -> None:
+        """Fills in the table's cells of `results` `[members, rounds, width, 1 + keys]`."""
+        own, playing = results[:, number], table.cells.copy()
+        own[playing, 0] = 0
+        memory = vmapped(self._chooser.start, state, keys)
+        limit = self.source.max_steps or MAX_EPISODE_STEPS
+        begun = np.count_nonzero(~np.isnan(results[..., 0]))
+        for _ in range(limit):
+            action, memory = self.call(self._chooser.choose, state, memory, table.observe())
+            reward, ended, logged = table.step(action, playing)
+            own[..., 0] += np.where(playing, reward, 0.0)
+            if (ending := playing & ended).any():
+                own[ending, 1:], playing = logged[ending], playing & ~ended
+            self.on_progress((begun - np.count_nonzero(playing)) / results[..., 0].size)
+            if not playing.any():
+                return
         warnings.warn(
             f"evaluation cut episodes of {self.source.name} at {limit:,} steps; "
             "wrap it in gymnasium.wrappers.TimeLimit to choose the limit",
             stacklevel=2,
         )
-        return total

@@ -21,6 +21,7 @@ class Episodes(NamedTuple):
     step: Tensor
     total: Tensor
     length: Tensor
+    logged: Tensor  # `[episodes, keys]`
 
 
 class Log(NamedTuple):
@@ -46,7 +47,9 @@ class Logbook:
         """Record `[members, steps, E]` steps that began at step `start`."""
         slot, time, _ = found = finished.length.nonzero(as_tuple=True)
         step = start + (time + 1) * self._num_envs
-        columns = slot, step, finished.total[found], finished.length[found]
+        has_info = isinstance(finished.logged, Tensor)
+        logged = finished.logged[found] if has_info else torch.zeros(len(slot), 0)
+        columns = slot, step, finished.total[found], finished.length[found], logged
         self._episodes[task].append(Episodes(*(column.cpu() for column in columns)))
 
     def add_metrics(self, starts: Sequence[int], metrics: Metrics) -> None:

@@ -50,6 +50,7 @@ class Trainer:
     Attributes:
         current: the loop state. Iterations overwrite its tensors.
         steps: environment steps so far, for each member and each task.
+        stopped: `[members]` on the CPU: those that were frozen on request, and did not diverge.
     """
 
     def __init__(
@@ -104,7 +105,7 @@ class Trainer:
         self._practice = self._work(self._practise)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
         self._interventions = Interventions(self.algo, keys, loop.iteration_steps)
-        self._has_begun = False
+        self._has_begun, self.stopped = False, torch.zeros(len(keys), dtype=torch.bool)
 
     @property
     def state(self) -> Any:
@@ -124,6 +125,24 @@ class Trainer:
     def diverged_at(self) -> Tensor:
         """`[members]` on the CPU: the step at which each was frozen, or `NEVER`."""
         return self.current.diverged_at.cpu()
+
+    @property
+    def diverged(self) -> Tensor:
+        return (self.diverged_at != NEVER) & ~self.stopped
+
+    @property
+    def all_stopped(self) -> bool:
+        return bool(self.stopped.any() and not self.current.alive.any())
+
+    def stop(self, slots: Sequence[int]) -> None:
+        """Freeze those members for good. On a CPU their steps and updates then take no time."""
+        if slots := [slot for slot in slots if not self.diverged[slot]]:
+            self.stopped[slots] = True
+            self.current.alive[slots] = False
+            self.current.diverged_at[slots] = self.current.diverged_at[slots].clamp(max=self.steps)
+            for collector in (c for c in self.collectors.values() if not c.skips_frozen):
+                collector.skips_frozen = True
+                self._stages.clear()
 
     def advance(self, until: int = 0, seconds: float = math.inf) -> None:
         """Train for one iteration or more: up to step `until`, or for about `seconds`.
@@ -179,6 +198,7 @@ class Trainer:
             "logbook": self.logbook.snapshot(self.steps),
             "collectors": [{"env": collector.snapshot()} for collector in self.collectors.values()],
             "frame_room": [torch.tensor(ring.capacity) for ring in self._stored_frames],
+            "stopped": self.stopped if self.stopped.any() else (),
         }
         return self.loop.snapshot(self.current) | named_leaves(outside)
 
@@ -191,6 +211,8 @@ class Trainer:
             self.current = self.current._replace(frames=widened(self.current.frames, room))
         for place, collector in enumerate(self.collectors.values()):
             self.current = collector.restore(self.current, under(f"collectors.{place}.env", stored))
+        self.stopped = stored.get("stopped", self.stopped)
+        self.stop(self.stopped.nonzero()[:, 0].tolist())
 
     def close(self) -> None:
         self._closing.close()

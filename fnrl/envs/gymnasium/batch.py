@@ -1,7 +1,8 @@
 """Gymnasium environments as an `EnvBatch`, in this process or spread over several."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from fnrl.core.tree import take
 from fnrl.envs.batch import HostOutputs
 from fnrl.envs.gymnasium.action_log import kept_steps
+from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.parts import Here, Part, open_parts
 from fnrl.envs.outcome import Outcome
 
@@ -19,17 +21,18 @@ class GymnasiumBatch:
     """Each of `processes` steps some of the members. Their results do not depend on how many."""
 
     def __init__(
-        self, make: Callable[[], Any], keys: Tensor, num_envs: int, processes: int
+        self, make: Callable[[], Any], keys: Tensor, num_envs: int, processes: int, logged: Sequence[str] = ()
     ) -> None:
         with ExitStack() as stack:
-            self._parts: list[Part] = open_parts(make, keys.cpu(), num_envs, processes, stack)
+            opening = partial(GymBatch, make, num_envs=num_envs, logged=logged)
+            self._parts: list[Part] = open_parts(opening, keys.cpu(), processes, stack)
             obs = np.concatenate([part.receive() for part in self._parts])
             self._closing = stack.pop_all()
         self._here = here = first.envs if isinstance(first := self._parts[0], Here) else None
         self._outputs = (
-            HostOutputs((here.obs, *here.outcome), keys.device)
+            HostOutputs((here.obs, here.logged, *here.outcome), keys.device)
             if here
-            else HostOutputs.blank(obs.shape, keys.device)
+            else HostOutputs.blank(obs.shape, len(logged), keys.device)
         )
         self._arrays = self._outputs.arrays
         self._arrays[0][:] = obs
@@ -37,6 +40,17 @@ class GymnasiumBatch:
 
     def observe(self) -> Tensor:
         return self._outputs.obs
+
+    def logged(self) -> Tensor:
+        return self._outputs.logged
+
+    def restart(self, seeds: np.ndarray) -> None:
+        """As `GymBatch.restart`."""
+        for part in self._parts:
+            part.send("restart", seeds[part.members])
+        for part in self._parts:
+            self._arrays[0][part.members] = part.receive()
+        self._outputs.upload()
 
     def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
         given, moving = self._outputs.download(action), None if active is None else active.numpy()

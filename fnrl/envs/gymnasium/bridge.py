@@ -1,7 +1,7 @@
 """Runs unmodified Gymnasium environments for every member of a shard."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import Path, check_spaces, observation_leaves, observation_size
 from fnrl.core.tree import take
+from fnrl.envs import infos
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.codecs import (
     action_decoder,
@@ -38,16 +39,20 @@ class GymBatch:
     Args:
         make: returns a new environment, or a vector of `num_envs`, on each call.
         keys: `[members]` int64, each member's environment stream.
+        logged: keys of `info`.
 
     Attributes:
         obs: `[M, E, features]`, the encoded observation to act on next.
         outcome: of the last step. Each step overwrites both.
+        logged: `[M, E, keys]`, from the `info` with which each one's last episode ended.
         dtypes: in which the environments first gave each part of an observation.
     """
 
-    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int) -> None:
-        self._keys = keys.tolist()
+    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int, logged: Sequence[str] = ()) -> None:
+        self._keys, self._logged_keys = keys.tolist(), logged
+        self.logged = np.zeros((len(keys), num_envs, len(logged)), numpy_float())
         self._maker = Maker(make)
+        self._given_seeds: np.ndarray | None = None
         try:
             self._groups = [self._maker.group(num_envs) for _ in self._keys]
             self._prepare(*single_spaces(self._maker.made[0]), (len(self._keys), num_envs))
@@ -117,9 +122,18 @@ class GymBatch:
             self._require_finite("reward", outcome.reward)
         if 1 in outcome.terminated.tobytes() or 1 in outcome.truncated.tobytes():
             done = outcome.terminated | outcome.truncated
+            for member, index in np.argwhere(done).tolist() if self._logged_keys else ():
+                info, row = groups[member].last_info(index)
+                self.logged[member, index] = infos.numbers(info, self._logged_keys, row)
             self._episode += done
             self._start(done)
         return outcome
+
+    def restart(self, seeds: np.ndarray) -> np.ndarray:
+        """Begin an episode in every environment, with these seeds `[M, E]`. Gives `obs`."""
+        self._episode[:], self._given_seeds = 0, seeds
+        self._start(np.ones_like(self._terminated))
+        return self.obs
 
     def snapshot(self) -> dict[str, Tensor]:
         """What `restore` needs. Its size grows with the length of the current episodes."""
@@ -217,9 +231,13 @@ class GymBatch:
         self._encode_obs()
         self._require_finite("observation", self.obs)
 
+    def _seed(self, member: int, index: int) -> int:
+        if (episode := int(self._episode[member, index])) or self._given_seeds is None:
+            return episode_seed(self._keys[member], index, episode)
+        return int(self._given_seeds[member, index])
+
     def _reset_member(self, member: int, indices: Iterable[int]) -> None:
-        key, episode = self._keys[member], self._episode[member]
-        seeds = {index: episode_seed(key, index, int(episode[index])) for index in indices}
+        seeds = {index: self._seed(member, index) for index in indices}
         try:
             self._groups[member].reset(seeds, self._rows[member])
         except FnrlError:
@@ -240,7 +258,7 @@ class GymBatch:
             return
         place = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
         member, index = place[:2]
-        seed = episode_seed(self._keys[member], index, int(self._episode[member, index]))
+        seed = self._seed(member, index)
         or_none = " (or None)" if name == "reward" and np.isnan(values[place]) else ""
         raise FnrlError(
             f"the environment returned {values[place]} in its {name}{or_none}, "

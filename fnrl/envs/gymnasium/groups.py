@@ -11,6 +11,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import Path, describe_place, one_line
 from fnrl.core.tree import take
 from fnrl.envs.codecs import part_at
+from fnrl.envs.infos import last_of_vector
 
 
 class Destination(NamedTuple):
@@ -48,12 +49,19 @@ class Group(Protocol):
     def step(self, action: Any, rows: Destination) -> None:
         """Step all the environments, with raw actions `[E, ...]`, nested or not."""
 
+    def last_info(self, index: int) -> tuple[Any, int | None]:
+        """That of an environment's last step, and its row there if that is a vector's."""
+
 
 class Separate:
     """Plain environments, stepped one after another."""
 
     def __init__(self, envs: Sequence[gym.Env]) -> None:
         self.envs = envs
+        self._infos: list[Any] = [None] * len(envs)
+
+    def last_info(self, index: int) -> tuple[Any, int | None]:
+        return self._infos[index], None
 
     def reset(self, seeds: dict[int, int], rows: Destination) -> None:
         for index, seed in seeds.items():
@@ -70,7 +78,7 @@ class Separate:
         for i, env in enumerate(self.envs):
             result = env.step(action[i])
             try:
-                obs, reward[i], terminated[i], truncated[i], _ = result
+                obs, reward[i], terminated[i], truncated[i], self._infos[i] = result
             except (TypeError, ValueError):
                 raise _malformed_step(result) from None
             if type(obs) is np.ndarray and obs.shape == shape:
@@ -131,8 +139,12 @@ class MaskedVector:
             ) from error
 
     def step(self, action: Any, rows: Destination) -> None:
-        obs, rows.reward[:], rows.terminated[:], rows.truncated[:], _ = self.env.step(action)
+        result = self.env.step(action)
+        obs, rows.reward[:], rows.terminated[:], rows.truncated[:], self._info = result
         rows.write_obs(slice(None), obs)
+
+    def last_info(self, index: int) -> tuple[Any, int | None]:
+        return self._info, index
 
 
 class SameStepVector:
@@ -149,7 +161,10 @@ class SameStepVector:
 
     def step(self, action: Any, rows: Destination) -> None:
         result = self.env.step(action)
-        self.fresh_obs, rows.reward[:], rows.terminated[:], rows.truncated[:], info = result
+        self.fresh_obs, rows.reward[:], rows.terminated[:], rows.truncated[:], self._info = result
         rows.write_obs(slice(None), self.fresh_obs)
         for index in np.flatnonzero(rows.terminated | rows.truncated).tolist():
-            rows.write_obs(index, info["final_obs"][index])
+            rows.write_obs(index, self._info["final_obs"][index])
+
+    def last_info(self, index: int) -> tuple[Any, int | None]:
+        return last_of_vector(self._info, index)

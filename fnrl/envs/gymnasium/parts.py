@@ -19,6 +19,7 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.envs.gymnasium.bridge import GymBatch
 
+Opening = Callable[[Tensor], GymBatch]  # of the members' keys
 CLOSING_SECONDS = 10
 _SERVE = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 
@@ -26,15 +27,15 @@ _SERVE = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve;
 class Here:
     """Answers each request at once. The first answer is the first observation."""
 
-    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int) -> None:
+    def __init__(self, opening: Opening, keys: Tensor) -> None:
         self.members = slice(0, len(keys))
-        self.envs = GymBatch(make, keys, num_envs)
+        self.envs = opening(keys)
         self._answer: Any = self.envs.obs
 
     def send(self, request: str, *args: Any) -> None:
         result = getattr(self.envs, request)(*args)
         if request == "step":
-            result = self.envs.obs, *result
+            result = self.envs.obs, self.envs.logged, *result
         self._answer = (self.envs.obs, result) if request == "restore" else result
 
     def receive(self) -> Any:
@@ -91,23 +92,23 @@ Part = Here | Elsewhere
 
 
 def open_parts(
-    make: Callable[[], Any], keys: Tensor, num_envs: int, processes: int, stack: ExitStack
+    opening: Opening, keys: Tensor, processes: int, stack: ExitStack
 ) -> list[Part]:
     """Parts that `stack` will close. A factory that cannot be sent to a process stays here."""
     count = min(processes, len(keys))
     cuts = [len(keys) * index // count for index in range(count + 1)]
     spans, dtype = [slice(*pair) for pair in pairwise(cuts)], torch.get_default_dtype()
     try:
-        openings = [cloudpickle.dumps((dtype, make, keys[s], num_envs)) for s in spans if count > 1]
+        openings = [cloudpickle.dumps((dtype, opening, keys[s])) for s in spans if count > 1]
     except Exception as error:
         message = f"the environments step on one core, since they cannot be pickled ({error})"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         openings = []
     if not openings:
-        return [stack.enter_context(closing(Here(make, keys, num_envs)))]
+        return [stack.enter_context(closing(Here(opening, keys)))]
     parts = [stack.enter_context(closing(Elsewhere(span))) for span in spans]
-    for part, opening in zip(parts, openings, strict=True):
-        part.send_bytes(opening)
+    for part, pickled in zip(parts, openings, strict=True):
+        part.send_bytes(pickled)
     return [*parts]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class CheckedBatch:
 
     def __init__(self, envs: EnvBatch, mask: MaskSpan) -> None:
         self._envs, self._mask = envs, mask
-        self.observe, self.close = envs.observe, envs.close
+        self.observe, self.logged, self.close = envs.observe, envs.logged, envs.close
         self._elapsed = torch.zeros_like(envs.observe()[..., 0], dtype=torch.int64)
 
     def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
@@ -38,6 +39,11 @@ class CheckedBatch:
         outcome = self._envs.step(action, active)
         self._elapsed.add_(moving).masked_fill_(outcome.terminated | outcome.truncated, 0)
         return outcome
+
+    def restart(self, seeds: np.ndarray) -> None:
+        """For the bridge alone."""
+        self._envs.restart(seeds)  # type: ignore[attr-defined]
+        self._elapsed.zero_()
 
     def snapshot(self) -> dict[str, Tensor]:
         return self._envs.snapshot() | {_ELAPSED: self._elapsed.clone()}

@@ -183,3 +183,6 @@ class MaskedTensorEnv(TensorEnv):
 
     def step(self, state: Any, action: Any, key: Tensor) -> Any:
         return self.env.step(state, action, key)
+
+    def _info(self, state: Any) -> Any:
+        return self.env._info(state)

@@ -1,7 +1,7 @@
 """A MuJoCo task as an `EnvBatch`. Episodes have the seeds that they have in the bridge."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnrl.envs import infos
 from fnrl.envs.batch import HostOutputs, episode_seed
 from fnrl.envs.codecs import action_decoder, all_finite, neutral_if_not_finite
 from fnrl.envs.gymnasium.wrappers import time_limit
@@ -21,7 +22,8 @@ NO_LIMIT = np.iinfo(np.int64).max
 class MujocoBatch:
     """Simulation `i` is environment `i % num_envs` of member `i // num_envs`."""
 
-    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int, threads: int) -> None:
+    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int, threads: int, logged: Sequence[str] = ()) -> None:
+        self._logged_keys = logged
         self._env, self._keys, self._num_envs = make(), keys.tolist(), num_envs
         count = len(keys) * num_envs
         self._simulations = Simulations(self._env, count, threads)
@@ -29,8 +31,8 @@ class MujocoBatch:
         self._limit = time_limit(self._env) or NO_LIMIT
         self._episode, self._elapsed = np.zeros((2, count), np.int64)
         shape = len(keys), num_envs, self._simulations.obs.shape[1]
-        self._outputs = HostOutputs.blank(shape, keys.device)
-        self._obs, *rows = (x.reshape(count, *x.shape[2:]) for x in self._outputs.arrays)
+        self._outputs = HostOutputs.blank(shape, len(logged), keys.device)
+        self._obs, self._logged, *rows = (x.reshape(count, *x.shape[2:]) for x in self._outputs.arrays)
         self._rows = Outcome(*rows)
         self._start(np.ones(count, bool))
         self._outputs.upload()
@@ -39,6 +41,9 @@ class MujocoBatch:
 
     def observe(self) -> Tensor:
         return self._outputs.obs
+
+    def logged(self) -> Tensor:
+        return self._outputs.logged
 
     def step(self, action: Tensor, active: Tensor | None) -> Outcome[Tensor]:
         simulations, rows = self._simulations, self._rows
@@ -57,6 +62,10 @@ class MujocoBatch:
             self._cut_failed_episodes()
         if 1 in rows.terminated.tobytes() or 1 in rows.truncated.tobytes():
             done = rows.terminated | rows.truncated
+            if self._logged_keys:
+                info = simulations.info()
+                for index in np.flatnonzero(done).tolist():
+                    self._logged[index] = infos.numbers(info, self._logged_keys, index)
             self._episode += done
             self._start(done)
         else:

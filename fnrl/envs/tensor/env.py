@@ -12,6 +12,7 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import select, tree_map
 from fnrl.envs.codecs import Codec, action_decoder, observation_encoder
+from fnrl.envs.infos import entry
 from fnrl.envs.outcome import Outcome
 
 
@@ -45,6 +46,10 @@ class TensorEnv(ABC):
     ) -> tuple[Any, Tensor | float, Tensor | bool]:
         """The next state, the reward `[]` and whether the episode terminated `[]`."""
 
+    def _info(self, state: Any) -> Any:
+        """What the optional method `info(state)` gives: scalars by name, for `log_info`."""
+        return own(state) if callable(own := getattr(self, "info", None)) else {}
+
 
 class EnvState(NamedTuple):
     """One member's environments. Every leaf has a leading axis of `num_envs`.
@@ -54,12 +59,14 @@ class EnvState(NamedTuple):
         obs: `[E, features]`, the encoded observation to act on next.
         elapsed: `[E]` int32, steps taken in the current episode.
         key: `[E]`, the source of all later randomness.
+        logged: `[E, keys]`, the last step's values for `log_info`, if that names any.
     """
 
     state: Any
     obs: Tensor
     elapsed: Tensor
     key: Tensor
+    logged: Any = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,7 @@ class TensorBatch:
 
     env: TensorEnv
     num_envs: int
+    logged: tuple[str, ...] = field(default=(), kw_only=True)
     _encode: Codec = field(init=False, repr=False, compare=False)
     _decode: Codec = field(init=False, repr=False, compare=False)
 
@@ -89,7 +97,8 @@ class TensorBatch:
     def _start_one(self, key: Tensor) -> EnvState:
         key, reset_key = random.bits(key, (2,)).unbind()
         state = self.env.reset(reset_key)
-        return EnvState(state, self._observe(state), torch.zeros_like(key, dtype=torch.int32), key)
+        elapsed = torch.zeros_like(key, dtype=torch.int32)
+        return EnvState(state, self._observe(state), elapsed, key, self._logged(state, key))
 
     def _step_one(self, before: EnvState, action: Any) -> tuple[EnvState, Outcome[Tensor]]:
         key, step_key, reset_key = random.bits(before.key, (3,)).unbind()
@@ -103,9 +112,21 @@ class TensorBatch:
             _scalar("terminated", terminated, torch.bool, key),
             elapsed >= self.env.max_steps,
         )
-        done = outcome.terminated | outcome.truncated
+        done, logged = outcome.terminated | outcome.truncated, self._logged(state, key)
         state = select(done, self.env.reset(reset_key), state)
-        return EnvState(state, self._observe(state), torch.where(done, 0, elapsed), key), outcome
+        elapsed = torch.where(done, 0, elapsed)
+        return EnvState(state, self._observe(state), elapsed, key, logged), outcome
+
+    def _logged(self, state: Any, beside: Tensor) -> Tensor | tuple[()]:
+        if not self.logged:
+            return ()
+        if not (info := self.env._info(state)):
+            raise FnrlError(
+                "log_info is set, but this tensor environment or twin has no info; give it a "
+                "method info(state) that returns a dict of scalars, or name environments in log_info"
+            )
+        values, dtype = {key: entry(info, key) for key in self.logged}, torch.get_default_dtype()
+        return torch.stack([_scalar(f"info[{k!r}]", x, dtype, beside) for k, x in values.items()])
 
     def _observe(self, state: Any) -> Tensor:
         obs = self._encode(self.env.observe(state))

@@ -1,7 +1,7 @@
 """One vector environment as an `EnvBatch`. Tensors that it gives never leave their device."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import check_spaces, observation_size, one_line
 from fnrl.core.tree import leaves, tree_map
+from fnrl.envs import infos
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.codecs import action_decoder, given_dtypes, observation_encoder
 from fnrl.envs.gymnasium.maker import close_env, failure, single_spaces
@@ -46,14 +47,19 @@ class Batched:
 class VectorBatch:
     """Its environment `i` is environment `i % num_envs` of member `i // num_envs`."""
 
-    def __init__(self, make: Callable[[list[int]], Any], keys: Tensor, num_envs: int) -> None:
+    def __init__(self, make: Callable[[list[int]], Any], keys: Tensor, num_envs: int, logged: Sequence[str] = ()) -> None:
         self._make, self._keys, self._grid = make, keys.tolist(), (len(keys), num_envs)
         self._device, self._steps = keys.device, 0
+        self._logged_keys = logged
+        self._logged = torch.zeros(*self._grid, len(logged), device=self._device)
         self._outcome: Any = None
         self._open()
 
     def observe(self) -> Tensor:
         return self._shown
+
+    def logged(self) -> Tensor:
+        return self._logged
 
     def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
         """A member that is not `active` moves too, but nothing is heard of it."""
@@ -67,6 +73,10 @@ class VectorBatch:
         rows.next_obs.copy_(self._obs)
         self._steps += 1
         if (ended := rows.terminated | rows.truncated).any():
+            for index in ended.nonzero()[:, 0].tolist() if self._logged_keys else ():
+                last, row = infos.last_of_vector(info, index)
+                values = infos.numbers(last, self._logged_keys, row)
+                self._logged.flatten(0, 1)[index] = self._logged.new_tensor(values)
             if self.library.resets_itself:
                 indices = ended.nonzero()[:, 0].tolist()
                 final = final_observations(self.library.name, info, indices)

@@ -21,6 +21,7 @@ from fnrl.experiment.store.manifest import Manifest, Terms
 from fnrl.optim import schedules
 
 SHOWN_DIFFERENCES = 8
+CHANGEABLE = ("keep_every",)  # options that hold until a call gives another value
 
 
 def continued(plan: Plan, store: Store) -> Plan:
@@ -33,6 +34,8 @@ def continued(plan: Plan, store: Store) -> Plan:
         return plan
     plan, saved = _with_stored_envs(plan, stored), saved_shards(store.directory)
     stored = stored.loosened(saved)
+    anew = {key: own for key in CHANGEABLE if (own := plan.manifest.options[key])}
+    stored = replace(stored, options=stored.options | anew)
     given, asked = plan.manifest, described(plan.sweep.configurations)
     places = _places(stored, asked)
     if any(changes := _changes(stored, given, asked, places)):
@@ -117,7 +120,8 @@ def _changes(
 ) -> tuple[list[str], list[str]]:
     """Those in environments, and the others."""
     in_envs = [change for name in given.environments for change in _env_changes(stored, given, name)]
-    others = list(differences("", stored.options, given.options))
+    kept = {key: stored.options[key] for key in CHANGEABLE}
+    others = list(differences("", stored.options, given.options | kept))
     for new, place in zip(given.terms, places, strict=True):
         old = new if place is None else stored.terms[place]
         if new.steps < old.steps:

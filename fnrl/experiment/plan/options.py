@@ -59,6 +59,12 @@ class Options:
         None, (str,), "where to store the run (default: a new directory under runs/)"
     )
     eval_every: int | None = _option(None, (int, float), "steps between greedy evaluations")
+    log_info: Iterable[str] | Mapping[str, Iterable[str]] | None = _option(
+        None, (list, str, dict), "keys of info to record as each episode ends, such as is_success"
+    )
+    keep_every: int | None = _option(
+        None, (int, float), "steps between the policies that are kept", on_resume=True
+    )
     device: "str | torch.device" = _option(
         "cpu", (str,), "cpu (the default), cuda for every GPU, or cuda:N"
     )

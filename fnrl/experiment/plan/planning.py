@@ -11,6 +11,7 @@ from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.settings import count_rule
 from fnrl.engine.calls import check_compile, checked_device
 from fnrl.engine.reproducible import tf32_is_asked_for
+from fnrl.experiment.plan.logged_info import with_logged_info
 from fnrl.experiment.plan.needs import Needs, needs_of
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.sweep import Configuration, Named, Sweep, scheduled, seed_list
@@ -67,6 +68,7 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
         for c, own in zip(sweep.configurations, steps, strict=True)
     ]
     _check_running(options, len(steps))
+    sweep = with_logged_info(sweep, options.log_info)
     recorded, describe = _recorded(options), Describer()
     filled = [
         replace(c, algo=scheduled(c.algo, own))
@@ -123,7 +125,7 @@ def _check_running(options: Options, configurations: int) -> None:
 
 
 def _recorded(options: Options) -> dict[str, Json]:
-    """The options that are part of the experiment, checked."""
+    """The options that a run stores, checked."""
     here = options.executor == "local"
     device = checked_device(options.device, here)
     check_compile(options.compile, device if here else None)
@@ -134,4 +136,5 @@ def _recorded(options: Options) -> dict[str, Json]:
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "tf32": device.type == "cuda" and tf32_is_asked_for(),
         "eval_every": period.check("eval_every", options.eval_every),
+        "keep_every": period.check("keep_every", options.keep_every),
     }

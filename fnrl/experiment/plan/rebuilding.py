@@ -1,6 +1,7 @@
 """What a stored run's descriptions give back without the user's code."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import fields, replace
 
 import gymnasium as gym
@@ -85,34 +86,28 @@ def rebuild_env(stored: Json) -> EnvSource | Tasks:
 
 
 def as_stored(env: Sources, stored: Json) -> Sources:
-    """`env`, stepped and framed as in the run whose `[task, environment]` pairs are `stored`."""
+    """`env`, stepped, framed and logged as in the run whose `[task, environment]` pairs are `stored`."""
     sources = by_task(env)
     for task, own in stored:
         if source := sources.get(task):
             if (source.stepping, own["stepping"]) == ("mujoco.batch", "gymnasium"):
                 source = replace(source, stepping="gymnasium", why_bridged="the run began there")
-            sources[task] = replace(source, images=tuple(Image(*i) for i in own["images"]))
+            images = tuple(Image(*i) for i in own["images"])
+            sources[task] = replace(source, images=images, logged=source.logged or (*own["logged"],))
     return sources.get(None) or sources  # type: ignore[return-value]
 
 
-def rebuild_sweep(manifest: Manifest) -> Sweep:
-    """The sweep of a run that uses only built-in algorithms and registered environments."""
-    configurations = []
-    try:
-        for stored in manifest.configurations:
-            algo = rebuild_algorithm(stored, to_train=True)
-            point = {key: algo.settings()[key] for key in stored["point"]}
-            configurations.append(Configuration(stored["variant"], stored["env"], point, algo))
-        envs = {
-            name: as_stored(resolve_sources(rebuild_env(tasks)), tasks)
-            for name, tasks in manifest.environments.items()
-        }
-    except NeedsCode as error:
-        raise FnrlError(
-            f"this run was started from Python with {error.what}; to resume it, call fnrl.train "
-            "again with the same dir"
-        ) from None
-    return Sweep(configurations, envs)
+def rebuild_sweep(manifest: Manifest, indices: Iterable[int]) -> Sweep:
+    """Of configurations that use only built-in algorithms and registered environments."""
+    sweep = Sweep([], {})
+    for stored in (manifest.configurations[index] for index in indices):
+        algo, env = rebuild_algorithm(stored, to_train=True), stored["env"]
+        point = {key: algo.settings()[key] for key in stored["point"]}
+        sweep.configurations.append(Configuration(stored["variant"], env, point, algo))
+        if env not in sweep.envs:
+            tasks = manifest.environments[env]
+            sweep.envs[env] = as_stored(resolve_sources(rebuild_env(tasks)), tasks)
+    return sweep
 
 
 def _holds_code(value: Json) -> bool:

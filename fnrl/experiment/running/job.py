@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
@@ -31,6 +32,7 @@ from fnrl.experiment.store.checkpoints import (
 )
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.files import write_tensors, writing
+from fnrl.experiment.store.kept_policies import keep_policies
 from fnrl.experiment.store.parents import inherit
 from fnrl.training.evaluation import Evaluator
 from fnrl.training.logbook import Log
@@ -71,6 +73,7 @@ class Job:
     dtype: str
     tf32: bool
     eval_every: int | None
+    keep_every: int | None
     checkpoint_seconds: float | None
     tensorboard: dict[str, list[int]]
     processes: int
@@ -101,7 +104,8 @@ class Job:
             )
             stack.enter_context(closing(trainer))
             training = _Training(self, trainer, call, status_files, on_report)
-            stack.enter_context(closing(training.tensorboard))
+            for each in (training.tensorboard, *training.evaluators.values()):
+                stack.callback(each.close)
             training.run()
 
     def _ask_to_be_split(self, status_files: StatusFiles) -> None:
@@ -148,9 +152,7 @@ class _Training:
         if job.parents and not self.saver.last:
             heirs = zip(job.members, job.parents, strict=True)
             inherit(job.run, trainer.state, dict(enumerate(heirs)))
-        for slot in job.vacant:
-            trainer.current.alive[slot] = False
-            trainer.current.diverged_at[slot].clamp_(max=trainer.steps)
+        trainer.stop(job.vacant)
         self.tensorboard = TensorBoardLogs(job.run, job.tensorboard, trainer.steps)
         self.evaluators = {
             task: Evaluator(trainer.algo.for_task(task), source, EPISODES, call, job.processes)
@@ -175,31 +177,36 @@ class _Training:
 
     def train(self) -> None:
         job, trainer = self.job, self.trainer
-        stride, period = max(1, job.steps // LEAST_REPORTS), job.eval_every or NEVER
+        stride = max(1, job.steps // LEAST_REPORTS)
+        periods = stride, job.eval_every or NEVER, job.keep_every or NEVER
         between_saves = math.inf if job.checkpoint_seconds is None else job.checkpoint_seconds
         reported, saved = -REPORT_SECONDS, time.monotonic()
         stopping = self.status_files.stop()
-        while trainer.steps < job.steps and not stopping:
-            report_at, evaluate_at = (next_multiple(trainer.steps, n) for n in (stride, period))
+        while trainer.steps < job.steps and not (stopping or trainer.all_stopped):
+            report_at, evaluate_at, keep_at = (next_multiple(trainer.steps, n) for n in periods)
             trainer.advance(
-                min(job.steps, report_at, evaluate_at), min(REPORT_SECONDS, between_saves)
+                min(job.steps, report_at, evaluate_at, keep_at), min(REPORT_SECONDS, between_saves)
             )
+            if trainer.steps >= keep_at:
+                keep_policies(job.directory, trainer)
             if trainer.steps >= evaluate_at:
                 self.evaluate()
             now = time.monotonic()
-            if now - saved >= between_saves:
-                if trainer.steps < job.steps:  # the last one follows the last health check
-                    self.save()
-                saved = time.monotonic()
             # A stretch that was meant to last until the next report may end a little early.
             if trainer.steps >= min(report_at, evaluate_at) or now - reported >= REPORT_SECONDS / 2:
                 self.report("training")
                 reported, stopping = now, self.status_files.stop()
+                if trainer.steps < job.steps:
+                    trainer.stop(self.status_files.slots_to_stop(job.shard))
+            if now - saved >= between_saves:
+                if trainer.steps < job.steps:  # the last one follows the last health check
+                    self.save()
+                saved = time.monotonic()
 
     def report(self, stage: Stage) -> None:
         self.record(self.trainer.drain())
         returns = (self.recent[0] / self.recent[1]).tolist()
-        diverged = (self.trainer.diverged_at != NEVER).tolist()
+        diverged = self.trainer.diverged.tolist()
         status = Status(stage, self.trainer.steps, returns, self.evaluated.tolist(), diverged)
         self.status_files.post(self.job.shard, status)
         self.on_report()
@@ -220,22 +227,32 @@ class _Training:
         return checkpoint
 
     def evaluate(self) -> None:
-        means = self.play("periodic").mean(-1).float()
-        names = ["eval_return" + (f"/{task}" if task else "") for task in self.evaluators]
-        self.record(Log({}, [(self.trainer.steps, dict(zip(names, means, strict=True)))]))
-        self.evaluated = means.mean(0)
+        means = self.play("periodic", self.trainer.current.alive.cpu()).mean(2).float()
+        metrics = {
+            f"eval_{name}" + (f"/{task}" if task else ""): values
+            for (task, evaluator), own in zip(self.evaluators.items(), means, strict=True)
+            for name, values in zip(_names(evaluator), own.T, strict=True)
+        }
+        self.record(Log({}, [(self.trainer.steps, metrics)]))
+        self.evaluated = means[..., 0].mean(0).where(~self.trainer.stopped, self.evaluated)
 
-    def play(self, purpose: str) -> Tensor:
-        """Greedy returns `[tasks, members, episodes]`, NaN for a diverged member."""
+    def play(self, purpose: str, wanted: Tensor) -> Tensor:
+        """`[tasks, members, episodes, 1 + keys]`, as `Evaluator.play` gives them."""
         state, seeds = self.trainer.state, self.job.seeds
-        returns = [
-            torch.from_numpy(play(state, seeds, purpose)) for play in self.evaluators.values()
-        ]
-        return torch.where(
-            self.trainer.diverged_at[:, None] == NEVER, torch.stack(returns), torch.nan
-        )
+        played = [each.play(state, seeds, purpose, wanted) for each in self.evaluators.values()]
+        return torch.from_numpy(np.stack(played))
 
     def write_result(self, checkpoint: Checkpoint) -> None:
         """The scores, and the metrics of the last part-window, which an extension goes on with."""
-        scores = {f"scores.{purpose}": self.play(purpose) for purpose in PURPOSES}
-        write_tensors(checkpoint.result, scores | logs.pack([self.trainer.drain(final=True)], []))
+        wanted, result = ~self.trainer.diverged, logs.pack([self.trainer.drain(final=True)], [])
+        wanted[self.job.vacant] = False
+        for purpose in PURPOSES:
+            played = self.play(purpose, wanted)
+            result[f"scores.{purpose}"] = played[..., 0]
+            if played.shape[-1] > 1:
+                result[f"logged.{purpose}"] = played[..., 1:]
+        write_tensors(checkpoint.result, result)
+
+
+def _names(evaluator: Evaluator) -> list[str]:
+    return ["return", *map(logs.info_column, evaluator.source.logged)]

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.status_files import Status
 
@@ -21,12 +23,13 @@ class Progress:
         returns: the mean return of recent training episodes, or NaN before the first.
         eval_returns: the mean return of the latest `eval_every` evaluation, or NaN.
         stop: call it to end the run early. The run is saved and scored, and can be resumed.
+            `stop(members)`, with indices or a mask, stops just those, for good.
     """
 
     steps: int
     returns: np.ndarray
     eval_returns: np.ndarray
-    stop: Callable[[], None] = field(repr=False)
+    stop: Callable[..., None] = field(repr=False)
 
 
 class Tracker:
@@ -94,6 +97,22 @@ class Tracker:
         seconds, gained = time.monotonic() - self._first[0], self.fraction - self._first[1]
         return seconds * (1 - self.fraction) / gained if seconds >= ESTIMATE_SECONDS else None
 
-    def progress(self, stop: Callable[[], None]) -> Progress:
+    def slots_of(self, members: Any) -> dict[int, list[int]]:
+        """By shard, those of the members that are being trained. `members` index an array."""
+        chosen, index = np.zeros(len(self.steps), bool), np.asarray(members)
+        try:
+            chosen[index if index.size else []] = True
+        except IndexError:
+            raise FnrlError(
+                f"stop takes indices of members below {len(chosen):,}, or a mask with an entry "
+                f"for each; got {members!r:.80}"
+            ) from None
+        return {
+            shard: np.array(self._slots[shard])[own].tolist()
+            for shard in self._stages
+            if (own := chosen[self._members[shard]]).any()
+        }
+
+    def progress(self, stop: Callable[..., None]) -> Progress:
         steps = int(self.steps[self._named].mean())
         return Progress(steps, self.returns.copy(), self.eval_returns.copy(), stop)

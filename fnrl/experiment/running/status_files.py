@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -91,3 +91,12 @@ class StatusFiles:
     def stop(self) -> Stop | None:
         ways: tuple[Stop, ...] = ("save", "score")
         return next((how for how in ways if (self.directory / how).exists()), None)
+
+    def ask_to_stop_slots(self, shard: int, slots: Iterable[int]) -> None:
+        """They join any that were asked before."""
+        data = json.dumps(sorted({*self.slots_to_stop(shard), *slots})).encode()
+        write_bytes(self.directory / f"{shard}.stop", data, durable=False)
+
+    def slots_to_stop(self, shard: int) -> list[int]:
+        path = self.directory / f"{shard}.stop"
+        return json.loads(path.read_bytes()) if path.exists() else []

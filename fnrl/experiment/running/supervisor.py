@@ -62,8 +62,12 @@ class Supervisor:
             except Exception as error:
                 self._fail(error)
 
-    def _stop_and_score(self) -> None:
-        self._status_files.ask_to_stop("score")
+    def _stop_and_score(self, members: Any = None) -> None:
+        if members is None:
+            self._status_files.ask_to_stop("score")
+            return
+        for shard, slots in self._tracker.slots_of(members).items():
+            self._status_files.ask_to_stop_slots(shard, slots)
 
     def _fail(self, error: Exception) -> None:
         self._error = self._error or error

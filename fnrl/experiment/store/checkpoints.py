@@ -13,6 +13,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves
 from fnrl.data.replay import Ring
 from fnrl.experiment.store.files import copy_file, read_notes, read_tensors, write_tensors, writing
+from fnrl.experiment.store.kept_policies import POLICIES
 from fnrl.experiment.store.replay_files import Segment, read_rows, write_rows
 from fnrl.nets.net import named_weights
 from fnrl.training.trainer import Trainer
@@ -55,6 +56,7 @@ class Checkpoint:
         weights: the tensor that holds each network weight, by the weight's name.
         logs: the files with all episodes and metrics up to here, in order.
         rows: for each buffer, the files with its rows, in order.
+        all_stopped: whether no member can train any further.
     """
 
     path: Path
@@ -62,6 +64,7 @@ class Checkpoint:
     weights: dict[str, str]
     logs: list[str]
     rows: dict[str, list[str]]
+    all_stopped: bool = False
 
     @property
     def result(self) -> Path:
@@ -110,7 +113,9 @@ def last_checkpoint(directory: Path, with_rows: bool = True) -> Checkpoint | Non
 
 
 def is_finished(checkpoint: Checkpoint | None, steps: int) -> bool:
-    return checkpoint is not None and checkpoint.steps >= steps and checkpoint.is_scored()
+    if checkpoint is None or not checkpoint.is_scored():
+        return False
+    return checkpoint.steps >= steps or checkpoint.all_stopped
 
 
 def _read_checkpoint(path: Path, with_rows: bool) -> Checkpoint:
@@ -167,6 +172,7 @@ class Saver:
             "weights": _weight_paths(trainer.state),
             "logs": logs,
             "rows": {name: [part.file for part in parts] for name, parts in self._segments.items()},
+            "all_stopped": trainer.all_stopped,
         }
         path = self._directory / f"checkpoint-{trainer.steps}.safetensors"
         write_tensors(path, trainer.snapshot() | named_leaves({"added": self._saved}), notes)
@@ -185,6 +191,7 @@ class Saver:
         kept = {path for c in checkpoints for path in (c.path, c.result, *c.files())}
         with writing(self._directory):
             # In sorted order a checkpoint goes before the files that it names.
+            kept |= set(self._directory.glob(POLICIES))
             for path in sorted(set(self._directory.glob("*.safetensors*")) - kept):
                 path.unlink()
 

@@ -51,6 +51,7 @@ class Describer:
             "twin": source.tensor is not None and source.make is not None,
             "stepping": source.stepping,
             "images": self(source.images),
+            "logged": self(source.logged),
             "max_steps": source.max_steps,
             "observation_space": space_to_json(source.observation_space),
             "action_space": space_to_json(source.action_space),

@@ -11,7 +11,7 @@ from fnrl.experiment.store.descriptions import Json, differences
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.parents import parents_by_member
 
-SAME_NUMBERS = ("stepping", "images")  # how an environment is stepped changes nothing in it
+SAME_NUMBERS = ("stepping", "images", "logged")  # these change nothing in an environment
 SHOWN_DIFFERENCES = 3
 
 

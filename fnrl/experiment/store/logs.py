@@ -8,6 +8,13 @@ from torch import Tensor
 
 from fnrl.training.logbook import Episodes, Log
 
+FIXED_COLUMNS = ("member", "variant", "env", "seed", "status", "score", "step", "task")
+
+
+def info_column(key: str) -> str:
+    """A key of `info` that is named like another column of a table gets the suffix `_info`."""
+    return f"{key}_info" if key in (*FIXED_COLUMNS, "return", "length") else key
+
 
 def pack(logs: Iterable[Log], tasks: Sequence[str | None]) -> dict[str, Tensor]:
     pieces: dict[str, list[Tensor]] = defaultdict(list)
@@ -15,7 +22,8 @@ def pack(logs: Iterable[Log], tasks: Sequence[str | None]) -> dict[str, Tensor]:
     for log in logs:
         for task, episodes in log.episodes.items():
             for column, values in episodes._asdict().items():
-                pieces[f"episodes.{tasks.index(task)}.{column}"].append(values)
+                if values.shape[1:] != (0,):
+                    pieces[f"episodes.{tasks.index(task)}.{column}"].append(values)
         for step, metrics in log.metrics:
             for name, values in metrics.items():
                 series[name].append((step, values))

@@ -18,8 +18,8 @@ from fnrl.experiment.store.files import write_bytes
 
 FORMAT = 2
 NAME = "run.json"
-LATER_OPTIONS = {"tf32": False}  # what format 1 did, for the options that it lacks
-LATER_ENVIRONMENT: Json = {"stepping": "gymnasium", "images": []}
+LATER_OPTIONS: Json = {"tf32": False, "keep_every": None}  # what format 1 did, for the options that it lacks
+LATER_ENVIRONMENT: Json = {"stepping": "gymnasium", "images": [], "logged": []}
 
 Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
 
@@ -119,6 +119,8 @@ def read_manifest(directory: Path) -> Manifest:
     path = directory / NAME
     if not path.is_file():
         cause = f"it has no {NAME}" if directory.is_dir() else "there is no such directory"
+        if inner := sorted(found.parent.name for found in directory.glob(f"*/{NAME}")):
+            cause += f"; the runs inside it are {', '.join(inner):.200}"
         raise FnrlError(f"{directory} is not a run: {cause}")
     try:
         stored = json.loads(path.read_bytes())

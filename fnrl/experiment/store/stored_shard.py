@@ -36,7 +36,10 @@ class StoredShard:
         self.envs: dict[str | None, Json] = dict(manifest.environments[self.env_name])
         self.result = read_tensors(last.result) if last and last.is_scored() else {}
         never = torch.full((len(self.slots),), NEVER)
-        self.diverged_at = self.tensors("diverged_at")["diverged_at"] if last else never
+        self.frozen_at = self.tensors("diverged_at")["diverged_at"] if last else never
+        stopped = self.tensors("stopped") if last else {}
+        self.stopped = stopped.get("stopped", torch.zeros_like(never, dtype=torch.bool))
+        self.logged_keys: list[str] = next(iter(self.envs.values()))["logged"]
 
     def tensors(self, prefix: str, slot: int | None = None) -> dict[str, Tensor]:
         if self.checkpoint is None:
@@ -55,6 +58,11 @@ class StoredShard:
         """Mean returns `[tasks, members]`, NaN where there are none."""
         absent = torch.full((len(self.envs), len(self.slots), 1), torch.nan, dtype=torch.float64)
         return self.result.get(f"scores.{purpose}", absent).mean(-1)
+
+    def logged(self, purpose: str) -> Tensor:
+        """Means of the logged info `[tasks, members, keys]`, likewise."""
+        shape = len(self.envs), len(self.slots), 1, len(self.logged_keys)
+        return self.result.get(f"logged.{purpose}", torch.full(shape, torch.nan)).mean(2)
 
     def task(self, name: str | None) -> str | None:
         """`name`, once it is known to be one of its tasks."""

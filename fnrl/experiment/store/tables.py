@@ -3,17 +3,17 @@
 A `members` table has a row for each member, in order, with its `point` and `settings` as dicts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fnrl.experiment.store import logs
+from fnrl.experiment.store.logs import FIXED_COLUMNS, info_column
 from fnrl.experiment.store.stored_shard import StoredShard
 
 Placed = Sequence[tuple[StoredShard, np.ndarray]]  # each shard, and its slots' members, or -1
-FIXED_COLUMNS = ("member", "variant", "env", "seed", "status", "score", "step", "task")
 
 
 def episodes(shards: Placed) -> pd.DataFrame:
@@ -21,19 +21,24 @@ def episodes(shards: Placed) -> pd.DataFrame:
     for shard, members in shards:
         log = shard.log("episodes")
         for number, task in enumerate(shard.envs):
-            slot, step, total, length = (x.numpy() for x in logs.episodes_in(log, number))
+            slot, step, total, length, logged = (x.numpy() for x in logs.episodes_in(log, number))
             columns = {"member": members[slot], "step": step, "return": total.astype(np.float64)}
-            parts.append(pd.DataFrame({**columns, "length": length, **_task_column(task)}))
+            keys = shard.logged_keys
+            info = _info_columns(keys, logged.reshape(len(slot), len(keys)))
+            parts.append(pd.DataFrame({**columns, "length": length, **_task_column(task), **info}))
     return _in_order(parts, ["member", "step"])
 
 
 def scores(shards: Placed, members: pd.DataFrame, purpose: str) -> pd.DataFrame:
-    parts = [
-        pd.DataFrame({"member": indices, "score": values.numpy(), **_task_column(task)})
-        for shard, indices in shards
-        for task, values in zip(shard.envs, shard.scores(purpose), strict=True)
-    ]
-    labels = _labels(members, ("variant", "env", "seed", "status"))
+    parts = []
+    for shard, indices in shards:
+        each = zip(shard.envs, shard.scores(purpose), shard.logged(purpose), strict=True)
+        for task, values, logged in each:
+            info = _info_columns(shard.logged_keys, logged.numpy())
+            columns = {"member": indices, "score": values.numpy(), **_task_column(task), **info}
+            parts.append(pd.DataFrame(columns))
+    infos = {info_column(key) for shard, _ in shards for key in shard.logged_keys}
+    labels = _labels(members, ("variant", "env", "seed", "status"), infos)
     rows = _labelled(labels, _in_order(parts, ["member"]))
     unscored = [index for shard, indices in shards if not shard.result for index in indices]
     known = ~rows["member"].isin(unscored) | (rows["status"] == "diverged")
@@ -56,18 +61,22 @@ def _shard_metrics(shard: StoredShard, members: np.ndarray, taken: set[str]) -> 
         column = np.full((len(members), len(steps)), np.nan, values.dtype)
         column[:, np.searchsorted(steps, at)] = values.T
         columns[f"{name}_metric" if name in taken else name] = column.ravel()
-    return pd.DataFrame(columns)[(steps <= shard.diverged_at.numpy()[:, None]).ravel()]
+    return pd.DataFrame(columns)[(steps <= shard.frozen_at.numpy()[:, None]).ravel()]
+
+
+def _info_columns(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
+    return dict(zip(map(info_column, keys), values.astype(np.float64).T, strict=True))
 
 
 def _task_column(task: str | None) -> dict[str, str]:
     return {} if task is None else {"task": task}
 
 
-def _labels(members: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+def _labels(members: pd.DataFrame, names: Sequence[str], taken: Collection[str] = ()) -> pd.DataFrame:
     """With the grid's keys. One that is named like another column gets the suffix `_setting`."""
     columns: dict[str, Any] = {name: members[name] for name in ("member", *names)}
     for key in dict.fromkeys(key for point in members["point"] for key in point):
-        name = f"{key}_setting" if key in FIXED_COLUMNS else key
+        name = f"{key}_setting" if key in (*FIXED_COLUMNS, *taken) else key
         columns[name] = [settings.get(key) for settings in members["settings"]]
     return pd.DataFrame(columns)
 
