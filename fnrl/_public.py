@@ -20,13 +20,15 @@ from fnrl.data.transition import Transition
 from fnrl.envs.source import Tasks
 from fnrl.envs.tensor.env import TensorEnv
 from fnrl.envs.vector.batch import Batched
-from fnrl.experiment.analysis.comparison import Comparison
+from fnrl.experiment.analysis.comparison import Comparison, compare_scores
 from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.member import Member
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.run import Run, load
 from fnrl.experiment.running.progress import Progress
 from fnrl.experiment.tools.profiling.measure import profile
+from fnrl.experiment.tools.tuning.study import Study
+from fnrl.experiment.tools.tuning.tune import tune
 from fnrl.experiment.train import train
 from fnrl.training.ensemble import ensemble
 from fnrl.training.model_based.weighting import weigh_transitions
@@ -51,9 +53,11 @@ __all__ = [
     "Progress",
     "Run",
     "SharedPPO",
+    "Study",
     "Tasks",
     "TensorEnv",
     "Transition",
+    "compare_scores",
     "ensemble",
     "load",
     "parts",
@@ -62,5 +66,6 @@ __all__ = [
     "random",
     "stack",
     "train",
+    "tune",
     "weigh_transitions",
 ]

@@ -18,7 +18,15 @@ from fnrl.training.model_based.weighting import FittedModel, Weighting
 
 MODULES = ("fnrl", "fnrl.random", "fnrl.parts", "fnrl.testing")
 RETURNED = (Actions, FittedModel, PhaseProfile, Profile, Weighting)  # but not exported
-ONLY_FNRL_BUILDS = (fnrl.Comparison, fnrl.Member, fnrl.Policy, fnrl.Progress, fnrl.Run, *RETURNED)
+ONLY_FNRL_BUILDS = (
+    fnrl.Comparison,
+    fnrl.Member,
+    fnrl.Policy,
+    fnrl.Progress,
+    fnrl.Run,
+    fnrl.Study,
+    *RETURNED,
+)
 
 
 def arguments(function):

@@ -21,14 +21,22 @@ SWEEP_KEYS: dict[str, tuple[type, ...]] = {
     "env_kwargs": (dict,),
     "preset": (bool,),
 }
-KEYS = SWEEP_KEYS | {name: written.types for name, written in WRITTEN.items() if written.in_file}
+TUNING_KEYS: dict[str, tuple[type, ...]] = {
+    "space": (dict,),
+    "trials": (int,),
+    "confirm_seeds": (int,),
+}
+KEYS = (
+    SWEEP_KEYS
+    | TUNING_KEYS
+    | {name: written.types for name, written in WRITTEN.items() if written.in_file}
+)
 _TYPE_NAMES = {
     str: "text in quotes",
     list: "a list",
     dict: "a table",
     bool: "true or false",
     int: "a whole number",
-    float: "a number",
 }
 
 
@@ -46,10 +54,14 @@ def read_config(path: Path) -> Config:
         if key not in KEYS:
             raise unknown(f"key in {path.name} (settings go under [settings]):", key, KEYS)
         if not isinstance(value, KEYS[key]):
-            expected = " or ".join(_TYPE_NAMES[kind] for kind in KEYS[key])
-            raise FnrlError(f"{key} in {path} must be {expected}; got {value!r:.80}")
+            kinds = (kind for kind in KEYS[key] if kind is not float)
+            expected = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
+            remedy = ", so remove the quotes" if isinstance(value, str) else ""
+            raise FnrlError(f"{key} in {path} must be {expected}; got {value!r:.80}{remedy}")
     tables = {
-        key: _with_none(config[key]) for key in ("settings", "grid", "points") if key in config
+        key: _with_none(config[key])
+        for key in ("settings", "grid", "points", "space")
+        if key in config
     }
     return normalised(config | tables, path.parent)
 
@@ -57,7 +69,7 @@ def read_config(path: Path) -> Config:
 def normalised(config: Config, base: Path) -> Config:
     """With `algo` and `env` as tables by name, and absolute paths in references."""
     named = {key: _by_name(key, config[key]) for key in ("algo", "env") if key in config}
-    kept = {key: config[key] for key in ("dir", "init", "env_kwargs") if key in config}
+    kept = {key: config[key] for key in ("dir", "init", "env_kwargs", "log_info") if key in config}
     others = {key: value for key, value in (config | named).items() if key not in kept}
     return anchored(others, base) | kept
 

@@ -23,14 +23,19 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
+def add_options(parser: argparse.ArgumentParser, *names: str, help: str = "") -> None:
     for name in names:
-        parser.add_argument(flag(name), help=WRITTEN[name].help, **_READING[WRITTEN[name].types])
+        written = WRITTEN[name]
+        parser.add_argument(flag(name), help=help or written.help, **_READING[written.types])
 
 
 def add_resume_options(parser: argparse.ArgumentParser) -> None:
     """Those that `train` and `resume` share."""
     add_options(parser, *(name for name, written in WRITTEN.items() if written.on_resume))
+    add_quiet(parser)
+
+
+def add_quiet(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quiet", action="store_true", help="show no progress")
 
 
@@ -46,3 +51,19 @@ def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment"
     )
+
+
+def add_analysis_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `report` and `plot` share."""
+    add = parser.add_argument
+    add("dir", nargs="+", metavar="DIR", help="a run's directory, or several to read as one")
+    add("--metric", default="return", help="a key of --log-info, in place of the return")
+    reference = "reference scores for each environment, or minmax"
+    add("--normalize", action="append", default=[], metavar="ENV=LOW,HIGH", help=reference)
+
+
+def add_own_code(parser: argparse.ArgumentParser, *names: str) -> None:
+    """Those of "algo" and "env" that a stored run may need again."""
+    for name in names:
+        parser.add_argument(flag(name), metavar="my.py:name", help="if the run used your own")
+    parser.add_argument("--task", help="of a multi-task run")

@@ -1,4 +1,4 @@
-"""What `train` and `resume` share: starting workers early, and what is printed around a run."""
+"""What `train`, `tune` and `resume` share: starting workers early, and what is printed around a run."""
 
 import shlex
 import sys
@@ -26,12 +26,25 @@ def early_workers(options: Options) -> Iterator["LocalWorkers"]:
     from fnrl.experiment.running.executors.local import LocalWorkers
 
     with closing(LocalWorkers()) as local:
-        seeds = options.seeds
-        count = len(seeds) if isinstance(seeds, list) else seeds if isinstance(seeds, int) else 0
-        count = min(count, options.workers or count, local.capacity())
-        if options.executor == "local" and options.device == "cpu" and count > 1:
-            local.warm_up(count)
+        warm_up(local, options)
         yield local
+
+
+def warm_up(local: "LocalWorkers", options: Options) -> None:
+    seeds = options.seeds
+    count = len(seeds) if isinstance(seeds, list) else seeds if isinstance(seeds, int) else 0
+    count = min(count, options.workers or count, local.capacity())
+    if options.executor == "local" and options.device == "cpu" and count > 1:
+        local.warm_up(count)
+
+
+@contextmanager
+def saying_how_to_resume(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        print(f"stopped; to go on: fnrl resume {shlex.quote(str(directory))}", file=sys.stderr)
+        raise
 
 
 def launch(
@@ -42,13 +55,11 @@ def launch(
 
     assert options.dir is not None
     directory = Path(options.dir).expanduser()
-    try:
+    with saying_how_to_resume(directory):
         run = train_sweep(sweep, options, command, started)
-    except (KeyboardInterrupt, SystemExit):
-        print(f"stopped; to go on: fnrl resume {shlex.quote(str(directory))}", file=sys.stderr)
-        raise
 
-    from fnrl.experiment.analysis.figures import save_learning_curves
+    from fnrl.experiment.analysis.plots import Plots
+    from fnrl.experiment.analysis.sheets import Sheet, rendered
     from fnrl.experiment.analysis.summary import summary
     from fnrl.experiment.run import scoreboard
     from fnrl.experiment.store.files import writing
@@ -56,5 +67,5 @@ def launch(
     board = scoreboard(run)
     print(summary(board))
     with writing(directory / CURVES):
-        save_learning_curves(board, directory / CURVES)
+        (directory / CURVES).write_bytes(rendered(Plots(board).curves().on(Sheet()), "png"))
     print(f"run: {directory}\nlearning curves: {directory / CURVES}")

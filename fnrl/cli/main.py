@@ -6,14 +6,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fnrl.cli import check_env, profile, report, resume, train
+from fnrl.cli import check_env, evaluate, export, plot, profile, report, resume, train, tune
 from fnrl.core.errors import FnrlError
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
     "train": train,
     "resume": resume,
+    "tune": tune,
     "report": report,
+    "plot": plot,
+    "evaluate": evaluate,
+    "export": export,
     "profile": profile,
     "check-env": check_env,
 }
@@ -37,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # or `--seed 42` would train 42 seeds
 
     def error(self, message: str) -> NoReturn:
-        if self.prog == "fnrl train" and message.startswith("unrecognized"):
+        if self.prog in ("fnrl train", "fnrl tune") and message.startswith("unrecognized"):
             message += "; a setting is written lr=3e-4, and one chosen seed --seeds [42]"
         raise FnrlError(f"{message}; see `{self.prog} --help`")
 

@@ -18,25 +18,42 @@ from itertools import count
 from pathlib import Path
 
 from fnrl.cli import flags, launching
-from fnrl.cli.config import KEYS, SWEEP_KEYS, Config, normalised, read_config
+from fnrl.cli.config import SWEEP_KEYS, TUNING_KEYS, Config, normalised, read_config
 from fnrl.cli.values import parse_assignments, parse_keywords
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
 
 INDUCTOR = "--compile=inductor"
 RUNS = Path("runs")
+# Options that are easily written as settings. Later ones are left out, since a loss may have them.
+RESERVED = {
+    "steps",
+    "seeds",
+    "workers",
+    "executor",
+    "tensorboard",
+    "dir",
+    "eval_every",
+    "device",
+    "compile",
+    "init",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_experiment(parser, "key=a,b is a grid axis")
+    flags.add_resume_options(parser)
+    flags.add_options(parser, "dir", "eval_every", "log_info", "device", "compile")
+
+
+def add_experiment(parser: argparse.ArgumentParser, about_settings: str) -> None:
+    """The arguments that `train` and `tune` share."""
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("algo", nargs="?", metavar="ALGO", help="names or my.py:name, separated by commas")
     add("env", nargs="?", metavar="ENV", help="Gymnasium ids or my.py:name, separated by commas")
-    add("settings", nargs="*", default=[], metavar="KEY=VALUE", help="key=a,b is a grid axis")
-    flags.add_resume_options(parser)
-    flags.add_options(parser, "dir")
+    add("settings", nargs="*", default=[], metavar="KEY=VALUE", help=about_settings)
     add("--config", type=Path, metavar="FILE.toml", help="an experiment; flags override it")
     flags.add_env_kwargs(parser)
-    flags.add_options(parser, "eval_every", "log_info", "device", "compile")
     # One word, so that `--compile ppo` goes on meaning the flag and then the algorithm.
     inductor = {"action": "store_const", "dest": "compile", "const": "inductor"}
     add(INDUCTOR, **inductor, help="always compile by torch.compile")  # type: ignore[arg-type]
@@ -44,7 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config, say = _config(arguments), launching.speaker(arguments.quiet)
+    config, say = config_of(arguments), launching.speaker(arguments.quiet)
+    for key in sorted(config.keys() & TUNING_KEYS):
+        raise FnrlError(f"{key} is for `fnrl tune`; remove it from {arguments.config}")
     with launching.early_workers(Options.among(config)) as started:
         from fnrl.cli.building import build_sweep
 
@@ -55,20 +74,20 @@ def run(arguments: argparse.Namespace) -> int:
             check_pairings(sweep)
             raise FnrlError("no preset says how long to train; give --steps")
         command = {key: config[key] for key in SWEEP_KEYS if key in config}
-        with nullcontext(config["dir"]) if "dir" in config else _new_directory(config) as directory:
+        with nullcontext(config["dir"]) if "dir" in config else new_directory(config) as directory:
             launching.launch(sweep, Options.among(config | {"dir": directory}), command, started)
     return 0
 
 
-def _config(arguments: argparse.Namespace) -> Config:
+def config_of(arguments: argparse.Namespace, *others: str) -> Config:
     """The file's experiment, if there is one, under what the command line says."""
     words = [word for word in (arguments.algo, arguments.env) if word is not None]
     names = [word for word in words if not re.match(r"\w+=", word)]
     values = parse_assignments([word for word in words if word not in names] + arguments.settings)
-    for key in sorted(values.keys() & (KEYS.keys() - SWEEP_KEYS.keys())):
+    for key in sorted(values.keys() & RESERVED):
         raise FnrlError(f"{key} is not a setting of an algorithm; write {flags.flag(key)}")
     typed = {
-        **flags.given_options(arguments, "preset"),
+        **flags.given_options(arguments, "preset", *others),
         **dict(zip(("algo", "env"), names, strict=False)),
         "settings": {key: value[0] for key, value in values.items() if len(value) == 1},
         "grid": {key: value for key, value in values.items() if len(value) > 1},
@@ -82,9 +101,9 @@ def _config(arguments: argparse.Namespace) -> Config:
         if any(isinstance(point, dict) and key in point for point in filed.get("points", ())):
             raise FnrlError(f"{key} is set by the points of {arguments.config}; change it there")
     config = filed | typed
-    for table in ("settings", "grid"):
+    for table in ("settings", "grid", *filed.keys() & {"space"}):
         others = {key: value for key, value in filed.get(table, {}).items() if key not in values}
-        config[table] = others | typed[table]
+        config[table] = others | typed.get(table, {})
     config["env_kwargs"] = filed.get("env_kwargs", {}) | typed["env_kwargs"]
     if not config.get("algo") or not config.get("env"):
         raise FnrlError("name an algorithm and an environment, as in: fnrl train ppo CartPole-v1")
@@ -92,7 +111,7 @@ def _config(arguments: argparse.Namespace) -> Config:
 
 
 @contextmanager
-def _new_directory(config: Config) -> Iterator[Path]:
+def new_directory(config: Config) -> Iterator[Path]:
     """Made at once, so that commands started together get one each. It goes if it stays empty."""
     from fnrl.experiment.store.checkpoints import LOCK
     from fnrl.experiment.store.files import writing

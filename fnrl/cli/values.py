@@ -83,3 +83,12 @@ def parse_normalize(words: list[str]) -> Any:
             raise FnrlError(f"--normalize takes minmax or ENV=LOW,HIGH; got {word!r:.80}")
         bounds[env] = parse_value(f"[{text}]")
     return bounds or None
+
+
+def parse_range(value: Any) -> tuple[Any, ...] | None:
+    """`low:high` or `low:high:log` as a tuple, or None for any other value."""
+    parts = (
+        [parse_value(part.strip()) for part in value.split(":")] if isinstance(value, str) else []
+    )
+    is_range = len(parts) > 1 and all(type(part) in (int, float) for part in parts[:2])
+    return tuple(parts) if is_range else None

@@ -71,7 +71,9 @@ def gathered(
             shards[member._shard] = np.full(len(member._shard.slots), -1)
         shards[member._shard][member._slot] = member.index
     if repeats:
-        notes.append(f"Members that are in more than one directory count once ({repeats:,} left out).")
+        notes.append(
+            f"Members that are in more than one directory count once ({repeats:,} left out)."
+        )
     return result, list(shards.items()), notes
 
 

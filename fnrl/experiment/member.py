@@ -2,13 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,21 +17,14 @@ from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.plan.parent_matching import Candidate
 from fnrl.experiment.plan.planning import MAX_STEPS
-from fnrl.experiment.plan.sweep import Named
-from fnrl.experiment.plan.trained_with import Names, TrainedWith
+from fnrl.experiment.plan.trained_with import TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
-from fnrl.experiment.store.descriptions import readable
-from fnrl.experiment.store.directory import Scratch
 from fnrl.experiment.store.files import read_tensors
-from fnrl.experiment.store.joining import joined
 from fnrl.experiment.store.kept_policies import kept_policies
-from fnrl.experiment.store.labels import readable_points
-from fnrl.experiment.store.manifest import Manifest, in_order
-from fnrl.experiment.store.parents import SHOWN, inherit, parents_by_member
+from fnrl.experiment.store.parents import inherit, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.video import write_video
-from fnrl.training.loop_state import NEVER
 from fnrl.training.trainer import make_trainer
 
 
@@ -89,7 +80,9 @@ class Member:
     def at(self, step: int) -> "Member":
         """As it was at a multiple of `keep_every`, rounded up to whole iterations. It has no score."""
         step, shard = count_rule(1, MAX_STEPS).check("step", step), self._shard
-        kept = {s: path for s, path in kept_policies(shard.directory).items() if s[-1] <= self.steps}
+        kept = {
+            s: path for s, path in kept_policies(shard.directory).items() if s[-1] <= self.steps
+        }
         for span, path in kept.items():
             if step in span:
                 tensors = read_tensors(path, "state.", self._slot)

@@ -1,21 +1,16 @@
 """One member's greedy policy as an `nn.Module`, from raw observations to raw actions."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
 from fnrl.algorithms.base import Algorithm, memory_for
 from fnrl.algorithms.common.action_masks import added_size, span_of
-from fnrl.core.errors import FnrlError, missing_extra
+from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.torch_private import DispatchMode, storage_id
 from fnrl.core.tree import flatten, leaves, named_leaves, tree_map

@@ -4,34 +4,44 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.core.settings import count_rule
+from fnrl.core.settings import Rule, count_rule
 from fnrl.core.spaces import one_line
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
-from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
+from fnrl.experiment.analysis.normalizing import Normalize
+from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import seed_warnings
+from fnrl.experiment.analysis.summary import summary_html
 from fnrl.experiment.analysis.unevenness import unevenness
-from fnrl.experiment.member import Member, as_candidate, gathered
+from fnrl.experiment.gathering import gathered
+from fnrl.experiment.member import Member, as_candidate
+from fnrl.experiment.plan.logged_info import checked_keys
 from fnrl.experiment.plan.parent_matching import Offer
 from fnrl.experiment.plan.sweep import Named
 from fnrl.experiment.store.checkpoints import PURPOSES
 from fnrl.experiment.store.directory import Scratch, as_directory
 from fnrl.experiment.store.joining import short_names
+from fnrl.experiment.store.logs import info_column
 from fnrl.experiment.store.manifest import read_manifest
 from fnrl.experiment.text import steps_text
 from fnrl.training.evaluation import Evaluator
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 MAX_EPISODES = 100_000
+_WIDTH = Rule("from 2 to 40 inches", lambda x: isinstance(x, int | float) and 2 <= x <= 40)
 
 
 def load(dir: str | Path | Sequence[str | Path]) -> "Run":
@@ -78,6 +88,9 @@ class Run:
         steps = steps_text(member._target for member in self.members)
         return f"Run of {len(self.members):,} members, {steps} steps{place}"
 
+    def _repr_html_(self) -> str:
+        return summary_html(scoreboard(self), self._title())
+
     def evaluate(
         self,
         episodes: int = 10,
@@ -86,36 +99,45 @@ class Run:
         seed: int = 0,
         env: Any = None,
         algo: Any = None,
+        greedy: bool = True,
+        metric: str = RETURN,
     ) -> np.ndarray:
-        """Greedy returns `[members, episodes]`, from start states that no other result has used.
+        """Returns `[members, episodes]`, from start states that no other result has used.
 
         Args:
             task: which task of a multi-task run.
             seed: another one gives other start states.
             env: an environment with the same spaces, in place of the run's own.
             algo: needed after `load`, if the networks or the algorithm's class are your own.
+            greedy: False acts as in training, with the policy's own exploration.
+            metric: a key of `info`, to give its value at each episode's end in place of the return.
 
         A member that diverged, or has not trained yet, gets NaN.
         """
         episodes = count_rule(1, MAX_EPISODES).check("episodes", episodes)
         purpose = f"fresh {count_rule(0, 2**63 - 1).check('seed', seed)}"
-        returns = np.full((len(self.members), episodes), np.nan)
+        logged = checked_keys([] if metric == RETURN else [metric])
+        results = np.full((len(self.members), episodes), np.nan)
+        healthy = np.array([member.status != "diverged" for member in self.members])
         for shard, indices in self._shards:
             present = indices >= 0
             member = self.members[indices[present][0]]
             with reproducible(shard.manifest.options["dtype"]):
-                source = member._trained_with.source(task, env)
-                if shard.checkpoint:
-                    own = member._trained_with.algorithm(member._slot, algo)
-                    own, state = shard.agent(own, task, shard.tensors("state."), stacked=True)
-                    play = Evaluator(own, source, episodes, make_call(False))
-                    played = play(state, [seed for _, seed in shard.slots], purpose)
-                    returns[indices[present]] = played[present]
-        returns[[member.status == "diverged" for member in self.members]] = np.nan
-        return returns
+                source = replace(member._trained_with.source(task, env), logged=logged)
+                if not shard.checkpoint:
+                    continue
+                own = member._trained_with.algorithm(member._slot, algo)
+                own, state = shard.agent(own, task, shard.tensors("state."), stacked=True)
+                seeds, wanted = [seed for _, seed in shard.slots], present & healthy[indices]
+                with closing(Evaluator(own, source, episodes, make_call(False), 1, greedy)) as each:
+                    played = each.play(state, seeds, purpose, torch.from_numpy(wanted))
+                results[indices[present]] = played[present, :, -1]
+        return results
 
     def episodes(self) -> "pd.DataFrame":
-        """Training episodes: `member`, the `step` at their end, `return`, `length`, any `task`."""
+        """Training episodes: `member`, the `step` at their end, `return`, `length`, any `task`,
+        and a column for each key of `log_info`.
+        """
         from fnrl.experiment.store import tables
 
         return tables.episodes(self._shards)
@@ -130,7 +152,7 @@ class Run:
         """Each member's mean return over ten greedy episodes, stored when its training ended.
 
         The "selection" episodes are other ones than the "final" ones. A diverged member's score
-        is NaN, and one that was interrupted has no row yet.
+        is NaN, and one that was interrupted has no row yet. Each key of `log_info` has a column.
         """
         if purpose not in PURPOSES:
             raise unknown("purpose", str(purpose), PURPOSES)
@@ -146,6 +168,7 @@ class Run:
         normalize: Normalize = None,
         env: str | None = None,
         at: Point | tuple[Point, Point] | None = None,
+        metric: str = RETURN,
     ) -> Comparison:
         """IQMs of two variants with bootstrap intervals, and the probability that `a` is better.
 
@@ -155,8 +178,9 @@ class Run:
             normalize: "minmax", or `{environment: (low, high)}`, to put environments on one scale.
             env: one environment or task; by default all of them.
             at: grid values to hold fixed, such as `{"lr": 1e-3}`, or a pair: one for each side.
+            metric: a key of `log_info`, to compare by in place of the return.
         """
-        comparison = compare(scoreboard(self), a, b, normalize=normalize, env=env, at=at)
+        comparison = compare(scoreboard(self, metric), a, b, normalize=normalize, env=env, at=at)
         for message in seed_warnings(comparison.seeds):
             warnings.warn(message, stacklevel=2)
         return comparison
@@ -165,16 +189,63 @@ class Run:
         """The member that did best on the "selection" episodes. Its `score` is from the others."""
         return self.members[scoreboard(self).best_member(env)]
 
-    def report(self, out_dir: str | Path | None = None) -> Path:
-        """Write a report with its PNG and CSV files, by default under `dir`. Gives its page."""
+    def plot(
+        self,
+        kind: str = "curves",
+        *,
+        metric: str = RETURN,
+        env: str | None = None,
+        variants: Sequence[str] | None = None,
+        normalize: Normalize = None,
+        width: float = 6.75,
+        ax: Any = None,
+    ) -> "Figure":
+        """A matplotlib figure of IQMs over seeds, with 95% intervals.
+
+        Args:
+            kind: "curves", "scores", "sensitivity"; or, over environments, "profiles",
+                "aggregate" and "aggregate_curve".
+            metric: a key of `log_info`. A curve may also be of "eval_return" or any other metric.
+            env, variants: show only these.
+            normalize: for the kinds over environments: `{environment: (low, high)}`, or "minmax",
+                which is the default for returns.
+            width: in inches. A paper's column is about 3.25.
+            ax: draw on your own axes: one, or one for each panel.
+        """
+        from fnrl.experiment.analysis import plots
+        from fnrl.experiment.analysis.sheets import Sheet
+
+        if (kind := str(kind).lower()) not in plots.KINDS:
+            raise unknown("kind of plot", kind, plots.KINDS)
+        if normalize is not None and kind not in plots.OVER_ENVIRONMENTS:
+            raise FnrlError(f"normalize applies only to {', '.join(plots.OVER_ENVIRONMENTS)}")
+        sheet = Sheet(_WIDTH.check("width", width), ax)
+        board = scoreboard(self, RETURN if kind in plots.CURVE_KINDS else metric)
+        return getattr(plots.Plots(board, metric, env, normalize, variants), kind)().on(sheet)
+
+    def report(
+        self,
+        out_dir: str | Path | None = None,
+        *,
+        normalize: Normalize = None,
+        metric: str = RETURN,
+        curves: Sequence[str] = (),
+    ) -> Path:
+        """Write a page with its figures and tables, by default under `dir`. Gives the page's path.
+
+        Args:
+            normalize, metric: as in `compare`.
+            curves: further metrics to draw against steps.
+        """
         from fnrl.experiment.analysis.report import write_report
 
         if out_dir is None:
             if not self._directories:
                 raise FnrlError("this run has no directory; say where the report should go")
             out_dir = self._directories[0] / ("report" if self.dir else "joint-report")
-        title = " + ".join(short_names(self._directories)) or "run"
-        return write_report(scoreboard(self), Path(out_dir).expanduser(), title, self.versions)
+        title, board = " + ".join(short_names(self._directories)) or "run", scoreboard(self, metric)
+        directory = Path(out_dir).expanduser()
+        return write_report(board, directory, title, self.versions, normalize, curves)
 
 
 Init = Member | Run | Sequence[Member] | str | os.PathLike
@@ -183,7 +254,7 @@ Init = Member | Run | Sequence[Member] | str | os.PathLike
 def offered(init: Init) -> Offer:
     """The members that the `init` of `train` stands for."""
     if isinstance(init, str | os.PathLike) and os.fspath(init):
-        init = _named(os.fspath(init))
+        init = members_named(os.fspath(init))
     if isinstance(init, Member):
         return Offer([as_candidate(init)], by_seed=False)
     members = init.members if isinstance(init, Run) else init
@@ -195,7 +266,7 @@ def offered(init: Init) -> Offer:
     )
 
 
-def _named(text: str) -> Member | list[Member]:
+def members_named(text: str) -> Member | list[Member]:
     """`DIR`, `DIR:best`, `DIR:3` or `DIR:4-7`."""
     directory, _, choice = text.rpartition(":")
     if not directory or as_directory(text).is_dir() or not as_directory(directory).is_dir():
@@ -208,15 +279,16 @@ def _named(text: str) -> Member | list[Member]:
         if first <= last < len(run.members):
             return run.members[first : last + 1] if numbers[2] else run.members[first]
     raise FnrlError(
-        f"init names the member {choice!r:.80} of {directory}; write best, a number from 0 to "
+        f"{directory} has no member {choice!r:.80}; write best, a number from 0 to "
         f"{len(run.members) - 1}, or a range of them such as 0-{len(run.members) - 1}"
     )
 
 
-def scoreboard(run: Run) -> Scoreboard:
+def scoreboard(run: Run, metric: str = RETURN) -> Scoreboard:
     """Its tables, as the analysis takes them."""
-    final, selection = run.scores("final"), run.scores("selection")
-    return Scoreboard(_member_table(run.members), final, selection, run.episodes, run._notes)
+    logged = {info_column(key): None for shard, _ in run._shards for key in shard.logged_keys}
+    scores, readers = (run.scores("final"), run.scores("selection")), (run.episodes, run.dataframe)
+    return Scoreboard(_member_table(run.members), *scores, *readers, run._notes, [*logged], metric)
 
 
 def _member_table(members: list[Member]) -> "pd.DataFrame":

@@ -1,5 +1,6 @@
 """How settings, counts and tables are written for people."""
 
+import html
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -33,3 +34,18 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """The indented lines of a table."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def html_table(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], notes: Iterable[str] = ()
+) -> str:
+    """For a notebook. Every text stays text, for its formulas too."""
+
+    def tagged(tag: str, texts: Iterable[Any]) -> str:
+        style = ' style="text-align: left"'
+        return "".join(f"<{tag}{style}>{html.escape(str(text))}</{tag}>" for text in texts)
+
+    lines = [tagged("th", header), *(tagged("td", row) for row in rows)]
+    table = "".join(f"<tr>{line}</tr>" for line in lines if line)
+    body = f"<b>{html.escape(title)}</b><table>{table}</table>{tagged('div', notes)}"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

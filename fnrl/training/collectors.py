@@ -89,7 +89,10 @@ class Actor:
         after, (next_obs, reward, terminated, truncated) = self.envs.step(before, action)
         tally, finished = count_step(own.tally, (reward, terminated, truncated))
         transition = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
-        return Collecting(own.acting, tally, after), (transition, finished._replace(logged=after.logged))
+        return Collecting(own.acting, tally, after), (
+            transition,
+            finished._replace(logged=after.logged),
+        )
 
     def framing_step(
         self, put: Put, carry: tuple[Collecting, Frames], state: Any, alive: Tensor

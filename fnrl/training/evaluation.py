@@ -94,7 +94,9 @@ class Evaluator:
         self.envs.close()
 
     def _play_tensor(self, player: _Player, state: Any, keys: Tensor, wanted: Tensor) -> np.ndarray:
-        result = torch.zeros(len(keys), self.episodes, 1 + len(self.source.logged), device=keys.device)
+        result = torch.zeros(
+            len(keys), self.episodes, 1 + len(self.source.logged), device=keys.device
+        )
         first = vmapped(player.envs.start, keys), vmapped(self._chooser.start, state, keys)
         play = *first, result, wanted[:, None].repeat(1, self.episodes)
         while self.call.any(going := play[3].any(1)):

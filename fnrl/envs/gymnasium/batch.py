@@ -21,7 +21,12 @@ class GymnasiumBatch:
     """Each of `processes` steps some of the members. Their results do not depend on how many."""
 
     def __init__(
-        self, make: Callable[[], Any], keys: Tensor, num_envs: int, processes: int, logged: Sequence[str] = ()
+        self,
+        make: Callable[[], Any],
+        keys: Tensor,
+        num_envs: int,
+        processes: int,
+        logged: Sequence[str] = (),
     ) -> None:
         with ExitStack() as stack:
             opening = partial(GymBatch, make, num_envs=num_envs, logged=logged)

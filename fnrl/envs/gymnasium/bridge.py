@@ -48,7 +48,9 @@ class GymBatch:
         dtypes: in which the environments first gave each part of an observation.
     """
 
-    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int, logged: Sequence[str] = ()) -> None:
+    def __init__(
+        self, make: Callable[[], Any], keys: Tensor, num_envs: int, logged: Sequence[str] = ()
+    ) -> None:
         self._keys, self._logged_keys = keys.tolist(), logged
         self.logged = np.zeros((len(keys), num_envs, len(logged)), numpy_float())
         self._maker = Maker(make)

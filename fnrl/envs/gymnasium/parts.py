@@ -91,9 +91,7 @@ class Elsewhere:
 Part = Here | Elsewhere
 
 
-def open_parts(
-    opening: Opening, keys: Tensor, processes: int, stack: ExitStack
-) -> list[Part]:
+def open_parts(opening: Opening, keys: Tensor, processes: int, stack: ExitStack) -> list[Part]:
     """Parts that `stack` will close. A factory that cannot be sent to a process stays here."""
     count = min(processes, len(keys))
     cuts = [len(keys) * index // count for index in range(count + 1)]

@@ -22,7 +22,14 @@ NO_LIMIT = np.iinfo(np.int64).max
 class MujocoBatch:
     """Simulation `i` is environment `i % num_envs` of member `i // num_envs`."""
 
-    def __init__(self, make: Callable[[], Any], keys: Tensor, num_envs: int, threads: int, logged: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        keys: Tensor,
+        num_envs: int,
+        threads: int,
+        logged: Sequence[str] = (),
+    ) -> None:
         self._logged_keys = logged
         self._env, self._keys, self._num_envs = make(), keys.tolist(), num_envs
         count = len(keys) * num_envs
@@ -32,7 +39,9 @@ class MujocoBatch:
         self._episode, self._elapsed = np.zeros((2, count), np.int64)
         shape = len(keys), num_envs, self._simulations.obs.shape[1]
         self._outputs = HostOutputs.blank(shape, len(logged), keys.device)
-        self._obs, self._logged, *rows = (x.reshape(count, *x.shape[2:]) for x in self._outputs.arrays)
+        self._obs, self._logged, *rows = (
+            x.reshape(count, *x.shape[2:]) for x in self._outputs.arrays
+        )
         self._rows = Outcome(*rows)
         self._start(np.ones(count, bool))
         self._outputs.upload()

@@ -47,7 +47,13 @@ class Batched:
 class VectorBatch:
     """Its environment `i` is environment `i % num_envs` of member `i // num_envs`."""
 
-    def __init__(self, make: Callable[[list[int]], Any], keys: Tensor, num_envs: int, logged: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        make: Callable[[list[int]], Any],
+        keys: Tensor,
+        num_envs: int,
+        logged: Sequence[str] = (),
+    ) -> None:
         self._make, self._keys, self._grid = make, keys.tolist(), (len(keys), num_envs)
         self._device, self._steps = keys.device, 0
         self._logged_keys = logged

@@ -1,13 +1,15 @@
-"""Learning curves: training episodes, reduced to one IQM curve for each configuration."""
+"""Learning curves: training episodes or a metric, reduced to an IQM curve for each configuration."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fnrl.experiment.analysis.scoreboard import Scoreboard, worst_of
+from fnrl.core.errors import unknown
+from fnrl.experiment.analysis.normalizing import Normalize, normalized
+from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard, worst_of
 from fnrl.experiment.analysis.statistics import Band, iqm, iqm_band
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ _RESAMPLES = 500
 
 
 class Curve(NamedTuple):
-    """One configuration's IQM training return in one stratum, at the ends of windows of steps."""
+    """One configuration's IQM in one stratum, at the ends of windows of steps."""
 
     stratum: str
     configuration: int
@@ -26,46 +28,117 @@ class Curve(NamedTuple):
     band: Band
 
 
-def learning_curves(board: Scoreboard, with_interval: Collection[int]) -> list[Curve]:
+class _Seeds(NamedTuple):
+    """`values` is `[points, seeds]`."""
+
+    stratum: str
+    configuration: int
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def learning_curves(
+    board: Scoreboard, with_interval: Collection[int], metric: str = RETURN
+) -> list[Curve]:
     """Every configuration's curve; only those in `with_interval` pay for a bootstrap.
 
-    A member's value in a window is the mean return of the episodes that end in it, or its
-    previous value if none does. So a member that diverges or stops keeps its last value.
-    A curve starts once each of its members has a value.
+    A member's value in a window is its mean there, or its previous value if it has none. So a
+    member that diverges or stops keeps its last value. A curve starts once each member has one.
     """
-    curves = []
-    for stratum, members, rows in board.episodes():
-        ends, returns = _window_means(members, rows)
-        trained = members["steps"].to_numpy()
-        for position, own in members.groupby("configuration").indices.items():
-            values = returns[own][~np.isnan(returns[own, -1])].T
-            reached = np.arange(len(ends)) <= np.searchsorted(ends, trained[own].max())
-            drawn = reached & ~np.isnan(values).any(axis=1)
-            if not values.size or not drawn.any():
-                continue
-            if position in with_interval:
-                band = iqm_band(values[drawn], _RESAMPLES)
-            else:
-                band = Band(iqm(values[drawn]), *np.full((2, drawn.sum()), np.nan))
-            curves.append(Curve(stratum, int(position), ends[drawn], band))
-    return curves
+    return [
+        Curve(stratum, position, steps, iqm_band(values, resamples=_RESAMPLES))
+        if position in with_interval
+        else Curve(stratum, position, steps, Band(iqm(values), *np.full((2, len(steps)), np.nan)))
+        for stratum, position, steps, values in _by_seed(board, metric)
+    ]
 
 
-def _window_means(members: pd.DataFrame, episodes: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """The windows' last steps `[windows]`, and each member's value in them `[members, windows]`."""
+def aggregate_curves(
+    board: Scoreboard, positions: Sequence[int], metric: str, normalize: Normalize, env: str | None
+) -> tuple[list[Curve], list[str], bool]:
+    """The IQM over the strata that all those configurations have; the strata; and whether the
+    curves are against steps. If the strata's steps differ, they are against a share of each one's.
+    """
+    found = [own for own in _by_seed(board, metric) if own.configuration in positions]
+    present = {own.configuration for own in found}
+    strata = [
+        stratum
+        for stratum in board.strata_within(env)
+        if present and {own.configuration for own in found if own.stratum == stratum} == present
+    ]
+    shares, lengths = np.linspace(0, 1, _WINDOWS + 1)[1:], []
+    by_position: dict[int, list[np.ndarray]] = {position: [] for position in sorted(present)}
+    for stratum in strata:
+        own = [each for each in found if each.stratum == stratum]
+        lengths.append(max(each.steps[-1] for each in own))
+        resampled = [_at(shares * lengths[-1], each) for each in own]
+        pooled = normalized(np.concatenate(resampled, 1), stratum, normalize)
+        cuts = np.cumsum([values.shape[1] for values in resampled])
+        for each, values in zip(own, np.split(pooled, cuts[:-1], 1), strict=True):
+            by_position[each.configuration].append(values)
+    in_steps = bool(strata) and max(lengths) <= (1 + 1 / _WINDOWS) * min(lengths)
+    x, curves = shares * max(lengths) if in_steps else shares, []
+    for position, parts in by_position.items() if strata else ():
+        if (known := ~np.isnan(np.concatenate(parts, 1)).any(1)).any():
+            band = iqm_band(*(values[known] for values in parts), resamples=_RESAMPLES)
+            curves.append(Curve("", position, x[known], band))
+    return curves, strata, in_steps
+
+
+def _at(steps: np.ndarray, own: _Seeds) -> np.ndarray:
+    """Interpolated, and NaN where the curve has not begun or is over by more than a window."""
+    values = np.stack([np.interp(steps, own.steps, seed) for seed in own.values.T], 1)
+    inside = (steps + 1 >= own.steps[0]) & (steps <= own.steps[-1] + steps[0])
+    return np.where(inside[:, None], values, np.nan)
+
+
+def _by_seed(board: Scoreboard, metric: str) -> Iterator[_Seeds]:
+    if metric in (RETURN, *board.logged):
+        for stratum, members, rows in board.episodes(metric):
+            ends = _window_ends(max(members["steps"].max(), rows["step"].max()))
+            yield from _windowed(stratum, members, rows, rows[metric], ends)
+        return
+    if metric not in (names := board.metric_names()):
+        hint = "; eval_return needs eval_every, and a value of info needs log_info"
+        raise unknown("metric", str(metric), [RETURN, *board.logged, *names], hint)
+    for stratum, members, rows in board.metric_rows(metric):
+        for position, own in rows.groupby(rows["member"].map(members["configuration"])):
+            steps = np.unique(own["step"])
+            ends = steps if len(steps) <= 2 * _WINDOWS else _window_ends(steps[-1])
+            alike = members[members["configuration"] == position]
+            yield from _windowed(stratum, alike, own, own["value"], ends)
+
+
+def _window_ends(last: int) -> np.ndarray:
+    return np.unique(np.ceil(np.linspace(0, last, _WINDOWS + 1)[1:]).astype(int))
+
+
+def _windowed(
+    stratum: str, members: pd.DataFrame, rows: pd.DataFrame, column: pd.Series, ends: np.ndarray
+) -> Iterator[_Seeds]:
+    means, trained = _window_means(members, rows, column, ends), members["steps"].to_numpy()
+    for position, own in members.groupby("configuration").indices.items():
+        values = means[own][~np.isnan(means[own, -1])].T
+        reached = np.arange(len(ends)) <= np.searchsorted(ends, trained[own].max())
+        drawn = reached & ~np.isnan(values).any(axis=1)
+        if values.size and drawn.any():
+            yield _Seeds(stratum, int(position), ends[drawn], values[drawn])
+
+
+def _window_means(
+    members: pd.DataFrame, rows: pd.DataFrame, column: pd.Series, ends: np.ndarray
+) -> np.ndarray:
+    """Each member's value in the windows that have those last steps: `[members, windows]`."""
     import pandas as pd
 
-    last = max(members["steps"].max(), episodes["step"].max())
-    ends = np.unique(np.ceil(np.linspace(0, last, _WINDOWS + 1)[1:]).astype(int))
-    window = np.searchsorted(ends, episodes["step"].to_numpy())
-    cell = members.index.get_indexer(episodes["member"]) * len(ends) + window
-    size = len(members) * len(ends)
-    returns = episodes["return"].to_numpy(dtype=float)
-    worst = worst_of(returns)
-    totals = np.bincount(cell, np.where(np.isfinite(returns), returns, worst), size)
+    window = np.searchsorted(ends, rows["step"].to_numpy())
+    cell = members.index.get_indexer(rows["member"]) * len(ends) + window
+    size, values = len(members) * len(ends), column.to_numpy(dtype=float)
+    worst = worst_of(values)
+    totals = np.bincount(cell, np.where(np.isfinite(values), values, worst), size)
     counts = np.bincount(cell, minlength=size)
     means = np.divide(totals, counts, out=np.full(size, np.nan), where=counts > 0)
     table = pd.DataFrame(means.reshape(len(members), -1)).ffill(axis=1)
-    # One that diverged before its first episode ended counts as the worst throughout.
+    # One that diverged before its first value counts as the worst throughout.
     lost = (members["status"] == "diverged").to_numpy() & table.iloc[:, -1].isna().to_numpy()
-    return ends, np.where(lost[:, None], worst, table.to_numpy())
+    return np.where(lost[:, None], worst, table.to_numpy())

@@ -1,92 +1,66 @@
-"""A run's report: one self-contained page, with its figures as PNG and its data as CSV."""
+"""A run's report: one self-contained page, with its figures and tables as files."""
 
-from __future__ import annotations
-
-import base64
 import contextlib
-import io
 import itertools
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.analysis import figures, report_tables
+from fnrl.experiment.analysis import report_tables
 from fnrl.experiment.analysis.comparison import SEEDS_FOR_A_VERDICT, Comparison, compare
-from fnrl.experiment.analysis.curves import learning_curves
-from fnrl.experiment.analysis.scoreboard import Normalize, Scoreboard
-from fnrl.experiment.analysis.statistics import Band, Estimate, performance_profile, seed_warnings
+from fnrl.experiment.analysis.latex import latex_table
+from fnrl.experiment.analysis.normalizing import Normalize, scale_name
+from fnrl.experiment.analysis.pages import write_page
+from fnrl.experiment.analysis.plots import NothingToPlot, Plot, Plots
+from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
+from fnrl.experiment.analysis.statistics import Estimate, seed_warnings
 from fnrl.experiment.text import setting_text
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _ROWS_ON_THE_PAGE = 30
 _VARIANTS_COMPARED = 5
 _VALUES_LISTED = 8
-_THRESHOLDS = 81
+_MORE_CURVES = 12
 
 
 def write_report(
-    board: Scoreboard, directory: Path, title: str, versions: Mapping[str, str]
+    board: Scoreboard,
+    directory: Path,
+    title: str,
+    versions: Mapping[str, str],
+    normalize: Normalize = None,
+    curves: Sequence[str] = (),
 ) -> Path:
-    """Write `index.html`, PNG and CSV files, and return the page's path."""
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        for name, content in _render(board, title, versions).items():
-            (directory / name).write_bytes(content)
-    except OSError as error:
-        raise FnrlError(
-            f"cannot write the report in {directory}: {error.strerror}; choose another directory"
-        ) from error
-    return directory / "index.html"
-
-
-def _render(board: Scoreboard, title: str, versions: Mapping[str, str]) -> dict[str, bytes]:
-    """The report's files. Their names are fixed, so no user's text reaches a path."""
-    everything = range(len(board.configurations))
-    leaders = board.leaders(len(figures.COLORS))
-    normalize: Normalize = "minmax" if len(board.strata) > 1 else None
-    curves = learning_curves(board, leaders)
-    estimates = board.estimates(everything)
-    comparisons = _comparisons(board, normalize)
-
-    drawn = {"learning_curves": figures.draw_curves(board, curves, leaders)}
+    """`Run.report`, which explains the arguments."""
+    plots = Plots(board, board.metric, normalize=normalize)
+    scale, estimates = plots.scale, plots.estimates
+    board.scores(board.final, scale)  # refuses bad bounds, which the comparisons would pass over
+    more = _more_curves(board, [curves] if isinstance(curves, str) else curves)
+    found = _plots(plots) | {name: plots.of(metric).curves() for name, metric in more.items()}
     tables = {
         "summary": report_tables.labelled(board, estimates),
         "scores": report_tables.scores(board),
         "members": report_tables.members(board),
-        "learning_curves": report_tables.curves(board, curves),
-    }
-    if comparisons:
+    } | {name: found[name].table for name in found.keys() - {"final_scores", "sensitivity"}}
+    if comparisons := _comparisons(board, scale):
         tables["comparisons"] = report_tables.comparisons(comparisons)
-    if scores := board.scores(board.final, normalize):
-        thresholds, profiles = _profiles({i: scores[i] for i in leaders if i in scores})
-        tables["performance_profiles"] = report_tables.profiles(board, thresholds, profiles)
-        drawn["final_scores"] = figures.draw_scores(board, estimates, leaders)
-        drawn["performance_profiles"] = figures.draw_profiles(board, thresholds, profiles, leaders)
-        if keys := _swept_keys(board):
-            drawn["sensitivity"] = figures.draw_sensitivity(board, estimates, keys)
-
-    images = {name: _png(figure) for name, figure in drawn.items()}
-    files = {f"{name}.png": image for name, image in images.items()}
-    files |= {f"{name}.csv": report_tables.to_csv(table) for name, table in tables.items()}
-
     listed = board.leaders(_ROWS_ON_THE_PAGE)
     ranked = estimates[estimates["configuration"].isin(listed)].sort_values("iqm", ascending=False)
-    page = _page(
+    return write_page(
+        directory,
+        "report.html",
+        {name: plot.on for name, plot in found.items()},
+        tables,
+        {"summary.tex": _latex(plots, found.get("aggregate"))},
         title=title,
         board=board,
         envs=list(board.members["env"].unique()),
         seeds=board.members["seed"].nunique(),
         steps=board.members["steps"].max(),
-        notes=board.notes(everything, named=3)
+        notes=board.notes(range(len(board.configurations)), named=3)
         + (seed_warnings(estimates["seeds"].min()) if len(estimates) else []),
-        images={name: base64.b64encode(image).decode() for name, image in images.items()},
-        colors=dict(zip(leaders, figures.COLORS, strict=False)),
+        colors=plots.colors,
+        scale=_scale_text(scale),
+        more_curves=more,
         estimates=list(ranked.itertuples()),
         listed=len(listed),
         comparisons=comparisons,
@@ -95,10 +69,58 @@ def _render(board: Scoreboard, title: str, versions: Mapping[str, str]) -> dict[
         max_rows=_ROWS_ON_THE_PAGE,
         settings=_settings(board),
         versions=versions,
-        files=sorted(files),
         Estimate=Estimate,
     )
-    return files | {"index.html": page.encode()}
+
+
+def _plots(plots: Plots) -> dict[str, Plot]:
+    """Those that the run has the data for, by the names of their files."""
+    kinds = {
+        "learning_curves": plots.curves,
+        "final_scores": plots.scores,
+        "performance_profiles": plots.profiles,
+        "sensitivity": plots.sensitivity,
+    }
+    if len(plots.board.strata) > 1:
+        kinds |= {"aggregate": plots.aggregate, "aggregate_curve": plots.aggregate_curve}
+    found = {}
+    for name, kind in kinds.items():
+        with contextlib.suppress(NothingToPlot):
+            found[name] = kind()
+    return found
+
+
+def _more_curves(board: Scoreboard, asked: Sequence[str]) -> dict[str, str]:
+    """Metrics by their files' names: those asked for, then those of episodes and evaluations."""
+    of_episodes = [RETURN, *board.logged]
+    evaluated = [f"eval_{name}" for name in of_episodes if f"eval_{name}" in board.metric_names()]
+    metrics = dict.fromkeys([*asked, *[*evaluated, *of_episodes][:_MORE_CURVES]])
+    others = (metric for metric in metrics if metric != board.metric)
+    return {f"curves_{number}": metric for number, metric in enumerate(others, start=1)}
+
+
+def _scale_text(scale: Normalize) -> str:
+    if scale == "minmax":
+        return "In each environment, 0 is this run's worst value and 1 its best."
+    bounds = [f"{env} from {low:g} to {high:g}" for env, (low, high) in (scale or {}).items()]
+    return f"Scores are normalised by reference scores: {'; '.join(bounds)}." if scale else ""
+
+
+def _latex(plots: Plots, aggregate: Plot | None) -> str:
+    """A column for each leader, and a row for each stratum."""
+    board, leaders = plots.board, list(plots.colors)
+    labels = [board.configurations[position].label for position in leaders]
+    cells = {
+        (row.stratum, row.configuration): Estimate(row.iqm, row.low, row.high)
+        for row in plots.estimates.itertuples()
+    }
+    rows = {name: [cells.get((name, position)) for position in leaders] for name in board.strata}
+    if aggregate:
+        table = aggregate.table.itertuples()
+        overall = {row.configuration: Estimate(row.iqm, row.low, row.high) for row in table}
+        name = f"Aggregate, {scale_name(plots.scale)}".strip(", ")
+        rows[name] = [overall.get(label) for label in labels]
+    return latex_table(f"Final {board.metric}", labels, rows)
 
 
 def _comparisons(board: Scoreboard, normalize: Normalize) -> list[Comparison]:
@@ -109,25 +131,6 @@ def _comparisons(board: Scoreboard, normalize: Normalize) -> list[Comparison]:
         with contextlib.suppress(FnrlError):  # one side has no scores yet; the notes say so
             comparisons.append(compare(board, a, b, normalize=normalize))
     return comparisons
-
-
-def _profiles(
-    scores: Mapping[int, Mapping[str, np.ndarray]],
-) -> tuple[np.ndarray, dict[int, Band]]:
-    strata = {position: list(own.values()) for position, own in scores.items()}
-    pooled = np.concatenate([stratum for own in strata.values() for stratum in own])
-    margin = 0.02 * (np.ptp(pooled) or 1)
-    thresholds = np.linspace(pooled.min() - margin, pooled.max() + margin, _THRESHOLDS)
-    return thresholds, {i: performance_profile(own, thresholds) for i, own in strata.items()}
-
-
-def _swept_keys(board: Scoreboard) -> list[str]:
-    """The grid keys that take more than one value."""
-    values: dict[str, set[str]] = {}
-    for configuration in board.configurations:
-        for key, value in configuration.point.items():
-            values.setdefault(key, set()).add(setting_text(value))
-    return [key for key, texts in values.items() if len(texts) > 1]
 
 
 def _settings(board: Scoreboard) -> dict[str, dict[str, str]]:
@@ -145,17 +148,3 @@ def _settings(board: Scoreboard) -> dict[str, dict[str, str]]:
 def _shortened(texts: Sequence[str]) -> str:
     more = len(texts) - _VALUES_LISTED
     return ", ".join(texts[:_VALUES_LISTED]) + (f" and {more} more" if more > 0 else "")
-
-
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figures.save(figure, buffer)
-    return buffer.getvalue()
-
-
-def _page(**context: Any) -> str:
-    import jinja2
-
-    source = resources.files("fnrl.experiment.analysis").joinpath("report.html").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    return environment.from_string(source).render(context).lstrip()

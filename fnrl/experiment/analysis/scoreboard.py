@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.experiment.analysis.statistics import iqm, iqm_band, normalize_scores
+from fnrl.experiment.analysis.normalizing import Normalize, normalized
+from fnrl.experiment.analysis.statistics import iqm, iqm_band
 from fnrl.experiment.analysis.unevenness import unevenness
 from fnrl.experiment.text import label
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Normalize = Literal["minmax"] | Mapping[str, tuple[float, float]] | None
-
+RETURN = "return"
 _WORST_RULE = "A score that is not finite counts as the worst return seen in its environment."
 
 
@@ -59,7 +59,10 @@ class Scoreboard:
         final: pd.DataFrame,
         selection: pd.DataFrame,
         read_episodes: Callable[[], pd.DataFrame],
+        read_metrics: Callable[[], pd.DataFrame],
         notes: Sequence[str] = (),
+        logged: Sequence[str] = (),
+        metric: str = RETURN,
     ) -> None:
         """The tables may have other columns too. Scores and episodes may have a `task`.
 
@@ -67,8 +70,14 @@ class Scoreboard:
             members: member, variant, env, seed, status, steps, target, point and settings.
             final, selection: member, env, status, score.
             read_episodes: gives member, step, return. That table is large, and not always needed.
+            read_metrics: gives member, step, and a column for each metric.
             notes: what differs between the run's directories.
+            logged: the columns that `log_info` adds to scores and episodes.
+            metric: one of those, to stand for the final score. Selection is always by return.
         """
+        if metric not in (RETURN, *logged):
+            raise unknown("metric", str(metric), (RETURN, *logged), "; log_info records others")
+        self.logged, self.metric = logged, metric
         positions: dict[VariantPoint, int] = {}
         own = [
             positions.setdefault(
@@ -78,24 +87,43 @@ class Scoreboard:
         ]
         columns = ["configuration", "variant", "env", "seed", "status", "steps", "target"]
         self._notes = notes
-        self._read_episodes = read_episodes
+        self._read_episodes, self.read_metrics = cache(read_episodes), cache(read_metrics)
         self.configurations = list(positions)
         self.members = members.assign(configuration=own).set_index("member")[columns]
         self.settings: list[Mapping[str, Any]] = list(members["settings"])
         self.variants: list[str] = list(self.members["variant"].unique())
-        self.final = self._counted(final)
-        self.selection = self._counted(selection)
+        if metric != RETURN:
+            has_it = final[metric].notna().groupby(final["env"]).transform("any")
+            final = final.assign(score=final[metric])[has_it]
+        self.final = self._counted(final, metric)
+        self.selection = self._counted(selection, RETURN)
         self.strata: list[str] = list(self.final["stratum"].unique())
 
-    def episodes(self) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
-        """The name, members and training episodes of each stratum that has any."""
+    def episodes(self, column: str = RETURN) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+        """The name, members and training episodes of each stratum that has any, in that column."""
         episodes = self._read_episodes()
         for env, members in self.members.groupby("env", sort=False):
             rows = episodes[episodes["member"].isin(members.index)]
             tasks = rows.groupby("task", sort=False, dropna=False) if "task" in rows else None
             for task, own in tasks or [(None, rows)]:
-                if len(own):
+                if len(own) and (column == RETURN or own[column].notna().any()):
                     yield self._stratum_name(env, task), members, own
+
+    def metric_rows(self, name: str) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+        """Likewise member, step and `value`, where it is finite. A task's is named `name/task`."""
+        table = self.read_metrics()
+        for env, members in self.members.groupby("env", sort=False):
+            rows = table[table["member"].isin(members.index)]
+            for column in (c for c in table if c == name or c.startswith(f"{name}/")):
+                own = rows[["member", "step"]].assign(value=rows[column].astype(float))
+                if len(own := own[np.isfinite(own["value"])]):
+                    yield self._stratum_name(env, column[len(name) + 1 :] or None), members, own
+
+    def metric_names(self) -> list[str]:
+        """The metrics of updates and evaluations, with and without any task."""
+        columns = list(self.read_metrics())
+        own = columns[columns.index("step") + 1 :]
+        return list(dict.fromkeys(name for c in own for name in (c.partition("/")[0], c)))
 
     def scores(
         self, table: pd.DataFrame, normalize: Normalize = None
@@ -105,7 +133,9 @@ class Scoreboard:
         A stratum with no finite score or training return has no statistics, and is absent.
         """
         table = table.dropna(subset="score")
-        values = _normalized(table, normalize)
+        values = np.full(len(table), np.nan)
+        for stratum, rows in table.groupby("stratum").indices.items():
+            values[rows] = normalized(table["score"].to_numpy(float)[rows], stratum, normalize)
         arranged: dict[int, dict[str, np.ndarray]] = {}
         for (position, stratum), rows in table.groupby(
             ["configuration", "stratum"]
@@ -134,12 +164,13 @@ class Scoreboard:
 
         return sorted(range(len(self.configurations)), key=badness)
 
-    def leaders(self, count: int) -> list[int]:
+    def leaders(self, count: int, among: Container[int] | None = None) -> list[int]:
         """The `count` configurations to show: each variant's best, then the best of the rest."""
         best: dict[str, int] = {}
-        for position in self.ranking:
+        ranking = [position for position in self.ranking if among is None or position in among]
+        for position in ranking:
             best.setdefault(self.configurations[position].variant, position)
-        return sorted(list(dict.fromkeys([*best.values(), *self.ranking]))[:count])
+        return sorted(list(dict.fromkeys([*best.values(), *ranking]))[:count])
 
     def within(self, table: pd.DataFrame, env: str | None) -> pd.DataFrame:
         """The rows of one environment or task, or all of them for None."""
@@ -149,6 +180,13 @@ class Scoreboard:
         if env not in (names := [*self.strata, *envs.unique()]):
             raise unknown("environment", str(env), names)
         return table[(table["stratum"] == env) | (table["member"].map(envs) == env)]
+
+    def strata_within(self, env: str | None) -> list[str]:
+        """Those of one environment or task, or all. A run that has no scores yet has them too."""
+        envs = list(self.members["env"].unique())
+        if env in envs and self.final.empty:
+            return [env]
+        return list(self.within(self.final, env)["stratum"].unique()) or envs
 
     def best_member(self, env: str | None = None) -> int:
         """The index of the member that did best on the selection episodes.
@@ -221,7 +259,7 @@ class Scoreboard:
     def _has_several_envs(self) -> bool:
         return self.members["env"].nunique() > 1
 
-    def _counted(self, stored: pd.DataFrame) -> pd.DataFrame:
+    def _counted(self, stored: pd.DataFrame, column: str) -> pd.DataFrame:
         tasks = stored["task"] if "task" in stored else [None] * len(stored)
         table = stored[["member", "status"]].assign(
             configuration=stored["member"].map(self.members["configuration"]),
@@ -231,40 +269,13 @@ class Scoreboard:
         score = table["stored"].where(np.isfinite(table["stored"]))
         if score.isna().any():
             worst_score = score.groupby(table["stratum"]).transform("min")
-            score = score.fillna(np.fmin(worst_score, table["stratum"].map(self._worst_episodes)))
+            # Episodes count too, since the worst score is perfect if every healthy member has won.
+            worst = {stratum: worst_of(rows[column]) for stratum, _, rows in self.episodes(column)}
+            score = score.fillna(np.fmin(worst_score, table["stratum"].map(worst).astype(float)))
         return table.assign(score=score)
-
-    @cached_property
-    def _worst_episodes(self) -> dict[str, float]:
-        """Needed since the worst *score* may be a perfect one, if every healthy member has won."""
-        return {stratum: worst_of(rows["return"]) for stratum, _, rows in self.episodes()}
 
     def _stratum_name(self, env: str, task: Any) -> str:
         """The environment's name, the task's, or both where one alone would be ambiguous."""
         if not isinstance(task, str):
             return env
         return f"{env}/{task}" if self._has_several_envs else task
-
-
-def _normalized(table: pd.DataFrame, normalize: Normalize) -> np.ndarray:
-    values = table["score"].to_numpy(dtype=float, copy=True)
-    if normalize is None:
-        return values
-    if not isinstance(normalize, Mapping) and normalize != "minmax":
-        raise FnrlError(f"normalize is 'minmax' or {{environment: (low, high)}}; got {normalize!r}")
-    for stratum, rows in table.groupby("stratum").indices.items():
-        if isinstance(normalize, Mapping):
-            values[rows] = normalize_scores(values[rows], *_bounds(normalize, stratum))
-        elif np.ptp(values[rows]) > 0:
-            values[rows] = normalize_scores(values[rows], values[rows].min(), values[rows].max())
-        else:
-            values[rows] = 0.5
-    return values
-
-
-def _bounds(normalize: Mapping[str, tuple[float, float]], stratum: str) -> tuple[float, float]:
-    try:
-        low, high = normalize[stratum]
-        return float(low), float(high)
-    except (KeyError, TypeError, ValueError):
-        raise FnrlError(f"normalize needs two numbers, (low, high), for {stratum!r}") from None

@@ -63,9 +63,9 @@ def iqm_estimate(strata: Strata) -> Estimate:
     return _estimate(iqm, strata)
 
 
-def iqm_band(curves: ArrayLike, resamples: int = RESAMPLES) -> Band:
-    """The IQM at each point of `curves`, `[points, seeds]`. Whole curves are redrawn."""
-    return _bootstrap(iqm, [curves], resamples)
+def iqm_band(*curves: ArrayLike, resamples: int = RESAMPLES) -> Band:
+    """The IQM at each point, over strata of curves `[points, seeds]`. Whole curves are redrawn."""
+    return _bootstrap(iqm, curves, resamples)
 
 
 def iqm_difference(a: Strata, b: Strata) -> Estimate:

@@ -1,9 +1,9 @@
-"""What the command line prints of a run."""
+"""What the command line and a notebook show of a run."""
 
 from fnrl.experiment.analysis import statistics
 from fnrl.experiment.analysis.scoreboard import Scoreboard
 from fnrl.experiment.analysis.statistics import Estimate
-from fnrl.experiment.text import aligned
+from fnrl.experiment.text import aligned, html_table
 
 _SUMMARY_CONFIGURATIONS = 12
 
@@ -24,7 +24,7 @@ def summary(board: Scoreboard) -> str:
             )
             for row in estimates[estimates["stratum"] == stratum].itertuples()
         ]
-        lines += [f"{stratum}: final greedy return, IQM [95% interval]", *aligned(rows)]
+        lines += [f"{stratum}: final greedy {board.metric}, IQM [95% interval]", *aligned(rows)]
     if len(shown) < len(everything):
         lines.append(
             f"These are the leading {len(shown)} of {len(everything)} configurations, "
@@ -34,3 +34,24 @@ def summary(board: Scoreboard) -> str:
     if len(estimates):
         lines += statistics.seed_warnings(estimates["seeds"].min())
     return "\n".join(lines)
+
+
+def summary_html(board: Scoreboard, title: str) -> str:
+    """The same, for a notebook."""
+    everything = range(len(board.configurations))
+    shown = board.leaders(_SUMMARY_CONFIGURATIONS)
+    rows = [
+        (
+            board.configurations[row.configuration].label,
+            row.stratum,
+            Estimate(row.iqm, row.low, row.high),
+            row.seeds,
+            row.diverged,
+        )
+        for row in board.estimates(shown).itertuples()
+    ]
+    header = "Configuration", "Environment", "Final return: IQM [95% interval]", "Seeds", "Diverged"
+    cut = [f"These are the leading {len(shown)} of {len(everything)} configurations."]
+    return html_table(
+        title, header, rows, cut * (len(shown) < len(everything)) + board.notes(everything)
+    )

@@ -119,7 +119,9 @@ def _changes(
     stored: Manifest, given: Manifest, asked: Sequence[Json], places: Places
 ) -> tuple[list[str], list[str]]:
     """Those in environments, and the others."""
-    in_envs = [change for name in given.environments for change in _env_changes(stored, given, name)]
+    in_envs = [
+        change for name in given.environments for change in _env_changes(stored, given, name)
+    ]
     kept = {key: stored.options[key] for key in CHANGEABLE}
     others = list(differences("", stored.options, given.options | kept))
     for new, place in zip(given.terms, places, strict=True):

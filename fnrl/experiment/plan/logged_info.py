@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,19 +30,23 @@ def with_logged_info(sweep: Sweep, log_info: Any) -> Sweep:
     for name, keys in by_env.items():
         if name not in envs:
             raise unknown("environment in log_info:", str(name), envs)
-        envs[name] = tree_map(lambda source, keys=keys: logging(source, keys, pilot), envs[name])
+        envs[name] = tree_map(partial(_logging, checked_keys(keys), pilot), envs[name])
     return replace(sweep, envs=envs)
 
 
-def logging(source: EnvSource, keys: Any, pilot: Pilot) -> EnvSource:
-    """`source` with those keys logged. They are tried, if an episode ends within a second."""
+def checked_keys(keys: Any) -> tuple[str, ...]:
     keys = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
     if len(keys) > MAX_KEYS or not all(isinstance(key, str) and key for key in keys):
         raise FnrlError(
             f"log_info must list up to {MAX_KEYS} keys of info, such as ['is_success']; "
             f"got {one_line(keys):.80}"
         )
-    source = replace(source, logged=tuple(sorted(set(keys))))
+    return tuple(sorted(set(keys)))
+
+
+def _logging(keys: tuple[str, ...], pilot: Pilot, source: EnvSource) -> EnvSource:
+    """`source` with those keys logged. They are tried, if an episode ends within a second."""
+    source = replace(source, logged=keys)
     if not keys:
         return source
     steering = pilot(source.observation_space, source.action_space)

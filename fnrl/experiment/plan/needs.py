@@ -121,7 +121,9 @@ def check_memory(members: int, each: Needs, memory: int) -> None:
         )
 
 
-def check_disk(directory: Path, members: Shard, needs: Mapping[int, Needs], shards: Iterable[Path]) -> None:
+def check_disk(
+    directory: Path, members: Shard, needs: Mapping[int, Needs], shards: Iterable[Path]
+) -> None:
     """`shards` are the directories in which those members have files already."""
     needed = sum(needs[index].disk for index, _ in members)
     used = sum(path.stat().st_size for shard in shards for path in shard.glob("*"))

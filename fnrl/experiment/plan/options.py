@@ -36,7 +36,10 @@ class Options:
     """How to train a sweep, still unchecked. `train` explains each option."""
 
     steps: int | Mapping[str, int] | None = _option(
-        None, (int, float, dict), "environment steps for each member, or ENV=N,ENV=N", on_resume=True
+        None,
+        (int, float, dict),
+        "environment steps for each member, or ENV=N,ENV=N",
+        on_resume=True,
     )
     seeds: int | Iterable[int] = _option(
         1, (int, list), "a count, or a list such as 3,5,7", on_resume=True

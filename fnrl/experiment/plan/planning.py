@@ -61,7 +61,9 @@ class Plan:
 
 def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
     """The plan of a new run. `command` is what `fnrl resume` needs to build the sweep again."""
-    steps = [_steps(options.steps if c.steps is None else c.steps, c.env) for c in sweep.configurations]
+    steps = [
+        _steps(options.steps if c.steps is None else c.steps, c.env) for c in sweep.configurations
+    ]
     seeds = seed_list(options.seeds, len(steps))
     terms = [
         Terms(own, own, seeds if c.seeds is None else c.seeds, command)

@@ -93,7 +93,9 @@ def as_stored(env: Sources, stored: Json) -> Sources:
             if (source.stepping, own["stepping"]) == ("mujoco.batch", "gymnasium"):
                 source = replace(source, stepping="gymnasium", why_bridged="the run began there")
             images = tuple(Image(*i) for i in own["images"])
-            sources[task] = replace(source, images=images, logged=source.logged or (*own["logged"],))
+            sources[task] = replace(
+                source, images=images, logged=source.logged or (*own["logged"],)
+            )
     return sources.get(None) or sources  # type: ignore[return-value]
 
 

@@ -31,7 +31,9 @@ def warm_started(plan: Plan, store: Store, offer: Offer | None) -> Plan:
     if offer is None:
         if inherited and (orphans := [member for member in members if member not in stored]):
             index, seed = orphans[0]
-            who = f"seed {seed}" if index < plan.first_new else configuration_labels(manifest)[index]
+            who = (
+                f"seed {seed}" if index < plan.first_new else configuration_labels(manifest)[index]
+            )
             raise FnrlError(
                 f"the members of {store.directory} start from another run's, and {who} is new; "
                 "pass that run again, as init= or --init"
@@ -122,7 +124,9 @@ def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
         tensors = read(parent)[0], templates[kind]
         settings = parent.configuration["settings"], child["settings"]
         try:
-            check_tensors(*tensors, parent.shard.envs, dict(plan.manifest.environments[child["env"]]))
+            check_tensors(
+                *tensors, parent.shard.envs, dict(plan.manifest.environments[child["env"]])
+            )
             check_settings(*settings)
         except FnrlError as error:
             raise FnrlError(

@@ -1,4 +1,4 @@
-"""Progress on standard error: a live table in a terminal, and a line now and then elsewhere."""
+"""Progress: live in a terminal or a notebook, and else a line now and then."""
 
 import sys
 import time
@@ -11,11 +11,12 @@ import numpy as np
 from fnrl.experiment.plan.parent_matching import parent_label
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.progress import Tracker
-from fnrl.experiment.text import counted
+from fnrl.experiment.text import counted, html_table
 from fnrl.training.sources import by_task
 
 SHOWN_CONFIGURATIONS = 8  # of a larger sweep, the best ones
 LINE_SECONDS = 10.0
+BAR_SECONDS = 0.25
 
 
 def say(message: str) -> None:
@@ -52,7 +53,7 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
 
 
 class Lines:
-    """For logs and notebooks."""
+    """For logs."""
 
     def __init__(self, tracker: Tracker, labels: Sequence[str]) -> None:
         self.tracker, self.labels = tracker, labels
@@ -86,7 +87,9 @@ class Lines:
         diverged, means = np.bincount(own[failed], minlength=count), {}
         for name, values in {"return": tracker.returns, "eval": tracker.eval_returns}.items():
             known = np.isfinite(values[busy]) & ~failed
-            totals, counts = (np.bincount(own[known], x, count) for x in (values[busy][known], None))
+            totals, counts = (
+                np.bincount(own[known], x, count) for x in (values[busy][known], None)
+            )
             means[name] = np.divide(totals, counts, out=np.full(count, np.nan), where=counts > 0)
         indices, rows = np.unique(own), []
         ranked = indices[np.argsort(-means["return"][indices], kind="stable")]
@@ -133,7 +136,33 @@ class Table(Lines):
         return Group(top, rows)
 
 
+class Bar(Lines):
+    """For a notebook: one output, which is replaced."""
+
+    def __init__(self, tracker: Tracker, labels: Sequence[str]) -> None:
+        from IPython.display import display
+
+        super().__init__(tracker, labels)
+        self._handle: Any = display(self._bundle(), raw=True, display_id=True)
+
+    def update(self) -> None:
+        if time.monotonic() - self._shown >= BAR_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        self._shown = time.monotonic()
+        self._handle.update(self._bundle(), raw=True)
+
+    def _bundle(self) -> dict[str, str]:
+        bar = f'<progress value="{self.tracker.fraction:.3f}" style="width: 24em"></progress>'
+        table = html_table(self.headline(), (), self.rows())
+        return {"text/html": bar + table, "text/plain": self.headline()}
+
+
 def make_display(tracker: Tracker, labels: Sequence[str]) -> Lines:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        return Bar(tracker, labels)
     return (Table if sys.stderr.isatty() else Lines)(tracker, labels)
 
 

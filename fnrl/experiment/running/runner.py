@@ -34,7 +34,9 @@ def run_plan(plan: Plan, directory: Path, started: LocalWorkers | None) -> None:
     if plan.options.dir is not None:
         shards = enumerate(plan.manifest.shards)
         held = [n for n, shard in shards if any(index in plan.needs for index, _ in shard)]
-        check_disk(directory, plan.members(), plan.needs, (shard_directory(directory, n) for n in held))
+        check_disk(
+            directory, plan.members(), plan.needs, (shard_directory(directory, n) for n in held)
+        )
     plan = parted(plan, directory)
     with ExitStack() as stack:
         executor = stack.enter_context(closing(choose_executor(plan, started)))

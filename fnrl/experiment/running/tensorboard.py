@@ -10,7 +10,9 @@ import torch
 from fnrl.training.logbook import Log
 
 
-def tensorboard_slots(shard: Mapping[int, tuple[int, int]], labels: Sequence[str]) -> dict[str, list[int]]:
+def tensorboard_slots(
+    shard: Mapping[int, tuple[int, int]], labels: Sequence[str]
+) -> dict[str, list[int]]:
     """A directory for each configuration in the shard, with its slots. No label is a path."""
     slots: dict[int, list[int]] = {}
     for slot, (index, _) in shard.items():

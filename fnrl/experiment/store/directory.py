@@ -52,16 +52,26 @@ def open_store(dir: str | Path | None, has_init: bool = False) -> Iterator[Store
     """Lock `dir`, or a temporary directory if it is None."""
     scratch = Scratch() if dir is None else None
     directory = scratch.path if scratch else as_directory(dir)
+    if (directory / NAME).exists():
+        read_manifest(directory)  # another program's directory must not get a lock file
+    with claimed(directory, NAME):
+        stored = read_manifest(directory) if (directory / NAME).exists() else None
+        counts = saved_shards(directory) or (stored and stored.parents and not has_init)
+        yield Store(directory, stored if counts else None, scratch)
+
+
+@contextmanager
+def claimed(directory: Path, record: str) -> Iterator[None]:
+    """Make and lock it. It must be empty, or hold the file `record`, such as `run.json`."""
+    kind = record.partition(".")[0]
     with writing(directory):
         if directory.is_file():
-            raise FnrlError(f"{directory} is a file, not a run; choose a new or empty directory")
+            raise FnrlError(f"{directory} is a file, not a {kind}; choose a new or empty directory")
         directory.mkdir(parents=True, exist_ok=True)
         names = {path.name for path in directory.iterdir() if not path.name.startswith(".")}
-    if NAME in names:
-        read_manifest(directory)
-    elif names - {LOCK, NAME + UNFINISHED, *fnmatch.filter(names, FILES)}:
+    if record not in names and names - {LOCK, record + UNFINISHED, *fnmatch.filter(names, FILES)}:
         raise FnrlError(
-            f"{directory} is not a run, and holds other files; choose a new or empty directory"
+            f"{directory} is not a {kind}, and holds other files; choose a new or empty directory"
         )
     lock = FileLock(directory / LOCK)
     with writing(directory):
@@ -69,11 +79,10 @@ def open_store(dir: str | Path | None, has_init: bool = False) -> Iterator[Store
             lock.acquire(blocking=False)
         except Timeout:
             raise FnrlError(
-                f"another process is training in {directory}; wait for it, or stop it"
+                f"another process is training in {directory}; wait for it, or stop it; on a "
+                "network disk, the lock of a machine that died lasts about 90 s more"
             ) from None
     try:
-        stored = read_manifest(directory) if (directory / NAME).exists() else None
-        counts = saved_shards(directory) or (stored and stored.parents and not has_init)
-        yield Store(directory, stored if counts else None, scratch)
+        yield
     finally:
         lock.release()

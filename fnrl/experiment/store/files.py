@@ -14,6 +14,7 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 
 UNFINISHED = ".partial"
+CHECKSUM = "crc32"
 
 
 @contextmanager

@@ -42,7 +42,9 @@ def joined(runs: Mapping[Path, Manifest]) -> Joined:
                 own[index] = c | {"variant": f"{name}/{c['variant']}"}
                 renamed[c["variant"]][own[index]["variant"]] = None
         so_far = result.configurations
-        so_far[:], indices = merged(so_far, own, located(so_far, own) if so_far else [None] * len(own))
+        so_far[:], indices = merged(
+            so_far, own, located(so_far, own) if so_far else [None] * len(own)
+        )
         result.indices.append(indices)
     notes += [
         f"{variant} differs between the directories ({why}), so it goes by "

@@ -1,6 +1,5 @@
 """`run.json`: what a run is."""
 
-import json
 import platform
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,11 +13,14 @@ import torch
 from fnrl._version import VERSION
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.store.descriptions import Json
-from fnrl.experiment.store.files import write_bytes
+from fnrl.experiment.store.records import read_record, write_record
 
 FORMAT = 2
 NAME = "run.json"
-LATER_OPTIONS: Json = {"tf32": False, "keep_every": None}  # what format 1 did, for the options that it lacks
+LATER_OPTIONS: Json = {
+    "tf32": False,
+    "keep_every": None,
+}  # what format 1 did, for the options that it lacks
 LATER_ENVIRONMENT: Json = {"stepping": "gymnasium", "images": [], "logged": []}
 
 Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
@@ -101,8 +103,7 @@ class Manifest:
         others = {"other_terms": list(groups.values())[1:], "vacant": list(self.vacant.items())}
         stored = {"format": FORMAT, **self.terms[0]._asdict(), **vars(self), **others}
         del stored["terms"]
-        lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in stored.items()]
-        write_bytes(directory / NAME, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+        write_record(directory / NAME, stored)
 
 
 def in_order(configurations: Sequence[Json]) -> list[int]:
@@ -122,15 +123,11 @@ def read_manifest(directory: Path) -> Manifest:
         if inner := sorted(found.parent.name for found in directory.glob(f"*/{NAME}")):
             cause += f"; the runs inside it are {', '.join(inner):.200}"
         raise FnrlError(f"{directory} is not a run: {cause}")
+    stored = read_record(path, FORMAT)
     try:
-        stored = json.loads(path.read_bytes())
-        if (number := stored["format"]) <= FORMAT:
-            return _parsed(stored)
-    except (OSError, ValueError, TypeError, LookupError) as error:
+        return _parsed(stored)
+    except (ValueError, TypeError, LookupError) as error:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
-    raise FnrlError(
-        f"{directory} has format {number}, and this fnrl reads up to format {FORMAT}; upgrade fnrl"
-    )
 
 
 def _parsed(stored: Json) -> Manifest:
@@ -142,7 +139,6 @@ def _parsed(stored: Json) -> Manifest:
         own = terms_in(group)
         for index in group["configurations"]:
             terms[index] = own
-    del stored["format"]
     stored |= {
         "options": LATER_OPTIONS | stored["options"],
         "environments": {

@@ -72,7 +72,9 @@ def _task_column(task: str | None) -> dict[str, str]:
     return {} if task is None else {"task": task}
 
 
-def _labels(members: pd.DataFrame, names: Sequence[str], taken: Collection[str] = ()) -> pd.DataFrame:
+def _labels(
+    members: pd.DataFrame, names: Sequence[str], taken: Collection[str] = ()
+) -> pd.DataFrame:
     """With the grid's keys. One that is named like another column gets the suffix `_setting`."""
     columns: dict[str, Any] = {name: members[name] for name in ("member", *names)}
     for key in dict.fromkeys(key for point in members["point"] for key in point):

@@ -18,6 +18,7 @@ def group(variant, final, *, selection=None, env="Env", point=None, status=None,
             settings={"gamma": 0.99, "hidden": [64, 64], **(point or {})},
             status=(status or {}).get(seed, "finished"),
             steps=steps,
+            _target=steps,
             stored={"final": final[seed], "selection": selection[seed]},
         )
         for seed in range(len(final))
@@ -31,7 +32,10 @@ class FakeRun:
             member.index = index
         self.episode_table = pd.DataFrame(list(episodes), columns=["member", "step", "return"])
         self.versions = {"fnrl": "0.1.0", "torch": "2.13.0"}
-        self.dir = dir
+        self.dir, self._directories, self._notes, self._shards = dir, [dir] if dir else [], [], []
+
+    def dataframe(self):
+        return pd.DataFrame(columns=["member", "step"])
 
     def episodes(self):
         return self.episode_table.assign(length=10)

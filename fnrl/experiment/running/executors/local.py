@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
@@ -114,3 +114,21 @@ class LocalWorkers:
         for worker in (*self._idle, *self._busy):
             worker.kill()
         self._idle, self._busy = [], {}
+
+
+class StandingWorkers(LocalWorkers):
+    """Its idle workers outlast a run, so that the next one finds torch and its phases loaded."""
+
+    def warm_up(self, count: int) -> None:
+        super().warm_up(max(count, len(self._idle)))
+
+    def close(self) -> None:
+        while self._busy:
+            self._busy.popitem()[0].kill()
+
+    @contextmanager
+    def lasting(self) -> Iterator["StandingWorkers"]:
+        try:
+            yield self
+        finally:
+            super().close()

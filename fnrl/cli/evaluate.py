@@ -1,0 +1,34 @@
+"""Play new episodes with every member of a run, and print each one's mean as CSV."""
+
+import argparse
+import sys
+
+from fnrl.cli import flags
+from fnrl.cli.loading import loaded
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dir", nargs="+", metavar="DIR", help="a run's directory, or several to read as one")
+    add("--episodes", type=int, default=10, metavar="N")
+    add("--seed", type=int, default=0, metavar="N", help="another one gives other start states")
+    add("--sample", action="store_true", help="act as in training, and not greedily")
+    add("--metric", default="return", help="a key of info, in place of the return")
+    flags.add_own_code(parser, "algo", "env")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import pandas as pd
+
+    from fnrl.experiment.analysis.report_tables import to_csv
+    from fnrl.experiment.run import load
+    from fnrl.experiment.text import label
+
+    stored = load(arguments.dir)
+    how = {name: getattr(arguments, name) for name in ("episodes", "seed", "metric", "task")}
+    own = loaded({"algo": arguments.algo, "env": arguments.env})
+    means = stored.evaluate(greedy=not arguments.sample, **how, **own).mean(1)
+    rows = [(m.index, label(m.variant, m.point), m.env, m.seed) for m in stored.members]
+    table = pd.DataFrame(rows, columns=["member", "configuration", "env", "seed"])
+    sys.stdout.write(to_csv(table.assign(score=means)).decode())
+    return 0

@@ -1,0 +1,41 @@
+"""JSON files with a format number and a checksum: `run.json` and `study.json`."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from fnrl.core.errors import FnrlError
+from fnrl.experiment.store.files import CHECKSUM, write_bytes
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    """One line for each key."""
+    record = record | {CHECKSUM: _checksum(record)}
+    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in record.items()]
+    write_bytes(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def read_record(path: Path, newest: int) -> dict[str, Any]:
+    """Without its checksum and its `format`, which may be no more than `newest`."""
+    try:
+        record = json.loads(path.read_bytes())
+        is_whole = CHECKSUM not in record or record.pop(CHECKSUM) == _checksum(record)
+        is_newer = (number := record.pop("format")) > newest
+    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
+    if is_newer:
+        raise FnrlError(
+            f"{path} has format {number}, and this fnrl reads up to format {newest}; upgrade fnrl"
+        )
+    if not is_whole:
+        raise FnrlError(
+            f"{path} is damaged: its checksum does not match; restore it from a copy, or if you "
+            f"edited it on purpose, delete its {CHECKSUM!r} entry"
+        )
+    return record
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    """Of its values, so that other spacing or line ends change nothing."""
+    return f"{zlib.crc32(json.dumps(record, separators=(',', ':')).encode()):08x}"

@@ -1,0 +1,1 @@
+"""Tuning with several seeds for each trial, in batches."""

@@ -1,0 +1,83 @@
+"""`study.json`: what a study is, and what its trials have scored so far."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fnrl.core.errors import FnrlError
+from fnrl.experiment.analysis.normalizing import normalized
+from fnrl.experiment.store.descriptions import Json, readable
+from fnrl.experiment.store.manifest import FORMAT
+from fnrl.experiment.store.records import read_record, write_record
+
+NAME = "study.json"
+SEARCH = "search"
+
+
+@dataclass
+class Trial:
+    """Attributes: `scores` has each stratum's mean over seeds, or None, at each rung so far."""
+
+    batch: int
+    draw: Json
+    scores: list[dict[str, float | None]] = field(default_factory=list)
+
+
+@dataclass
+class Journal:
+    """`terms` may not change on resuming: `algo`, `space`, `seeds` and `rungs`."""
+
+    terms: Json
+    command: Json = None
+    trials: list[Trial] = field(default_factory=list)
+
+    def write(self, directory: Path) -> None:
+        write_record(directory / NAME, {"format": FORMAT, **asdict(self)})
+
+    def point(self, number: int) -> Json:
+        """A trial's settings, with functions as their names."""
+        draw, axes = self.trials[number].draw, self.terms["space"].items()
+        return {k: readable(x[draw[k]]) if isinstance(x, list) else draw[k] for k, x in axes}
+
+    def merits(self) -> list[list[float]]:
+        """By trial and rung: its score, or with several strata their min-max scaled mean.
+
+        One with no finite score gets the lowest that any has.
+        """
+        rows = [scores for trial in self.trials for scores in trial.scores]
+        strata = list(dict.fromkeys(stratum for row in rows for stratum in row))
+        total = np.zeros(len(rows))
+        for stratum in strata:
+            values = np.array([row.get(stratum) for row in rows], float)
+            values = np.nan_to_num(values, nan=min(values[~np.isnan(values)], default=0.0))
+            total += normalized(values, stratum, "minmax" if len(strata) > 1 else None)
+        flat = iter((total / max(len(strata), 1)).tolist())
+        return [[next(flat) for _ in trial.scores] for trial in self.trials]
+
+    def standings(self) -> list[int]:
+        """The scored trials, best first: those that went furthest, by their last score."""
+        merits = self.merits()
+        scored = (number for number, own in enumerate(merits) if own)
+        return sorted(scored, key=lambda number: (-len(merits[number]), -merits[number][-1]))
+
+
+def holds_study(directory: Path) -> bool:
+    return (directory / NAME).is_file()
+
+
+def read_journal(directory: Path) -> Journal:
+    stored = read_record(directory / NAME, FORMAT)
+    try:
+        return Journal(stored["terms"], stored["command"], [Trial(**t) for t in stored["trials"]])
+    except (TypeError, LookupError) as error:
+        raise FnrlError(f"{directory / NAME} is damaged, or not fnrl's ({error!r:.100})") from None
+
+
+def trial_name(number: int) -> str:
+    """Its variant in the run of the search."""
+    return f"trial {number}"
+
+
+def confirmation_directory(directory: Path, winner: int) -> Path:
+    return directory / f"confirmation-{winner}"

@@ -1,0 +1,131 @@
+"""`Study`: the trials of `fnrl.tune`, and the confirmation of their winner."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.core.errors import FnrlError
+from fnrl.experiment.analysis.comparison import Comparison, compare
+from fnrl.experiment.analysis.importance import importance
+from fnrl.experiment.run import Run, scoreboard
+from fnrl.experiment.text import html_table, label
+from fnrl.experiment.tools.tuning.journal import (
+    SEARCH,
+    Journal,
+    confirmation_directory,
+    read_journal,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TUNED, UNTUNED = "tuned", "untuned"
+_COLUMNS = ("trial", "rank", "steps", "score")
+
+
+class Study:
+    """What `tune` returns. Print it for the result.
+
+    Attributes:
+        best: the algorithm with the winner's settings.
+        confirmation: a `Run` of the variants "tuned" and "untuned", on seeds that chose nothing.
+        search: a `Run` with a variant for each trial. Its scores flatter the winner.
+        dir: where it is stored, or None.
+    """
+
+    best: Algorithm
+    confirmation: Run
+    search: Run
+    dir: Path | None
+
+    def __init__(
+        self, journal: Journal, best: Any, confirmation: Run, search: Run, dir: Path | None
+    ) -> None:
+        self._journal, self.best, self.dir = journal, best, dir
+        self.confirmation, self.search = confirmation, search
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        """Of "tuned" against "untuned" in the confirmation. This is the result."""
+        board = scoreboard(self.confirmation)
+        return compare(board, TUNED, UNTUNED, normalize="minmax" if board.strata[1:] else None)
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """Best first: `trial`, `rank`, the `steps` that it reached, its `score`, and its settings."""
+        import pandas as pd
+
+        journal, rows = self._journal, []
+        merits, rungs = journal.merits(), journal.terms["rungs"]
+        for rank, number in enumerate(journal.standings(), start=1):
+            steps = max(rungs[len(merits[number]) - 1].values())
+            point = journal.point(number).items()
+            own = {f"{key}_setting" if key in _COLUMNS else key: value for key, value in point}
+            values = number, rank, steps, merits[number][-1]
+            rows.append(dict(zip(_COLUMNS, values, strict=True)) | own)
+        return pd.DataFrame(rows)
+
+    @property
+    def importances(self) -> dict[str, float]:
+        """The share of the variance in the trials' ranks that each setting explains by itself."""
+        trials, axes = self.trials, self._journal.terms["space"]
+        draws = [self._journal.trials[number].draw for number in trials["trial"]]
+        # Trials that scored the same share a rank.
+        standing = trials.groupby(["steps", "score"]).ngroup().rank().to_numpy()
+        found = {
+            key: importance(np.array([d[key] for d in draws]), standing, isinstance(axis, list))
+            for key, axis in axes.items()
+        }
+        return dict(sorted(found.items(), key=lambda pair: -pair[1]))
+
+    def report(self, out_dir: str | Path | None = None) -> Path:
+        """Write a page with the result, the trials and what mattered. Gives the page's path."""
+        from fnrl.experiment.analysis.study_report import write_study_report
+
+        if out_dir is None and self.dir is None:
+            raise FnrlError("this study has no directory; say where the report should go")
+        return write_study_report(
+            Path(out_dir or f"{self.dir}/report").expanduser(),
+            self.dir.name if self.dir else "study",
+            self._facts(),
+            self.trials,
+            self.importances,
+            scoreboard(self.confirmation),
+            self.comparison,
+        )
+
+    def __repr__(self) -> str:
+        facts = [f"{name}: {text}" for name, text in self._facts().items()]
+        return "\n".join([*facts, repr(self.comparison)])
+
+    def _repr_html_(self) -> str:
+        return html_table("Study", (), self._facts().items()) + self.comparison._repr_html_()
+
+    def _facts(self) -> dict[str, str]:
+        journal = self._journal
+        winner, seeds = journal.standings()[0], len(journal.terms["seeds"])
+        full = len(journal.trials) * seeds * sum(journal.terms["rungs"][-1].values())
+        spent = sum(member.steps for member in self.search.members)
+        mattered = (f"{key} {x:.0%}" for key, x in self.importances.items())
+        return {
+            "Winner": label(f"trial {winner},", journal.point(winner)),
+            "Search": f"{len(journal.trials):,} trials of {seeds} seeds, in {spent:,} steps, "
+            f"which is {spent / full:.0%} of a full search",
+            "Variance in rank explained": ", ".join(mattered),
+        }
+
+
+def load_study(directory: Path) -> Study:
+    """A finished one, for its report. It has no `best`, since no code is stored."""
+    journal = read_journal(directory)
+    winners = journal.standings()[:1]
+    if not winners or not confirmation_directory(directory, winners[0]).is_dir():
+        raise FnrlError(f"the study in {directory} has no result yet; resume it")
+    runs = (
+        Run([place])
+        for place in (confirmation_directory(directory, winners[0]), directory / SEARCH)
+    )
+    return Study(journal, None, next(runs), next(runs), directory)
