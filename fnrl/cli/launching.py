@@ -1,4 +1,4 @@
-"""What `train`, `tune` and `resume` share: starting workers early, and what is printed around a run."""
+"""What `train`, `tune` and `resume` share: early workers, and what is printed around a run."""
 
 import shlex
 import sys

@@ -18,8 +18,8 @@ from fnrl.envs.outcome import Outcome
 class EnvBatch(Protocol):
     """`[members, num_envs]` environments. An episode that ends restarts in the same step.
 
-    `observe`, `step` and `logged` always give the same tensors, on the training device, and each step
-    overwrites them. So a recording can read them.
+    `observe`, `step` and `logged` always give the same tensors, on the training device, and each
+    step overwrites them. So a recording can read them.
     """
 
     def logged(self) -> Tensor:

@@ -78,7 +78,7 @@ class Member:
             return Policy(algo, state, *shard.spaces[task])
 
     def at(self, step: int) -> "Member":
-        """As it was at a multiple of `keep_every`, rounded up to whole iterations. It has no score."""
+        """As it was at a multiple of `keep_every`, rounded up to whole iterations; unscored."""
         step, shard = count_rule(1, MAX_STEPS).check("step", step), self._shard
         kept = {
             s: path for s, path in kept_policies(shard.directory).items() if s[-1] <= self.steps

@@ -123,7 +123,7 @@ class TensorBatch:
         if not (info := self.env._info(state)):
             raise FnrlError(
                 "log_info is set, but this tensor environment or twin has no info; give it a "
-                "method info(state) that returns a dict of scalars, or name environments in log_info"
+                "method info(state) that gives a dict of scalars, or name environments in log_info"
             )
         values, dtype = {key: entry(info, key) for key in self.logged}, torch.get_default_dtype()
         return torch.stack([_scalar(f"info[{k!r}]", x, dtype, beside) for k, x in values.items()])

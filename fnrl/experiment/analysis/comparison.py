@@ -146,7 +146,8 @@ def compare_scores(
     ours, theirs = (_by_env(side, name, envs) for side, name in zip((a, b), names, strict=True))
     if ours.keys() != theirs.keys():
         raise FnrlError(
-            f"both sides need the same environments; got {list(ours)!s:.200} and {list(theirs)!s:.200}"
+            f"both sides need the same environments; "
+            f"got {list(ours)!s:.200} and {list(theirs)!s:.200}"
         )
     pooled = {env: np.concatenate([ours[env], theirs[env]]) for env in ours}
     pairs = [np.split(normalized(x, env, normalize), [len(ours[env])]) for env, x in pooled.items()]

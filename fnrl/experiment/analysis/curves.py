@@ -1,4 +1,4 @@
-"""Learning curves: training episodes or a metric, reduced to an IQM curve for each configuration."""
+"""Learning curves: training episodes or a metric, as an IQM curve for each configuration."""
 
 from __future__ import annotations
 

@@ -101,7 +101,8 @@ def _steps(steps: Any, env: str) -> int:
         return count_rule(1, MAX_STEPS).check("steps", steps)
     if env not in steps:
         raise FnrlError(
-            f"steps has no entry for the environment {env!r}, only for {list(steps)!s:.200}; add one"
+            f"steps has no entry for the environment {env!r}, "
+            f"only for {list(steps)!s:.200}; add one"
         )
     return count_rule(1, MAX_STEPS).check(f"steps[{env!r}]", steps[env])
 

@@ -86,7 +86,7 @@ def rebuild_env(stored: Json) -> EnvSource | Tasks:
 
 
 def as_stored(env: Sources, stored: Json) -> Sources:
-    """`env`, stepped, framed and logged as in the run whose `[task, environment]` pairs are `stored`."""
+    """`env`, stepped, framed and logged as the `stored` `[task, environment]` pairs say."""
     sources = by_task(env)
     for task, own in stored:
         if source := sources.get(task):

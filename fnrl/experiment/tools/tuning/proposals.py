@@ -18,7 +18,7 @@ _DIGITS = 4
 
 
 def propose(space: Space, journal: Journal, count: int) -> list[Draw]:
-    """Up to `count` valid draws that no trial has. The first batch is uniform, and later ones TPE's."""
+    """Up to `count` valid draws that no trial has. The first batch is uniform; then TPE."""
     taken, seed = [trial.draw for trial in journal.trials], len(journal.trials)
     generator = np.random.default_rng(seed)
     axes = {key: _distribution(axis) for key, axis in space.axes.items()}

@@ -72,7 +72,8 @@ class Search:
             best = next(number for number in journal.standings() if number in going)
             self._say(
                 f"trials {own[0]} to {own[-1]} of {trials}: {len(going)} trained to "
-                f"{steps_text(steps.values())} steps; {label(trial_name(best), journal.point(best))} "
+                f"{steps_text(steps.values())} steps; "
+                f"{label(trial_name(best), journal.point(best))} "
                 f"leads with {journal.merits()[best][-1]:.4g}"
             )
 

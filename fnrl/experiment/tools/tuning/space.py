@@ -1,4 +1,4 @@
-"""The values that a study may try. A *draw* has a number for each range, and an index for each list."""
+"""What a study may try. A *draw* has a number for each range, and an index for each list."""
 
 import math
 from collections.abc import Mapping

@@ -55,7 +55,7 @@ class Study:
 
     @property
     def trials(self) -> "pd.DataFrame":
-        """Best first: `trial`, `rank`, the `steps` that it reached, its `score`, and its settings."""
+        """Best first: `trial`, `rank`, the `steps` that it reached, `score`, and its settings."""
         import pandas as pd
 
         journal, rows = self._journal, []

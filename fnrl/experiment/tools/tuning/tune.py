@@ -51,7 +51,7 @@ def tune(
     """Search for good settings, and compare the winner with `algo` on fresh seeds.
 
     Args:
-        space: for each setting, a range `(low, high)` or `(low, high, "log")`, or a list of choices.
+        space: for each setting, a range `(low, high)` or `(low, high, "log")`, or a list.
         steps: of a trial that is never stopped, and of the confirmation.
         seeds: for each trial. A count starts at seed 10,000.
         confirm_seeds: how many fresh seeds confirm the winner; at least 10.
