@@ -67,9 +67,8 @@ def test_one_variant_of_a_shared_shard_goes_on_alone_and_the_other_can_follow(al
     ] * 2
     assert same_tensors(run.members[2].params, kept)
     assert run.episodes().query("member >= 2").values.tolist() == episodes.values.tolist()
-    assert any(
-        "Steps differ" in note for note in pytest.warns(UserWarning, run.compare, "a", "b").notes
-    )
+    with pytest.warns(UserWarning, match="Too few seeds"):
+        assert any("Steps differ" in note for note in run.compare("a", "b").notes)
     whole, caught_up = train(both, steps=32), train(both, dir="run", steps=32)
     assert_same_members(caught_up, whole)
     assert caught_up.episodes().equals(whole.episodes())

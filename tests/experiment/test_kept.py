@@ -195,8 +195,12 @@ def test_sampling_follows_its_seed_and_differs_from_greedy_play(algo):
 
 @pytest.mark.parametrize(
     ("algo", "env", "compile"),
-    [(PPO, Point, False), (SAC, Point, False), (PPO, TensorTelling(), False)]
-    + [pytest.param(PPO, TensorTelling(), True, marks=pytest.mark.compiled)],
+    [
+        (PPO, Point, False),
+        (SAC, Point, False),
+        (PPO, TensorTelling(), False),
+        pytest.param(PPO, TensorTelling(), True, marks=pytest.mark.compiled),
+    ],
 )
 def test_a_callback_stops_single_members_for_good(algo, env, compile):
     def stop_the_middle(progress):

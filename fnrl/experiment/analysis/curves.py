@@ -88,7 +88,7 @@ def aggregate_curves(
 def _at(steps: np.ndarray, own: _Seeds) -> np.ndarray:
     """Interpolated, and NaN where the curve has not begun or is over by more than a window."""
     values = np.stack([np.interp(steps, own.steps, seed) for seed in own.values.T], 1)
-    inside = (steps + 1 >= own.steps[0]) & (steps <= own.steps[-1] + steps[0])
+    inside = (np.ceil(steps - 1e-6) >= own.steps[0]) & (steps <= own.steps[-1] + steps[0])
     return np.where(inside[:, None], values, np.nan)
 
 
