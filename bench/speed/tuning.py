@@ -26,7 +26,8 @@ from fnrl.experiment.tools.tuning.study import load_study
 RESULTS = ROOT / "bench" / "results" / "tuning.json"
 ENV, STEPS, TRIALS, SEEDS, FRESH_SEEDS = "Acrobot-v1", 100_000, 64, 4, 10
 SPACE = ["lr=1e-5:1e-2:log", "entropy_coef=1e-4:1e-1:log", "lam=0.8:1", "epochs=2,4"]
-SHARED = "hidden activation num_envs rollout_steps batch_size gamma lr_schedule normalize_obs normalize_reward"
+SHARED = ["hidden", "activation", "num_envs", "rollout_steps", "batch_size", "gamma", "lr_schedule"]
+SHARED += ["normalize_obs", "normalize_reward"]
 
 
 def with_fnrl(scratch: Path) -> dict[str, object]:
@@ -48,7 +49,7 @@ def with_fnrl(scratch: Path) -> dict[str, object]:
 
 
 def with_sb3(scratch: Path, seconds: float) -> dict[str, object]:
-    settings = {name: fnrl.preset("ppo", ENV).settings()[name] for name in SHARED.split()}
+    settings = {name: fnrl.preset("ppo", ENV).settings()[name] for name in SHARED}
     task = {"env": ENV, "steps": STEPS, "settings": settings, "storage": str(scratch / "optuna")}
 
     def on_each_core(shares: list[dict[str, object]]) -> list[dict[str, object]]:

@@ -1,6 +1,5 @@
 """`Study`: the trials of `fnrl.tune`, and the confirmation of their winner."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +46,7 @@ class Study:
         self._journal, self.best, self.dir = journal, best, dir
         self.confirmation, self.search = confirmation, search
 
-    @cached_property
+    @property
     def comparison(self) -> Comparison:
         """Of "tuned" against "untuned" in the confirmation. This is the result."""
         board = scoreboard(self.confirmation)
