@@ -78,7 +78,7 @@ def overhead(name: str, env: str, seeds: int) -> bool:
     assert preset
     calls: list[Any] = []
     original = job.make_call
-    methods = [(job._Training, "report"), (job._Training, "save")]
+    methods = [(job.ShardTraining, "report"), (job.ShardTraining, "save")]
     methods += [(Trainer, "_log")]
     with ExitStack() as stack:
         for owner, method in methods:

@@ -36,7 +36,8 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
                 stacklevel=1,
             )
         fixed = {name: settings | loaded(own) for name, own in owns.items()}
-        sweep = make_sweep(variants, {env_name: env}, grid, points, config.get("env_kwargs"), fixed)
+        how = config.get("env_kwargs"), fixed, config.get("max_envs")
+        sweep = make_sweep(variants, {env_name: env}, grid, points, *how)
         check_known(settings, [c.algo for c in sweep.configurations])
         for name, own in owns.items():
             check_known(own, [c.algo for c in sweep.configurations if c.variant == name])

@@ -3,10 +3,11 @@
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
 
 if TYPE_CHECKING:
@@ -43,8 +44,20 @@ def saying_how_to_resume(directory: Path) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
-        print(f"stopped; to go on: fnrl resume {shlex.quote(str(directory))}", file=sys.stderr)
+        print(_standing(directory), file=sys.stderr)
         raise
+
+
+def _standing(directory: Path) -> str:
+    from fnrl.experiment.run import load
+
+    state = "stopped; to go on"
+    with suppress(FnrlError):
+        if not (left := [m for m in load(directory).members if m.status == "stopped"]):
+            return f"the run in {directory} is finished"
+        if all(member.steps >= member._target for member in left):
+            state = "training is finished, but not the final evaluation; to score the run"
+    return f"{state}: fnrl resume {shlex.quote(str(directory))}"
 
 
 def launch(

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from fnrl.cli import check_env, evaluate, export, plot, profile, report, resume, train, tune
 from fnrl.core.errors import FnrlError
+from fnrl.core.speaking import plain_spoken
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
@@ -28,12 +29,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-            return COMMANDS[arguments.command].run(arguments)
+            return plain_spoken(COMMANDS[arguments.command].run)(arguments)
         except FnrlError as error:
             print(f"fnrl: {error}", file=sys.stderr)
             return 2
         except KeyboardInterrupt:
             return 130
+        except Exception as error:
+            if "user_line" in vars(error):  # before the traceback, which is of their code alone
+                print(f"fnrl: {vars(error)['user_line']}{error!r}", file=sys.stderr)
+            raise
 
 
 class _Parser(argparse.ArgumentParser):

@@ -56,10 +56,11 @@ def _stored_sweep(manifest: "Manifest", given: Config, say: Callable[[str], None
         origin = (repr(terms.command), "") if terms.command else (c["env"], c["variant"])
         groups.setdefault(origin, []).append(index)
     whole, lacking = Sweep([], {}), {}
+    capped = {"max_envs": (manifest.options | given)["max_envs"]}
     for indices in groups.values():
         first = manifest.terms[indices[0]]
         try:
-            part = build_sweep(first.command, say)[0] if first.command else None
+            part = build_sweep(first.command | capped, say)[0] if first.command else None
             part = part or rebuild_sweep(manifest, indices)
         except NeedsCode as error:
             lacking[manifest.configurations[indices[0]]["variant"]] = error.what

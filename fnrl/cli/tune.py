@@ -17,8 +17,17 @@ from fnrl.cli.values import parse_range
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
 
-_OPTIONS = ("steps", "workers", "executor", "accept_env_edits", "dir", "device", "compile")
-_REMEMBERED = (*SWEEP_KEYS, *TUNING_KEYS, "steps", "seeds", "device", "compile")
+_OPTIONS = (
+    "steps",
+    "workers",
+    "executor",
+    "max_envs",
+    "accept_env_edits",
+    "dir",
+    "device",
+    "compile",
+)
+_REMEMBERED = (*SWEEP_KEYS, *TUNING_KEYS, "steps", "seeds", "max_envs", "device", "compile")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 SIMILAR = 0.6  # difflib's ratio, from which a name may be a slip for another
-LISTED = 12
+ALL_LISTED, NEAREST = 100, 12
 
 
 class FnrlError(ValueError):
@@ -16,15 +16,17 @@ class FnrlError(ValueError):
 def unknown(kind: str, name: str, valid: Iterable[str], otherwise: str = "") -> FnrlError:
     """A one-line error for a name that does not exist.
 
-    It suggests a similar name. If there is none, it lists the nearest, and adds `otherwise`.
+    It suggests a similar name. If there is none, it lists the names, and adds `otherwise`.
     """
     by_lower_case = {option.lower(): option for option in valid}
     if similar := get_close_matches(name.lower(), by_lower_case, n=1, cutoff=SIMILAR):
         return FnrlError(f"unknown {kind} {name!r}; did you mean {by_lower_case[similar[0]]!r}?")
-    nearest = get_close_matches(name.lower(), by_lower_case, n=LISTED, cutoff=0)
-    more = f" and {len(by_lower_case) - LISTED} more" if len(by_lower_case) > LISTED else ""
-    listed = ", ".join(by_lower_case[option] for option in nearest) or "none"
-    return FnrlError(f"unknown {kind} {name!r}; there are {listed}{more}{otherwise}")
+    shown, start = sorted(by_lower_case), "there are"
+    if len(shown) > ALL_LISTED:
+        start = f"the nearest of {len(shown):,} are"
+        shown = get_close_matches(name.lower(), shown, n=NEAREST, cutoff=0)
+    listed = ", ".join(by_lower_case[option] for option in shown) or "none"
+    return FnrlError(f"unknown {kind} {name!r}; {start} {listed}{otherwise}")
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -42,3 +44,13 @@ def install_command(extra: str) -> str:
 def missing_extra(feature: str, extra: str) -> FnrlError:
     """An error naming the command that installs an optional dependency."""
     return FnrlError(f"{feature} needs the {extra!r} extra; run: {install_command(extra)}")
+
+
+def blamed(error: FnrlError, slot: int) -> FnrlError:
+    """`error`, marked as that of one member of a batch."""
+    vars(error)["slot"] = slot
+    return error
+
+
+def slot_of(error: BaseException) -> int | None:
+    return vars(error).get("slot")

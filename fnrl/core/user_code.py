@@ -1,5 +1,6 @@
 """Tells the user's own code from fnrl's, and finds the line of it that is behind an error."""
 
+import sysconfig
 import traceback
 from pathlib import Path
 from types import FunctionType
@@ -11,6 +12,8 @@ import torch
 
 _PACKAGES = [Path(str(module.__file__)).parent for module in (gymnasium, numpy, optree, torch)]
 _NOT_THE_USERS = (*(f"{path}/" for path in (*_PACKAGES, Path(__file__).parents[1])), "<frozen")
+_FNRL = f"{Path(__file__).parents[1]}/"
+_INSTALLED = (*_NOT_THE_USERS, *(sysconfig.get_path(n) for n in ("stdlib", "purelib")), "<string>")
 
 
 def user_line(error: Exception | None = None) -> str:
@@ -22,9 +25,7 @@ def user_line(error: Exception | None = None) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
     if not own:
         return ""
-    file, line, function, _ = own[-1]
-    # Code that was sent to a worker by value may have lost its file's name.
-    return f"{function}(), line {line}: " if file.startswith("<") else f"{file}:{line}: "
+    return _place(own[-1].filename, own[-1].lineno, own[-1].name)
 
 
 def is_fnrls(definition: object) -> bool:
@@ -34,3 +35,29 @@ def is_fnrls(definition: object) -> bool:
     else:
         module = getattr(definition, "__module__", None)
     return str(module).partition(".")[0] == "fnrl"
+
+
+def shorten(error: BaseException) -> str:
+    """Drop the frames between fnrl's caller and their own code that raised `error`, if it did.
+
+    Gives their line as `user_line` does, or nothing.
+    """
+    steps, step = [], error.__traceback__
+    while step:
+        steps.append(step)
+        step = step.tb_next
+    files = [step.tb_frame.f_code.co_filename for step in steps]
+    inside = next((n for n, file in enumerate(files) if file.startswith(_FNRL)), len(files))
+    own = [n for n in range(inside, len(files)) if not files[n].startswith(_INSTALLED)]
+    if not own:
+        return ""
+    error.__traceback__ = kept = steps[own[0]]
+    for number in own[1:]:
+        kept.tb_next = steps[number]
+        kept = steps[number]
+    return _place(kept.tb_frame.f_code.co_filename, kept.tb_lineno, kept.tb_frame.f_code.co_name)
+
+
+def _place(file: str, line: int | None, function: str) -> str:
+    # Code that was sent to a worker by value may have lost its file's name.
+    return f"{function}(), line {line}: " if file.startswith("<") else f"{file}:{line}: "

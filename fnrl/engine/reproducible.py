@@ -15,7 +15,7 @@ def tf32_is_asked_for() -> bool:
 def reproducible(
     dtype: str, device: torch.device | str = "cpu", tf32: bool = False
 ) -> Iterator[None]:
-    """The run's precision, and one thread, since sums differ with the number of threads.
+    """The run's precision, new tensors on the CPU, and one thread, since sums differ with more.
 
     On a GPU, cuDNN must not choose its methods by timing them, nor use TF32 as it does by default.
     """
@@ -24,6 +24,8 @@ def reproducible(
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_num_threads(1)
         torch.set_default_dtype(getattr(torch, dtype))
+        if torch.get_default_device().type != "cpu":
+            undo.enter_context(torch.device("cpu"))
         if torch.device(device).type == "cuda":
             matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
             # The older switches set the newer ones too, and Inductor reads both.

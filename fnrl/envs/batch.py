@@ -34,6 +34,12 @@ class EnvBatch(Protocol):
         Members that are false in `active` `[M]`, on the CPU, stand still and report zeros.
         """
 
+    def mark(self) -> None:
+        """Note where it stands, cheaply."""
+
+    def roll_back(self) -> None:
+        """After any fault or interruption: let `snapshot` give the last mark. It steps no more."""
+
     def snapshot(self) -> dict[str, Tensor]:
         """All that `restore` needs."""
 

@@ -32,14 +32,14 @@ from fnrl.core.tree import tree_map
 Codec = Callable[[Any], Any]
 
 
-def observation_encoder(space: spaces.Space) -> Codec:
-    """From values nested as `space` is, to `[..., features]` in torch's default dtype.
+def observation_encoder(space: spaces.Space, dtype: torch.dtype | None = None) -> Codec:
+    """From values nested as `space` is, to `[..., features]` in `dtype` or else torch's default.
 
     Box and MultiBinary entries are flattened, and discrete values become one-hot. Parts are joined
     in the order of the space. The result shares no memory with the observation.
     """
     parts = [(path, _leaf_encoder(path, leaf)) for path, leaf in observation_leaves(space)]
-    return lambda obs: _join([encode(part_at(obs, path)) for path, encode in parts])
+    return lambda obs: _join([encode(part_at(obs, path)) for path, encode in parts], dtype)
 
 
 def action_decoder(space: spaces.Space) -> Codec:
@@ -79,9 +79,9 @@ def given_dtypes(space: spaces.Space, obs: Any) -> dict[Path, str]:
     return {path: str(part.dtype).removeprefix("torch.") for path, part in parts.items()}
 
 
-def numpy_float() -> type[np.floating]:
-    """The NumPy type for torch's default dtype."""
-    return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
+def numpy_float(dtype: torch.dtype | None = None) -> type[np.floating]:
+    """The NumPy type for `dtype`, or else for torch's default."""
+    return np.float64 if (dtype or torch.get_default_dtype()) == torch.float64 else np.float32
 
 
 def all_finite(values: np.ndarray) -> bool:
@@ -170,12 +170,12 @@ def _cast(value: Any, dtype: np.dtype) -> Any:
     return value.astype(dtype, copy=False)
 
 
-def _join(parts: Sequence[Any]) -> Any:
+def _join(parts: Sequence[Any], dtype: torch.dtype | None = None) -> Any:
     if isinstance(parts[0], Tensor):
-        return torch.cat([part.to(torch.get_default_dtype()) for part in parts], -1)
+        return torch.cat([part.to(dtype or torch.get_default_dtype()) for part in parts], -1)
     if len(parts) == 1:
-        return parts[0].astype(numpy_float(), order="C")
-    return np.concatenate(parts, -1, dtype=numpy_float())
+        return parts[0].astype(numpy_float(dtype), order="C")
+    return np.concatenate(parts, -1, dtype=numpy_float(dtype))
 
 
 def constant_action(space: spaces.Space, batch: tuple[int, ...]) -> Any:

@@ -14,17 +14,21 @@ from fnrl.envs.codecs import constant_action, random_action
 
 
 class Steering(NamedTuple):
-    """`act` gives the actions for `obs` `[..., features]`, with `mask` in them; or None."""
+    """`act` gives the actions for `obs` `[..., features]`, with `mask` in them; or None.
+
+    If it `is_free`, no action is ruled out, so a trial may also take random ones.
+    """
 
     act: Callable[[Tensor], Any]
     mask: MaskSpan | None = None
+    is_free: bool = False
 
 
 Pilot = Callable[[Space, Space], Steering]  # of the observation space and the action space
 
 
 def constant(observation_space: Space, action_space: Space) -> Steering:
-    return Steering(lambda obs: constant_action(action_space, obs.shape[:-1]))
+    return Steering(lambda obs: constant_action(action_space, obs.shape[:-1]), is_free=True)
 
 
 def no_step(observation_space: Space, action_space: Space) -> Steering:

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 import gymnasium as gym
-import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
@@ -19,12 +18,11 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.masks import MaskSpan
 from fnrl.core.spaces import check_spaces, observation_size, one_line
-from fnrl.core.tree import take, tree_map
+from fnrl.core.tree import take
 from fnrl.data.frames import Image
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.codecs import given_dtypes
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
-from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.wrappers import time_limit, warn_of_normalizers
 from fnrl.envs.images import find_images
@@ -32,13 +30,18 @@ from fnrl.envs.masks.checks import CheckedBatch, CheckedTensorBatch
 from fnrl.envs.masks.reading import MaskedTensorEnv, make_masked, needs_entry, unwrapped_paths
 from fnrl.envs.mujoco.eligibility import is_mujoco, obstacle
 from fnrl.envs.pilots import Pilot, constant
+from fnrl.envs.soundness.bounds import keeps_to_space
+from fnrl.envs.soundness.bridged import Subject, try_bridged
+from fnrl.envs.soundness.findings import Findings
+from fnrl.envs.soundness.shared_state import generators_kept
+from fnrl.envs.soundness.tensors import try_tensor
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
 from fnrl.envs.vector.batch import Batched, VectorBatch
 from fnrl.envs.vector.trial import try_batched
 
 Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
-MAX_EPISODE_STEPS = 20_000  # where evaluation cuts an episode, if there is no time limit
+EVALUATED_AT_ONCE = 10  # episodes of one member, outside tensor environments
 _OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
 
 
@@ -62,6 +65,8 @@ class EnvSource:
         images: the parts of an observation that are kept as frames.
         mask: where `masked` has put the action mask in the flat observation.
         logged: the keys of `info` that are recorded as each episode ends.
+        findings: of its trial.
+        make_seconds: about how long one call of `make` takes.
     """
 
     name: str
@@ -79,6 +84,8 @@ class EnvSource:
     images: tuple[Image, ...] = ()
     mask: MaskSpan | None = None
     logged: tuple[str, ...] = ()
+    findings: Findings = Findings()
+    make_seconds: float = 0.0
 
     @property
     def features(self) -> int:
@@ -142,12 +149,15 @@ class Tasks:
 
 
 def resolve(
-    env: Any, env_kwargs: Mapping[str, Any] | None = None, pilot: Pilot = constant
+    env: Any,
+    env_kwargs: Mapping[str, Any] | None = None,
+    pilot: Pilot = constant,
+    max_envs: int | None = None,
 ) -> EnvSource:
     """Check an id, a factory, a class or a `TensorEnv`, and describe it.
 
     An id with no `env_kwargs` gives its tensor twin if it has one. Any other environment gets a
-    trial step, which `pilot` chooses, so that a mistake shows before any compilation.
+    trial, which `pilot` steers, so that a mistake shows before any compilation.
     """
     if not isinstance(env_kwargs, Mapping | None):
         raise FnrlError(f"env_kwargs must be a dict, not a {type(env_kwargs).__name__}")
@@ -155,10 +165,12 @@ def resolve(
     if isinstance(env, EnvSource):
         return env
     if isinstance(env, str):
-        source = _from_id(env, kwargs, pilot)
+        source = _from_id(env, kwargs, pilot, max_envs)
     elif isinstance(env, TensorEnv):
         source = _from_tensor(env, kwargs, pilot)
     elif isinstance(env, Batched):
+        if max_envs is not None and max_envs < EVALUATED_AT_ONCE:
+            raise FnrlError(f"a Batched environment needs max_envs of at least {EVALUATED_AT_ONCE}")
         source = _from_batched(partial(env.make, **kwargs), pilot)
     elif isinstance(env, gym.Env | VectorEnv):
         raise FnrlError(
@@ -166,7 +178,7 @@ def resolve(
             "or a factory such as `lambda: MyEnv()`"
         )
     elif callable(env):
-        source = _from_factory(partial(env, **kwargs), pilot)
+        source = _from_factory(partial(env, **kwargs), pilot, max_envs)
     else:
         raise FnrlError(
             f"env must be an id, a factory, a fnrl.Batched or a fnrl.TensorEnv, "
@@ -175,13 +187,13 @@ def resolve(
     return replace(source, kwargs=kwargs, origin=env)
 
 
-def _from_id(env_id: str, kwargs: dict[str, Any], pilot: Pilot) -> EnvSource:
+def _from_id(env_id: str, kwargs: dict[str, Any], pilot: Pilot, max_envs: int | None) -> EnvSource:
     if env_id in OWN_TASKS:
         return replace(_from_tensor(OWN_TASKS[env_id], kwargs, pilot), name=env_id, id=env_id)
     spec = _look_up(env_id)
     make = partial(gym.make, _portable(spec), **kwargs)
     if kwargs or not _has_twin(spec):
-        return replace(_from_factory(make, pilot, by_id=True), name=spec.id, id=env_id)
+        return replace(_from_factory(make, pilot, max_envs, by_id=True), name=spec.id, id=env_id)
     twin = TWINS[spec.id]
     return replace(_describe_tensor(twin), name=spec.id, id=env_id, make=make)
 
@@ -224,12 +236,14 @@ def _portable(spec: EnvSpec) -> EnvSpec:
     return replace(spec, entry_point=creator)
 
 
-def _from_factory(make: Callable[[], Any], pilot: Pilot, by_id: bool = False) -> EnvSource:
-    with closing(Maker(make)) as maker:
+def _from_factory(
+    make: Callable[[], Any], pilot: Pilot, max_envs: int | None, by_id: bool = False
+) -> EnvSource:
+    with generators_kept(), closing(Maker(make)) as maker:
         env = maker.call()
         if isinstance(env, TensorEnv):
             return _from_tensor(env, {}, pilot)
-        warn_of_normalizers(maker.adopt(env))
+        has_normalizer = warn_of_normalizers(maker.adopt(env))
         source = EnvSource(
             env.spec.id if env.spec else type(env.unwrapped).__name__,
             *single_spaces(env),
@@ -241,17 +255,17 @@ def _from_factory(make: Callable[[], Any], pilot: Pilot, by_id: bool = False) ->
             if not (why := obstacle(env, by_id)):
                 return replace(source, stepping="mujoco.batch")
             source = replace(source, why_bridged=why)
-    check_spaces(source.observation_space, source.action_space)
-    act, mask = pilot(source.observation_space, source.action_space)
-    is_wrapped = bool(mask and mask.is_added)
-    tried = partial(make_masked, make) if is_wrapped else make
-    # Two members show a factory that repeats one object.
-    with closing(GymBatch(tried, torch.arange(2), source.vector_size or 1)) as batch:
-        obs = next_obs = batch.obs.copy()
-        if (action := act(torch.from_numpy(obs))) is not None:
-            next_obs = batch.step(tree_map(torch.Tensor.numpy, action)).next_obs
-    dtypes = unwrapped_paths(batch.dtypes) if is_wrapped else batch.dtypes
-    return replace(source, images=find_images(source.observation_space, obs, next_obs, dtypes))
+        own = source.observation_space, source.action_space
+        check_spaces(*own)
+        steering = pilot(*own)
+        is_wrapped = bool(steering.mask and steering.mask.is_added)
+        supply = partial(make_masked, maker.hand_over) if is_wrapped else maker.hand_over
+        subject = Subject(supply, source.vector_size or 1, own, source.max_steps, steering)
+        findings, obs, next_obs, dtypes = try_bridged(subject, max_envs)
+    if has_normalizer and not findings.seed.ok:  # that has had its warning
+        findings = findings._replace(seed=findings.seed._replace(ok=None))
+    images = find_images(own[0], obs, next_obs, unwrapped_paths(dtypes) if is_wrapped else dtypes)
+    return replace(source, images=images, findings=findings, make_seconds=maker.seconds)
 
 
 def _from_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> EnvSource:
@@ -263,6 +277,7 @@ def _from_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> EnvSource:
         max_steps=trial.max_steps,
         stepping="batched",
         images=find_images(trial.spaces[0], trial.obs, trial.next_obs, trial.dtypes),
+        findings=Findings(spaces=keeps_to_space(trial.spaces[0], trial.obs.numpy(force=True))),
     )
 
 
@@ -285,18 +300,21 @@ def _from_tensor(env: TensorEnv, kwargs: dict[str, Any], pilot: Pilot) -> EnvSou
     source = _describe_tensor(env)
     if kwargs:
         raise FnrlError(f"{source.name} is already built, so it takes no env_kwargs")
-    act, mask = pilot(source.observation_space, source.action_space)
-    batch = TensorBatch(MaskedTensorEnv(env) if mask and mask.is_added else env, num_envs=2)
+    steering = pilot(source.observation_space, source.action_space)
+    batch = TensorBatch(
+        MaskedTensorEnv(env) if steering.mask and steering.mask.is_added else env, 2
+    )
     try:
-        first = batch.start(random.key(0))
-        action = act(first.obs)
-        next_obs = first.obs if action is None else batch.step(first, action)[1].next_obs
-        dtypes = given_dtypes(env.observation_space, env.observe(take(first.state, 0)))
+        with generators_kept():
+            findings, obs, next_obs = try_tensor(batch, steering, env.observation_space)
+            first = take(batch.start(random.key(0)).state, 0)
+            dtypes = given_dtypes(env.observation_space, env.observe(first))
     except FnrlError as error:
         raise FnrlError(f"{source.name}: {error}") from error
     except Exception as error:
         raise failure(f"in a trial of {source.name} under vmap", error) from error
-    return replace(source, images=find_images(env.observation_space, first.obs, next_obs, dtypes))
+    images = find_images(env.observation_space, obs, next_obs, dtypes)
+    return replace(source, images=images, findings=findings)
 
 
 def _describe_tensor(env: TensorEnv) -> EnvSource:

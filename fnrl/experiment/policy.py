@@ -59,7 +59,7 @@ class Policy(nn.Module):
 
         A policy with memory gives `(action, memory)`.
         """
-        features = self._with_mask(observation_encoder(self.observation_space)(obs), mask)
+        features = self._with_mask(self._encoded(obs), mask)
         action, memory = self._greedy(features, memory)
         action = action_decoder(self.action_space)(action)
         return (action, memory) if self._has_memory else action
@@ -76,7 +76,7 @@ class Policy(nn.Module):
     def step(self, obs: Any, memory: Any = None, mask: Any = None) -> tuple[Any, Any]:
         """`act`, and the memory for the next step. A memory of None starts an episode."""
         try:
-            features = torch.from_numpy(observation_encoder(self.observation_space)(obs))
+            features = torch.from_numpy(self._encoded(obs))
         except FnrlError:
             raise
         except (TypeError, ValueError, LookupError) as error:
@@ -84,10 +84,10 @@ class Policy(nn.Module):
                 f"act takes an observation of {one_line(self.observation_space):.200}, or a batch; "
                 f"got {one_line(obs):.80}; note that env.reset() returns (observation, info)"
             ) from error
-        features = self._with_mask(features, mask)
-        if self._mask and self._mask.is_empty(features).any():
-            raise FnrlError("the action mask allows no action")
-        with torch.no_grad():
+        with torch.no_grad(), reproducible(self._dtype):
+            features = self._with_mask(features, mask)
+            if self._mask and self._mask.is_empty(features).any():
+                raise FnrlError("the action mask allows no action")
             action, memory = tree_map(lambda x: x.numpy(force=True), self._greedy(features, memory))
         raw = tree_map(lambda x: x[()], action_decoder(self.action_space)(action))
         return raw, memory if self._has_memory else None
@@ -109,6 +109,9 @@ class Policy(nn.Module):
     @property
     def _dtype(self) -> str:
         return str(next(self.parameters()).dtype).removeprefix("torch.")
+
+    def _encoded(self, obs: Any) -> Any:
+        return observation_encoder(self.observation_space, next(self.parameters()).dtype)(obs)
 
     def _state(self) -> Any:
         own = {index: getattr(self, name) for index, name in self._names.items()}

@@ -15,8 +15,10 @@ import torch
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import Rule, count_rule
 from fnrl.core.spaces import one_line
+from fnrl.core.speaking import plain_spoken
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
+from fnrl.envs.source import EnvSource
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
 from fnrl.experiment.analysis.normalizing import Normalize
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
@@ -35,6 +37,7 @@ from fnrl.experiment.store.logs import info_column
 from fnrl.experiment.store.manifest import read_manifest
 from fnrl.experiment.text import steps_text
 from fnrl.training.evaluation import Evaluator
+from fnrl.training.policy_pilot import pilot_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,6 +94,7 @@ class Run:
     def _repr_html_(self) -> str:
         return summary_html(scoreboard(self), self._title())
 
+    @plain_spoken
     def evaluate(
         self,
         episodes: int = 10,
@@ -119,17 +123,24 @@ class Run:
         logged = checked_keys([] if metric == RETURN else [metric])
         results = np.full((len(self.members), episodes), np.nan)
         healthy = np.array([member.status != "diverged" for member in self.members])
+        sources: dict[tuple[Path, str], EnvSource] = {}
         for shard, indices in self._shards:
-            present = indices >= 0
-            member = self.members[indices[present][0]]
-            with reproducible(shard.manifest.options["dtype"]):
-                source = replace(member._trained_with.source(task, env), logged=logged)
+            present, options = indices >= 0, shard.manifest.options
+            member, place = (
+                self.members[indices[present][0]],
+                (shard.directory.parent, shard.env_name),
+            )
+            with reproducible(options["dtype"]):
+                own = member._trained_with.algorithm(member._slot, algo)
+                if place not in sources:
+                    sources[place] = member._trained_with.source(task, env, pilot_for([own]))
                 if not shard.checkpoint:
                     continue
-                own = member._trained_with.algorithm(member._slot, algo)
                 own, state = shard.agent(own, task, shard.tensors("state."), stacked=True)
                 seeds, wanted = [seed for _, seed in shard.slots], present & healthy[indices]
+                source = replace(sources[place], logged=logged)
                 with closing(Evaluator(own, source, episodes, make_call(False), 1, greedy)) as each:
+                    each.envs.most = options["max_envs"]
                     played = each.play(state, seeds, purpose, torch.from_numpy(wanted))
                 results[indices[present]] = played[present, :, -1]
         return results

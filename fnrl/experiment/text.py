@@ -49,3 +49,11 @@ def html_table(
     table = "".join(f"<tr>{line}</tr>" for line in lines if line)
     body = f"<b>{html.escape(title)}</b><table>{table}</table>{tagged('div', notes)}"
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def size_text(count: int) -> str:
+    """Such as `1.5 GB` or `40.0 kB`."""
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return counted(count, "byte")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fnrl.core.speaking import plain_spoken
 from fnrl.experiment.plan.continuation import continued
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
@@ -20,6 +21,7 @@ from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import open_store
 
 
+@plain_spoken
 def train(
     algo: Any,
     env: Any,
@@ -35,6 +37,7 @@ def train(
     compile: bool | str = Options.compile,
     workers: int | None = Options.workers,
     executor: str = Options.executor,
+    max_envs: int | None = Options.max_envs,
     eval_every: int | None = Options.eval_every,
     log_info: Iterable[str] | Mapping[str, Iterable[str]] | None = Options.log_info,
     keep_every: int | None = Options.keep_every,
@@ -63,6 +66,7 @@ def train(
         workers: how many shards run at once. 1 stays in this process. The default is one for
             each core or GPU, or 1 for a tiny job.
         executor: "local" or "ray".
+        max_envs: the most instances of Gymnasium environments that may be open at once.
         eval_every: steps between greedy evaluations, which become the metric `eval_return`.
         log_info: keys of `info` to record as each episode ends; or a dict of them by environment.
         keep_every: steps between the policies that are kept, for `member.at(step)`.
@@ -72,7 +76,7 @@ def train(
         accept_env_edits: resume although the environment's code has changed, as after a crash.
     """
     options = Options.among(locals())
-    return train_sweep(make_sweep(algo, env, grid, points, env_kwargs), options)
+    return train_sweep(make_sweep(algo, env, grid, points, env_kwargs, None, max_envs), options)
 
 
 def train_sweep(

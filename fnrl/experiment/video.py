@@ -14,8 +14,9 @@ from fnrl.algorithms.common.action_masks import added_size
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.settings import count_rule
 from fnrl.envs.gymnasium.maker import failure
+from fnrl.envs.gymnasium.wrappers import MAX_EPISODE_STEPS
 from fnrl.envs.masks.reading import make_masked
-from fnrl.envs.source import MAX_EPISODE_STEPS, EnvSource
+from fnrl.envs.source import EnvSource
 from fnrl.experiment.policy import Policy
 
 MAX_EPISODES = 1000

@@ -16,6 +16,8 @@ from fnrl.data.replay import Put
 from fnrl.data.transition import Transition
 from fnrl.engine.recording import Repeated
 from fnrl.envs.batch import EnvBatch
+from fnrl.envs.soundness.bounds import ChoiceWatch
+from fnrl.envs.soundness.findings import warn_of
 from fnrl.envs.source import EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.training.loop_state import LoopState
@@ -106,8 +108,10 @@ class Actor:
 class Collector:
     """Collects `steps` steps at a time from tensor environments, as `loop.collectors[place]`."""
 
-    def __init__(self, actor: Actor, place: int, steps: int) -> None:
+    def __init__(self, actor: Actor, source: EnvSource, place: int, steps: int) -> None:
         self.actor, self._place, self._steps = actor, place, steps
+        self._name, self._choices = source.name, ChoiceWatch(source.observation_space)
+        self.taken = 0  # steps of the rollout that `prepare` is in
         self.skips_frozen = False  # a mask costs eager code time, so only stopped members get one
 
     def prepare(self, call: Call, loop: LoopState) -> LoopState:
@@ -132,7 +136,18 @@ class Collector:
     def check(self, loop: LoopState) -> None:
         """Raise if the steps so far have shown a fault in a tensor environment."""
         if self.actor.envs:
-            self.actor.envs.check(loop.collectors[self._place].env)
+            self.actor.envs.check(own := loop.collectors[self._place].env)
+            self._watch(own.obs)
+
+    def mark(self) -> None:
+        """As in `EnvBatch`."""
+
+    def roll_back(self) -> None:
+        """Likewise."""
+
+    def _watch(self, obs: Tensor) -> None:
+        if finding := self._choices.first_stray(obs):
+            warn_of(self._name, finding)
 
     def snapshot(self) -> dict[str, Tensor]:
         """What its environments hold outside the loop state."""
@@ -152,8 +167,10 @@ class Collector:
 class SteppedCollector(Collector):
     """The recording is cut at each step of the environments: it decides, and then it counts."""
 
-    def __init__(self, actor: Actor, place: int, steps: int, envs: EnvBatch) -> None:
-        super().__init__(actor, place, steps)
+    def __init__(
+        self, actor: Actor, source: EnvSource, place: int, steps: int, envs: EnvBatch
+    ) -> None:
+        super().__init__(actor, source, place, steps)
         self._envs = envs
         self._deciding, self._counting = (
             Repeated(f, stacked=steps) for f in (self._decide, self._count)
@@ -163,7 +180,8 @@ class SteppedCollector(Collector):
 
     def prepare(self, call: Call, loop: LoopState) -> LoopState:
         active = None if all(loop.alive.tolist()) else loop.alive.cpu()
-        for _ in range(self._steps):
+        for step in range(self._steps):
+            self.taken = step
             loop = self._deciding.run(call, loop)
             if loop.frames:
                 self._obs.copy_(self._envs.observe())
@@ -171,6 +189,7 @@ class SteppedCollector(Collector):
             loop = self._counting.run(call, loop)
         obs, action, extras = self._deciding.take_stacked()
         framed_obs, outcome, finished = self._counting.take_stacked()
+        self._watch(self._obs if loop.frames else obs)
         next_obs, reward, terminated, truncated = outcome
         rollout = Transition(
             framed_obs or obs, action, reward, next_obs, terminated, truncated, extras
@@ -181,6 +200,13 @@ class SteppedCollector(Collector):
     def collect(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:
         rollout, finished = self._collected
         return loop, rollout, finished
+
+    def mark(self) -> None:
+        self.taken = 0
+        self._envs.mark()
+
+    def roll_back(self) -> None:
+        self._envs.roll_back()
 
     def snapshot(self) -> dict[str, Tensor]:
         return self._envs.snapshot()
@@ -217,6 +243,6 @@ def open_collector(
 ) -> Collector:
     """`keys` `[members]` are the roots of this task's random streams."""
     if (source := seen_by(algo, source)).tensor is not None:
-        return Collector(Actor(algo, source.tensor_batch(algo.num_envs)), place, steps)
+        return Collector(Actor(algo, source.tensor_batch(algo.num_envs)), source, place, steps)
     envs = source.open(random.fold_in(keys, "environment"), algo.num_envs, processes)
-    return SteppedCollector(Actor(algo), place, steps, envs)
+    return SteppedCollector(Actor(algo), source, place, steps, envs)

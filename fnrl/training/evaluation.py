@@ -15,14 +15,14 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.engine.eager import vmapped
-from fnrl.envs.source import MAX_EPISODE_STEPS, EnvSource
+from fnrl.envs.gymnasium.wrappers import MAX_EPISODE_STEPS
+from fnrl.envs.source import EVALUATED_AT_ONCE, EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.training.choosers import Chooser, Greedy, Sampling
 from fnrl.training.evaluation_envs import EvaluationEnvs, Table
 from fnrl.training.sources import seen_by
 
 STEPS_BETWEEN_CHECKS = 100
-WIDEST = 10  # episodes of one member at a time, outside tensor environments
 
 # The environments, the policy's memory, the results so far, and who is still playing.
 Play = tuple[EnvState, Any, Tensor, Tensor]
@@ -58,7 +58,9 @@ class Evaluator:
         """For a multi-task algorithm, `algo` is its `for_task` and `source` is that task's."""
         self.source = source = seen_by(algo, source)
         self.episodes, self.call = episodes, call
-        self._width = episodes if source.tensor else source.vector_size or min(episodes, WIDEST)
+        self._width = (
+            episodes if source.tensor else source.vector_size or min(episodes, EVALUATED_AT_ONCE)
+        )
         self._chooser = (Greedy if greedy else Sampling)(algo, self._width)
         self._player = source.tensor and _Player(self._chooser, source.tensor_batch(episodes))
         self.envs = EvaluationEnvs(source, processes)

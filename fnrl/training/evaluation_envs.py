@@ -5,16 +5,20 @@ the policy sees, do not depend on how many there are. So neither do the results.
 """
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fnrl.core.errors import FnrlError, blamed, slot_of
 from fnrl.core.tree import tree_map
 from fnrl.envs.batch import EnvBatch, episode_seed
+from fnrl.envs.gymnasium.maker import NotMade
 from fnrl.envs.source import EnvSource
+
+MAKING_SECONDS = 1.0  # to spend on more instances than one for each member
 
 
 class Table:
@@ -42,7 +46,8 @@ class Table:
         """By cell: the reward, whether the episode ended, and if so its logged info."""
         active = (playing.ravel()[self._places] & self._is_used).any(1)
         own = tree_map(lambda x: x.flatten(0, 1)[self._index], action)
-        outcome = self._envs.step(own, torch.from_numpy(active))
+        with _blaming_members(self._places // self.cells.shape[1]):
+            outcome = self._envs.step(own, torch.from_numpy(active))
         reward, terminated, truncated, logged = (
             x.flatten(0, 1).numpy(force=True)[self._rows]
             for x in (*outcome[1:], self._envs.logged())
@@ -70,16 +75,39 @@ class EvaluationEnvs:
         size, own = source.vector_size or 1, keys.tolist()
         units = grid[wanted].reshape(-1, size)
         if self._open is None:
-            count = min(len(units), max(1, (self.most or grid.size) // size))
-            self._open = source.open(torch.arange(count).to(keys), size, self._processes)
+            affordable = max(len(keys), int(MAKING_SECONDS / max(source.make_seconds, 1e-9)))
+            count = min(len(units), affordable, max(1, (self.most or grid.size) // size))
+            # If each new instance plays the same episodes, only one instance gives distinct ones.
+            self._open = self._opened(1 if source.findings.repeats else count, size, keys)
         count = len(self._open.observe())
         for first in range(0, len(units), count):
             places = np.resize(units[first : first + count], (count, size))
             seeds = [episode_seed(own[cell // width], cell % width, 0) for cell in places.flat]
-            self._open.restart(np.reshape(seeds, places.shape))
+            with _blaming_members(places // width):
+                self._open.restart(np.reshape(seeds, places.shape))
             yield Table(self._open, places, np.isin(grid, places))
+
+    def _opened(self, count: int, size: int, beside: Tensor) -> EnvBatch:
+        """Fewer, if the factory cannot make that many."""
+        try:
+            return self._source.open(torch.arange(count).to(beside), size, self._processes)
+        except NotMade:
+            if count == 1:
+                raise
+        return self._opened(count // 2, size, beside)
 
     def close(self) -> None:
         if self._open is not None:
             self._open.close()
         self._open = None
+
+
+@contextmanager
+def _blaming_members(members: np.ndarray) -> Iterator[None]:
+    """`members` has the member whom each row of the batch plays for."""
+    try:
+        yield
+    except FnrlError as error:
+        if (slot := slot_of(error)) is not None:
+            blamed(error, int(members[slot, 0]))
+        raise

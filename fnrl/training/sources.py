@@ -23,16 +23,27 @@ Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-
 
 
 def resolve_sources(
-    env: Any, env_kwargs: Mapping[str, Any] | None = None, pilot: Pilot = constant
+    env: Any,
+    env_kwargs: Mapping[str, Any] | None = None,
+    pilot: Pilot = constant,
+    max_envs: int | None = None,
 ) -> Sources:
     """What a user passes as one environment, or as `Tasks`, checked and described."""
     if isinstance(env, Tasks):
-        return {task: resolve(one, env_kwargs, pilot) for task, one in sorted(env.envs.items())}
-    return resolve(env, env_kwargs, pilot)
+        return {
+            task: resolve(one, env_kwargs, pilot, max_envs)
+            for task, one in sorted(env.envs.items())
+        }
+    return resolve(env, env_kwargs, pilot, max_envs)
 
 
 def by_task(env: Sources) -> dict[str | None, EnvSource]:
     return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
+
+
+def warn_of_flaws(env: Sources) -> None:
+    for source in by_task(env).values():
+        source.findings.warn(source.name)
 
 
 def seen_by(algo: Algorithm, source: EnvSource) -> EnvSource:

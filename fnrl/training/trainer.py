@@ -14,6 +14,8 @@ from torch import Tensor
 from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call
+from fnrl.core.errors import FnrlError
+from fnrl.core.signals import Interrupted
 from fnrl.core.tree import named_leaves, take, tree_map, under
 from fnrl.core.user_code import is_fnrls
 from fnrl.data.replay import Ring, empty_rings
@@ -51,6 +53,8 @@ class Trainer:
         current: the loop state. Iterations overwrite its tensors.
         steps: environment steps so far, for each member and each task.
         stopped: `[members]` on the CPU: those that were frozen on request, and did not diverge.
+        is_stepping: whether environments are being stepped, so that `Interrupted` may be raised.
+        broke_off_at: the step at which they failed or were interrupted. It can then only be saved.
     """
 
     def __init__(
@@ -105,6 +109,8 @@ class Trainer:
         self._practice = self._work(self._practise)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
         self._interventions = Interventions(self.algo, keys, loop.iteration_steps)
+        self.is_stepping = False
+        self.broke_off_at: int | None = None
         self._has_begun, self.stopped = False, torch.zeros(len(keys), dtype=torch.bool)
 
     @property
@@ -228,10 +234,7 @@ class Trainer:
         """`count` iterations, or just one if Python has to step in."""
         count = 1 if self._is_stepped or stage.further else max(count, 1)
         if self._is_stepped:
-            began = time.perf_counter()
-            for collector in self.collectors.values():
-                self.current = collector.prepare(self.call, self.current)
-            self.stepping_seconds += time.perf_counter() - began
+            self._step_environments(work)
         start, length = self.steps, self.loop.iteration_steps
         self.current = work.repeated.run(self.call, self.current, count, record)
         self.steps += count * length
@@ -239,6 +242,31 @@ class Trainer:
         if further := stage.further and stage.further(self.current):
             self.current = self._practice.repeated.run(self.call, self.current, further)
             self._practice.starts += [start] * further
+
+    def _step_environments(self, work: _Work) -> None:
+        """If that fails or is interrupted, go back to the last whole iteration, and raise."""
+        began, loop = time.perf_counter(), self.current
+        before = tree_map(torch.clone, (loop.collectors, [r.added for r in self._stored_frames]))
+        for collector in self.collectors.values():
+            collector.mark()
+        try:
+            self.is_stepping = True
+            for collector in self.collectors.values():
+                self.current = collector.prepare(self.call, self.current)
+            self.is_stepping = False
+        except (FnrlError, Interrupted):
+            self.is_stepping = False
+            for collector in self.collectors.values():
+                collector.roll_back()
+            self.current = loop._replace(collectors=before[0])
+            for ring, added in zip(self._stored_frames, before[1], strict=True):
+                ring.added.copy_(added)
+            self._log(work)
+            self._log(self._practice)
+            taken = max(collector.taken for collector in self.collectors.values())
+            self.broke_off_at = self.steps + taken * self.algo.num_envs
+            raise
+        self.stepping_seconds += time.perf_counter() - began
 
     def _iteration(self, learn: Any, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
         """Collect a rollout in each task, and learn from them."""

@@ -31,6 +31,22 @@ class ActionLog:
         self._steps: list[deque[bytes]] = [deque(maxlen=MAX_LOGGED_STEPS) for _ in range(members)]
         self._clock = [0] * members
         self._began = np.zeros((members, envs), np.int64)
+        self.mark()
+
+    def mark(self) -> None:
+        """The episodes that are current now are kept until the next mark."""
+        self._marked = self._clock.copy(), self._began.copy()
+
+    def roll_back(self) -> None:
+        (clock, self._began), now = self._marked, self._clock
+        self._clock = clock
+        for member, steps in enumerate(self._steps):
+            for _ in range(min(len(steps), now[member] - clock[member])):
+                steps.pop()
+            # An episode whose first actions have been pushed out counts as too long to keep.
+            self._began[member, clock[member] - self._began[member] > len(steps)] -= (
+                MAX_LOGGED_STEPS
+            )
 
     def append(self, member: int, action: Any) -> None:
         """Record one step of a member: raw actions `[E, ...]`, nested as the space is."""
@@ -45,7 +61,8 @@ class ActionLog:
         began, steps = self._began[member], self._steps[member]
         for index in envs:
             began[index] = self._clock[member]
-        for _ in range(len(steps) - (self._clock[member] - min(began.tolist()))):
+        oldest = min(self._marked[1][member].tolist())
+        for _ in range(len(steps) - (self._clock[member] - oldest)):
             steps.popleft()
 
     def lengths(self) -> np.ndarray:
@@ -78,6 +95,7 @@ class ActionLog:
         for steps, count in zip(self._steps, self.kept().max(1).tolist(), strict=True):
             steps.clear()
             steps.extend(islice(stored, count))
+        self.mark()
 
     def _tail(self, member: int, count: int) -> Iterable[bytes]:
         return islice(self._steps[member], len(self._steps[member]) - count, None)

@@ -73,10 +73,19 @@ class GymnasiumBatch:
             for array, values in zip(self._arrays, part.receive(), strict=True):
                 array[part.members] = values
 
-    def snapshot(self) -> dict[str, Tensor]:
+    def mark(self) -> None:
+        self._here.mark() if self._here else self._ask_all("mark")
+
+    def roll_back(self) -> None:
+        self._ask_all("roll_back")
+
+    def _ask_all(self, request: str) -> list[Any]:
         for part in self._parts:
-            part.send("snapshot")
-        pieces = [part.receive() for part in self._parts]
+            part.send(request)
+        return [part.receive() for part in self._parts]
+
+    def snapshot(self) -> dict[str, Tensor]:
+        pieces = self._ask_all("snapshot")
         return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> Tensor:

@@ -4,14 +4,14 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, blamed
 from fnrl.core.spaces import Path, check_spaces, observation_leaves, observation_size
 from fnrl.core.tree import take
 from fnrl.envs import infos
@@ -110,10 +110,8 @@ class GymBatch:
                 own = take(raw, member) if is_nested else raw[member]
                 log(member, own)
                 groups[member].step(own, rows[member])
-        except FnrlError:
-            raise
         except Exception as error:
-            raise failure("in step", error) from error
+            _raise_for(member, "in step", error)
         self._encode_obs()
         outcome.next_obs[:] = self.obs
         if active is not None:
@@ -131,11 +129,26 @@ class GymBatch:
             self._start(done)
         return outcome
 
-    def restart(self, seeds: np.ndarray) -> np.ndarray:
-        """Begin an episode in every environment, with these seeds `[M, E]`. Gives `obs`."""
+    def restart(self, seeds: np.ndarray | None) -> np.ndarray:
+        """Begin an episode everywhere, with these seeds `[M, E]` or else the first. Gives `obs`."""
         self._episode[:], self._given_seeds = 0, seeds
         self._start(np.ones_like(self._terminated))
+        self._log.mark()
         return self.obs
+
+    @property
+    def first(self) -> Any:
+        """The first environment that it made."""
+        return self._maker.made[0]
+
+    def mark(self) -> None:
+        self._log.mark()
+        self._marked = self._episode.copy(), self.obs.copy(), self._rewards()
+
+    def roll_back(self) -> None:
+        self._log.roll_back()
+        self._episode, self.obs[:], self._reward[:] = self._marked
+        self._paid = None
 
     def snapshot(self) -> dict[str, Tensor]:
         """What `restore` needs. Its size grows with the length of the current episodes."""
@@ -242,18 +255,14 @@ class GymBatch:
         seeds = {index: self._seed(member, index) for index in indices}
         try:
             self._groups[member].reset(seeds, self._rows[member])
-        except FnrlError:
-            raise
         except Exception as error:
-            raise failure("in reset", error) from error
+            _raise_for(member, "in reset", error)
 
     def _step_member(self, member: int, raw_action: Any) -> None:
         try:
             self._groups[member].step(raw_action, self._rows[member])
-        except FnrlError:
-            raise
         except Exception as error:
-            raise failure("in step", error) from error
+            _raise_for(member, "in step", error)
 
     def _require_finite(self, name: str, values: np.ndarray) -> None:
         if all_finite(values):
@@ -262,11 +271,18 @@ class GymBatch:
         member, index = place[:2]
         seed = self._seed(member, index)
         or_none = " (or None)" if name == "reward" and np.isnan(values[place]) else ""
-        raise FnrlError(
+        message = (
             f"the environment returned {values[place]} in its {name}{or_none}, "
             f"{self._log.lengths()[member, index]} steps after reset(seed={seed}); "
             "its actions were valid, so look for the fault in the environment"
         )
+        raise blamed(FnrlError(message), member)
+
+
+def _raise_for(member: int, doing: str, error: Exception) -> NoReturn:
+    if isinstance(error, FnrlError):
+        raise blamed(error, member)
+    raise blamed(failure(doing, error), member) from error
 
 
 def _empty_observations(space: Any, grid: tuple[int, int]) -> Any:

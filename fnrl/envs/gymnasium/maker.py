@@ -1,5 +1,6 @@
 """Builds Gymnasium environments from a user's factory, and closes them again."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,10 @@ def failure(doing: str, error: Exception) -> FnrlError:
     return FnrlError(f"{user_line(error)}the environment raised {kind} {doing}: {detail}")
 
 
+class NotMade(FnrlError):
+    """The factory raised an error."""
+
+
 class Maker:
     """Calls a factory, checks what it gives, and closes all of that in the end."""
 
@@ -39,6 +44,7 @@ class Maker:
         self.make = make
         self.made: list[Any] = []
         self.seen: dict[int, Any] = {}
+        self.seconds = 0.0  # of the last call
 
     def group(self, num_envs: int) -> Group:
         """`num_envs` new environments."""
@@ -55,12 +61,22 @@ class Maker:
 
     def call(self) -> Any:
         """Whatever the factory returns next."""
+        began = time.monotonic()
         try:
-            return self.make()
+            env = self.make()
         except FnrlError:
             raise
         except Exception as error:
-            raise failure("while being made", error) from error
+            remedy = "; if only so many can be open at once, set max_envs" if self.seen else ""
+            raise NotMade(f"{failure('while being made', error)}{remedy}") from error
+        self.seconds = time.monotonic() - began
+        return env
+
+    def hand_over(self) -> Any:
+        """One that it has made already, or else a new one. Whoever takes it must close it."""
+        if not self.made:
+            self.adopt(self.call())
+        return self.made.pop()
 
     def adopt(self, env: Any) -> Any:
         """Take charge of `env`, which must be an environment that was not given before."""

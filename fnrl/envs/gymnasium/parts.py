@@ -16,7 +16,8 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, blamed, slot_of
+from fnrl.core.signals import handle
 from fnrl.envs.gymnasium.bridge import GymBatch
 
 Opening = Callable[[Tensor], GymBatch]  # of the members' keys
@@ -49,7 +50,7 @@ class Elsewhere:
     """A `Here` in a new interpreter, which ends when its connection closes."""
 
     def __init__(self, members: slice) -> None:
-        self.members = members
+        self.members, self._owed = members, 0
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -63,10 +64,15 @@ class Elsewhere:
         self.send_bytes(pickle.dumps((request, *args)))
 
     def send_bytes(self, pickled: bytes) -> None:
+        while self._owed:  # an answer that another part's fault left unread
+            with suppress(FnrlError):
+                self.receive()
+        self._owed += 1
         with suppress(ConnectionError):  # `receive` will report its death
             self._connection.send_bytes(pickled)
 
     def receive(self) -> Any:
+        self._owed -= 1
         try:
             messages, answer = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
@@ -77,7 +83,8 @@ class Elsewhere:
         for message in messages:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         if isinstance(answer, FnrlError):
-            raise answer
+            slot = slot_of(answer)
+            raise answer if slot is None else blamed(answer, self.members.start + slot)
         return answer
 
     def close(self) -> None:
@@ -113,7 +120,7 @@ def open_parts(opening: Opening, keys: Tensor, processes: int, stack: ExitStack)
 def serve(descriptor: str) -> None:
     # The trainer needs these environments until it has saved, whoever else gets the signal.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+        handle(number, lambda *_: None)
     connection, part = Connection(int(descriptor)), None
     with ExitStack() as stack, suppress(EOFError, ConnectionError):
         caught = stack.enter_context(warnings.catch_warnings(record=True))
@@ -127,6 +134,6 @@ def serve(descriptor: str) -> None:
                     part.send(*request)
                 answer = part.receive()
             except FnrlError as error:
-                answer = FnrlError(str(error))
+                answer = error  # its cause is not pickled
             connection.send_bytes(pickle.dumps(([str(each.message) for each in caught], answer)))
             caught.clear()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, blamed
 from fnrl.core.masks import MaskSpan
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.outcome import Outcome
@@ -35,7 +35,7 @@ class CheckedBatch:
     def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
         moving = True if active is None else active[:, None].to(self._elapsed.device)
         if (stuck := self._mask.is_empty(self.observe()) & moving).any():
-            raise _no_legal_action(int(self._elapsed[stuck][0]))
+            raise blamed(_no_legal_action(int(self._elapsed[stuck][0])), int(stuck.nonzero()[0, 0]))
         outcome = self._envs.step(action, active)
         self._elapsed.add_(moving).masked_fill_(outcome.terminated | outcome.truncated, 0)
         return outcome
@@ -44,6 +44,14 @@ class CheckedBatch:
         """For the bridge alone."""
         self._envs.restart(seeds)  # type: ignore[attr-defined]
         self._elapsed.zero_()
+
+    def mark(self) -> None:
+        self._envs.mark()
+        self._marked = self._elapsed.clone()
+
+    def roll_back(self) -> None:
+        self._envs.roll_back()
+        self._elapsed = self._marked
 
     def snapshot(self) -> dict[str, Tensor]:
         return self._envs.snapshot() | {_ELAPSED: self._elapsed.clone()}

@@ -82,6 +82,13 @@ class MujocoBatch:
         self._outputs.upload()
         return self._outputs.outcome
 
+    def mark(self) -> None:
+        self._marked = [array.copy() for array in self._held().values()]
+
+    def roll_back(self) -> None:
+        for array, marked in zip(self._held().values(), self._marked, strict=True):
+            array[:] = marked
+
     def snapshot(self) -> dict[str, Tensor]:
         grid = len(self._keys), self._num_envs
         return {name: torch.tensor(x).unflatten(0, grid) for name, x in self._held().items()}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, blamed
 from fnrl.core.spaces import check_spaces, observation_size, one_line
 from fnrl.core.tree import leaves, tree_map
 from fnrl.envs import infos
@@ -71,7 +71,7 @@ class VectorBatch:
         """A member that is not `active` moves too, but nothing is heard of it."""
         rows = self._rows
         raw = self._decode(tree_map(lambda x: _neutral(x).flatten(0, 1), action))
-        with _blamed("in step"):
+        with _reported("in step"):
             obs, *others, info = self.library.env.step(tree_map(self._for_env, raw))
             self._obs.copy_(self._encoded(obs, len(self._obs)))
             for column, values in zip(rows[1:], others, strict=True):
@@ -92,11 +92,12 @@ class VectorBatch:
         if active is not None:
             for column in self._outcome:
                 column[~active] = 0
-        if not (rows.next_obs.sum(1) + rows.reward).isfinite().all():
-            raise FnrlError(
+        if not (finite := (rows.next_obs.sum(1) + rows.reward).isfinite()).all():
+            message = (
                 f"{self.library.name} returned NaN or infinity in an observation or a reward; "
                 "its actions were valid, so look for the fault in the environment"
             )
+            raise blamed(FnrlError(message), int((~finite).nonzero()[0]) // self._grid[1])
         return self._outcome
 
     def restart(self, ended: Tensor) -> None:
@@ -116,6 +117,12 @@ class VectorBatch:
         if not fresh[~ended].equal(self._obs[~ended]):
             raise FnrlError(f"{name} resets environments outside its mask, {NO_PARTIAL_RESET}")
         self._obs.copy_(fresh)
+
+    def mark(self) -> None:
+        self._marked = self._steps
+
+    def roll_back(self) -> None:
+        self._steps = self._marked
 
     def snapshot(self) -> dict[str, Tensor]:
         return {"steps": torch.tensor(self._steps)}
@@ -138,7 +145,7 @@ class VectorBatch:
     def _open(self) -> None:
         places = range(self._grid[1])
         seeds = [episode_seed(key, place, self._steps) for key in self._keys for place in places]
-        with _blamed("while being made"):
+        with _reported("while being made"):
             self.library = library_of(self._make(list(seeds)))
         try:
             self._start(seeds)
@@ -160,7 +167,7 @@ class VectorBatch:
         )
         if self._outcome is None:
             self._allocate(observation_size(self.spaces[0]))
-        with _blamed("in reset"):
+        with _reported("in reset"):
             obs = self.library.start(seeds)
             first = leaves(obs)[0]
             self._env_device = first.device if isinstance(first, Tensor) else None
@@ -193,7 +200,7 @@ def _neutral(action: Tensor) -> Tensor:
 
 
 @contextmanager
-def _blamed(doing: str) -> Iterator[None]:
+def _reported(doing: str) -> Iterator[None]:
     try:
         yield
     except FnrlError:

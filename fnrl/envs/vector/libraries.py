@@ -14,6 +14,7 @@ from gymnasium.vector.utils import create_empty_array
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import tree_map
 from fnrl.envs.gymnasium.maker import without_autoreset
+from fnrl.envs.gymnasium.wrappers import time_limit
 
 FINAL_KEYS = ("final_obs", "final_observation")
 
@@ -34,8 +35,7 @@ class Library:
         return self.env.reset(options={"reset_mask": ended})[0], None
 
     def time_limit(self) -> int | None:
-        spec = self.env.spec  # `make_vec` notes another limit only among its arguments
-        return spec and spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
+        return time_limit(self.env)
 
 
 class Separate(Library):

@@ -21,7 +21,7 @@ from fnrl.experiment.store.manifest import Manifest, Terms
 from fnrl.optim import schedules
 
 SHOWN_DIFFERENCES = 8
-CHANGEABLE = ("keep_every",)  # options that hold until a call gives another value
+CHANGEABLE = ("keep_every", "max_envs")  # these hold until a call gives another value
 
 
 def continued(plan: Plan, store: Store) -> Plan:

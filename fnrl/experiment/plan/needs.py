@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from fnrl.algorithms.base import Algorithm
@@ -14,8 +13,11 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves
 from fnrl.engine.cuda.gpus import free_memory
+from fnrl.experiment.plan.instances import Instances, instances_of
+from fnrl.experiment.plan.memory_limits import host_memory
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.manifest import Shard
+from fnrl.experiment.text import size_text
 from fnrl.nets.module import warn_of_shared_modules
 from fnrl.training.footprint import working_bytes
 from fnrl.training.interventions import intervened
@@ -48,6 +50,7 @@ class Needs:
     work: int
     widest: int
     setting: str
+    instances: Instances = Instances()
 
 
 def check_pairings(sweep: Sweep) -> None:
@@ -70,7 +73,12 @@ def needs_of(sweep: Sweep, steps: Sequence[int], device: torch.device) -> list[N
 
 
 def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> Needs:
-    state, sources = first_state(algo, 0, env), by_task(env).values()
+    try:
+        state, sources = first_state(algo, 0, env), by_task(env).values()
+    except RuntimeError as error:
+        if "allocate memory" not in str(error):
+            raise
+        raise FnrlError("one member's networks do not fit in memory; make them smaller") from None
     warn_of_shared_modules(state)
     intervened(algo, state, random.key(0))  # a trial, so that a mistake in it shows at once
     features = sum(seen_by(algo, source).features for source in sources)
@@ -97,6 +105,7 @@ def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> 
         work=steps * ((1 if in_tensors else GYMNASIUM_STEP) + (REPLAY_STEP if replays else 0)),
         widest=WIDEST[device.type][not in_tensors],
         setting=largest[1],
+        instances=instances_of(algo, env),
     )
 
 
@@ -107,16 +116,14 @@ def is_tiny(members: Shard, needs: Mapping[int, Needs]) -> bool:
 def available_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return free_memory(device)
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return min(psutil.virtual_memory().available, 2**63 if limit == "max" else int(limit))
+    return host_memory()
 
 
 def check_memory(members: int, each: Needs, memory: int) -> None:
     if (size := members * each.memory) > memory:
         who = "one member" if members == 1 else f"a shard of {members} members"
         raise FnrlError(
-            f"{who} needs {_size(size)} of memory, but {_size(memory)} is available; "
+            f"{who} needs {size_text(size)} of memory, but {size_text(memory)} is available; "
             f"lower {each.setting}"
         )
 
@@ -130,14 +137,10 @@ def check_disk(
     if needed > (available := shutil.disk_usage(directory).free + used):
         setting = max(needs.values(), key=lambda each: each.disk).setting
         raise FnrlError(
-            f"the checkpoints of {len(members):,} members need {_size(needed)}, but {directory} "
-            f"has room for {_size(available)}; lower {setting} or seeds, or choose another disk"
+            f"the checkpoints of {len(members):,} members need {size_text(needed)}, but {directory} "
+            f"has room for {size_text(available)}; lower {setting} or seeds, or choose another disk"
         )
 
 
 def _bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in leaves(tree))
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

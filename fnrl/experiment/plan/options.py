@@ -48,6 +48,9 @@ class Options:
         None, (int,), "shards at once (default: one for each core)", on_resume=True
     )
     executor: str = _option("local", (str,), "local (the default) or ray", on_resume=True)
+    max_envs: int | None = _option(
+        None, (int,), "the most instances of the environments at once", on_resume=True
+    )
     tensorboard: bool = _option(False, (bool,), "write TensorBoard logs", on_resume=True)
     accept_env_edits: bool = _option(
         False, (bool,), "resume after fixing its code", in_file=False, on_resume=True

@@ -14,7 +14,7 @@ from fnrl.engine.reproducible import tf32_is_asked_for
 from fnrl.experiment.plan.logged_info import with_logged_info
 from fnrl.experiment.plan.needs import Needs, needs_of
 from fnrl.experiment.plan.options import Options
-from fnrl.experiment.plan.sweep import Configuration, Named, Sweep, scheduled, seed_list
+from fnrl.experiment.plan.sweep import MAX_ENVS, Configuration, Named, Sweep, scheduled, seed_list
 from fnrl.experiment.store.descriptions import Describer, Json
 from fnrl.experiment.store.manifest import Manifest, Shard, Terms, current_versions
 
@@ -77,6 +77,8 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
         for c, own in zip(sweep.configurations, steps, strict=True)
     ]
     needs = needs_of(replace(sweep, configurations=filled), steps, torch.device(options.device))
+    for each in needs:
+        each.instances.check(1, recorded["max_envs"], bool(recorded["eval_every"]))
     manifest = Manifest(
         versions=current_versions(),
         options=recorded,
@@ -140,4 +142,5 @@ def _recorded(options: Options) -> dict[str, Json]:
         "tf32": device.type == "cuda" and tf32_is_asked_for(),
         "eval_every": period.check("eval_every", options.eval_every),
         "keep_every": period.check("keep_every", options.keep_every),
+        "max_envs": MAX_ENVS.check("max_envs", options.max_envs),
     }

@@ -11,7 +11,7 @@ from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import Rule
 from fnrl.data.frames import Image
-from fnrl.envs.pilots import no_step
+from fnrl.envs.pilots import Pilot, no_step
 from fnrl.envs.source import EnvSource, Tasks, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.experiment.plan.sweep import Configuration, Sweep
@@ -68,7 +68,7 @@ def _is_own(rule: Rule, value: Json) -> bool:
     return is_code(value) or (may_be and rule.accepts(readable(value)))
 
 
-def rebuild_source(stored: Json) -> EnvSource:
+def rebuild_source(stored: Json, pilot: Pilot, max_envs: int | None) -> EnvSource:
     """A registered environment from its description. No module that it names is imported."""
     inexact = "registered" in stored and not are_scalars(stored["kwargs"])
     if is_code(stored["source"]) or _holds_code(stored["kwargs"]) or inexact:
@@ -76,12 +76,14 @@ def rebuild_source(stored: Json) -> EnvSource:
     module, _, name = stored["source"].rpartition(":")
     if module or (name not in gym.registry and name not in OWN_TASKS):
         raise _needs(f"the environment {stored['source']}", "env")
-    return resolve(name, stored["kwargs"], no_step)
+    return resolve(name, stored["kwargs"], pilot, max_envs)
 
 
-def rebuild_env(stored: Json) -> EnvSource | Tasks:
+def rebuild_env(
+    stored: Json, pilot: Pilot = no_step, max_envs: int | None = None
+) -> EnvSource | Tasks:
     """What `train` takes as `env`, from the result of `Describer.sources`."""
-    tasks = {task: rebuild_source(source) for task, source in stored}
+    tasks = {task: rebuild_source(source, pilot, max_envs) for task, source in stored}
     return tasks.get(None) or Tasks(tasks)
 
 

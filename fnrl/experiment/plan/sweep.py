@@ -17,12 +17,14 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.settings import count_rule, setting_names
 from fnrl.core.spaces import one_line
+from fnrl.experiment.plan.memory_limits import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
 from fnrl.training.policy_pilot import pilot_for
-from fnrl.training.sources import Sources, resolve_sources
+from fnrl.training.sources import Sources, resolve_sources, warn_of_flaws
 
 MAX_MEMBERS = 1_000_000
 MAX_NAME_LENGTH = 200
+MAX_ENVS = count_rule(1, 10**9)._replace(optional=True)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def make_sweep(
     points: Any,
     env_kwargs: Any,
     fixed: Mapping[str, Mapping[str, Any]] | None = None,
+    max_envs: int | None = None,
 ) -> Sweep:
     """`fixed` has settings by variant. They are applied with each point, and checked with it."""
     variants, settings = named_variants(algo), _points(grid, points)
@@ -76,15 +79,19 @@ def make_sweep(
     used = {key for pairs in expanded.values() for point, _ in pairs for key in point}
     algos = [each for pairs in expanded.values() for _, each in pairs]
     check_known((key for point in settings for key in point), algos, used)
-    pilot = pilot_for(algos)
+    for each in {each.hidden: each for each in algos}.values():
+        check_width(each)
+    pilot, max_envs = pilot_for(algos), MAX_ENVS.check("max_envs", max_envs)
     if isinstance(env, Mapping):
         envs = {
-            name: resolve_sources(part, env_kwargs, pilot)
+            name: resolve_sources(part, env_kwargs, pilot, max_envs)
             for name, part in _named("env", env).items()
         }
     else:
-        only = resolve_sources(env, env_kwargs, pilot)
+        only = resolve_sources(env, env_kwargs, pilot, max_envs)
         envs = {"+".join(only) if isinstance(only, dict) else only.name: only}
+    for own in envs.values():
+        warn_of_flaws(own)
     configurations = [
         Configuration(variant, env_name, point, changed)
         for variant, env_name in product(variants, envs)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.envs.pilots import no_step
+from fnrl.envs.pilots import Pilot, no_step
 from fnrl.envs.source import EnvSource, Tasks
 from fnrl.envs.space_json import space_to_json
 from fnrl.experiment.plan.rebuilding import (
@@ -21,7 +21,7 @@ from fnrl.experiment.plan.sweep import Named, as_algorithm
 from fnrl.experiment.store.descriptions import Describer, Json, differences, is_code, readable
 from fnrl.experiment.store.manifest import algorithm_of
 from fnrl.experiment.store.stored_shard import StoredShard
-from fnrl.training.sources import Sources, by_task, resolve_sources
+from fnrl.training.sources import Sources, by_task, resolve_sources, warn_of_flaws
 
 
 class Names(NamedTuple):
@@ -56,17 +56,19 @@ class TrainedWith:
         _warn_of("algo", differences(stored["variant"], *sides))
         return algo
 
-    def sources(self, given: Any, *, to_train: bool = False) -> Sources:
+    def sources(self, given: Any, pilot: Pilot = no_step, *, to_train: bool = False) -> Sources:
         """The environment `given`, which must have the stored spaces, or else the run's own."""
+        most = self._shard.manifest.options["max_envs"]
         if isinstance(given, Mapping):
             _check_names("environment", given, self._names.envs)
             given = given.get(self._shard.env_name)
         if given is None and self._shard.env_name in self._named.envs:
             return self._named.envs[self._shard.env_name]
         if given is None:
-            env = resolve_sources(rebuild_env(self._shard.envs.items()))
+            env = resolve_sources(rebuild_env(self._shard.envs.items(), pilot, most))
         else:
-            env = resolve_sources(given, self._kwargs_for(given), no_step)
+            env = resolve_sources(given, self._kwargs_for(given), pilot, most)
+        warn_of_flaws(env)
         if to_train:
             env = as_stored(env, self._shard.envs.items())
         sources, stored = by_task(env), self._shard.envs
@@ -81,9 +83,9 @@ class TrainedWith:
                 _warn_of("env", differences(source.name, stored[task], Describer()(source)))
         return env
 
-    def source(self, task: str | None, given: Any) -> EnvSource:
+    def source(self, task: str | None, given: Any, pilot: Pilot = no_step) -> EnvSource:
         """The one of `sources` in which `task` is played."""
-        return by_task(self.sources(given))[self._shard.task(task)]
+        return by_task(self.sources(given, pilot))[self._shard.task(task)]
 
     def _kwargs_for(self, given: Any) -> Json:
         """The run's `env_kwargs` if `given` is what they were passed to. All tasks share them."""

@@ -32,6 +32,10 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
             say(f"{source.id} steps through mujoco.batch")
         elif source.why_bridged:
             say(f"{source.name} steps through the slower Gymnasium bridge: {source.why_bridged}")
+        if source.findings.seed.ok and source.findings.independence.ok is None:
+            say(
+                f"{source.name}: its independence is unchecked; {source.findings.independence.reason}"
+            )
     if not pending:
         steps = sorted({plan.manifest.terms[index].steps for index in plan.named.algos})
         finished = " or ".join(f"{each:,}" for each in steps)
@@ -73,8 +77,9 @@ class Lines:
 
     def headline(self) -> str:
         tracker, left = self.tracker, self.tracker.seconds_left()
+        share = tracker.scored if tracker.stage == "evaluating" else tracker.fraction
         parts = [
-            f"{tracker.stage} {tracker.fraction:.0%}",
+            f"{tracker.stage} {share:.0%}",
             f"{tracker.fraction * tracker.target:,.0f} of {tracker.target:,.0f} steps",
             f"{_clock(time.monotonic() - self._began)} elapsed",
         ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from fnrl.engine.cuda.gpus import free_memory, visible_gpus
-from fnrl.experiment.plan.needs import available_memory, is_tiny
+from fnrl.experiment.plan.needs import Needs, available_memory, is_tiny
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.shards import shards_at_once, split
 from fnrl.experiment.running.executors.base import Executor, Inline
@@ -35,15 +35,39 @@ def laid_out(plan: Plan, executor: Executor) -> tuple[Manifest, int]:
     """With new shards for the members that have none, and how many shards may run at once."""
     manifest, needs = plan.manifest, plan.needs
     workers = int(plan.options.workers or executor.capacity())
+    most, evaluates = manifest.options["max_envs"], bool(manifest.options["eval_every"])
+    if most:
+        workers, needs = _within_max_envs(needs, most, evaluates, workers)
     memories = _memories(plan, executor)
     memory = min(memories)  # any shard may go to any place
     for_each_worker = memory // math.ceil(workers / len(memories))
     placed = {member for shard in manifest.shards for member in shard}
     new = [member for member in manifest.members() if member not in placed]
     added = split(new, needs, workers, workers * for_each_worker)
-    if plan.options.executor == "local" and (named := [*plan.shards().values(), *added]):
+    named = [*plan.shards().values(), *added]
+    for shard in named if most else ():
+        instances = needs[shard[0][0]].instances
+        instances.check(len(shard), most, evaluates)
+        if needed := instances.at_most(len(shard), evaluates):
+            workers = min(workers, most // needed)
+    if plan.options.executor == "local" and named:
         workers = min(workers, len(memories) * shards_at_once(named, needs, memory))
     return replace(manifest, shards=manifest.shards + added), workers
+
+
+def _within_max_envs(
+    needs: dict[int, Needs], most: int, evaluates: bool, workers: int
+) -> tuple[int, dict[int, Needs]]:
+    """No more workers than can each have a member, and shards no wider than a worker's share."""
+    if largest := max(each.instances.at_most(1, evaluates) for each in needs.values()):
+        for each in needs.values():
+            each.instances.check(1, most, evaluates)
+        workers = min(workers, most // largest)
+    narrowed = {
+        each: replace(each, widest=each.instances.widest(most // workers, evaluates, each.widest))
+        for each in set(needs.values())
+    }
+    return workers, {index: narrowed[each] for index, each in needs.items()}
 
 
 def _gpus(plan: Plan) -> list[str]:

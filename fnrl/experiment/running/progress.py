@@ -1,5 +1,6 @@
 """How far a live run has come: what a callback is given, and what the display shows."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.status_files import Status
 
 ESTIMATE_SECONDS = 2.0  # of training, before there is an estimate of the time left
+STALL_SECONDS = 60.0
+PATIENCE = {"training": 1, "evaluating": 1, "starting": 5, "compiling": 5}  # times that
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,20 @@ class Tracker:
         configurations: the index of each member's.
     """
 
-    def __init__(self, plan: Plan, steps: Mapping[int, int], pending: Sequence[int]) -> None:
+    def __init__(
+        self, plan: Plan, steps: Mapping[int, int], pending: Sequence[int], labels: Sequence[str]
+    ) -> None:
         """`steps` is where each shard with named members starts. The `pending` ones have work."""
         manifest = plan.manifest
         index = {member: number for number, member in enumerate(manifest.members())}
         residents = {shard: manifest.residents(shard) for shard in steps}
         self._slots = {shard: list(own) for shard, own in residents.items()}
         self._members = {n: [index[m] for m in own.values()] for n, own in residents.items()}
+        self._residents, self._labels = residents, labels
+        self._heard: dict[
+            int, tuple[float, float]
+        ] = {}  # when, and the longest wait for news so far
+        self._scored: dict[int, float] = {}
         self._named = [index[member] for member in plan.members()]
         self._stages = dict.fromkeys(pending, "starting")
         self._first: tuple[float, float] | None = None
@@ -61,7 +71,13 @@ class Tracker:
             self.steps[self._members[shard]] = start
 
     def add(self, shard: int, status: Status) -> None:
+        now, (then, longest) = time.monotonic(), self._heard.get(shard, (0, 0))
+        was_working = self._stages[shard] in ("training", "evaluating")
+        self._heard[shard] = now, max(longest, now - then) if was_working else longest
         members, self._stages[shard] = self._members[shard], status.stage
+        if status.stage in ("starting", "failed"):
+            return
+        self._scored[shard] = status.scored
         self.steps[members] = status.steps
         for name in ("returns", "eval_returns", "diverged"):
             getattr(self, name)[members] = np.array(getattr(status, name))[self._slots[shard]]
@@ -74,6 +90,34 @@ class Tracker:
         order = ("training", "compiling", "evaluating", "starting", "too wide")
         stage = next((stage for stage in order if stage in present), "done")
         return "stopping" if self.stopping else stage
+
+    @property
+    def scored(self) -> float:
+        """The share of their episodes that the shards which are evaluating have played."""
+        shares = [self._scored[n] for n, stage in self._stages.items() if stage == "evaluating"]
+        return sum(shares) / len(shares) if shares else 0.0
+
+    def names(self, shard: int) -> dict[int, str]:
+        """By slot, such as `member 3 (ppo lr=0.001, seed 3)`."""
+        pairs = zip(self._residents[shard].items(), self._members[shard], strict=True)
+        return {
+            slot: f"member {member} ({self._labels[index]}, seed {seed})"
+            for (slot, (index, seed)), member in pairs
+        }
+
+    def stalled(self) -> dict[int, str]:
+        """A sentence on each shard that has been silent for far longer than it has been before."""
+        found, now = {}, time.monotonic()
+        for shard, (then, longest) in self._heard.copy().items():
+            stage = self._stages[shard]
+            if now - then > max(STALL_SECONDS * PATIENCE.get(stage, math.inf), 10 * longest):
+                first, *others = self.names(shard).values()
+                found[shard] = (
+                    f"shard {shard}, with {first} and {len(others)} more, has been {stage} at step "
+                    f"{self.steps[self._members[shard][0]]:,} for {now - then:,.0f} s; if its "
+                    "environment hangs, stop the run, which saves what it can"
+                )
+        return found
 
     @property
     def too_wide(self) -> list[int]:
@@ -93,6 +137,8 @@ class Tracker:
 
     def seconds_left(self) -> float | None:
         if self.stopping or self._first is None or not self._first[1] < self.fraction < 1:
+            return None
+        if self.stalled():
             return None
         seconds, gained = time.monotonic() - self._first[0], self.fraction - self._first[1]
         return seconds * (1 - self.fraction) / gained if seconds >= ESTIMATE_SECONDS else None

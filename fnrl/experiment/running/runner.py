@@ -4,6 +4,7 @@ import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fnrl.experiment.plan.needs import check_disk
 from fnrl.experiment.plan.planning import Plan
@@ -64,7 +65,7 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
             if number in shards and not is_finished(last, manifest.target(number)):
                 pending.append(number)
     labels = configuration_labels(manifest)
-    tracker = Tracker(plan, steps, pending)
+    tracker = Tracker(plan, steps, pending, labels)
     if options.progress:
         introduce(plan, tracker, len(pending), min(at_once, len(pending)))
     if not pending:
@@ -73,7 +74,9 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
     on_local_gpu = options.executor == "local" and manifest.options["device"] != "cpu"
     processes = max(1, usable_cores() // min(at_once, len(pending))) if on_local_gpu else 1
     parents = parents_by_member(manifest)
-    jobs = [_job(plan, directory, n, shards[n], labels, parents, processes) for n in pending]
+    most = manifest.options["max_envs"]
+    shared = {"processes": processes, "max_envs": most and most // min(at_once, len(pending))}
+    jobs = [_job(plan, directory, n, shards[n], labels, parents, tracker, shared) for n in pending]
     display = make_display(tracker, labels) if options.progress else None
     supervisor = Supervisor(StatusFiles(directory), tracker, display, options.callback)
     return supervisor.run(executor, jobs, at_once)
@@ -86,7 +89,8 @@ def _job(
     shard: Shard,
     labels: list[str],
     parents: dict[tuple[int, int], Json],
-    processes: int,
+    tracker: Tracker,
+    shared: dict[str, Any],
 ) -> Job:
     options, manifest = plan.options, plan.manifest
     residents, recorded = manifest.residents(number), dict(manifest.options)
@@ -103,6 +107,7 @@ def _job(
         steps=manifest.target(number),
         checkpoint_seconds=None if options.dir is None else CHECKPOINT_SECONDS,
         tensorboard=tensorboard_slots(residents, labels) if options.tensorboard else {},
-        processes=processes,
-        **recorded,
+        names=tracker.names(number),
+        instances=plan.needs[shard[0][0]].instances,
+        **recorded | shared,
     )

@@ -3,19 +3,21 @@
 Files reach every worker that can reach the checkpoints, so each executor needs nothing more.
 """
 
+import errno
 import hashlib
 import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from fnrl.core.errors import FnrlError, causes
 from fnrl.experiment.store.files import write_bytes, writing
 
-Stage = Literal["compiling", "training", "evaluating", "done", "too wide"]
+Stage = Literal["starting", "compiling", "training", "evaluating", "done", "failed", "too wide"]
 Stop = Literal["save", "score"]  # "score" also plays the final episodes
 
 
@@ -27,6 +29,7 @@ class Status(NamedTuple):
     returns: list[float]
     eval_returns: list[float]
     diverged: list[bool]
+    scored: float = 0.0  # the share of an evaluation's episodes
 
 
 class StatusFiles:
@@ -34,6 +37,7 @@ class StatusFiles:
         self.directory = run / "live"
         self._read: dict[str, bytes] = {}
         self._done: set[str] = set()
+        self._to_stop: dict[int, set[int]] = {}
         self._warned: set[bytes] = set()
         self._posted: tuple[int, Status] | None = None
 
@@ -46,7 +50,9 @@ class StatusFiles:
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def post(self, shard: int, status: Status) -> None:
-        write_bytes(self.directory / f"{shard}.json", json.dumps(status).encode(), durable=False)
+        with _passing_over_stale_files():
+            path = self.directory / f"{shard}.json"
+            write_bytes(path, json.dumps(status).encode(), durable=False)
         self._posted = shard, status
 
     def post_compiling(self, _phase: str) -> None:
@@ -56,13 +62,21 @@ class StatusFiles:
 
     def news(self) -> Iterator[tuple[int, Status]]:
         """The statuses that have changed since the last call."""
-        for path in self.directory.glob("*.json"):
-            if path.name in self._done or (data := path.read_bytes()) == self._read.get(path.name):
-                continue
-            self._read[path.name], status = data, Status(*json.loads(data))
-            if status.stage == "done":
-                self._done.add(path.name)
-            yield int(path.stem), status
+        for path, data in self._readable("*.json", self._done):
+            if data != self._read.get(path.name):
+                self._read[path.name], status = data, Status(*json.loads(data))
+                if status.stage == "done":
+                    self._done.add(path.name)
+                yield int(path.stem), status
+
+    def _readable(self, pattern: str, skipped: Container[str] = ()) -> list[tuple[Path, bytes]]:
+        """Those that cannot be read now will be on a later call."""
+        found = []
+        with _passing_over_stale_files():
+            for path in (path for path in self.directory.glob(pattern) if path.name not in skipped):
+                with _passing_over_stale_files():
+                    found.append((path, path.read_bytes()))
+        return [(path, data) for path, data in found if data]
 
     @contextmanager
     def forwarding_warnings(self) -> Iterator[None]:
@@ -79,8 +93,8 @@ class StatusFiles:
 
     def new_warnings(self) -> Iterator[str]:
         """Each one once, however many workers gave it."""
-        for path in self.directory.glob("*.warning"):
-            if (text := path.read_bytes()) not in self._warned:
+        for _, text in self._readable("*.warning"):
+            if text not in self._warned:
                 self._warned.add(text)
                 yield text.decode()
 
@@ -90,13 +104,25 @@ class StatusFiles:
 
     def stop(self) -> Stop | None:
         ways: tuple[Stop, ...] = ("save", "score")
-        return next((how for how in ways if (self.directory / how).exists()), None)
+        with _passing_over_stale_files():
+            return next((how for how in ways if (self.directory / how).exists()), None)
+        return None
 
     def ask_to_stop_slots(self, shard: int, slots: Iterable[int]) -> None:
         """They join any that were asked before."""
-        data = json.dumps(sorted({*self.slots_to_stop(shard), *slots})).encode()
+        self._to_stop[shard] = asked = {*self._to_stop.get(shard, ()), *slots}
+        data = json.dumps(sorted(asked)).encode()
         write_bytes(self.directory / f"{shard}.stop", data, durable=False)
 
     def slots_to_stop(self, shard: int) -> list[int]:
-        path = self.directory / f"{shard}.stop"
-        return json.loads(path.read_bytes()) if path.exists() else []
+        return [slot for _, data in self._readable(f"{shard}.stop") for slot in json.loads(data)]
+
+
+@contextmanager
+def _passing_over_stale_files() -> Iterator[None]:
+    """On a network disk, a file that another machine has just replaced is stale or missing."""
+    try:
+        yield
+    except (OSError, FnrlError) as error:
+        if not any(getattr(c, "errno", 0) in (errno.ESTALE, errno.ENOENT) for c in causes(error)):
+            raise

@@ -1,21 +1,25 @@
 """The caller's side of a live run: it watches the shards, and stops them in good order."""
 
 import signal
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from fnrl.core.signals import handle, in_main_thread, signal_main_thread
 from fnrl.experiment.running.display import Lines
 from fnrl.experiment.running.executors.base import Executor
 from fnrl.experiment.running.job import Job
 from fnrl.experiment.running.progress import Progress, Tracker
 from fnrl.experiment.running.status_files import StatusFiles
+from fnrl.experiment.running.watching import LastWrite, watching
 
 
 class Supervisor:
-    """After a signal or an error, every shard saves. Only then is the exception raised."""
+    """After a signal or an error, every shard saves. Only then is the exception raised.
+
+    After a signal it waits only as long as some shard is still writing.
+    """
 
     def __init__(
         self,
@@ -28,12 +32,14 @@ class Supervisor:
         self._display, self._callback = display, callback
         self._error: Exception | None = None
         self._interruption: BaseException | None = None
+        self._signalled: tuple[int, LastWrite] | None = None
+        self._is_overdue, self._stalled = False, set[int]()
 
     def run(self, executor: Executor, jobs: Sequence[Job], at_once: int) -> list[int]:
         """Gives the shards that proved too wide for the memory, unless the run was stopped."""
         try:
             self._status_files.open()
-            with self._catching_signals():
+            with self._catching_signals(), watching(self._look):
                 self._tick()
                 for error in executor.run(jobs, at_once, self._tick):
                     self._fail(error)
@@ -62,6 +68,16 @@ class Supervisor:
             except Exception as error:
                 self._fail(error)
 
+    def _look(self) -> None:
+        """In another thread, since this one may be training."""
+        stalled = self._tracker.stalled()
+        for shard in stalled.keys() - self._stalled:
+            warnings.warn(stalled[shard], RuntimeWarning, stacklevel=1)
+        self._stalled = set(stalled)
+        if self._signalled and self._signalled[1].is_long_ago():
+            self._is_overdue = True
+            signal_main_thread(self._signalled[0])
+
     def _stop_and_score(self, members: Any = None) -> None:
         if members is None:
             self._status_files.ask_to_stop("score")
@@ -78,17 +94,20 @@ class Supervisor:
         by_hand = number == signal.SIGINT
         repeated = by_hand and self._interruption is not None
         self._interruption = KeyboardInterrupt() if by_hand else SystemExit(128 + number)
-        if repeated or not self._tracker.has_trained:
+        if repeated or self._is_overdue or not self._tracker.has_trained:
             raise self._interruption
+        self._signalled = self._signalled or (
+            number,
+            LastWrite(self._status_files.directory.parent),
+        )
         self._status_files.ask_to_stop("save")
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        in_main = threading.current_thread() is threading.main_thread()
-        numbers = [signal.SIGINT, signal.SIGTERM] if in_main else []
-        if in_main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
-            numbers.append(signal.SIGHUP)
-        before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        numbers, hang_up = [signal.SIGINT, signal.SIGTERM], getattr(signal, "SIGHUP", None)
+        if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # as nohup leaves it
+            numbers.append(hang_up)
+        before = {number: handle(number, self._on_signal) for number in numbers if in_main_thread()}
         try:
             yield
         finally:

@@ -12,7 +12,15 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves
 from fnrl.data.replay import Ring
-from fnrl.experiment.store.files import copy_file, read_notes, read_tensors, write_tensors, writing
+from fnrl.experiment.store.files import (
+    copy_file,
+    making_sense_of,
+    read_notes,
+    read_tensors,
+    tensor_names,
+    write_tensors,
+    writing,
+)
 from fnrl.experiment.store.kept_policies import POLICIES
 from fnrl.experiment.store.replay_files import Segment, read_rows, write_rows
 from fnrl.nets.net import named_weights
@@ -57,6 +65,7 @@ class Checkpoint:
         logs: the files with all episodes and metrics up to here, in order.
         rows: for each buffer, the files with its rows, in order.
         all_stopped: whether no member can train any further.
+        owes_evaluation: whether the one that `eval_every` asks for here was broken off.
     """
 
     path: Path
@@ -65,6 +74,7 @@ class Checkpoint:
     logs: list[str]
     rows: dict[str, list[str]]
     all_stopped: bool = False
+    owes_evaluation: bool = False
 
     @property
     def result(self) -> Path:
@@ -123,22 +133,33 @@ def _read_checkpoint(path: Path, with_rows: bool) -> Checkpoint:
     try:
         checkpoint = Checkpoint(path, **notes)
         needed = checkpoint.files()[: None if with_rows else len(checkpoint.logs)]
+        is_whole = path.name == f"checkpoint-{checkpoint.steps}.safetensors"
+        is_whole &= {"diverged_at", *checkpoint.weights.values()} <= tensor_names(path)
     except (TypeError, ValueError, AttributeError):
-        raise FnrlError(f"{path} is not a checkpoint of this fnrl") from None
+        is_whole = False
+    if not is_whole:
+        raise FnrlError(f"{path} is damaged, or is not a checkpoint of this fnrl")
     for file in needed:
-        read_notes(file)
+        try:
+            read_notes(file)
+        except FnrlError as error:
+            raise FnrlError(f"{error}, and {path.name} needs it") from None
     return checkpoint
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, list[Segment]]:
     """Bring a new trainer to where the checkpoint was written."""
     stored = read_tensors(checkpoint.path)
-    trainer.restore(stored)
+    with making_sense_of(checkpoint.path):
+        trainer.restore(stored)
+        counts = {
+            name: (stored[f"added.{name}"], checkpoint.rows[name]) for name in trainer.buffers
+        }
     segments = {}
     for name, replay in trainer.buffers.items():
-        files = checkpoint.rows[name]
+        added, files = counts[name]
         segments[name] = [read_rows(checkpoint.path.with_name(file), replay) for file in files]
-        replay.added.copy_(stored[f"added.{name}"])
+        replay.added.copy_(added)
     return segments
 
 
@@ -153,15 +174,18 @@ class Saver:
         self.last = last_checkpoint(directory)
         self._segments = restore(trainer, self.last) if self.last else {}
         self._saved = self._counts()
+        self._logs, self._logged_until = self.last.logs if self.last else [], trainer.steps
 
-    def save(self, log: Mapping[str, Tensor]) -> Checkpoint:
-        """Store the trainer, with the episodes and metrics since the last save."""
+    def add_log(self, log: Mapping[str, Tensor]) -> None:
+        """Store the episodes and metrics since the last call. The next checkpoint names them."""
+        name = f"log-{self._logged_until}-{self._trainer.steps}.safetensors"
+        if log or self._trainer.steps > self._logged_until:
+            write_tensors(self._directory / name, log)
+            self._logs, self._logged_until = [*self._logs, name], self._trainer.steps
+
+    def save(self, owes_evaluation: bool = False) -> Checkpoint:
         trainer, previous = self._trainer, self.last
-        if previous and previous.steps == trainer.steps:
-            return previous
         span = f"{previous.steps if previous else 0}-{trainer.steps}"
-        logs = [*(previous.logs if previous else []), f"log-{span}.safetensors"]
-        write_tensors(self._directory / logs[-1], log)
         for index, (name, replay) in enumerate(self._buffers.items()):
             held = [old for old in self._segments.get(name, []) if old.is_held_by(replay)]
             new = write_rows(self._directory, f"rows{index}-{span}", replay, self._saved[name])
@@ -170,9 +194,10 @@ class Saver:
         notes: dict[str, Any] = {
             "steps": trainer.steps,
             "weights": _weight_paths(trainer.state),
-            "logs": logs,
+            "logs": self._logs,
             "rows": {name: [part.file for part in parts] for name, parts in self._segments.items()},
             "all_stopped": trainer.all_stopped,
+            "owes_evaluation": owes_evaluation,
         }
         path = self._directory / f"checkpoint-{trainer.steps}.safetensors"
         write_tensors(path, trainer.snapshot() | named_leaves({"added": self._saved}), notes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from textwrap import shorten
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ from fnrl.experiment.store.code_hashes import code_hash, name_of
 from fnrl.training.sources import Sources, by_task
 
 Json = Any
+SHOWN_LETTERS = 120
 
 
 class Describer:
@@ -119,4 +121,17 @@ def differences(path: str, stored: Json, given: Json) -> Iterator[str]:
             place = f"{path}.{key}" if path else key
             yield from differences(place, stored.get(key), given.get(key))
     else:
-        yield f"{path}: {readable(stored)!r:.200} -> {readable(given)!r:.200}"
+        yield _change(path, readable(stored), readable(given))
+
+
+def _change(path: str, old: Any, new: Any) -> str:
+    """Of long tuples, the first entry that differs."""
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(repr((old, new))) > SHOWN_LETTERS:
+        if len(old) != len(new):
+            return f"{path}: {len(old):,} entries -> {len(new):,}"
+        for place in (place for place in range(len(old)) if old[place] != new[place]):
+            return _change(f"{path}[{place}]", old[place], new[place])
+    sides = (
+        shorten(repr(side), 200, placeholder=" ...", break_long_words=False) for side in (old, new)
+    )
+    return f"{path}: {' -> '.join(sides)}"

@@ -1,20 +1,31 @@
-"""Whole files, written atomically, with a message for each way that a disk can fail."""
+"""Whole files, written atomically and with a checksum, with a message for each way of failing."""
 
+import errno
 import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, slot_of
+from fnrl.engine.cuda.gpus import is_out_of_memory
 
 UNFINISHED = ".partial"
 CHECKSUM = "crc32"
+_BLANK = b"00000000"
+_DIGITS = re.compile(rb'[{,]"crc32":"(.{8})"', re.DOTALL)
+_STALE_TRIES, _PIECE_BYTES = 5, 2**22
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -28,13 +39,13 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_bytes(path: Path, data: bytes, durable: bool = True) -> None:
+def write_bytes(path: Path, *pieces: bytes | memoryview, durable: bool = True) -> None:
     """Readers see the old file or the new one. If `durable`, so they do after a power cut."""
     unfinished = path.with_name(path.name + UNFINISHED)
     with writing(path):
         try:
             with unfinished.open("wb") as file:
-                file.write(data)
+                file.writelines(pieces)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
@@ -54,31 +65,73 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
-    """A safetensors file, with `notes` as JSON in its metadata."""
+    """A safetensors file. Its metadata has `notes` as JSON, and the checksum of the whole file."""
     separate = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    write_bytes(path, save(separate, {"fnrl": json.dumps(notes)}))
+    data = save(separate, {"fnrl": json.dumps(notes), CHECKSUM: _BLANK.decode()})
+    start, end = next(_DIGITS.finditer(data)).span(1)
+    view = memoryview(data)
+    write_bytes(path, view[:start], b"%08x" % zlib.crc32(data), view[end:])
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+@lru_cache(maxsize=100_000)
+def _is_unchanged(path: Path, version: tuple[int, ...]) -> bool:
+    """The checksum is taken with zeros in its own place. A file of format 1 has none."""
+    with path.open("rb") as file:
+        length = file.read(8)
+        header = file.read(min(int.from_bytes(length, "little"), path.stat().st_size))
+        if not (found := _DIGITS.search(header)):
+            return True
+        start, end = found.span(1)
+        checksum = zlib.crc32(length + header[:start] + _BLANK + header[end:])
+        while piece := file.read(_PIECE_BYTES):
+            checksum = zlib.crc32(piece, checksum)
+    return b"%08x" % checksum == found[1]
+
+
+def _read(path: Path, reading: Callable[[Any], Result], tries: int = _STALE_TRIES) -> Result:
+    """`reading` takes the open file, which is known to be whole."""
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        seen = path.stat()
+        if not _is_unchanged(path, (seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns)):
+            raise FnrlError(f"{path} is truncated or damaged (its checksum does not match)")
+        with torch.device("cpu"), safe_open(path, "pt") as file:
+            return reading(file)
+    except FnrlError:
+        raise
     except FileNotFoundError:
         raise FnrlError(f"{path} is missing") from None
-    except (SafetensorError, OSError, json.JSONDecodeError) as error:
-        raise FnrlError(f"{path} is truncated or damaged ({error})") from None
+    except (SafetensorError, OSError, ValueError, RuntimeError) as error:
+        if getattr(error, "errno", 0) != errno.ESTALE or not tries:  # a network disk's, and brief
+            raise FnrlError(f"{path} is truncated or damaged ({error})") from None
+    time.sleep(0.2)
+    return _read(path, reading, tries - 1)
 
 
 def read_notes(path: Path) -> Any:
-    """A file's notes. Reading them also checks that the file is whole."""
-    with _opened(path) as file:
-        return json.loads((file.metadata() or {}).get("fnrl", ""))
+    return _read(path, lambda file: json.loads((file.metadata() or {}).get("fnrl", "")))
+
+
+def tensor_names(path: Path) -> set[str]:
+    return _read(path, lambda file: set(file.keys()))
 
 
 def read_tensors(path: Path, prefix: str = "", row: int | None = None) -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, or one row of each, detached from the file."""
-    with _opened(path) as file:
+
+    def reading(file: Any) -> dict[str, Tensor]:
         names = file.keys()
         mapped = {name: file.get_tensor(name) for name in names if name.startswith(prefix)}
         return {name: (x if row is None else x[row]).clone() for name, x in mapped.items()}
+
+    return _read(path, reading)
+
+
+@contextmanager
+def making_sense_of(path: Path) -> Iterator[None]:
+    """Damage to a file of format 1 may show only when its tensors are used."""
+    try:
+        yield
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        if slot_of(error) is not None or is_out_of_memory(error):  # neither is the file's fault
+            raise
+        raise FnrlError(f"{path} is damaged, or does not fit this run ({error!r:.200})") from error

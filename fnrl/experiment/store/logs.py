@@ -45,7 +45,9 @@ def join(packed: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 def episodes_in(packed: Mapping[str, Tensor], task: int) -> Episodes:
     names = (f"episodes.{task}.{column}" for column in Episodes._fields)
-    return Episodes(*(packed.get(name, torch.zeros(0, dtype=torch.int64)) for name in names))
+    return Episodes(
+        *(packed.get(name, torch.zeros(0, dtype=torch.int64, device="cpu")) for name in names)
+    )
 
 
 def metrics_in(packed: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -54,3 +56,23 @@ def metrics_in(packed: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tens
         if key.startswith("metrics.step."):
             name = key.removeprefix("metrics.step.")
             yield name, packed[key], packed[f"metrics.value.{name}"]
+
+
+def check(packed: Mapping[str, Tensor], slots: int, tasks: int) -> None:
+    """Raise a `LookupError` or a `ValueError` if its parts do not fit together."""
+    for name, x in packed.items():
+        kind, part, rest = [*name.split(".", 2), "", ""][:3]
+        if kind == "episodes":
+            slot, *others = (packed[f"episodes.{part}.{c}"] for c in Episodes._fields[:4])
+            fits = int(part) < tasks and {len(each) for each in (slot, *others)} == {len(x)}
+            fits = fits and (rest != "slot" or bool(((x >= 0) & (x < slots)).all()))
+        elif kind == "metrics":
+            fits = packed[f"metrics.value.{rest}"].shape == (
+                len(packed[f"metrics.step.{rest}"]),
+                slots,
+            )
+        else:
+            fits = part in ("final", "selection") and x.shape[:2] == (tasks, slots)
+            fits = fits and kind in ("scores", "logged")
+        if not fits:
+            raise ValueError(f"{name} does not fit the rest")

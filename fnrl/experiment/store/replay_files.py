@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnrl.core.tree import leaves, named_leaves
 from fnrl.data.replay import Ring
-from fnrl.experiment.store.files import read_tensors, write_tensors
+from fnrl.experiment.store.files import making_sense_of, read_tensors, write_tensors
 
 FILE_BYTES = 2**26  # bounds the memory that writing and reading take
 
@@ -52,8 +52,11 @@ def write_rows(directory: Path, stem: str, replay: Ring, saved: Tensor) -> Itera
 def read_rows(path: Path, replay: Ring) -> Segment:
     """Put a file's rows back in their places."""
     stored = read_tensors(path)
-    segment = Segment(path.name, stored["first"], stored["end"])
-    places = segment.places(replay.capacity)
-    for name, column in named_leaves({"rows": replay.rows}).items():
-        column[places] = stored[name].to(column.device)
+    with making_sense_of(path):
+        segment = Segment(path.name, stored["first"], stored["end"])
+        if not 0 <= (segment.end - segment.first).max() <= FILE_BYTES:
+            raise ValueError("its rows are numbered wrongly")
+        places = segment.places(replay.capacity)
+        for name, column in named_leaves({"rows": replay.rows}).items():
+            column[places] = stored[name].to(column.device)
     return segment

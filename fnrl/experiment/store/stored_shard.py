@@ -18,7 +18,7 @@ from fnrl.experiment.store import logs
 from fnrl.experiment.store.checkpoints import last_checkpoint, shard_directory
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Scratch
-from fnrl.experiment.store.files import read_tensors
+from fnrl.experiment.store.files import making_sense_of, read_tensors
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.training.loop_state import NEVER, with_update_counts
 
@@ -34,8 +34,8 @@ class StoredShard:
         self.steps = last.steps if last else 0
         self.env_name = manifest.configurations[self.slots[0][0]]["env"]
         self.envs: dict[str | None, Json] = dict(manifest.environments[self.env_name])
-        self.result = read_tensors(last.result) if last and last.is_scored() else {}
-        never = torch.full((len(self.slots),), NEVER)
+        self.result = self._log_file(last.result) if last and last.is_scored() else {}
+        never = torch.full((len(self.slots),), NEVER, device="cpu")
         self.frozen_at = self.tensors("diverged_at")["diverged_at"] if last else never
         stopped = self.tensors("stopped") if last else {}
         self.stopped = stopped.get("stopped", torch.zeros_like(never, dtype=torch.bool))
@@ -51,18 +51,28 @@ class StoredShard:
     def log(self, prefix: str) -> dict[str, Tensor]:
         """The part of its history, "episodes" or "metrics", as `logs.pack` gives it."""
         files = self.checkpoint.logs if self.checkpoint else []
-        parts = [read_tensors(self.directory / name, prefix) for name in files]
+        parts = [self._log_file(self.directory / name, prefix) for name in files]
         return logs.join([*parts, {n: x for n, x in self.result.items() if n.startswith(prefix)}])
+
+    def _log_file(self, path: Path, prefix: str = "") -> dict[str, Tensor]:
+        tensors = read_tensors(path, prefix)
+        with making_sense_of(path):
+            logs.check(tensors, len(self.slots), len(self.envs))
+        return tensors
 
     def scores(self, purpose: str) -> Tensor:
         """Mean returns `[tasks, members]`, NaN where there are none."""
-        absent = torch.full((len(self.envs), len(self.slots), 1), torch.nan, dtype=torch.float64)
+        absent = torch.full(
+            (len(self.envs), len(self.slots), 1), torch.nan, dtype=torch.float64, device="cpu"
+        )
         return self.result.get(f"scores.{purpose}", absent).mean(-1)
 
     def logged(self, purpose: str) -> Tensor:
         """Means of the logged info `[tasks, members, keys]`, likewise."""
         shape = len(self.envs), len(self.slots), 1, len(self.logged_keys)
-        return self.result.get(f"logged.{purpose}", torch.full(shape, torch.nan)).mean(2)
+        return self.result.get(
+            f"logged.{purpose}", torch.full(shape, torch.nan, device="cpu")
+        ).mean(2)
 
     def task(self, name: str | None) -> str | None:
         """`name`, once it is known to be one of its tasks."""
@@ -99,6 +109,11 @@ class StoredShard:
             if ".adam." in path
         }
         named = settings | optimizers | under("state", with_update_counts(tensors))
+        if lacking := sorted(named_leaves(template).keys() - named.keys()):
+            raise FnrlError(
+                f"{self.checkpoint and self.checkpoint.path} has no {lacking[0]}; pass the algo "
+                "that was trained, or else the file is damaged"
+            )
         state = from_named(template, named)
         for path, like in named_leaves(template).items():
             if named[path].shape != (*width, *like.shape):

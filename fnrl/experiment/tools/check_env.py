@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +21,10 @@ from fnrl.engine.calls import make_call
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.pilots import Steering, constant, no_step, random_legal
+from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.env import EnvState, TensorBatch
+from fnrl.experiment.plan.sweep import MAX_ENVS
 
 MEMBERS = 2
 LONGEST_TRIAL = 2000  # steps, for an environment with a longer time limit or none
@@ -39,14 +41,8 @@ STEPPINGS = {
 }
 
 
-class Finding(NamedTuple):
-    """Whether something works, and a line saying how or why not."""
-
-    ok: bool
-    reason: str
-
-
-NOT_TRIED = Finding(False, "not tried, since it cannot train")
+CANNOT_TRAIN = Finding(False, "not tried, since it cannot train")
+_ANSWERS = {True: "yes", False: "no", None: "?"}
 
 
 @dataclass(frozen=True)
@@ -57,29 +53,33 @@ class EnvCheck:
     train: Finding
     resume: Finding
     compile: Finding
+    findings: Findings = Findings()
 
     def __str__(self) -> str:
         rows = {"train": self.train, "resume exactly": self.resume, "compile": self.compile}
-        lines = [
-            f"  {label:<15} {'yes' if ok else 'no':<4} {reason}"
-            for label, (ok, reason) in rows.items()
-        ]
+        labels = "follow its seed", "independent", "keep to spaces", "end episodes"
+        rows |= {k: x for k, x in zip(labels, self.findings[:4], strict=True) if x != NOT_TRIED}
+        lines = [f"  {label:<15} {_ANSWERS[ok]:<4} {why}" for label, (ok, why) in rows.items()]
         return "\n".join([self.name, *lines])
 
 
-def check_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvCheck:
+def check_env(
+    env: Any, env_kwargs: Mapping[str, Any] | None = None, max_envs: int | None = None
+) -> EnvCheck:
     """Drive `env` with random actions that any mask allows, past the end of an episode."""
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+    max_envs = MAX_ENVS.check("max_envs", max_envs)
     try:
-        mask = _offered_mask(resolve(env, env_kwargs, no_step))
-        source = resolve(env, env_kwargs, partial(_steering, mask) if mask else constant).masked(
-            mask
-        )
+        mask = _offered_mask(resolve(env, env_kwargs, no_step, max_envs))
+        pilot = partial(_steering, mask) if mask else constant
+        source = resolve(env, env_kwargs, pilot, max_envs).masked(mask)
         name = source.name
-        findings = _check_gymnasium(source) if source.tensor is None else _check_tensor(source)
-        return EnvCheck(name, *findings)
+        train, resume, compiles = (
+            _check_tensor(source) if source.tensor else _check_gymnasium(source)
+        )
+        return EnvCheck(name, train, resume, compiles, source.findings)
     except FnrlError as error:
-        return EnvCheck(name, Finding(False, one_line(error)), NOT_TRIED, NOT_TRIED)
+        return EnvCheck(name, Finding(False, one_line(error)), CANNOT_TRAIN, CANNOT_TRAIN)
 
 
 def _offered_mask(source: EnvSource) -> MaskSpan | None:
@@ -103,34 +103,27 @@ def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
         actions = (random_legal(source.action_space, source.mask, batch.observe(), k) for k in keys)
         return [tree_map(torch.clone, batch.step(action, None)) for action in actions]
 
-    with ExitStack() as stack, warnings.catch_warnings():
+    # One instance at a time, so that any `max_envs` will do.
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* (could not|cannot) be restored")
-
-        def new_batch() -> EnvBatch:
-            return stack.enter_context(closing(source.open(torch.arange(MEMBERS), num_envs)))
-
-        original = new_batch()
-        outcomes = play(original, keys[:steps])
-        episodes = sum(int((step.terminated | step.truncated).sum()) for step in outcomes)
-        resumed, later = new_batch(), keys[steps:]
-        lost = resumed.restore(original.snapshot()).any()
-        kind, restoring, stepping = STEPPINGS[source.stepping]
-        if not lost and _same(play(original, later), play(resumed, later)):
-            resume = Finding(True, f"{restoring} restored it bit for bit")
-        elif source.stepping == "batched":
-            resume = Finding(False, restoring)
-        elif not _same(outcomes, play(new_batch(), keys[:steps])):
-            resume = Finding(
-                False,
-                "the same seed and actions gave different results; call super().reset(seed=seed) "
-                "and draw only from self.np_random",
-            )
-        else:
-            resume = Finding(
-                False,
-                "it or a wrapper carries state from one episode to the next, so a resumed run "
-                "differs from an unbroken one",
-            )
+        with closing(source.open(torch.arange(1), num_envs)) as original:
+            outcomes = play(original, keys[:steps])
+            snapshot, expected = original.snapshot(), play(original, keys[steps:])
+        with closing(source.open(torch.arange(1), num_envs)) as resumed:
+            lost = resumed.restore(snapshot).any()
+            is_exact = not lost and _same(expected, play(resumed, keys[steps:]))
+    episodes = sum(int((step.terminated | step.truncated).sum()) for step in outcomes)
+    kind, restoring, stepping = STEPPINGS[source.stepping]
+    seed, independence = source.findings[:2]
+    if source.stepping == "batched":
+        resume = Finding(False, restoring)
+    elif seed != NOT_TRIED and not seed.ok:
+        resume = Finding(False, seed.reason)
+    elif not is_exact or independence.ok is False:
+        late = "a later episode depends on more than its seed and actions; set all state in reset"
+        resume = Finding(False, independence.reason if independence.ok is False else late)
+    else:
+        resume = Finding(True, f"{restoring} restored it bit for bit")
     yield _trains(source, kind, steps, episodes)
     yield resume
     yield Finding(

@@ -8,6 +8,7 @@ from typing import Protocol
 import cloudpickle
 
 from fnrl.core.errors import FnrlError
+from fnrl.core.user_code import shorten
 
 Task = Callable[..., None]  # safe to run again; takes an optional function to call now and then
 Tick = Callable[[], None]
@@ -44,6 +45,10 @@ class Inline:
         pass
 
 
+class WorkerError(RuntimeError):
+    """An error that is not fnrl's, in another process."""
+
+
 def pack(task: Task) -> tuple[list[str], bytes]:
     """The arguments of `attempt`. Functions of a notebook or a script travel by value."""
     try:
@@ -57,13 +62,18 @@ def pack(task: Task) -> tuple[list[str], bytes]:
 
 def attempt(import_path: list[str], pickled: bytes) -> list[Exception]:
     """Run a packed task in a worker. Gives its error, if it had one."""
-    sys.path[:] = dict.fromkeys(import_path + sys.path)
+    sys.path[:] = dict.fromkeys(sys.path + import_path)  # a node's own libraries come first
     try:
         cloudpickle.loads(pickled)()
     except Exception as error:
         known = isinstance(error, FnrlError)
-        failure = FnrlError(str(error)) if known else RuntimeError(f"a worker raised {error!r}")
-        failure.add_note(f"In the worker:\n{traceback.format_exc()}")
+        line = ("" if known else shorten(error)) or "a worker raised "
+        failure = (
+            FnrlError(str(error))
+            if known
+            else WorkerError(f"{line}{type(error).__name__}: {error}")
+        )
+        failure.add_note(f"In the worker:\n{''.join(traceback.format_exception(error))}")
         return [failure]
     return []
 

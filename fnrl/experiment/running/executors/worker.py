@@ -25,6 +25,7 @@ def serve(connection: Connection) -> None:
     tasks: SimpleQueue[Any] = SimpleQueue()
     Thread(target=listen, args=(connection, tasks), daemon=True).start()
     import_module("fnrl.experiment.running.job")
+    import_module("fnrl.core.signals").handle(signal.SIGTERM, lambda *_: None)
     attempt = import_module("fnrl.experiment.running.executors.base").attempt
     while True:
         errors = attempt(*tasks.get())

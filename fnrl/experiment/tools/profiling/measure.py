@@ -1,7 +1,6 @@
 """`fnrl.profile`: runs one shard in the calling process in several ways, and times it."""
 
 import os
-import resource
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -136,5 +135,7 @@ def _peak_flops(device: torch.device) -> float:
 def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    import resource  # POSIX alone has it
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -11,6 +11,7 @@ import torch
 
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.settings import count_rule
+from fnrl.core.speaking import plain_spoken
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, Configuration, Sweep, make_sweep, seed_list
@@ -30,6 +31,7 @@ FIRST_SEED = 10_000  # far from the seeds that runs count from 0, so those stay 
 MAX_TRIALS = 10_000
 
 
+@plain_spoken
 def tune(
     algo: Any,
     env: Any,
@@ -45,6 +47,7 @@ def tune(
     compile: bool | str = Options.compile,
     workers: int | None = Options.workers,
     executor: str = Options.executor,
+    max_envs: int | None = Options.max_envs,
     progress: bool = Options.progress,
     accept_env_edits: bool = Options.accept_env_edits,
 ) -> Study:
@@ -62,7 +65,7 @@ def tune(
     options = Options.among(locals())
     if isinstance(algo, Mapping):
         raise FnrlError("tune takes one algorithm; call it once for each variant")
-    sweep = make_sweep(algo, env, None, None, env_kwargs)
+    sweep = make_sweep(algo, env, None, None, env_kwargs, None, max_envs)
     return tune_sweep(sweep, space, trials, confirm_seeds, options)
 
 

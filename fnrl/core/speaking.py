@@ -1,0 +1,40 @@
+"""How a long call speaks to its user: each warning once, and their own errors without ours."""
+
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from fnrl.core.errors import FnrlError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def plain_spoken(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """An error in the user's code keeps its type. Its traceback starts at their line."""
+
+    @wraps(function)
+    def speaking(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        show, seen = warnings.showwarning, set()
+
+        def show_once(message: Any, *others: Any, **named: Any) -> None:
+            if str(message) not in seen:
+                seen.add(str(message))
+                show(message, *others, **named)
+
+        warnings.showwarning = show_once
+        try:
+            return function(*args, **kwargs)
+        except FnrlError:
+            raise
+        except Exception as error:
+            from fnrl.core.user_code import shorten  # it imports torch
+
+            if line := shorten(error):
+                vars(error)["user_line"] = line
+            raise error.with_traceback(error.__traceback__)  # noqa: B904
+        finally:
+            warnings.showwarning = show
+
+    return speaking

@@ -1,0 +1,1 @@
+"""Finds out whether an environment can be trusted, before it is trained on."""

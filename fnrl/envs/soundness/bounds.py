@@ -1,0 +1,54 @@
+"""Whether flat observations keep to their space."""
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from fnrl.core.spaces import choice_ranges, describe_place, observation_spans, one_line
+from fnrl.envs.soundness.findings import Finding
+
+_ROUNDING = 1e-5
+
+
+def keeps_to_space(space: Space, obs: np.ndarray) -> Finding:
+    """For `obs` `[..., features]`, on which an agent is to act."""
+    for path, leaf, span in observation_spans(space):
+        own, what = obs[..., span], f"its {describe_place(path)} leaves {one_line(leaf):.120}"
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            if (own.sum(-1) < len(choice_ranges(leaf))).any():
+                return Finding(
+                    False,
+                    f"{what}. Such a value becomes all zeros, so the agent cannot tell it from "
+                    "others outside the space; make the space larger, or set its start",
+                )
+            continue
+        bounds = (leaf.low, leaf.high) if isinstance(leaf, spaces.Box) else (0, 1)
+        low, high = (np.ravel(bound).astype(float) for bound in bounds)
+        slack = _ROUNDING * (1 + np.abs(own))
+        if (outside := (own + slack < low) | (own - slack > high)).any():
+            return Finding(
+                False,
+                f"{what}, with the value {own[outside][0]:.6g}. Training uses it as it is, but "
+                "anything that scales by the bounds is misled; mend the bounds or the values",
+            )
+    return Finding(True, "its observations stayed inside")
+
+
+class ChoiceWatch:
+    """Notices a discrete observation outside its space while training, at little cost."""
+
+    def __init__(self, space: Space) -> None:
+        self._space, self._entries, places = space, 0, []
+        for _, leaf, span in observation_spans(space):
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                self._entries += len(choice_ranges(leaf))
+                places += range(span.start, span.stop)
+        self._places = torch.tensor(places)
+
+    def first_stray(self, obs: Tensor) -> Finding | None:
+        """For `obs` `[..., features]`. It speaks only once."""
+        if not self._entries or not (obs[..., self._places].sum(-1) < self._entries).any():
+            return None
+        self._entries = 0
+        return keeps_to_space(self._space, obs.numpy(force=True))

@@ -1,0 +1,51 @@
+"""What a shard is told, in whichever process runs it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.experiment.plan.instances import Instances
+from fnrl.experiment.store.checkpoints import shard_directory
+from fnrl.experiment.store.descriptions import Json
+from fnrl.training.sources import Sources
+
+
+@dataclass(frozen=True, kw_only=True)
+class Orders:
+    """What one shard is to do.
+
+    Attributes:
+        run: the run's directory.
+        vacant: the slots whose members go on in another shard. They are frozen here.
+        parents: for each slot, its entry in the manifest's `parents`; or none at all.
+        checkpoint_seconds: None for a run that cannot be resumed, which stores no replay.
+        tensorboard: the slots to average into each TensorBoard directory.
+        processes: how many step its Gymnasium environments.
+        names: of the members, by slot.
+        max_envs: this shard's share.
+    """
+
+    run: Path
+    shard: int
+    members: list[Algorithm]
+    seeds: list[int]
+    vacant: list[int]
+    parents: list[Json]
+    env: Sources
+    steps: int
+    compile: bool | str
+    device: str
+    dtype: str
+    tf32: bool
+    eval_every: int | None
+    keep_every: int | None
+    checkpoint_seconds: float | None
+    tensorboard: dict[str, list[int]]
+    processes: int
+    names: dict[int, str]
+    instances: Instances
+    max_envs: int | None
+
+    @property
+    def directory(self) -> Path:
+        return shard_directory(self.run, self.shard)

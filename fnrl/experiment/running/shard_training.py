@@ -1,0 +1,184 @@
+"""Advances an open shard, and between its stretches reports, evaluates and saves."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from fnrl.core.errors import FnrlError, slot_of
+from fnrl.core.signals import Interrupted
+from fnrl.experiment.running.orders import Orders
+from fnrl.experiment.running.scoring import Scoring
+from fnrl.experiment.running.status_files import Stage, Status, StatusFiles
+from fnrl.experiment.running.tensorboard import TensorBoardLogs
+from fnrl.experiment.running.watching import breaking_off
+from fnrl.experiment.store import logs
+from fnrl.experiment.store.checkpoints import Checkpoint, Saver
+from fnrl.experiment.store.files import write_tensors
+from fnrl.experiment.store.kept_policies import keep_policies
+from fnrl.experiment.store.parents import inherit
+from fnrl.training.logbook import Log
+from fnrl.training.loop_state import NEVER
+from fnrl.training.trainer import Trainer, next_multiple
+
+REPORT_SECONDS = 0.5
+LEAST_REPORTS = 20  # however quick the run, so that a callback can stop it
+RECENT_EPISODES = 10  # the live return forgets at about this pace
+UNSAVED_EPISODES = 250_000  # more go to a file at once, so that memory does not grow with them
+
+
+class ShardTraining:
+    def __init__(
+        self,
+        orders: Orders,
+        trainer: Trainer,
+        status_files: StatusFiles,
+        on_report: Callable[[], None],
+    ) -> None:
+        self.orders, self.trainer = orders, trainer
+        self.status_files, self.on_report = status_files, on_report
+        self.saver = Saver(orders.directory, trainer, orders.checkpoint_seconds is not None)
+        if orders.parents and not self.saver.last:
+            heirs = zip(orders.members, orders.parents, strict=True)
+            inherit(orders.run, trainer.state, dict(enumerate(heirs)))
+        trainer.stop(orders.vacant)
+        self.tensorboard = TensorBoardLogs(orders.run, orders.tensorboard, trainer.steps)
+        self.scoring = Scoring(orders, trainer, self.report_scoring)
+        self.unsaved: list[Log] = []
+        self.unsaved_episodes, self.reported = 0, -math.inf
+        self.owes_evaluation = bool(self.saver.last and self.saver.last.owes_evaluation)
+        self.recent = torch.zeros(
+            2, len(orders.seeds), dtype=torch.float64
+        )  # a sum, and its weight
+        self.evaluated = torch.full((len(orders.seeds),), torch.nan)
+        self.is_scoring = False
+
+    def run(self) -> None:
+        """If its environments fail or are interrupted, the last whole iteration is saved."""
+        trainer = self.trainer
+        try:
+            with breaking_off(
+                self.must_save, lambda: trainer.is_stepping or self.scoring.is_playing
+            ):
+                self.report("compiling" if self.orders.compile else "training")
+                self.train()
+                self.finish()
+        except Interrupted:
+            self.save()
+        except FnrlError as error:
+            if trainer.broke_off_at is None and not (self.owes_evaluation or self.is_scoring):
+                raise
+            raise FnrlError(self.explained(error)) from error.__cause__
+        self.post("done")
+
+    def close(self) -> None:
+        self.tensorboard.close()
+        self.scoring.close()
+
+    def must_save(self) -> bool:
+        return self.status_files.stop() == "save"
+
+    def train(self) -> None:
+        orders, trainer = self.orders, self.trainer
+        stride, seconds = max(1, orders.steps // LEAST_REPORTS), orders.checkpoint_seconds
+        periods = stride, orders.eval_every or NEVER, orders.keep_every or NEVER
+        between_saves, saved = math.inf if seconds is None else seconds, time.monotonic()
+        self.evaluate_if_owed()
+        stopping = self.status_files.stop()
+        while trainer.steps < orders.steps and not (stopping or trainer.all_stopped):
+            report_at, evaluate_at, keep_at = (next_multiple(trainer.steps, n) for n in periods)
+            until = min(orders.steps, report_at, evaluate_at, keep_at)
+            trainer.advance(until, min(REPORT_SECONDS, between_saves))
+            if trainer.steps >= keep_at:
+                keep_policies(orders.directory, trainer)
+            self.owes_evaluation = trainer.steps >= evaluate_at
+            self.evaluate_if_owed()
+            now, goes_on = time.monotonic(), trainer.steps < orders.steps
+            # A stretch that was meant to last until the next report may end a little early.
+            if (
+                trainer.steps >= min(report_at, evaluate_at)
+                or now - self.reported >= REPORT_SECONDS / 2
+            ):
+                self.report("training")
+                stopping = self.status_files.stop()
+                trainer.stop(self.status_files.slots_to_stop(orders.shard) if goes_on else [])
+            if goes_on and now - saved >= between_saves:  # the last one follows a health check
+                self.save()
+                saved = time.monotonic()
+
+    def evaluate_if_owed(self) -> None:
+        if self.owes_evaluation:
+            metrics, returns = self.scoring.periodic()
+            self.record(Log({}, [(self.trainer.steps, metrics)]))
+            self.evaluated = returns.where(~self.trainer.stopped, self.evaluated)
+            self.owes_evaluation = False
+
+    def finish(self) -> None:
+        """A result also has the metrics of the last part-window, which an extension goes on with."""
+        checkpoint = self.save()
+        if checkpoint and not self.must_save():
+            self.trainer.close()
+            self.report("evaluating")
+            self.is_scoring = True
+            scores, rest = self.scoring.final(), [*self.unsaved, self.trainer.drain(final=True)]
+            write_tensors(
+                checkpoint.result,
+                scores | logs.pack([log._replace(episodes={}) for log in rest], []),
+            )
+
+    def save(self) -> Checkpoint | None:
+        trainer, last = self.trainer, self.saver.last
+        if trainer.steps == (last.steps if last else 0):
+            return last
+        if trainer.steps >= self.orders.steps:
+            trainer.freeze_diverged()
+        self.record(trainer.drain())
+        self.spill()
+        return self.saver.save(self.owes_evaluation)
+
+    def spill(self) -> None:
+        self.saver.add_log(logs.pack(self.unsaved, list(self.trainer.collectors)))
+        self.unsaved, self.unsaved_episodes = [], 0
+
+    def explained(self, error: FnrlError) -> str:
+        """Saves the shard, and says whose fault it was."""
+        step, slot = self.trainer.broke_off_at, slot_of(error)
+        who = self.orders.names.get(slot, "") if slot is not None else ""
+        when = f"an evaluation at step {self.trainer.steps:,}" if step is None else f"step {step:,}"
+        message = f"{error}. This was {who or f'shard {self.orders.shard}'}, in {when}"
+        if self.orders.checkpoint_seconds is None or not (saved := self.save()):
+            return message
+        return (
+            f"{message}. Its shard is saved at step {saved.steps:,}; once the environment is "
+            "mended, resume with accept_env_edits=True or --accept-env-edits"
+        )
+
+    def report(self, stage: Stage) -> None:
+        self.record(self.trainer.drain())
+        if self.unsaved_episodes > UNSAVED_EPISODES:
+            self.spill()
+        self.post(stage)
+
+    def report_scoring(self, share: float) -> None:
+        if time.monotonic() - self.reported >= REPORT_SECONDS:
+            self.post("evaluating", share)
+            if self.must_save():
+                raise Interrupted
+
+    def post(self, stage: Stage, scored: float = 0.0) -> None:
+        returns, trainer = (self.recent[0] / self.recent[1]).tolist(), self.trainer
+        found = returns, self.evaluated.tolist(), trainer.diverged.tolist()
+        self.status_files.post(self.orders.shard, Status(stage, trainer.steps, *found, scored))
+        self.reported = time.monotonic()
+        self.on_report()
+
+    def record(self, log: Log) -> None:
+        self.unsaved.append(log)
+        self.tensorboard.add(log)
+        for episodes in log.episodes.values():
+            total = episodes.total.double()
+            new = torch.stack([total, torch.ones_like(total)])
+            new = torch.zeros_like(self.recent).index_add_(1, episodes.slot, new)
+            self.recent = self.recent * torch.exp(-new[1] / RECENT_EPISODES) + new
+            self.unsaved_episodes += len(total)
