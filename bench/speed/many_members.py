@@ -2,12 +2,16 @@
 
     python -m bench.speed.many_members memory [--members 10000] [--steps 2048]
     python -m bench.speed.many_members overhead
+    python -m bench.speed.many_members episodes
 
 `memory` runs `fnrl train` and `fnrl report` for PPO on CartPole, and samples the summed resident
 memory of each command and its workers. The limit is 4 GB.
 
 `overhead` trains presets at default settings in one process, and times every call that reports
-progress, logs or saves, against the whole run less its compilation. The limit is 5%.
+progress, logs or saves, against the whole run less its compilation. The limit is 5%. For
+checksums alone it is 1%.
+
+`episodes` compares the memory of training on 4 and on 16 million episodes of one step each.
 """
 
 import argparse
@@ -15,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -22,7 +27,7 @@ from unittest.mock import patch
 
 import psutil
 
-MEMORY_LIMIT, OVERHEAD_LIMIT = 4e9, 0.05
+MEMORY_LIMIT, OVERHEAD_LIMIT, CHECKSUM_LIMIT, GROWTH_LIMIT = 4e9, 0.05, 0.01, 1.1
 OVERHEAD_RUNS = [("ppo", "CartPole-v1", 16), ("sac", "Pendulum-v1", 8)]
 
 
@@ -77,13 +82,14 @@ def overhead(name: str, env: str, seeds: int) -> bool:
     preset, storing, whole = find_preset(name, env), Stopwatch(), Stopwatch()
     assert preset
     calls: list[Any] = []
-    original = job.make_call
+    original, summing = job.make_call, Stopwatch()
     methods = [(job.ShardTraining, "report"), (job.ShardTraining, "save")]
     methods += [(Trainer, "_log")]
     with ExitStack() as stack:
         for owner, method in methods:
             stack.enter_context(patch.object(owner, method, storing.wrap(getattr(owner, method))))
         stack.enter_context(patch.object(job, "make_call", make_call))
+        stack.enter_context(patch.object(zlib, "crc32", summing.wrap(zlib.crc32)))
         run = stack.enter_context(tempfile.TemporaryDirectory())
         whole.wrap(fnrl.train)(
             preset.algo, env, steps=preset.steps, seeds=seeds, dir=run, workers=1
@@ -95,17 +101,31 @@ def overhead(name: str, env: str, seeds: int) -> bool:
     )
     share = storing.seconds / running
     print(f"{name} {env}, {seeds} seeds: {storing.seconds:.2f} s of {running:.1f} s, {share:.1%}")
-    return share < OVERHEAD_LIMIT
+    print(f"  checksums: {summing.seconds:.4f} s, {summing.seconds / running:.3%}")
+    return share < OVERHEAD_LIMIT and summing.seconds / running < CHECKSUM_LIMIT
+
+
+def episodes() -> bool:
+    def peak(millions: int) -> int:
+        with tempfile.TemporaryDirectory() as run:
+            size = ["--seeds", "16", "--steps", str(millions * 10**6 // 16), "--dir", run]
+            settings = ["hidden=[4]", "num_envs=16", "epochs=1", "--workers", "1"]
+            return peak_memory("train", "ppo", "bench/speed/one_step.py:OneStep", *settings, *size)
+
+    peak(1)  # so that neither compiles
+    return peak(16) < GROWTH_LIMIT * peak(4)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
-    parser.add_argument("measure", choices=["memory", "overhead"])
+    parser.add_argument("measure", choices=["memory", "overhead", "episodes"])
     parser.add_argument("--members", type=int, default=10_000)
     parser.add_argument("--steps", type=int, default=2048)
     arguments = parser.parse_args()
     if arguments.measure == "memory":
         return int(not memory(arguments.members, arguments.steps))
+    if arguments.measure == "episodes":
+        return int(not episodes())
     over = [run for run in OVERHEAD_RUNS if not overhead(*run)]
     return int(bool(over))
 

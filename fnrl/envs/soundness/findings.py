@@ -15,7 +15,7 @@ NOT_TRIED = Finding(None, "not tried")
 
 
 class Findings(NamedTuple):
-    """Attributes: `repeats` is whether every new instance plays the same episodes, whatever its seed."""
+    """`repeats` is whether every new instance plays the same episodes, whatever its seed."""
 
     seed: Finding = NOT_TRIED
     independence: Finding = NOT_TRIED

@@ -1,4 +1,4 @@
-"""Finds what an environment changes outside itself: global generators, class attributes, globals."""
+"""What an environment changes outside itself: global generators, class attributes, globals."""
 
 import pickle
 import random

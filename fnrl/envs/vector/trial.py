@@ -46,7 +46,7 @@ def try_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> Trial:
 def _trial(make: Callable[[list[int]], Any], pilot: Pilot, keys: Tensor) -> Trial:
     with closing(VectorBatch(make, keys, 1)) as envs:
         obs, library = envs.observe().clone(), envs.library
-        act, mask = pilot(*envs.spaces)
+        act, mask, _ = pilot(*envs.spaces)
         if mask and mask.is_added:
             raise needs_entry(library.name)
         next_obs = obs if (action := act(obs)) is None else envs.step(action, None).next_obs

@@ -137,8 +137,9 @@ def check_disk(
     if needed > (available := shutil.disk_usage(directory).free + used):
         setting = max(needs.values(), key=lambda each: each.disk).setting
         raise FnrlError(
-            f"the checkpoints of {len(members):,} members need {size_text(needed)}, but {directory} "
-            f"has room for {size_text(available)}; lower {setting} or seeds, or choose another disk"
+            f"the checkpoints of {len(members):,} members need {size_text(needed)}, but "
+            f"{directory} has room for {size_text(available)}; lower {setting} or seeds, or choose "
+            "another disk"
         )
 
 

@@ -33,9 +33,8 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
         elif source.why_bridged:
             say(f"{source.name} steps through the slower Gymnasium bridge: {source.why_bridged}")
         if source.findings.seed.ok and source.findings.independence.ok is None:
-            say(
-                f"{source.name}: its independence is unchecked; {source.findings.independence.reason}"
-            )
+            why = source.findings.independence.reason
+            say(f"{source.name}: its independence is unchecked; {why}")
     if not pending:
         steps = sorted({plan.manifest.terms[index].steps for index in plan.named.algos})
         finished = " or ".join(f"{each:,}" for each in steps)

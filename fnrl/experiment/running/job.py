@@ -14,10 +14,7 @@ from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.running.orders import Orders
 from fnrl.experiment.running.shard_training import ShardTraining
 from fnrl.experiment.running.status_files import Status, StatusFiles
-from fnrl.experiment.store.checkpoints import (
-    LOCK,
-    last_checkpoint,
-)
+from fnrl.experiment.store.checkpoints import LOCK, last_checkpoint
 from fnrl.experiment.store.files import writing
 from fnrl.training.trainer import make_trainer
 

@@ -53,9 +53,7 @@ class Tracker:
         self._slots = {shard: list(own) for shard, own in residents.items()}
         self._members = {n: [index[m] for m in own.values()] for n, own in residents.items()}
         self._residents, self._labels = residents, labels
-        self._heard: dict[
-            int, tuple[float, float]
-        ] = {}  # when, and the longest wait for news so far
+        self._heard: dict[int, tuple[float, float]] = {}  # when, and the longest wait so far
         self._scored: dict[int, float] = {}
         self._named = [index[member] for member in plan.members()]
         self._stages = dict.fromkeys(pending, "starting")

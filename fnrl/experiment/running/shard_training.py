@@ -48,9 +48,7 @@ class ShardTraining:
         self.unsaved: list[Log] = []
         self.unsaved_episodes, self.reported = 0, -math.inf
         self.owes_evaluation = bool(self.saver.last and self.saver.last.owes_evaluation)
-        self.recent = torch.zeros(
-            2, len(orders.seeds), dtype=torch.float64
-        )  # a sum, and its weight
+        self.recent = torch.zeros(2, len(orders.seeds), dtype=torch.float64)  # a sum, its weight
         self.evaluated = torch.full((len(orders.seeds),), torch.nan)
         self.is_scoring = False
 
@@ -115,7 +113,7 @@ class ShardTraining:
             self.owes_evaluation = False
 
     def finish(self) -> None:
-        """A result also has the metrics of the last part-window, which an extension goes on with."""
+        """A result also has the last part-window's metrics, which an extension goes on with."""
         checkpoint = self.save()
         if checkpoint and not self.must_save():
             self.trainer.close()

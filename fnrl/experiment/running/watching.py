@@ -36,8 +36,9 @@ def watching(look: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def breaking_off(is_asked: Callable[[], bool], is_safe: Callable[[], bool]) -> Iterator[None]:
-    """Raises `Interrupted` in this thread, a little after it `is_asked`, at a time that `is_safe`."""
-    number, asked_at = getattr(signal, "SIGURG", None), []  # nothing else has a use for that one
+    """Raises `Interrupted` in this thread, a little after it `is_asked`, when that `is_safe`."""
+    number = getattr(signal, "SIGURG", None)  # nothing else has a use for that one
+    asked_at: list[float] = []
     if number is None or not in_main_thread():
         yield
         return

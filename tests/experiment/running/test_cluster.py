@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 import tempfile
+import threading
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +14,10 @@ import psutil
 import pytest
 
 import fnrl
+from fnrl.experiment.store.checkpoints import saved_shards
+from fnrl.experiment.tools.tuning.study import load_study
 from tests.experiment.runs import (
+    PPO,
     SAC,
     Point,
     assert_same_run,
@@ -85,9 +90,50 @@ def on_a_new_cluster(scratch):
     wait_for(lambda: all(map(is_gone, family)), seconds=30)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
-def test_ray_runs_the_shards_and_a_killed_worker_changes_no_result(tmp_path, monkeypatch):
+class Waiting(Point):
+    """On the node that is to die, it says so once its shard has a checkpoint, and waits."""
+
+    def step(self, action):
+        if (home := os.environ.get("DOOMED")) and len(saved_shards(Path(home, "run"))) == 2:
+            Path(home, "waiting").touch()
+            time.sleep(1000)
+        return super().step(action)
+
+
+def on_two_nodes(scratch):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 1, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
+    head = node | {"include_dashboard": False, "temp_dir": scratch}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        doomed = [cluster.add_node(**node, env_vars={"DOOMED": str(Path.cwd())})]
+        ray.init(address=cluster.address)
+        assert {each["NodeManagerAddress"] for each in ray.nodes()} == {"127.0.0.1"}
+
+        def kill_the_node():
+            wait_for(Path("waiting").exists)
+            cluster.remove_node(doomed.pop(), allow_graceful=False)
+
+        sys.modules["fnrl.experiment.running.runner"].CHECKPOINT_SECONDS = 0.0
+        threading.Thread(target=kill_the_node, daemon=True).start()
+        train(SAC, Waiting, steps=STEPS, dir="run", executor="ray", workers=None)
+        assert not doomed
+        options = {"trials": 3, "seeds": 1, "steps": 24, "compile": False, "progress": False}
+        fnrl.tune(PPO, Point, space={"lr": (1e-4, 1e-2)}, dir="study", executor="ray", **options)
+        family = psutil.Process().children(recursive=True)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+    wait_for(lambda: all(map(is_gone, family)), seconds=30)
+
+
+@pytest.fixture
+def on_loopback(tmp_path, monkeypatch):
+    """Runs a function of this file in a new process, where Ray reaches for no other address."""
+    if not find_spec("ray"):
+        pytest.skip("needs the ray extra")
     # Without this file Ray asks cloud metadata services where it is, even with usage stats off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -95,9 +141,23 @@ def test_ray_runs_the_shards_and_a_killed_worker_changes_no_result(tmp_path, mon
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only, on Linux too
 
+    code = "from tests.experiment.running.test_cluster import *; {}(sys.argv[1])"
     with tempfile.TemporaryDirectory() as scratch:  # socket paths must be short
-        code = "from tests.experiment.running.test_cluster import *; on_a_new_cluster(sys.argv[1])"
-        run_python(code, scratch)
+        yield lambda function: run_python(code.format(function.__name__), scratch)
+
+
+@pytest.mark.slow
+def test_a_killed_node_changes_no_result_and_the_other_goes_on_to_tune(on_loopback):
+    on_loopback(on_two_nodes)
+
+    train(SAC, Waiting, steps=STEPS, dir="unbroken", workers=2)
+    assert_same_run("run", "unbroken")
+    assert len(load_study(Path("study")).confirmation.scores().dropna(subset="score")) == 20
+
+
+@pytest.mark.slow
+def test_ray_runs_the_shards_and_a_killed_worker_changes_no_result(on_loopback):
+    on_loopback(on_a_new_cluster)
 
     assert sorted(path.name for path in Path("gpus").glob("*.gpu")) == ["0-18.gpu", "1-18.gpu"]
     assert Path("killed").exists()

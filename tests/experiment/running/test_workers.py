@@ -74,7 +74,10 @@ def test_an_error_in_a_worker_arrives_as_one_line():
     line = Failing.step.__code__.co_firstlineno + 2
     where, _, what = str(caught.value).partition(": ")
     assert where in (f"step(), line {line}", f"{__file__}:{line}")
-    assert what == "the environment raised OSError in step: the simulator is away"
+    assert what == (
+        "the environment raised OSError in step: the simulator is away. "
+        "This was member 0 (ppo, seed 0), in step 0"
+    )
 
 
 def test_a_worker_that_keeps_dying_ends_the_run(monkeypatch):

@@ -45,6 +45,10 @@ def test_a_gymnasium_environment_trains_and_resumes_but_does_not_compile():
         ["train", "yes", "a"],
         ["resume", "exactly", "yes"],
         ["compile", "no", "it"],
+        ["follow", "its", "seed"],
+        ["independent", "yes", "a"],
+        ["keep", "to", "spaces"],
+        ["end", "episodes", "yes"],
     ]
 
 
