@@ -102,8 +102,8 @@ def config_of(arguments: argparse.Namespace, *others: str) -> Config:
             raise FnrlError(f"{key} is set by the points of {arguments.config}; change it there")
     config = filed | typed
     for table in ("settings", "grid", *filed.keys() & {"space"}):
-        others = {key: value for key, value in filed.get(table, {}).items() if key not in values}
-        config[table] = others | typed.get(table, {})
+        kept = {key: value for key, value in filed.get(table, {}).items() if key not in values}
+        config[table] = kept | typed.get(table, {})
     config["env_kwargs"] = filed.get("env_kwargs", {}) | typed["env_kwargs"]
     if not config.get("algo") or not config.get("env"):
         raise FnrlError("name an algorithm and an environment, as in: fnrl train ppo CartPole-v1")

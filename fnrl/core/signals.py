@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -23,6 +25,33 @@ def handle(number: int, handler: Callable[[int, Any], None]) -> Any:
             signal.raise_signal(number)
 
     return signal.signal(number, in_owner)
+
+
+@contextmanager
+def overhearing() -> Iterator[Callable[[], bytes]]:
+    """A function that gives new signals' numbers to any thread, even if no handler gets to run."""
+    if not in_main_thread():
+        yield bytes
+        return
+    reader, writer = socket.socketpair()
+
+    def heard() -> bytes:
+        with suppress(BlockingIOError):
+            return reader.recv(4096)
+        return b""
+
+    with reader, writer:
+        reader.setblocking(False)
+        writer.setblocking(False)
+        before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield heard
+        finally:
+            signal.set_wakeup_fd(before)
+
+
+if hasattr(os, "register_at_fork"):  # or a child's signals would be overheard too
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def in_main_thread() -> bool:

@@ -67,7 +67,7 @@ def _headless() -> Iterator[None]:
 def _drawing(source: EnvSource) -> Any:
     if source.make is None or source.vector_size or source.stepping == "batched":
         raise FnrlError(f"{source.name} cannot draw one episode; {_NEEDS_ONE}")
-    drawn = source.kwargs | {"render_mode": "rgb_array"}
+    drawn: dict[str, Any] = source.kwargs | {"render_mode": "rgb_array"}
     env = gym.make(source.id, **drawn) if source.id else source.make()
     if env.render_mode != "rgb_array":
         env.unwrapped.render_mode = "rgb_array"

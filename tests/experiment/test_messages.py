@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
+import onnxruntime
 import pytest
 
 import fnrl
@@ -21,15 +22,16 @@ def refusal(call, *arguments, **options):
     return str(caught.value)
 
 
-def test_an_export_never_has_another_formats_suffix():
-    policy = train().members[0].policy()
-    assert re.search(r"\.pt2.*\.onnx|\.onnx.*\.pt2", refusal(policy.export, "a.tflite"))
-    assert not any(Path().iterdir())
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.onnx", "A.ONNX"])
+def test_an_export_has_the_format_that_its_name_says(name):
+    train().members[0].policy().export(name)
+    assert [each.name for each in onnxruntime.InferenceSession(name).get_outputs()] == ["action"]
 
 
 def test_an_unknown_setting_lists_every_setting():
     listed = set(re.findall(r"\w+", refusal(train, grid={"zzz": [1]})))
-    assert listed >= set(setting_names(PPO))
+    assert listed >= setting_names(PPO, {})
 
 
 def test_a_refused_resume_shows_the_entry_that_differs():
@@ -56,7 +58,7 @@ def test_a_number_in_quotes_is_called_text(key, value, capsys):
     assert main(["train", "--config", "a.toml"]) == 2
 
     message = capsys.readouterr().err
-    assert "without quotes" in message
+    assert "remove the quotes" in message
     assert "number or a number" not in message
 
 

@@ -25,7 +25,7 @@ def time_limit(env: Any) -> int | None:
             own = list(base.get_attr("_max_episode_steps")) if limited else [None]
         else:  # `make_vec` notes another limit only among its arguments
             spec = env.spec
-            own = [spec and spec.kwargs.get("max_episode_steps", spec.max_episode_steps)]
+            own = [spec.kwargs.get("max_episode_steps", spec.max_episode_steps) if spec else None]
         return max(own) if all(own) else None  # type: ignore[type-var]
     # `spec` has the limit only for registered environments.
     limits = [

@@ -39,7 +39,7 @@ class ChoiceWatch:
     """Notices a discrete observation outside its space while training, at little cost."""
 
     def __init__(self, space: Space) -> None:
-        self._space, self._entries, places = space, 0, []
+        self._space, self._entries, places = space, 0, list[int]()
         for _, leaf, span in observation_spans(space):
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 self._entries += len(choice_ranges(leaf))

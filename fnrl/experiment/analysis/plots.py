@@ -134,7 +134,7 @@ class Plots:
             raise NothingToPlot("no setting takes more than one value; train with a grid")
         how = {"board": self.board, "estimates": self.estimates, "keys": keys}
         table = report_tables.labelled(self.board, self.estimates)
-        return Plot(partial(figures.draw_sensitivity, **how), table)  # type: ignore[arg-type]
+        return Plot(partial(figures.draw_sensitivity, **how), table)
 
     def _plot(self, draw: Callable[..., Figure], table: pd.DataFrame, **data: Any) -> Plot:
         return Plot(partial(draw, board=self.board, colors=self.colors, **data), table)

@@ -184,7 +184,7 @@ class Scoreboard:
     def strata_within(self, env: str | None) -> list[str]:
         """Those of one environment or task, or all. A run that has no scores yet has them too."""
         envs = list(self.members["env"].unique())
-        if env in envs and self.final.empty:
+        if env and env in envs and self.final.empty:
             return [env]
         return list(self.within(self.final, env)["stratum"].unique()) or envs
 

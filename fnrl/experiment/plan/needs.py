@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -133,7 +134,10 @@ def check_disk(
 ) -> None:
     """`shards` are the directories in which those members have files already."""
     needed = sum(needs[index].disk for index, _ in members)
-    used = sum(path.stat().st_size for shard in shards for path in shard.glob("*"))
+    used = 0
+    for path in (path for shard in shards for path in shard.glob("*")):
+        with suppress(OSError):  # on a network disk it may be stale
+            used += path.stat().st_size
     if needed > (available := shutil.disk_usage(directory).free + used):
         setting = max(needs.values(), key=lambda each: each.disk).setting
         raise FnrlError(

@@ -1,18 +1,22 @@
 """The caller's side of a live run: it watches the shards, and stops them in good order."""
 
+import os
 import signal
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from fnrl.core.signals import handle, in_main_thread, signal_main_thread
+from fnrl.core.signals import handle, in_main_thread, overhearing, signal_main_thread
 from fnrl.experiment.running.display import Lines
 from fnrl.experiment.running.executors.base import Executor
 from fnrl.experiment.running.job import Job
 from fnrl.experiment.running.progress import Progress, Tracker
 from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.watching import LastWrite, watching
+
+# After a signal, and so long after the last write: it stops waiting, and it ends the process.
+OVERDUE_SECONDS, HOPELESS_SECONDS = 6.0, 9.0
 
 
 class Supervisor:
@@ -39,7 +43,7 @@ class Supervisor:
         """Gives the shards that proved too wide for the memory, unless the run was stopped."""
         try:
             self._status_files.open()
-            with self._catching_signals(), watching(self._look):
+            with self._catching_signals() as heard, watching(lambda: self._look(heard())):
                 self._tick()
                 for error in executor.run(jobs, at_once, self._tick):
                     self._fail(error)
@@ -68,15 +72,19 @@ class Supervisor:
             except Exception as error:
                 self._fail(error)
 
-    def _look(self) -> None:
-        """In another thread, since this one may be training."""
+    def _look(self, signals: list[int]) -> None:
+        """In another thread, since this one may be training, or stuck in an environment."""
         stalled = self._tracker.stalled()
         for shard in stalled.keys() - self._stalled:
             warnings.warn(stalled[shard], RuntimeWarning, stacklevel=1)
         self._stalled = set(stalled)
-        if self._signalled and self._signalled[1].is_long_ago():
-            self._is_overdue = True
-            signal_main_thread(self._signalled[0])
+        if signals and not self._signalled:
+            self._signalled = signals[0], LastWrite(self._status_files.directory.parent)
+        if self._signalled and (silence := self._signalled[1].seconds_ago()) > OVERDUE_SECONDS:
+            number, self._is_overdue = self._signalled[0], True
+            if silence > HOPELESS_SECONDS and number != signal.SIGINT:  # that spares a notebook
+                os._exit(128 + number)
+            signal_main_thread(number)
 
     def _stop_and_score(self, members: Any = None) -> None:
         if members is None:
@@ -96,20 +104,17 @@ class Supervisor:
         self._interruption = KeyboardInterrupt() if by_hand else SystemExit(128 + number)
         if repeated or self._is_overdue or not self._tracker.has_trained:
             raise self._interruption
-        self._signalled = self._signalled or (
-            number,
-            LastWrite(self._status_files.directory.parent),
-        )
         self._status_files.ask_to_stop("save")
 
     @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
+    def _catching_signals(self) -> Iterator[Callable[[], list[int]]]:
         numbers, hang_up = [signal.SIGINT, signal.SIGTERM], getattr(signal, "SIGHUP", None)
         if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # as nohup leaves it
             numbers.append(hang_up)
         before = {number: handle(number, self._on_signal) for number in numbers if in_main_thread()}
         try:
-            yield
+            with overhearing() as heard:
+                yield lambda: [number for number in heard() if number in numbers]
         finally:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -13,7 +13,6 @@ from fnrl.envs.gymnasium import action_log
 
 LOOK_SECONDS = 0.25
 GRACE_SECONDS = 2.0  # for an iteration to end by itself, before it is broken off
-LAST_WRITE_SECONDS = 7.0  # after which a run that was asked to stop is ended
 
 
 @contextmanager
@@ -70,10 +69,10 @@ class LastWrite:
         self._run, self._when = run, time.monotonic()
         self._sizes: dict[Path, int] | None = None
 
-    def is_long_ago(self) -> bool:
+    def seconds_ago(self) -> float:
         with suppress(OSError):  # a file has just been renamed, so the next look sees a change
             sizes = {path: path.stat().st_size for path in self._run.glob("shards/*/*")}
             if self._sizes is not None and sizes != self._sizes:
                 self._when = time.monotonic()
             self._sizes = sizes
-        return time.monotonic() - self._when > LAST_WRITE_SECONDS
+        return time.monotonic() - self._when

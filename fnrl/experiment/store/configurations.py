@@ -37,7 +37,8 @@ def conflicts(
     stored: Manifest, given: Sequence[Json], places: Places
 ) -> Iterator[tuple[str, list[str]]]:
     """Each variant whose name a new configuration would give another meaning, and how."""
-    swept, kin, left_out = _swept([*stored.configurations, *given]), {}, defaultdict(list)
+    swept, left_out = _swept([*stored.configurations, *given]), defaultdict(list)
+    kin: dict[str, dict[object, tuple[Json, int]]] = {}
     for index in sorted(set(range(len(stored.configurations))) - set(places)):
         left_out[stored.configurations[index]["variant"]].append(stored.configurations[index])
     for c, terms in zip(stored.configurations, stored.terms, strict=True):

@@ -3,12 +3,14 @@
 import re
 import shutil
 import subprocess
+import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from scipy.stats import trim_mean
 
 import fnrl
@@ -166,3 +168,17 @@ def test_scores_from_elsewhere_compare_as_a_runs_do(run):
 def test_bad_scores_are_refused(b, message):
     with pytest.raises(fnrl.FnrlError, match=message):
         fnrl.compare_scores([1, 2], b)
+
+
+@pytest.mark.parametrize("name", ["実験", "\N{CUNEIFORM SIGN A}"])
+def test_no_character_of_a_name_is_drawn_as_a_box(name):
+    """Each comes from a font that has it, or is spelt out with a warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figure = train({name: PPO}).plot("scores")
+        figure.savefig("a.png")
+
+    messages, texts = [str(w.message) for w in caught], [t.get_text() for t in figure.findobj(Text)]
+    assert not any("Glyph" in message for message in messages)
+    assert any("U+" in text for text in texts) == any("no installed font" in m for m in messages)
+    assert any(name in text or "U+" in text for text in texts)

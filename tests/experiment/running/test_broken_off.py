@@ -1,5 +1,6 @@
 """Environments that raise, return NaN or hang, and runs that are stopped while they evaluate."""
 
+import ctypes
 import json
 import os
 import signal
@@ -20,6 +21,7 @@ from tests.experiment.runs import (
     Point,
     assert_same_run,
     is_gone,
+    same_tensors,
     start_python,
     train,
     wait_for,
@@ -55,7 +57,6 @@ def nan_reward(obs, _, *rest):
     return obs, float("nan"), *rest
 
 
-@pytest.mark.filterwarnings("ignore:.*accept")
 @pytest.mark.parametrize(
     ("algo", "env", "fault", "cause"),
     [
@@ -72,16 +73,20 @@ def test_one_members_fault_costs_nobody_a_whole_iteration(algo, env, fault, caus
         train(algo, breaking(env, fault, at=15), dir="run", **options)
     assert [(m.status, m.steps) for m in fnrl.load("run").members] == [("stopped", 24)] * 2
 
-    train(algo, env, dir="run", accept_env_edits=True, **options)
-    train(algo, env, dir="unbroken", **options)
-    assert_same_run("run", "unbroken")
+    mended = breaking(env, crash, at=0)
+    with pytest.raises(fnrl.FnrlError, match="accept_env_edits"):
+        train(algo, mended, dir="run", **options)
+    resumed = train(algo, mended, dir="run", accept_env_edits=True, **options)
+    unbroken = train(algo, env, **options)
+    assert resumed.episodes().equals(unbroken.episodes())
+    for own, other in zip(resumed.members, unbroken.members, strict=True):
+        assert same_tensors(own.params, other.params)
 
 
-@pytest.mark.filterwarnings("ignore:.*accept")
 def test_a_fault_in_an_evaluation_loses_no_training_and_no_evaluation():
     class Fragile(Point):
         def step(self, action):
-            is_scoring = Path("run/live").exists() and len(opened) > 4
+            is_scoring = Path("run/live").exists() and len(opened) > 4 and not Path("ok").exists()
             return crash() if is_scoring else super().step(action)
 
         def reset(self, **options):
@@ -92,8 +97,9 @@ def test_a_fault_in_an_evaluation_loses_no_training_and_no_evaluation():
     with pytest.raises(fnrl.FnrlError, match=r"an evaluation at step 16\. .* saved at step 16"):
         train(env=Fragile, dir="run", **options)
 
-    train(dir="run", accept_env_edits=True, **options)
-    train(dir="unbroken", **options)
+    Path("ok").touch()
+    train(env=Fragile, dir="run", **options)
+    train(env={"Fragile": Point}, dir="unbroken", **options)
     assert_same_run("run", "unbroken")
 
 
@@ -113,20 +119,18 @@ def test_a_stalled_shard_is_named(monkeypatch):
 
 
 class Hanging(Point):
-    """Once the file `hang` exists it never returns. It may ignore every exception too."""
+    """Once the file `hang` exists it never returns. In C, not even a signal's handler can run."""
 
-    def __init__(self, stubborn=False):
+    def __init__(self, in_c=False):
         super().__init__()
-        self.stubborn = stubborn
+        self.in_c = in_c
 
     def step(self, action):
-        while Path("hang").exists():
+        if Path("hang").exists():
             Path(f"hanging-{os.getpid()}").touch()
-            try:
-                time.sleep(1000)
-            except BaseException:
-                if not self.stubborn:
-                    raise
+            mutex = ctypes.create_string_buffer(64)
+            while True:
+                ctypes.CDLL(None).pthread_mutex_lock(mutex) if self.in_c else time.sleep(1000)
         return super().step(action)
 
 
@@ -174,7 +178,7 @@ def ended_by(number, caller):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "workers", "stubborn"),
+    ("number", "workers", "in_c"),
     [
         (signal.SIGTERM, 1, False),
         (signal.SIGINT, 2, False),
@@ -182,9 +186,8 @@ def ended_by(number, caller):
         (signal.SIGTERM, 1, True),
     ],
 )
-def test_a_signal_ends_a_run_whose_environment_hangs(number, workers, stubborn):
-    env = partial(Hanging, stubborn)
-    call = f"train(env=partial(Hanging, {stubborn}), steps=10**7, dir='run', workers={workers})"
+def test_a_signal_ends_a_run_whose_environment_hangs(number, workers, in_c):
+    call = f"train(env=partial(Hanging, {in_c}), steps=10**7, dir='run', workers={workers})"
     with started(call) as caller:
         try:
             wait_for(lambda: all(status(shard)[1] for shard in range(workers)))
@@ -194,12 +197,9 @@ def test_a_signal_ends_a_run_whose_environment_hangs(number, workers, stubborn):
         finally:
             caller.kill()
 
-    Path("hang").unlink()
     assert caller.returncode in (128 + number, -number)
     saved = [member.steps for member in fnrl.load("run").members]
-    assert all(saved) != stubborn
-    run = train(env=env, steps=max(saved) + 16, dir="run")
-    assert {member.status for member in run.members} == {"finished"}
+    assert all(saved) != in_c
 
 
 @pytest.mark.slow

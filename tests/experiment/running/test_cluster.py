@@ -105,8 +105,8 @@ def on_two_nodes(scratch):
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
-    head = node | {"include_dashboard": False, "temp_dir": scratch}
-    cluster = Cluster(initialize_head=True, head_node_args=head)
+    os.environ["RAY_TMPDIR"] = scratch
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:
         doomed = [cluster.add_node(**node, env_vars={"DOOMED": str(Path.cwd())})]
         ray.init(address=cluster.address)

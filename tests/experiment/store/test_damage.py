@@ -81,7 +81,7 @@ def test_a_damaged_score_is_never_shown_and_is_played_again(stored):
 
 
 def test_a_damaged_kept_policy_is_named(stored):
-    path = damaged(stored / "run", "policy-0-8.*", "actor.*weight")
+    path = damaged(stored / "run", "policy-*-8.*", "actor.*weight")
     with pytest.raises(fnrl.FnrlError, match=path.name):
         fnrl.load("run").members[0].at(8).policy()
 
