@@ -4,19 +4,21 @@ BIN := .venv/bin
 # With no C++ compiler, the one that pip can install.
 EXTRAS := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,[compiler])
 
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 .PHONY: demo test test-quick test-inductor test-targets lint bench
 
 demo: .venv/installed
 	$(BIN)/fnrl train ppo CartPole-v1 --seeds 32
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: .venv/installed-dev
-	$(BIN)/pytest -m "not compiled and not slow"
+	$(PYTEST) -m "not compiled and not slow"
 
 test-inductor: .venv/installed-dev
-	$(BIN)/pytest -m inductor
+	$(PYTEST) -m inductor
 
 test-targets: .venv/installed-dev
 	$(BIN)/pytest -m targets -rs

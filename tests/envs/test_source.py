@@ -146,7 +146,7 @@ SHARED = Counter()
         ("StagedPoint-v0", None, "did you mean 'fnrl/StagedPoint-v0'"),
         ("absent_package:Env-v0", None, "No module named 'absent_package'"),
         ("absent:Env-v0", None, "on the command line write my.py:Env-v0"),
-        ("Zigzag-v7", None, r"there are .* and \d+ more; if my.py registers it"),
+        ("Zigzag-v7", None, r"the nearest of \d+ are .*; if my.py registers it"),
         (lambda: gym.wrappers.ClipAction(gym.make("Pendulum-v1")), None, "drop any ClipAction"),
         (counter(reset=lambda _, seed: np.zeros(2)), None, r"return \(observation, info\)"),
         (counter(step=lambda s, a: (s.count, [1, 2], 0, 0, {})), None, r"reward, .* one number"),

@@ -124,7 +124,10 @@ def test_a_loaded_run_asks_for_the_code_that_it_needs():
         run.evaluate(algo=algo)
     with pytest.raises(fnrl.FnrlError, match="another observation_space"):
         run.evaluate(algo=algo, env="Pendulum-v1")
-    with pytest.raises(fnrl.FnrlError, match="stored state has no"), pytest.warns(UserWarning):
+    with (
+        pytest.raises(fnrl.FnrlError, match="has no actor.*pass the algo that was trained"),
+        pytest.warns(UserWarning),
+    ):
         member.policy(algo=PPO)
     assert np.array_equal(run.evaluate(2, algo=algo, env=Point), trained.evaluate(2))
     assert same_tensors(member.replay(algo=algo, env=Point).params, member.params)

@@ -184,9 +184,9 @@ def _unrepeatable(
     if not any(map(is_generator, shared)) and fresh_one_repeats(0):
         if repeats := fresh_one_repeats(1):
             why = (
-                "it ignores the seed of reset, and every new instance plays the same episodes. So "
-                "all members train on the same ones, and intervals are too narrow; "
-                + _OWN_GENERATOR
+                "it ignores the seed of reset and carries state from one episode to the next, such "
+                "as a generator, so every new instance plays the same episodes. All members train "
+                f"on those, and intervals are too narrow; {_OWN_GENERATOR}"
             )
         else:
             why = (

@@ -4,24 +4,32 @@ import warnings
 from functools import cache
 
 from matplotlib import font_manager
+from matplotlib.font_manager import FontProperties
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
 
-def legible(text: Text) -> None:
-    """Give `text` further fonts. A character that none has is spelt out, as in `U+5B9F`."""
-    if (words := text.get_text()).isascii():
-        return
-    usual = font_manager.get_font(font_manager.findfont(text.get_fontproperties()))
-    lacking = {c: _family_with(c) for c in words if not usual.get_char_index(ord(c))}
-    if families := dict.fromkeys(filter(None, lacking.values())):
-        text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
-    if nowhere := {ord(c): f"U+{ord(c):04X} " for c, family in lacking.items() if not family}:
-        text.set_text(words.translate(nowhere).rstrip())
-        message = (
-            "no installed font has some characters of a name; install one such as Noto Sans CJK"
-        )
+def spelt_out(name: str) -> str:
+    """A character that no font has becomes its code, as in `U+5B9F`."""
+    nowhere = {ord(c): f"U+{ord(c):04X} " for c in _lacking(name, None) if not _family_with(c)}
+    if nowhere:
+        message = "no installed font has some characters of a name; try Noto Sans CJK"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return name.translate(nowhere).rstrip() if nowhere else name
+
+
+def legible(text: Text) -> None:
+    """Give `text` the further fonts that it needs."""
+    lacking = _lacking(text.get_text(), text.get_fontproperties())
+    if families := list(filter(None, map(_family_with, lacking))):
+        text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
+
+
+def _lacking(words: str, font: FontProperties | None) -> list[str]:
+    if words.isascii():
+        return []
+    usual = font_manager.get_font(font_manager.findfont(font or FontProperties()))
+    return [c for c in words if not (c.isascii() or usual.get_char_index(ord(c)))]
 
 
 @cache

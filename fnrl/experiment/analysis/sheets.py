@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.analysis.fonts import legible
+from fnrl.experiment.analysis.fonts import legible, spelt_out
 
 MAX_PANELS = 24
 GREY = "#B8BEC6"
@@ -131,7 +131,7 @@ def _add_legend(
 
 def literal(text: str, width: int) -> str:
     """Users' text on one line, cut to fit, and with `$` kept from starting a formula."""
-    text = " ".join(text.split())
+    text = spelt_out(" ".join(text.split()))
     if len(text) > width:
         text = f"{text[: width // 2 - 1]}…{text[-(width // 2) :]}"
     return text.replace("$", r"\$")

@@ -51,7 +51,8 @@ def test_the_files_are_the_same_whatever_the_variants_are_called(report):
     tables = ["learning_curves", "performance_profiles", "scores", "summary", "members"]
     assert written == {
         "report/index.html",
-        *(f"report/{name}.png" for name in images),
+        "report/summary.tex",
+        *(f"report/{name}.{kind}" for name in images for kind in ("png", "pdf", "svg")),
         *(f"report/{name}.csv" for name in [*tables, "comparisons"]),
     }
 

@@ -32,7 +32,8 @@ class Wide(Point):
 
 
 def needs(algo, env, steps, grid=None):
-    return needs_of(make_sweep(algo, env, grid, None, None), steps, torch.device("cpu"))
+    sweep = make_sweep(algo, env, grid, None, None)
+    return needs_of(sweep, [steps] * len(sweep.configurations), torch.device("cpu"))
 
 
 def test_178_gb_of_replay_goes_into_shards_that_fit():

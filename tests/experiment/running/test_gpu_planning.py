@@ -279,7 +279,8 @@ def test_a_shard_has_its_runs_precision_and_puts_the_callers_back(tf32, switches
 def test_replaying_a_gpu_run_on_a_cpu_says_so():
     train(dir="run")
     path = Path("run/run.json")
-    path.write_text(path.read_text().replace('"device": "cpu"', '"device": "cuda"'))
+    on_gpu = path.read_text().replace('"device": "cpu"', '"device": "cuda"')
+    path.write_text(json.dumps({k: x for k, x in json.loads(on_gpu).items() if k != "crc32"}))
 
     with pytest.warns(UserWarning, match="trained on a GPU"):
         fnrl.load("run").members[0].replay(env=Point)

@@ -8,7 +8,6 @@ from typing import Protocol
 import cloudpickle
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.user_code import shorten
 
 Task = Callable[..., None]  # safe to run again; takes an optional function to call now and then
 Tick = Callable[[], None]
@@ -66,6 +65,8 @@ def attempt(import_path: list[str], pickled: bytes) -> list[Exception]:
     try:
         cloudpickle.loads(pickled)()
     except Exception as error:
+        from fnrl.core.user_code import shorten  # it imports torch, which workers start before
+
         known = isinstance(error, FnrlError)
         line = ("" if known else shorten(error)) or "a worker raised "
         failure = (
