@@ -47,7 +47,7 @@ BITS_DQN = {
 }
 CHAIN_DQN = {
     "hidden": (),
-    "lr": 3e-3,
+    "lr": 6e-3,
     "gamma": 0.9,
     "batch_size": 8,
     "buffer_size": 1000,
@@ -155,7 +155,7 @@ def chain(first_seed: int, workers: int | None) -> Result:
         "prioritized": {"prioritized": True},
         "both": {"n_step": 3, "prioritized": True},
     }
-    seeds = range(first_seed, first_seed + 16)
+    seeds = range(first_seed, first_seed + 96)  # the differences are too small for 16
     figures = {
         name: updates_to_exact_values(fnrl.DQN(**CHAIN_DQN, **own), seeds)
         for name, own in variants.items()

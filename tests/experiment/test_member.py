@@ -125,7 +125,7 @@ def test_a_loaded_run_asks_for_the_code_that_it_needs():
     with pytest.raises(fnrl.FnrlError, match="another observation_space"):
         run.evaluate(algo=algo, env="Pendulum-v1")
     with (
-        pytest.raises(fnrl.FnrlError, match="has no actor.*pass the algo that was trained"),
+        pytest.raises(fnrl.FnrlError, match=r"has no actor.*pass the algo that was trained"),
         pytest.warns(UserWarning),
     ):
         member.policy(algo=PPO)

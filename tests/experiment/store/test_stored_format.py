@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fnrl
-from tests.fixtures import every_algorithm, later_paths
+from tests.fixtures import every_algorithm, format_2, later_paths
 from tests.fixtures.make_format_1 import EXPECTED, RUN, results, train
 
 
@@ -74,6 +74,31 @@ def test_mujoco_and_image_runs_of_format_1_resume_as_they_began(name, capsys):
     [[[_, stored]]] = json.loads(Path(name, "run.json").read_text())["environments"].values()
     assert (stored["stepping"], stored["images"]) == ("gymnasium", [])
     assert ("bridge: the run began there" in capsys.readouterr().err) == (name == "mujoco")
+
+
+def unpacked_format_2(name):
+    with zipfile.ZipFile(format_2.ARCHIVE) as runs:
+        runs.extractall()
+    return json.loads(format_2.EXPECTED.read_text())[name]
+
+
+@pytest.mark.filterwarnings("ignore:this run began elsewhere")
+@pytest.mark.parametrize("name", format_2.RUNS)
+@pytest.mark.parametrize("way", ["read", pytest.param("resumed", marks=pytest.mark.slow)])
+def test_runs_of_format_2_still_give_their_results(name, way):
+    expected = unpacked_format_2(name)[way]
+
+    run = fnrl.load(name) if way == "read" else format_2.train(name, name, format_2.RESUMED_STEPS)
+
+    for part, values in format_2.results(run).items():
+        assert values == pytest.approx(expected[part], rel=2e-4, abs=2e-4), part
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:this run began elsewhere")
+def test_a_study_of_format_2_still_opens():
+    expected = unpacked_format_2("study")
+    assert format_2.tune("study", trials=3).trials["score"].tolist() == pytest.approx(expected)
 
 
 def test_a_stored_run_is_only_json_and_safetensors():
