@@ -89,6 +89,17 @@ class ModuleGlobal(Lottery):
         return np.float32(WIND)
 
 
+class WearsOut(Lottery):
+    """Changes after the check's first two plays, just as a second instance comes."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        self.prize *= self.steps <= 60
+        return super().step(action)
+
+
 class PastTheEnd(Lottery):
     """Observes 3 in a `Discrete(3)`, once it has been reset `after` times."""
 

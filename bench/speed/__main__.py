@@ -54,7 +54,7 @@ def main() -> None:
     arguments = parser.parse_args()
     chosen = HEADLINE if arguments.quick else arguments.only
     keep = RESULTS.exists() and not arguments.quick and (chosen or not arguments.rounds)
-    results = json.loads(RESULTS.read_text()) if keep else {"rounds": {}}
+    results = json.loads(RESULTS.read_text()) if keep else {"rounds": {}, "machines": {}}
     for number in range(1 if arguments.quick else arguments.rounds):
         for name, run in plan(arguments.window, number == 0).items():
             if chosen and name not in chosen:
@@ -62,10 +62,12 @@ def main() -> None:
             figures = {figure: round(value, 3) for figure, value in run().items()}
             print(f"round {number + 1}, {name}: {figures}", file=sys.stderr, flush=True)
             results["rounds"][name] = [*results["rounds"].get(name, [])[:number], figures]
-            results["machine"] = describe_machine()
+            results["machines"][name] = describe_machine()
             if not arguments.quick:
                 RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    print(f"{results['machine']}\n\n{report(results['rounds'])}")
+    for machine in dict.fromkeys(results["machines"].values()):
+        own = {n: x for n, x in results["rounds"].items() if results["machines"][n] == machine}
+        print(f"{machine}\n\n{report(own)}\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Tells the user's own code from fnrl's, and finds the line of it that is behind an error."""
 
+import importlib
 import sysconfig
 import traceback
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy
 import optree
 import torch
 
-_PACKAGES = [Path(str(module.__file__)).parent for module in (gymnasium, numpy, optree, torch)]
+_PACKAGES = [Path(str(m.__file__)).parent for m in (gymnasium, importlib, numpy, optree, torch)]
 _NOT_THE_USERS = (*(f"{path}/" for path in (*_PACKAGES, Path(__file__).parents[1])), "<frozen")
 _FNRL = f"{Path(__file__).parents[1]}/"
 _INSTALLED = (*_NOT_THE_USERS, *(sysconfig.get_path(n) for n in ("stdlib", "purelib")), "<string>")

@@ -36,6 +36,7 @@ class TensorPastTheEnd(TensorCounter):
 FLAWS = [
     (flawed.OwnGenerator, "seed", "every new instance plays the same episodes"),
     (flawed.Entropic, "seed", "ignores the seed of reset, so no result can be repeated"),
+    (flawed.WearsOut, "seed", "carries state from one episode to the next"),
     (flawed.Global, "independence", "share NumPy's global generator"),
     (flawed.PythonGlobal, "independence", "share Python's global generator"),
     (flawed.TorchGlobal, "independence", "share torch's global generator"),
@@ -48,7 +49,8 @@ FLAWS = [
 
 
 @pytest.mark.parametrize(("env", "kind", "cause"), FLAWS)
-def test_train_warns_once_of_a_flaw_and_the_check_names_it_alone(env, kind, cause):
+def test_train_warns_once_of_a_flaw_and_the_check_names_it_alone(env, kind, cause, monkeypatch):
+    monkeypatch.setattr("fnrl.envs.soundness.bridged.PLAY_SECONDS", 60)  # however busy the machine
     _, messages = heard(lambda: train(env=env, steps=8))
     findings = resolve(env).findings
 

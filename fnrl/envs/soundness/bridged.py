@@ -29,6 +29,12 @@ ENOUGH_EPISODES = 3
 _OWN_GENERATOR = "call super().reset(seed=seed), and draw only from self.np_random"
 _NOT_REPEATABLE = "so no result can be repeated, and no resume is exact"
 _NEIGHBOURS = "so a member's results change with its neighbours and with eval_every"
+_CARRIES_STATE = (
+    "it or a wrapper carries state from one episode to the next, so a resume is not exact, and "
+    "evaluation starts without that state; set it afresh in reset"
+)
+_FOLLOWS = Finding(True, "the same seed and actions gave the same results")
+_APART = Finding(True, "a second instance changed nothing")
 
 
 class Subject(NamedTuple):
@@ -119,15 +125,16 @@ def try_bridged(subject: Subject, most: int | None) -> Tried:
         else:
             first.restart()
             second = opened(1)
-            is_alone = first.played(steps, beside=second) == expected
-            apart = Finding(True, "a second instance changed nothing") if is_alone else None
-            findings = findings._replace(seed=_FOLLOWS, independence=apart or _sharing(second))
+            findings = findings._replace(seed=_FOLLOWS, independence=_APART)
+            if first.played(steps, beside=second) != expected:
+                first.close()  # a new one shows whether the cause was this one's own past
+                if opened(0).played(steps, beside=second) == expected:
+                    findings = findings._replace(seed=Finding(False, _CARRIES_STATE))
+                else:
+                    findings = findings._replace(independence=_sharing(second))
             pairs.append(second.first_step)
     obs, next_obs = map(np.concatenate, zip(*pairs, strict=True))
     return Tried(findings, obs, next_obs, first.envs.dtypes)
-
-
-_FOLLOWS = Finding(True, "the same seed and actions gave the same results")
 
 
 def _has_seen_enough(instance: _Instance, seconds: float) -> bool:
@@ -189,10 +196,7 @@ def _unrepeatable(
                 f"on those, and intervals are too narrow; {_OWN_GENERATOR}"
             )
         else:
-            why = (
-                "it or a wrapper carries state from one episode to the next, so a resume is not "
-                "exact, and evaluation starts without that state; set it afresh in reset"
-            )
+            why = _CARRIES_STATE
         return findings._replace(seed=Finding(False, why), repeats=repeats)
     if not shared:
         why = f"it ignores the seed of reset, {_NOT_REPEATABLE}; {_OWN_GENERATOR}"

@@ -35,7 +35,7 @@ GB = 10**9
 
 def gpu_needs(algo, env, steps):
     sweep = make_sweep(algo, env, None, None, None)
-    return needs.needs_of(sweep, steps, torch.device("cuda"))[0]
+    return needs.needs_of(sweep, [steps], torch.device("cuda"))[0]
 
 
 @pytest.mark.slow
