@@ -31,7 +31,7 @@ def peer_results() -> dict[str, Any]:
 
 
 def compared(name: str, result: Result) -> tuple[list[float], list[float], float]:
-    """For a row with a peer: our seeds' figures, the peer's, and the mean that ours should reach.
+    """For a row with a peer: our seeds' figures, the peer's, and the IQM that ours should reach.
 
     A published training return is compared with ours over the last tenth of training.
     """
@@ -42,7 +42,7 @@ def compared(name: str, result: Result) -> tuple[list[float], list[float], float
         ours, theirs = curves[:, -curves.shape[1] // 10 :].mean(1).tolist(), [PUBLISHED[name]]
     else:
         ours, theirs = result["scores"], [seed["score"] for seed in peers[name]["seeds"].values()]
-    return ours, theirs, floor + SHARE_OF_GAIN * (np.mean(theirs) - floor)
+    return ours, theirs, floor + SHARE_OF_GAIN * (trim_mean(theirs, 0.25) - floor)
 
 
 def iqm(result: Result) -> float:
@@ -54,7 +54,7 @@ def reached(name: str, result: Result) -> bool:
     if result["reach"] is not None:
         return iqm(result) >= result["reach"]
     ours, _, target = compared(name, result)
-    return np.mean(ours) >= target
+    return trim_mean(ours, 0.25) >= target
 
 
 def tables(results: dict[str, Result]) -> str:
@@ -63,7 +63,7 @@ def tables(results: dict[str, Result]) -> str:
 
     def listed(values: list[float]) -> str:
         each = f" ({', '.join(map(shown, values))})" if len(values) > 1 else ""
-        return f"{shown(np.mean(values))}{each}"
+        return f"{shown(trim_mean(values, 0.25))}{each}"
 
     classic, mujoco = [], []
     for name, result in results.items():
@@ -78,7 +78,7 @@ def tables(results: dict[str, Result]) -> str:
     first = "Row", "Environment", "Steps"
     groups = (
         ((*first, "IQM", "Seeds' range", "Reach", ""), classic),
-        ((*first, "fnrl: mean (seeds)", "Peer: mean (seeds)", "Reach", ""), mujoco),
+        ((*first, "fnrl: IQM (seeds)", "Peer: IQM (seeds)", "Reach", ""), mujoco),
     )
     return "\n\n".join(table(header, rows) for header, rows in groups if rows)
 
