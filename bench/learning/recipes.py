@@ -1,6 +1,6 @@
 """Trains the manual's recipes, and checks the IQM of their greedy returns over 16 seeds.
 
-    python -m bench.learning.recipes [ROW ...]
+    python -m bench.learning.recipes [ROW ...]      with no row, only print the saved results
 
 Scores are saved to `bench/results/recipes.json`. The exit status is 1 if a row misses.
 """
@@ -41,7 +41,7 @@ def train_row(name: str) -> dict[str, object]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
     for name in parser.parse_args().rows:
         result = train_row(name)
         saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

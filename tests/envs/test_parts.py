@@ -15,15 +15,15 @@ pytestmark = pytest.mark.slow
 
 
 class Faulty(Counter):
-    """Its second step fails."""
+    """Its second step fails, in any process but the caller's."""
 
-    def __init__(self, dies):
+    def __init__(self, dies, caller):
         super().__init__()
-        self.dies, self.steps = dies, 0
+        self.dies, self.caller, self.steps = dies, caller, 0
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 2:
+        if self.steps == 2 and os.getpid() != self.caller:
             os._exit(3) if self.dies else 1 / 0
         return super().step(action)
 
@@ -34,8 +34,9 @@ class Faulty(Counter):
 )
 def test_a_fault_in_another_process_is_named(dies, message):
     action = torch.zeros(2, 1, dtype=torch.int64)
+    source = resolve(Faulty, {"dies": dies, "caller": os.getpid()})
 
-    with closing(resolve(Faulty, {"dies": dies}).open(torch.arange(2), 1, processes=2)) as envs:
+    with closing(source.open(torch.arange(2), 1, processes=2)) as envs:
         envs.step(action, None)
         with pytest.raises(FnrlError, match=message):
             envs.step(action, None)
