@@ -24,6 +24,7 @@ from triton.runtime import driver
 from fnrl.engine.inductor import OPTIONS
 from fnrl.engine.inductor_repairs import repaired
 from fnrl.training.evaluation import Evaluator
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import by_task, resolve_sources
 from fnrl.training.trainer import make_trainer
 from tests.engine.rehearsal import rehearsal
@@ -98,7 +99,7 @@ def build_every_phase(name: str) -> Counter[str]:
         counts["phases"] += 1
 
     (algo, env), call = tiny(name), rehearsal(then=build)
-    trainer = make_trainer([algo] * 2, [0, 1], resolve_sources(env), call)
+    trainer = make_trainer([algo] * 2, [0, 1], resolve_sources(env, None, pilot_for([algo])), call)
     while trainer.steps < 32:
         trainer.advance()
     for task, source in by_task(trainer.env).items():

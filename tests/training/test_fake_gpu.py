@@ -4,6 +4,7 @@ import pytest
 from torch.testing import assert_close
 
 from fnrl.core.tree import named_leaves
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import resolve_sources
 from fnrl.training.trainer import Trainer, make_trainer
 from tests.engine.rehearsal import rehearsal
@@ -13,7 +14,8 @@ from tests.support import EVERY_FORM, tiny, trained
 def rehearse(name, device):
     algo, env = tiny(name)
     members = [algo.replace(schedule_steps=100)] * 2
-    trainer = make_trainer(members, [0, 1], resolve_sources(env), rehearsal(device), device)
+    sources = resolve_sources(env, None, pilot_for(members))
+    trainer = make_trainer(members, [0, 1], sources, rehearsal(device), device)
     while trainer.steps < 32:
         trainer.advance()
     return trainer

@@ -19,6 +19,7 @@ from fnrl.core.tree import Static, named_leaves, take, tree_map
 from fnrl.engine import recording
 from fnrl.engine.calls import make_call
 from fnrl.engine.cuda import gpus, graphs
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import resolve_sources
 from fnrl.training.trainer import Trainer
 from tests.engine import stand_in
@@ -28,7 +29,8 @@ from tests.support import EVERY_FORM, tiny
 
 def trainer_of(algo, env, call, recorded=True):
     call.recorder = call.recorder if recorded else None
-    return Trainer([algo.replace(schedule_steps=100)] * 2, [0, 1], resolve_sources(env), call)
+    sources = resolve_sources(env, None, pilot_for([algo]))
+    return Trainer([algo.replace(schedule_steps=100)] * 2, [0, 1], sources, call)
 
 
 def trained(trainer, steps):
