@@ -42,7 +42,7 @@ def _rehearse(then, phase, examples, masked):
 
     graph = fake_trace(watched, examples, ELSEWHERE)
     flops = matmul_flops(graph) // len(examples[0])
-    with fake_mode():
+    with fake_mode(), patch.object(Tensor, "contiguous", _contiguous):
         _move_to_cuda(graph)
         inputs = [torch.empty(x.shape, dtype=x.dtype, device=CUDA) for x in examples]
         assert all(output.is_cuda for output in Interpreter(graph).run(*inputs))
@@ -58,6 +58,11 @@ def _move_to_cuda(graph):
             like = getattr(graph, node.target)
             setattr(graph, node.target, torch.empty(like.shape, dtype=like.dtype, device=CUDA))
     graph.recompile()
+
+
+def _contiguous(x, memory_format=torch.contiguous_format):
+    """Torch's own method asks for the real device, even within a fake operator."""
+    return torch.ops.aten.clone(x, memory_format=memory_format)
 
 
 def _placed_tensor(*args, device=None, make=torch.tensor, **kwargs):

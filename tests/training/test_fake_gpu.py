@@ -8,7 +8,7 @@ from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import resolve_sources
 from fnrl.training.trainer import Trainer, make_trainer
 from tests.engine.rehearsal import rehearsal
-from tests.support import EVERY_FORM, tiny, trained
+from tests.support import EVERY_FORM, TINY, tiny, trained
 
 
 def rehearse(name, device):
@@ -21,8 +21,13 @@ def rehearse(name, device):
     return trainer
 
 
+ALWAYS = {*TINY, "ppo-memory", "dqn-parts", "trpo-structured"}  # the rest: `make test-inductor`
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EVERY_FORM)
+@pytest.mark.parametrize(
+    "name", [n if n in ALWAYS else pytest.param(n, marks=pytest.mark.inductor) for n in EVERY_FORM]
+)
 def test_no_phase_reads_a_value_or_uses_a_cpu_tensor(name):
     trainer = rehearse(name, "cpu")
 
