@@ -92,7 +92,7 @@ class Plots:
         found = [curve._replace(stratum=_title(strata)) for curve in found]
         table = report_tables.curves(self.board, found)
         table = table if in_steps else table.rename(columns={"step": "share_of_training"})
-        quantity = f"{scale_name(self.scale)}{self.metric} (IQM)"
+        quantity = f"{scale_name(self.scale)}{self._quantity} (IQM)"
         how = {"curves": found, "quantity": quantity, "in_steps": in_steps}
         return self._plot(figures.draw_curves, table, **how)
 
@@ -102,6 +102,7 @@ class Plots:
             if row.configuration in self.colors:
                 own = Estimate(row.iqm, row.low, row.high), scores[row.configuration][row.stratum]
                 rows.setdefault(row.stratum, {})[row.configuration] = own
+        rows = {stratum: rows[stratum] for stratum in self._strata if stratum in rows}
         table = report_tables.labelled(self.board, self.estimates)
         return self._plot(figures.draw_scores, table, rows=rows, quantity=self._final(None))
 
@@ -152,7 +153,11 @@ class Plots:
     @property
     def _training_quantity(self) -> str:
         is_of_episodes = self.metric in (RETURN, *self.board.logged)
-        return f"training {self.metric}" if is_of_episodes else self.metric
+        return f"training {self.metric}" if is_of_episodes else self._quantity
+
+    @property
+    def _quantity(self) -> str:
+        return "evaluation return" if self.metric == "eval_return" else self.metric
 
     def _final(self, scale: Normalize) -> str:
         return f"{scale_name(scale) or 'final '}{self.board.metric}"

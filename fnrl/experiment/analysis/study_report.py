@@ -55,7 +55,8 @@ def write_study_report(
 def _draw_importances(importances: Mapping[str, float], sheet: Sheet) -> Figure:
     figure, panels = sheet.panels(["Which settings mattered"], {}, len(importances))
     (axes,), places = panels.values(), range(len(importances))
-    axes.barh(places, list(importances.values()), color=COLORS[0], height=0.6)
+    bars = axes.barh(places, list(importances.values()), color=COLORS[0], height=0.6)
+    axes.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=sheet.points)
     axes.set_yticks(places, [literal(key, sheet.letters(0.4)) for key in importances])
     axes.set(ylim=(len(places) - 0.4, -0.6), xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
