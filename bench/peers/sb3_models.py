@@ -83,7 +83,7 @@ class Encoder(BaseFeaturesExtractor):
     def __init__(self, space: gymnasium.spaces.Box) -> None:
         layers = pixels.Encoder(space)
         super().__init__(space, layers.outputs)
-        self.layers = layers
+        self.layers = layers.to(memory_format=torch.contiguous_format)  # for `orthogonal_`
 
     def forward(self, obs: torch.Tensor) -> torch.Tensor:
         return self.layers(obs)
@@ -123,4 +123,6 @@ def build(algorithm: str, env: VecEnv, settings: Mapping[str, Any], seed: int) -
         policy["lstm_hidden_size"] = rest.pop("memory_size")
         kind, form = RecurrentPPO, "MlpLstmPolicy"
     arguments = {SB3_NAMES.get(name, name): value for name, value in rest.items()}
-    return kind(form, env, policy_kwargs=policy, seed=seed, device="cpu", **arguments)
+    model = kind(form, env, policy_kwargs=policy, seed=seed, device="cpu", **arguments)
+    model.policy.to(memory_format=torch.channels_last)  # the faster layout for convolutions
+    return model

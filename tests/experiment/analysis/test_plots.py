@@ -42,6 +42,11 @@ def test_every_kind_draws_at_the_width_that_is_asked(run, kind):
     assert figure.get_figwidth() == 3.25 and all(axes.lines for axes in figure.axes)
 
 
+def test_panels_are_in_the_order_of_the_runs_environments(run):
+    for kind in ("curves", "scores"):
+        assert [axes.get_title("left") for axes in run.plot(kind).axes] == ["near", "far"]
+
+
 def test_a_curve_of_a_metric_is_its_iqm_at_the_steps_that_logged_it(run):
     axes = Figure().add_subplot()
     assert run.plot(metric="eval_return", env="far", variants="a", ax=axes) is axes.figure
