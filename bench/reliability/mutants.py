@@ -213,7 +213,7 @@ def catches(copy: Path, suite: str) -> Iterator[bool]:
 def main() -> int:
     with tempfile.TemporaryDirectory() as directory:
         copy, ignore = Path(directory), shutil.ignore_patterns("__pycache__")
-        for name in ("fnrl", "tests", "bench"):
+        for name in ("fnrl", "tests", "bench", "docs"):
             shutil.copytree(ROOT / name, copy / name, ignore=ignore)
         shutil.copy(ROOT / "pyproject.toml", copy)
         caught = [each for suite in sys.argv[1:] or SUITES for each in catches(copy, suite)]
