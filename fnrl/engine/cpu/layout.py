@@ -23,6 +23,7 @@ from fnrl.engine.cpu.graph import (
 
 CACHE_LINE = 64
 PACKING_ROWS = 12  # from this many uses of each element, transposing an operand pays
+LARGE_WEIGHT = 2**16  # beyond this size, a batch of one vector is better than transposing it
 
 
 class Product(NamedTuple):
@@ -149,7 +150,9 @@ class Layout:
     def _choose_strides(self, node: Node) -> None:
         if node not in self.strides:
             lanes, shape = self.lanes(node), node.shape
-            ample = (d for d, n in enumerate(shape) if n >= (8 if n % lanes else 2) * lanes)
+            is_large = node.kind == "reduce" and any(x.node.size > LARGE_WEIGHT for x in node.args)
+            whole = 1 if is_large and len(node.args) == 2 else 2
+            ample = (d for d, n in enumerate(shape) if n >= (8 if n % lanes else whole) * lanes)
             self._place(node, next(ample, shape.index(max(shape)) if shape else 0))
             return
         # A consumer fixed this layout. Pass it on, so that a gradient lies as its parameter does.
