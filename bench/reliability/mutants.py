@@ -171,7 +171,7 @@ TRACING_MISTAKES = {
     ],
     "engine/inductor_repairs.py": [("a shifted carry's copy deleted", "if _base(source) in overwritten", "if False")],
 }  # fmt: skip
-EAGER = ["-m", "not (compiled or slow or gpu or inductor)"]
+EAGER = ["-m", "not compiled and not slow and not gpu"]
 SUITES = {
     "maths": (MISTAKES, [*EAGER, *TESTS.split()]),
     "parts": (PART_MISTAKES, [*EAGER, *PARTS]),

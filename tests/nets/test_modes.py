@@ -83,10 +83,10 @@ def test_a_layer_with_state_learns_and_evaluates_as_in_torch(name, float64):
     [
         False,
         pytest.param(True, marks=pytest.mark.compiled),
-        pytest.param("inductor", marks=pytest.mark.inductor),
+        pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.inductor]),
     ],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:`torch.jit.script:DeprecationWarning")
 def test_each_member_has_its_own_statistics_and_draws(compile, float64):
     def every_layer():
         random_ones = nn.Dropout(0.3), on_images(nn.Dropout2d(0.3)), Jitter()
