@@ -11,7 +11,8 @@ memory of each command and its workers. The limit is 4 GB.
 progress, logs or saves, against the whole run less its compilation. The limit is 5%. For
 checksums alone it is 1%.
 
-`episodes` compares the memory of training on 4 and on 16 million episodes of one step each.
+`episodes` trains on 64 million episodes of one step each, and compares the peak memory after a
+quarter of them with that at the end.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from typing import Any
 from unittest.mock import patch
 
 import psutil
+
+from bench.peers.protocol import peak_rss_mb
 
 MEMORY_LIMIT, OVERHEAD_LIMIT, CHECKSUM_LIMIT, GROWTH_LIMIT = 4e9, 0.05, 0.01, 1.1
 OVERHEAD_RUNS = [("ppo", "CartPole-v1", 16), ("sac", "Pendulum-v1", 8)]
@@ -105,15 +108,20 @@ def overhead(name: str, env: str, seeds: int) -> bool:
     return share < OVERHEAD_LIMIT and summing.seconds / running < CHECKSUM_LIMIT
 
 
-def episodes() -> bool:
-    def peak(millions: int) -> int:
-        with tempfile.TemporaryDirectory() as run:
-            size = ["--seeds", "16", "--steps", str(millions * 10**6 // 16), "--dir", run]
-            settings = ["hidden=[4]", "num_envs=16", "epochs=1", "--workers", "1"]
-            return peak_memory("train", "ppo", "bench/speed/one_step.py:OneStep", *settings, *size)
+def episodes(members: int = 16, steps: int = 4_000_000) -> bool:
+    import fnrl
+    from bench.speed.one_step import OneStep
 
-    peak(1)  # so that neither compiles
-    return peak(16) < GROWTH_LIMIT * peak(4)
+    def note(progress: fnrl.Progress) -> None:
+        if progress.steps <= steps / 4:
+            early.append(peak_rss_mb())
+
+    early: list[float] = []
+    algo = fnrl.PPO(hidden=(4,), num_envs=16, epochs=1)
+    with tempfile.TemporaryDirectory() as run:
+        fnrl.train(algo, OneStep(), seeds=members, steps=steps, dir=run, workers=1, callback=note)
+    print(f"peak memory: {early[-1]:.0f} MB after a quarter, {peak_rss_mb():.0f} MB at the end")
+    return peak_rss_mb() < GROWTH_LIMIT * early[-1]
 
 
 def main() -> int:

@@ -25,6 +25,7 @@ from fnrl.training.trainer import Trainer, next_multiple
 REPORT_SECONDS = 0.5
 LEAST_REPORTS = 20  # however quick the run, so that a callback can stop it
 RECENT_EPISODES = 10  # the live return forgets at about this pace
+MOST_UNREPORTED = 500_000  # steps of all members, whose episodes wait in memory for a report
 UNSAVED_EPISODES = 250_000  # more go to a file at once, so that memory does not grow with them
 
 
@@ -79,7 +80,8 @@ class ShardTraining:
 
     def train(self) -> None:
         orders, trainer = self.orders, self.trainer
-        stride, seconds = max(1, orders.steps // LEAST_REPORTS), orders.checkpoint_seconds
+        stride = min(orders.steps // LEAST_REPORTS, MOST_UNREPORTED // len(orders.seeds))
+        stride, seconds = max(1, stride), orders.checkpoint_seconds
         periods = stride, orders.eval_every or NEVER, orders.keep_every or NEVER
         between_saves, saved = math.inf if seconds is None else seconds, time.monotonic()
         self.evaluate_if_owed()
