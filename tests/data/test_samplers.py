@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -30,6 +30,21 @@ def replay_of(rows, capacity, num_envs=1, remaining=1.0, **settings):
 
 def held(replay):
     return torch.arange(replay.oldest, replay.newest + 1)
+
+
+@pytest.mark.parametrize("kind", [fnrl.DQN, fnrl.DDPG, fnrl.TD3, fnrl.SAC])
+def test_an_update_bootstraps_with_the_discount_of_its_rows(kind):
+    def loss(**settings):
+        algo = kind(hidden=(4,), batch_size=6, **settings)
+        state = algo.init(KEY, Box(-1, 1, (3,)), actions)
+        return algo.update(state, batch, algo.update_noise(state, KEY))[1]["critic_loss"]
+
+    actions = Discrete(2) if kind is fnrl.DQN else Box(-1, 1, (1,))
+    action = torch.zeros(6).long() if kind is fnrl.DQN else torch.zeros(6, 1)
+    obs, no = random.normal(KEY, (6, 3)), torch.zeros(6).bool()
+    extras = {"discount": torch.full((6,), 0.5**3)}
+    batch = Transition(obs, action, obs[:, 0], -obs, no, no, extras)
+    assert_close(loss(gamma=0.5, n_step=3), loss(gamma=0.5**3))
 
 
 def test_rows_are_read_by_number_and_one_that_is_not_held_gives_the_nearest():
@@ -92,7 +107,8 @@ def test_frequencies_follow_the_priorities(capacity, added):
 @pytest.mark.parametrize(("beta", "remaining", "now"), [(0.4, 1, 0.4), (0.4, 0.5, 0.7), (0, 0, 1)])
 def test_weights_have_their_closed_form(beta, remaining, now):
     errors = torch.tensor([1.0, 2.0, 5.0])
-    extras = drawn(*prioritized(errors, 40, beta=beta, remaining=remaining), 30).extras
+    signed = errors * torch.tensor([1, -1, 1])
+    extras = drawn(*prioritized(signed, 40, beta=beta, remaining=remaining), 30).extras
     assert_close(extras["weight"], (3 * errors / 8)[extras["number"]] ** -now)
 
 
