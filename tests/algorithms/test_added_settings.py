@@ -57,6 +57,7 @@ def test_fields_and_methods_named_like_added_settings_stay_the_users(name):
 
 @pytest.mark.parametrize("name", ["ppo", "sac", "td3", "dqn"])
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_loss_keywords_named_like_added_settings_stay_the_users_in_grids_too(name):
     algo, env = tiny(name)
     names, which = added_names(algo), "value_loss" if name == "ppo" else "critic_loss"

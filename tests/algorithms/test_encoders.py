@@ -186,6 +186,7 @@ def test_off_policy_encoders_learn_from_the_critics_alone(name, float64):
 
 @pytest.mark.parametrize("encoder", ["CNN", Reader])
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.slow
 def test_each_algorithm_trains_its_encoder_and_gives_a_policy(name, encoder):
     algo = ALGORITHMS[name].replace(encoder=encoder, normalize_obs=True)
     env = partial(Noise, MIXED, continuous=name != "dqn")
@@ -273,6 +274,7 @@ class WithCachedProperty(fnrl.PPO):
 
 
 @pytest.mark.parametrize("cls", [WithField, WithMethod, WithProperty, WithCachedProperty])
+@pytest.mark.slow
 def test_a_users_own_encoder_attribute_keeps_its_meaning(cls):
     settings = SMALL | {"rollout_steps": 4, "batch_size": 8}
     algo = cls(**settings).replace(lr=0.01)
@@ -290,6 +292,7 @@ def test_a_subclass_that_declares_cnn_is_told_that_it_gets_none():
 
 
 @pytest.mark.parametrize("name", ["ppo", "ddpg", "td3", "sac"])
+@pytest.mark.slow
 def test_a_users_state_may_have_an_encoder_field_of_its_own(name):
     algo = ALGORITHMS[name]
     first = algo.init(KEY, IMAGE, spaces.Box(-1, 1, (1,)))

@@ -150,6 +150,7 @@ def test_nothing_from_before_a_reset_reaches_the_loss_after_it():
     assert loss(4) == loss(-1) != loss(5)
 
 
+@pytest.mark.slow
 def test_memory_combines_with_the_other_parts():
     def sharp(nets, batch, key):
         return nets.actor(batch.obs, batch.extras["actor_output"]).entropy().mean()

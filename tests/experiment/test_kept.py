@@ -202,6 +202,7 @@ def test_sampling_follows_its_seed_and_differs_from_greedy_play(algo):
         pytest.param(PPO, TensorTelling(), True, marks=pytest.mark.compiled),
     ],
 )
+@pytest.mark.slow
 def test_a_callback_stops_single_members_for_good(algo, env, compile):
     def stop_the_middle(progress):
         if progress.steps >= 16:

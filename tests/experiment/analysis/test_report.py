@@ -44,6 +44,7 @@ def report(tmp_path_factory):
     return Run.report(run)
 
 
+@pytest.mark.slow
 def test_the_files_are_the_same_whatever_the_variants_are_called(report):
     run_dir = report.parent.parent
     written = {path.relative_to(run_dir).as_posix() for path in run_dir.rglob("*.*")}

@@ -66,6 +66,7 @@ def nan_reward(obs, _, *rest):
         (SAC.replace(num_envs=2), partial(stacked, continuous=True), crash, "OSError"),
     ],
 )
+@pytest.mark.slow
 def test_one_members_fault_costs_nobody_a_whole_iteration(algo, env, fault, cause):
     who = r"member 1 \(.*seed 7\), in step 28\. Its shard is saved at step 24"
     options = {"steps": STEPS, "seeds": [3, 7]}
