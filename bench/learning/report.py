@@ -42,19 +42,23 @@ def compared(name: str, result: Result) -> tuple[list[float], list[float], float
         ours, theirs = curves[:, -curves.shape[1] // 10 :].mean(1).tolist(), [PUBLISHED[name]]
     else:
         ours, theirs = result["scores"], [seed["score"] for seed in peers[name]["seeds"].values()]
-    return ours, theirs, floor + SHARE_OF_GAIN * (trim_mean(theirs, 0.25) - floor)
+    return ours, theirs, floor + SHARE_OF_GAIN * (iqm_of(theirs) - floor)
+
+
+def iqm_of(scores: list[float]) -> float:
+    """A diverged member has no score, and counts as the worst."""
+    return trim_mean(np.nan_to_num(scores, nan=-np.inf), 0.25)
 
 
 def iqm(result: Result) -> float:
-    """A diverged member has no score, and counts as the worst."""
-    return trim_mean(np.nan_to_num(result["scores"], nan=-np.inf), 0.25)
+    return iqm_of(result["scores"])
 
 
 def reached(name: str, result: Result) -> bool:
     if result["reach"] is not None:
         return iqm(result) >= result["reach"]
     ours, _, target = compared(name, result)
-    return trim_mean(ours, 0.25) >= target
+    return iqm_of(ours) >= target
 
 
 def tables(results: dict[str, Result]) -> str:
@@ -63,7 +67,7 @@ def tables(results: dict[str, Result]) -> str:
 
     def listed(values: list[float]) -> str:
         each = f" ({', '.join(map(shown, values))})" if len(values) > 1 else ""
-        return f"{shown(trim_mean(values, 0.25))}{each}"
+        return f"{shown(iqm_of(values))}{each}"
 
     classic, mujoco = [], []
     for name, result in results.items():

@@ -51,6 +51,11 @@ def _is_whole_product(arg: View, reader: Node) -> bool:
     return arg.node.kind == "reduce" and arg.node.size == reader.size
 
 
+def _is_large_product(node: Node) -> bool:
+    is_product = node.kind == "reduce" and len(node.args) == 2
+    return is_product and any(arg.node.size > LARGE_WEIGHT for arg in node.args)
+
+
 class Layout:
     """`nodes` in an order of computation, with `strides`; `results` has one node an output."""
 
@@ -150,9 +155,8 @@ class Layout:
     def _choose_strides(self, node: Node) -> None:
         if node not in self.strides:
             lanes, shape = self.lanes(node), node.shape
-            is_large = node.kind == "reduce" and any(x.node.size > LARGE_WEIGHT for x in node.args)
-            whole = 1 if is_large and len(node.args) == 2 else 2
-            ample = (d for d, n in enumerate(shape) if n >= (8 if n % lanes else whole) * lanes)
+            fewest = 1 if _is_large_product(node) else 2
+            ample = (d for d, n in enumerate(shape) if n >= (8 if n % lanes else fewest) * lanes)
             self._place(node, next(ample, shape.index(max(shape)) if shape else 0))
             return
         # A consumer fixed this layout. Pass it on, so that a gradient lies as its parameter does.
