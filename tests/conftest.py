@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import settings
@@ -26,6 +29,13 @@ def device(request):
 def empty_working_directory(tmp_path, monkeypatch):
     """Runs and MuJoCo write into the working directory."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_environment_variables():
+    """Some packages set variables on import, which the processes of later tests would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def test_a_notebook_runs_at_a_reduced_size(path, monkeypatch):
     import nbformat
 
     monkeypatch.setenv("FNRL_SMALL", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # with another backend, no figure is shown
     notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
