@@ -38,6 +38,9 @@ HALVING, LARGEST_MAP = Layer(64, 3, 2), 256  # it is added while the map has mor
 class Tower:
     """One image's layers, each with a ReLU: convolutions without padding, and a dense one.
 
+    The dense layer reads the last map by row, column and then channel. Convolutions leave it so
+    in memory, and stored weights depend on that order.
+
     Attributes:
         start: of the image in the flat observation.
         shape: `[stack, height, width, channels]` if `channels_last`, or else `[1, channels, ...]`.
@@ -93,13 +96,15 @@ class Tower:
         x = obs[:, self.start : self.start + math.prod(self.shape)]
         x = (x if self.scale == 1 else x * (1 / self.scale)).unflatten(1, self.shape)
         x = (x.movedim(-1, 2) if self.channels_last else x).flatten(1, -3)
-        for index, layer in enumerate([*self.design[0], None]):
-            own = weights[f"{index}.weight"], weights[f"{index}.bias"]
-            if layer:
-                x = functional.conv2d(x, *own, layer.stride).relu()
-            else:
-                x = functional.linear(x.flatten(1), *own).relu()
-        return x
+        layers = self.design[0]
+        *kernels, dense = (
+            (weights[f"{index}.weight"], weights[f"{index}.bias"])
+            for index in range(len(layers) + 1)
+        )
+        for index, (layer, own) in enumerate(zip(layers, kernels, strict=True)):
+            x = functional.conv2d(x.relu() if index else x, *own, layer.stride)
+        # With this ReLU after the flattening, its gradient fuses with the dense layer's.
+        return functional.linear(x.movedim(1, -1).flatten(1).relu(), *dense).relu()
 
 
 @dataclass(frozen=True)

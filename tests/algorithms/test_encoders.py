@@ -62,7 +62,8 @@ def plain_tower(weights, x, strides, prefix="image0."):
             x, weights[f"{prefix}{index}.weight"], weights[f"{prefix}{index}.bias"], stride
         ).relu()
     last = f"{prefix}{len(strides)}"
-    return F.linear(x.flatten(1), weights[f"{last}.weight"], weights[f"{last}.bias"]).relu()
+    by_place = weights[f"{last}.weight"].unflatten(1, (*x.shape[2:], x.shape[1]))
+    return (torch.einsum("bchw,ohwc->bo", x, by_place) + weights[f"{last}.bias"]).relu()
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,11 @@ def _is_whole_product(arg: View, reader: Node) -> bool:
     return arg.node.kind == "reduce" and arg.node.size == reader.size
 
 
+def _ends_with(place: View, dim: int) -> bool:
+    """Whether `dim` walks the last axis of the node, as channels do in a flattened image."""
+    return bool(place.index) and place.index[-1][dim] == 1
+
+
 def _is_large_product(node: Node) -> bool:
     is_product = node.kind == "reduce" and len(node.args) == 2
     return is_product and any(arg.node.size > LARGE_WEIGHT for arg in node.args)
@@ -136,6 +141,9 @@ class Layout:
                 for each in (node, *(arg.node for arg in node.args)):
                     self._place(each, len(each.shape) - 1)
                 self._images.add(node)
+            elif (outputs := self._outputs_of_tall_product(node)) is not None:
+                self._place(node, outputs)
+                self._images.add(node)
             for arg in (arg for arg in node.operands if arg.node in self._images):
                 steps = self.address(arg)[:-1]
                 if node.kind == "map" and 1 in steps:
@@ -144,7 +152,21 @@ class Layout:
                     for other in (x.node for x in node.args if _is_whole_product(x, node)):
                         self._place(other, len(other.shape) - 1)  # so each image transposes alone
                 elif node.kind == "assemble" and len(node.pieces) == 1:
-                    self.pinned.add(arg.node)
+                    if 1 in steps and _ends_with(node.pieces[0].place, steps.index(1)):
+                        self._place(node, len(node.shape) - 1)
+                        self._images.add(node)
+                    else:
+                        self.pinned.add(arg.node)
+
+    def _outputs_of_tall_product(self, node: Node) -> int | None:
+        """Its axis of outputs, if a dense layer's weight is less to transpose than its images."""
+        if node.kind != "reduce" or len(node.args) != 2 or len(node.shape) != 2:
+            return None
+        weight, x = sorted(node.args, key=lambda arg: arg.node.size)
+        if x.node not in self._images or self.address(x)[2] != 1:
+            return None
+        ample = (d for d, n in enumerate(node.shape) if n >= 2 * self.lanes(node))
+        return next((d for d in ample if weight.varies(d) and not x.varies(d)), None)
 
     def _beside(self, node: Node, arg: View) -> View:
         """A product that a map over images reads, transposed by blocks to lie as the map does."""

@@ -79,6 +79,23 @@ def test_a_network_under_every_transform():
 
 
 @on_every_target
+def test_a_dense_layer_reads_images_in_either_order():
+    """With 45 images it transposes its weight, and with 3 the images."""
+
+    def slopes(rows, flat):
+        def loss(x, kernel, dense):
+            hidden = F.linear(flat(F.conv2d(x[:rows], kernel)).relu(), dense).relu()
+            return (hidden @ dense[:, :3]).sin().sum()
+
+        return grad(loss, (0, 1, 2))
+
+    orders = {"last": lambda x: x.movedim(1, -1).flatten(1), "first": lambda x: x.flatten(1)}
+    cases = {f"{name} {n}": slopes(n, flat) for name, flat in orders.items() for n in (3, 45)}
+    arguments = normal(45, 2, 5, 4), normal(9, 2, 3, 3) / 4, normal(35, 54) / 7
+    assert_cases_match_torch(cases, *arguments, atol=2e-4, rtol=2e-4)
+
+
+@on_every_target
 def test_pooling_and_its_gradients():
     pools = {
         "max": lambda x: F.max_pool2d(x, 2),
