@@ -23,6 +23,7 @@ from fnrl.engine.compiled import now
 from fnrl.engine.eager import vmapped
 from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
+from fnrl.training.backup import Backup
 from fnrl.training.collectors import SteppedCollector, open_collector
 from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
 from fnrl.training.health import freeze
@@ -44,6 +45,11 @@ class _Work:
     starts: list[int] = field(default_factory=list)
     per_second: float = 0.0
     most: int = 1
+
+
+def _stored(loop: LoopState) -> tuple[Ring, ...]:
+    """The rings of frames that outlast an iteration."""
+    return loop.frames.rings if loop.frames and loop.buffers else ()
 
 
 class Trainer:
@@ -109,6 +115,7 @@ class Trainer:
         self._practice = self._work(self._practise)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
         self._interventions = Interventions(self.algo, keys, loop.iteration_steps)
+        self._backup = Backup(lambda loop: (loop.collectors, [r.added for r in _stored(loop)]))
         self.is_stepping = False
         self.broke_off_at: int | None = None
         self._has_begun, self.stopped = False, torch.zeros(len(keys), dtype=torch.bool)
@@ -124,8 +131,7 @@ class Trainer:
 
     @property
     def _stored_frames(self) -> tuple[Ring, ...]:
-        frames = self.current.frames
-        return frames.rings if frames and self.current.buffers else ()
+        return _stored(self.current)
 
     @property
     def diverged_at(self) -> Tensor:
@@ -246,7 +252,7 @@ class Trainer:
     def _step_environments(self, work: _Work) -> None:
         """If that fails or is interrupted, go back to the last whole iteration, and raise."""
         began, loop = time.perf_counter(), self.current
-        before = tree_map(torch.clone, (loop.collectors, [r.added for r in self._stored_frames]))
+        before = self._backup.of(loop)
         for collector in self.collectors.values():
             collector.mark()
         try:

@@ -58,18 +58,25 @@ def nan_reward(obs, _, *rest):
 
 
 @pytest.mark.parametrize(
-    ("algo", "env", "fault", "cause"),
+    ("algo", "env", "fault", "cause", "compile"),
     [
-        (PPO, Point, crash, "OSError in step"),
-        (SAC.replace(num_envs=2, n_step=2), Point, nan_reward, "nan in its reward"),
-        (PPO.replace(memory="gru", memory_size=2, sequence_length=4), Point, crash, "OSError"),
-        (SAC.replace(num_envs=2), partial(stacked, continuous=True), crash, "OSError"),
+        (PPO, Point, crash, "OSError in step", False),
+        (SAC.replace(num_envs=2, n_step=2), Point, nan_reward, "nan in its reward", False),
+        (
+            PPO.replace(memory="gru", memory_size=2, sequence_length=4),
+            Point,
+            crash,
+            "OSError",
+            False,
+        ),
+        (SAC.replace(num_envs=2), partial(stacked, continuous=True), crash, "OSError", False),
+        pytest.param(PPO, Point, crash, "OSError", True, marks=pytest.mark.compiled),
     ],
 )
 @pytest.mark.slow
-def test_one_members_fault_costs_nobody_a_whole_iteration(algo, env, fault, cause):
+def test_one_members_fault_costs_nobody_a_whole_iteration(algo, env, fault, cause, compile):
     who = r"member 1 \(.*seed 7\), in step 28\. Its shard is saved at step 24"
-    options = {"steps": STEPS, "seeds": [3, 7]}
+    options = {"steps": STEPS, "seeds": [3, 7], "compile": compile}
     with pytest.raises(fnrl.FnrlError, match=f"{cause}.*{who}.*accept_env_edits"):
         train(algo, breaking(env, fault, at=15), dir="run", **options)
     assert [(m.status, m.steps) for m in fnrl.load("run").members] == [("stopped", 24)] * 2
