@@ -1,7 +1,7 @@
 """How every side of a speed comparison is timed. Linux only; standard library only.
 
-`launch` starts worker processes together. A worker is a module that does its work in short chunks
-and tells a `Meter` about each finished one:
+`in_turns` starts the worker processes of all sides. A worker is a module that works in short
+chunks and tells a `Meter` about each finished one:
 
     meter = Meter()
     agent = build(meter.workload, meter.members)
@@ -9,8 +9,11 @@ and tells a `Meter` about each finished one:
         pass
 
 The first chunk ends with the first update, and gives the start-up time. The second is a warm-up.
-The worker then prints `ready` and waits for a line on its input, sent once all are ready. Chunks
-are timed until the window has passed, and the worker prints its `Report` as one line of JSON.
+After that, and after each turn, the worker prints its `Report` so far as one line of JSON. It then
+waits for a line with the timed seconds to reach in its next turn. An empty line ends it.
+
+Turns are short and follow each other at once, because a shared machine's speed can halve in the
+time that a worker takes to start.
 """
 
 import json
@@ -19,7 +22,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -28,7 +31,26 @@ from pathlib import Path
 from bench.speed.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[2]
+TURNS = 4
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Side:
+    """`python -m module`, once for each entry of `members`, all at the same time.
+
+    Attributes:
+        members: how many members each worker trains.
+        pinned: whether each worker gets one core and one thread, or its library's defaults.
+        env: further environment variables, such as the place of a compilation cache.
+    """
+
+    python: Path | str
+    module: str
+    workload: str
+    members: Sequence[int]
+    pinned: bool = True
+    env: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,10 +93,9 @@ class Meter:
         self.workload = WORKLOADS[job["workload"]]
         self.members: int = job["members"]
         self.index: int = job["index"]
-        self._window: float = job["window"]
         self._launched: float = job["launched"]
         self._chunks = self._member_steps = 0
-        self._startup_seconds = self._started = 0.0
+        self._startup_seconds = self._seconds = self._until = self._since = 0.0
 
     def record(self, member_steps: int) -> bool:
         """Notes a finished chunk of `member_steps`, and returns whether to run another."""
@@ -83,18 +104,17 @@ class Meter:
         if self._chunks == 1:
             self._startup_seconds = now - self._launched
             return True
-        if self._chunks == 2:
-            print("ready", flush=True)
-            input()
-            self._started = time.monotonic()
+        if self._chunks > 2:
+            self._member_steps += member_steps
+            self._seconds, self._since = self._seconds + now - self._since, now
+        if self._seconds < self._until:
             return True
-        self._member_steps += member_steps
-        seconds = now - self._started
-        if seconds < self._window:
-            return True
-        report = Report(self._member_steps, seconds, self._startup_seconds, peak_rss_mb())
+        report = Report(self._member_steps, self._seconds, self._startup_seconds, peak_rss_mb())
         print(json.dumps(asdict(report)), flush=True)
-        return False
+        if not (line := input()):
+            return False
+        self._until, self._since = float(line), time.monotonic()
+        return True
 
 
 def cores() -> list[int]:
@@ -108,59 +128,58 @@ def share(members: int) -> list[int]:
     return [len(range(index, members, count)) for index in range(count)]
 
 
-def launch(
-    python: Path | str,
-    module: str,
-    workload: str,
-    members: Sequence[int],
-    window: float,
-    *,
-    pinned: bool = True,
-    env: Mapping[str, str] | None = None,
-) -> Measurement:
-    """Runs `python -m module` once for each entry of `members`, all at the same time.
+def in_turns(sides: Mapping[str, Side], window: float) -> dict[str, Measurement]:
+    """Times each side for `window` seconds in all. A turn takes whole chunks, and at least one."""
+    with ExitStack() as stack:
+        workers = {name: list(_started(side, stack)) for name, side in sides.items()}
+        found = {name: _measurement(own) for name, own in workers.items()}
+        for turn in range(1, TURNS + 1) if window else ():
+            for name, own in workers.items():
+                for worker in own:
+                    print(window * turn / TURNS, file=worker.stdin, flush=True)
+                found[name] = _measurement(own)
+        for own in workers.values():
+            for worker in own:
+                worker.communicate("\n")
+    return found
 
-    Args:
-        members: how many members each worker trains.
-        window: the seconds to time for, rounded up to whole chunks.
-        pinned: whether each worker gets one core and one thread, or its library's defaults.
-        env: further environment variables, such as the place of a compilation cache.
-    """
+
+def alone(side: Side, window: float = 0) -> Measurement:
+    """With no window, it has no rate. Only a side that starts alone has a true start-up time."""
+    return in_turns({"alone": side}, window)["alone"]
+
+
+def _started(side: Side, stack: ExitStack) -> Iterator[subprocess.Popen[str]]:
     # An inherited OPENBLAS_CORETYPE can hold NumPy to an older instruction set.
     dropped = {"OPENBLAS_CORETYPE", *_THREAD_LIMITS}
     variables = {name: value for name, value in os.environ.items() if name not in dropped}
-    variables |= dict.fromkeys(_THREAD_LIMITS, "1") if pinned else {}
-    variables |= env or {}
-    with ExitStack() as stack:
-        workers = []
-        for index, count in enumerate(members):
-            job = {"workload": workload, "members": count, "index": index, "window": window}
-            worker = subprocess.Popen(
-                [python, "-m", module, json.dumps(job | {"launched": time.monotonic()})],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                cwd=ROOT,
-                env=variables,
-                preexec_fn=partial(os.sched_setaffinity, 0, [cores()[index]]) if pinned else None,
-            )
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
-        for worker in workers:
-            _read_line(worker, "ready")
-        for worker in workers:
-            print("go", file=worker.stdin, flush=True)
-        reports = [json.loads(_read_line(worker, '{"member_steps"')) for worker in workers]
-        for worker in workers:
-            worker.communicate()
-    return Measurement(tuple(Report(**report) for report in reports))
+    variables |= dict.fromkeys(_THREAD_LIMITS, "1") if side.pinned else {}
+    variables |= side.env or {}
+    for index, count in enumerate(side.members):
+        job = {"workload": side.workload, "members": count, "index": index}
+        worker = subprocess.Popen(
+            [side.python, "-m", side.module, json.dumps(job | {"launched": time.monotonic()})],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=ROOT,
+            env=variables,
+            preexec_fn=partial(os.sched_setaffinity, 0, [cores()[index]]) if side.pinned else None,
+        )
+        stack.enter_context(worker)
+        stack.callback(worker.kill)
+        yield worker
 
 
-def _read_line(worker: subprocess.Popen[str], prefix: str) -> str:
-    """The worker's next line that starts with `prefix`; libraries print other things too."""
+def _measurement(workers: Sequence[subprocess.Popen[str]]) -> Measurement:
+    return Measurement(tuple(map(_next_report, workers)))
+
+
+def _next_report(worker: subprocess.Popen[str]) -> Report:
+    """Libraries print other things too."""
     for line in worker.stdout or ():
-        if line.startswith(prefix):
-            return line
+        if line.startswith('{"member_steps"'):
+            return Report(**json.loads(line))
     raise RuntimeError(f"{worker.args!r} exited with status {worker.wait()} before reporting")
 
 

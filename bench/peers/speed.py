@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 
 from bench.peers.environments import python_for
-from bench.peers.protocol import Measurement, cores, launch, share
+from bench.peers.protocol import Side, alone, cores, share
 from bench.speed.workloads import WORKLOADS
 
 PEERS = ("rejax", "rejax-default", "sb3", "plain", "bare-env", "bare-mujoco", "limit")
 
 
-def measure(peer: str, workload: str, window: float, jax_cache: Path | None = None) -> Measurement:
-    """Gives `peer` every core that this process may use, for `window` seconds.
+def peer_side(peer: str, workload: str, jax_cache: Path | None = None) -> Side:
+    """Gives `peer` every core that this process may use.
 
     `rejax` divides the members among pinned processes, and `rejax-default` keeps them in one
     unpinned process. `sb3` and `plain` train one member on each core. The rate of `limit` is in
@@ -24,14 +24,14 @@ def measure(peer: str, workload: str, window: float, jax_cache: Path | None = No
         raise ValueError(f"{workload} has no peer {peer}; use one of {WORKLOADS[workload].peers}")
     one_each = [1] * len(cores())
     if peer == "limit":
-        return launch(sys.executable, "bench.peers.limit_worker", workload, one_each, window)
+        return Side(sys.executable, "bench.peers.limit_worker", workload, one_each)
     if peer in ("bare-env", "bare-mujoco"):
         module = f"bench.peers.{peer.replace('-', '_')}_worker"
-        return launch(sys.executable, module, workload, share(members), window)
+        return Side(sys.executable, module, workload, share(members))
     if peer == "plain":
-        return launch(sys.executable, "bench.peers.plain_worker", workload, one_each, window)
+        return Side(sys.executable, "bench.peers.plain_worker", workload, one_each)
     if peer == "sb3":
-        return launch(python_for("sb3"), "bench.peers.sb3_worker", workload, one_each, window)
+        return Side(python_for("sb3"), "bench.peers.sb3_worker", workload, one_each)
     env = {
         "JAX_PLATFORMS": "cpu",
         "PYTHONWARNINGS": "ignore:Explicitly requested dtype",  # gymnax asks for int64 actions
@@ -41,7 +41,7 @@ def measure(peer: str, workload: str, window: float, jax_cache: Path | None = No
     pinned = peer == "rejax"
     shares = share(members) if pinned else [members]
     module = "bench.peers.rejax_worker"
-    return launch(python_for("rejax"), module, workload, shares, window, pinned=pinned, env=env)
+    return Side(python_for("rejax"), module, workload, shares, pinned=pinned, env=env)
 
 
 if __name__ == "__main__":
@@ -51,7 +51,9 @@ if __name__ == "__main__":
     parser.add_argument("--window", type=float, default=3.0, help="seconds to time for")
     parser.add_argument("--jax-cache", type=Path, help="a directory for rejax's compiled code")
     arguments = parser.parse_args()
-    result = measure(**vars(arguments))
+    result = alone(
+        peer_side(arguments.peer, arguments.workload, arguments.jax_cache), arguments.window
+    )
     print(
         f"{result.rate:,.0f} {'FLOP' if arguments.peer == 'limit' else 'member-steps'}/s, "
         f"start-up {result.startup_seconds:.1f} s, peak {result.peak_rss_mb:.0f} MB a process"

@@ -30,12 +30,8 @@ ONCE = {
 def plan(window: float, first_round: bool) -> dict[str, Callable[[], measures.Figures]]:
     """Only the first round times rejax's default form, and the measures in `ONCE`."""
     extras = {"one-member", "rejax-default"} if first_round else {"one-member"}
-
-    def workload(name: str) -> measures.Figures:
-        return measures.steady_state(name, window, extras) | {"limit": measures.limit(window / 2)}
-
     return {
-        **{name: partial(workload, name) for name in WORKLOADS},
+        **{name: partial(measures.steady_state, name, window, extras) for name in WORKLOADS},
         "start ppo-cartpole": partial(measures.start_up, "ppo-cartpole"),
         **{f"start {name}": partial(measures.start_on_one_core, name) for name in COLD_STARTS},
         **{f"again {name}": partial(measures.second_train, name) for name in HEADLINE},

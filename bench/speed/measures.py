@@ -8,9 +8,10 @@ import tempfile
 from contextlib import closing
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from bench.peers.protocol import ROOT, Measurement, cores, launch, share
-from bench.peers.speed import measure
+from bench.peers.protocol import ROOT, Side, alone, cores, in_turns, share
+from bench.peers.speed import peer_side
 from bench.speed.fnrl_worker import algorithm, environment, update_inputs
 from bench.speed.workloads import WORKLOADS
 
@@ -19,8 +20,8 @@ JAX_CACHE = ROOT / ".venvs" / "jax-cache"
 SCALING_BASE = 16, 20_000  # members and steps
 
 
-def run_fnrl(name: str, members: list[int], window: float, **options: object) -> Measurement:
-    return launch(sys.executable, "bench.speed.fnrl_worker", name, members, window, **options)
+def fnrl_side(name: str, members: list[int], **options: Any) -> Side:
+    return Side(sys.executable, "bench.speed.fnrl_worker", name, members, **options)
 
 
 @cache
@@ -42,27 +43,24 @@ def flops_per_step(name: str) -> float:
 
 
 def steady_state(name: str, window: float, extras: set[str]) -> Figures:
-    """Member-steps a second. `extras` may ask for `one-member` and `rejax-default` too."""
-    workload = WORKLOADS[name]
-    figures = {"flops": flops_per_step(name)}
-    ours = run_fnrl(name, share(workload.members), window)
-    figures |= {"fnrl": ours.rate, "fnrl MB": ours.peak_rss_mb}
+    """Member-steps a second, and the limit's FLOP/s.
+
+    `extras` may ask for `one-member` and `rejax-default` too.
+    """
+    workload, flops = WORKLOADS[name], flops_per_step(name)
+    sides = {"limit": peer_side("limit", name), "fnrl": fnrl_side(name, share(workload.members))}
     if workload.baseline:
-        return figures | {
-            "baseline": run_fnrl(workload.baseline, share(workload.members), window).rate
-        }
-    for peer in workload.peers:
-        if peer != "rejax-default" or peer in extras:
-            theirs = measure(peer, name, window, JAX_CACHE)
-            figures |= {peer: theirs.rate, f"{peer} MB": theirs.peak_rss_mb}
-    if "one-member" in extras and not workload.update_only:
-        figures["one-member"] = run_fnrl(name, [1] * len(cores()), window).rate
-    return figures
-
-
-def limit(window: float) -> float:
-    """FLOP/s of bare multiply-adds on every core."""
-    return measure("limit", "sac-wide", window).rate
+        sides["baseline"] = fnrl_side(workload.baseline, share(workload.members))
+    else:
+        peers = (peer for peer in workload.peers if peer != "rejax-default" or peer in extras)
+        sides |= {peer: peer_side(peer, name, JAX_CACHE) for peer in peers}
+        if "one-member" in extras and not workload.update_only:
+            sides["one-member"] = fnrl_side(name, [1] * len(cores()))
+    found = in_turns(sides, window)
+    sizes = {
+        f"{side} MB": found[side].peak_rss_mb for side in ("fnrl", *workload.peers) if side in found
+    }
+    return {"flops": flops} | {side: each.rate for side, each in found.items()} | sizes
 
 
 def start_up(name: str) -> Figures:
@@ -70,17 +68,17 @@ def start_up(name: str) -> Figures:
     with tempfile.TemporaryDirectory() as empty:
         options = {"pinned": False, "env": {"FNRL_CACHE": f"{empty}/fnrl"}}
         figures = {
-            state: run_fnrl(name, [WORKLOADS[name].members], 0, **options).startup_seconds
+            state: alone(fnrl_side(name, [WORKLOADS[name].members], **options)).startup_seconds
             for state in ("cold", "warm")
         }
-        return figures | {"rejax cold": measure("rejax", name, 0).startup_seconds}
+        return figures | {"rejax cold": alone(peer_side("rejax", name)).startup_seconds}
 
 
 def start_on_one_core(name: str) -> Figures:
     """From launch to the first update on one core. The warm start has other seeds."""
     with tempfile.TemporaryDirectory() as empty:
         cache = {"FNRL_CACHE": f"{empty}/fnrl"}
-        cold, warm = (run_fnrl(name, [n], 0, env=cache).startup_seconds for n in (4, 3))
+        cold, warm = (alone(fnrl_side(name, [n], env=cache)).startup_seconds for n in (4, 3))
     return {"cold": cold, "warm": warm}
 
 

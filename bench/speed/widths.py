@@ -7,11 +7,10 @@ import argparse
 import sys
 from contextlib import closing
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
-from bench.peers.protocol import launch
+from bench.peers.protocol import Side, alone
 from bench.speed.fnrl_worker import algorithm
 from bench.speed.workloads import WORKLOADS
 from fnrl.engine.calls import make_call
@@ -38,10 +37,8 @@ def jax_rate(name: str, members: int, device: torch.device, seconds: float) -> s
         return "no JAX"
     env = {"JAX_PLATFORMS": device.type, "PYTHONWARNINGS": "ignore:Explicitly requested dtype"}
     try:
-        options: Any = {"pinned": device.type == "cpu", "env": env}
-        found = launch(
-            sys.executable, "bench.peers.rejax_worker", name, [members], seconds, **options
-        )
+        worker, pinned = "bench.peers.rejax_worker", device.type == "cpu"
+        found = alone(Side(sys.executable, worker, name, [members], pinned, env), seconds)
     except RuntimeError:  # it has printed why, and fnrl's figures are still wanted
         return "failed"
     return f"{found.rate:,.0f}"

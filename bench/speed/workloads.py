@@ -104,7 +104,7 @@ WORKLOADS = {
         update_only=True,
     ),
     **{
-        name: Workload("ppo", env, 8, 20_480, _LONG_ROLLOUTS, ("sb3", "bare-env", *others))
+        name: Workload("ppo", env, 8, 20_480, _LONG_ROLLOUTS, ("bare-env", *others, "sb3"))
         for name, env, *others in (
             ("ppo-halfcheetah", "HalfCheetah-v5", "bare-mujoco"),
             ("ppo-ant", "Ant-v5", "bare-mujoco"),
