@@ -145,8 +145,15 @@ def trained(name, seeds, compile=False, steps=48, device="cpu", **swept):
 
 
 def run(members, seeds, env, compile, steps, device="cpu"):
+    return advanced(new_trainer(members, seeds, env, make_call(compile, device), device), steps)
+
+
+def new_trainer(members, seeds, env, call, device="cpu"):
     sources = resolve_sources(env, None, pilot_for(members))
-    trainer = make_trainer(members, seeds, sources, make_call(compile, device), device)
+    return make_trainer(members, seeds, sources, call, device)
+
+
+def advanced(trainer, steps):
     while trainer.steps < steps:
         trainer.advance(steps)
     return trainer

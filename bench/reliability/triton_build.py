@@ -24,11 +24,9 @@ from triton.runtime import driver
 from fnrl.engine.inductor import OPTIONS
 from fnrl.engine.inductor_repairs import repaired
 from fnrl.training.evaluation import Evaluator
-from fnrl.training.policy_pilot import pilot_for
-from fnrl.training.sources import by_task, resolve_sources
-from fnrl.training.trainer import make_trainer
+from fnrl.training.sources import by_task
 from tests.engine.rehearsal import rehearsal
-from tests.support import EVERY_FORM, tiny
+from tests.support import EVERY_FORM, advanced, new_trainer, tiny
 
 NEEDS_A_DEVICE = dict.fromkeys(
     ["joint_graph_constant_folding", "use_static_cuda_launcher", "fx_graph_cache"], False
@@ -99,9 +97,7 @@ def build_every_phase(name: str) -> Counter[str]:
         counts["phases"] += 1
 
     (algo, env), call = tiny(name), rehearsal(then=build)
-    trainer = make_trainer([algo] * 2, [0, 1], resolve_sources(env, None, pilot_for([algo])), call)
-    while trainer.steps < 32:
-        trainer.advance()
+    trainer = advanced(new_trainer([algo] * 2, [0, 1], env, call), 32)
     for task, source in by_task(trainer.env).items():
         Evaluator(algo.for_task(task), source, 2, call)(trainer.state, [0, 1], "final")
     return counts

@@ -58,7 +58,12 @@ def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("dir", nargs="+", metavar="DIR", help="a run's directory, or several to read as one")
     add("--metric", default="return", help="a key of --log-info, in place of the return")
-    reference = "reference scores for each environment, or minmax"
+    add_normalize(parser)
+
+
+def add_normalize(parser: argparse.ArgumentParser) -> None:
+    """The repeatable flag whose words `parse_normalize` reads."""
+    add, reference = parser.add_argument, "reference scores for each environment, or minmax"
     add("--normalize", action="append", default=[], metavar="ENV=LOW,HIGH", help=reference)
 
 

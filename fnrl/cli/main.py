@@ -6,7 +6,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fnrl.cli import check_env, evaluate, export, plot, profile, report, resume, train, tune
+from fnrl.cli import (
+    check_env,
+    compare,
+    evaluate,
+    export,
+    plot,
+    profile,
+    report,
+    resume,
+    train,
+    tune,
+)
 from fnrl.core.errors import FnrlError
 from fnrl.core.speaking import plain_spoken
 
@@ -17,6 +28,7 @@ COMMANDS = {
     "tune": tune,
     "report": report,
     "plot": plot,
+    "compare": compare,
     "evaluate": evaluate,
     "export": export,
     "profile": profile,

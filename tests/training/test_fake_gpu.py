@@ -4,21 +4,15 @@ import pytest
 from torch.testing import assert_close
 
 from fnrl.core.tree import named_leaves
-from fnrl.training.policy_pilot import pilot_for
-from fnrl.training.sources import resolve_sources
-from fnrl.training.trainer import Trainer, make_trainer
+from fnrl.training.trainer import Trainer
 from tests.engine.rehearsal import rehearsal
-from tests.support import EVERY_FORM, TINY, tiny, trained
+from tests.support import EVERY_FORM, TINY, advanced, new_trainer, tiny, trained
 
 
 def rehearse(name, device):
     algo, env = tiny(name)
     members = [algo.replace(schedule_steps=100)] * 2
-    sources = resolve_sources(env, None, pilot_for(members))
-    trainer = make_trainer(members, [0, 1], sources, rehearsal(device), device)
-    while trainer.steps < 32:
-        trainer.advance()
-    return trainer
+    return advanced(new_trainer(members, [0, 1], env, rehearsal(device), device), 32)
 
 
 ALWAYS = {*TINY, "ppo-memory", "dqn-parts", "trpo-structured"}  # the rest: `make test-inductor`

@@ -19,24 +19,16 @@ from fnrl.core.tree import Static, named_leaves, take, tree_map
 from fnrl.engine import recording
 from fnrl.engine.calls import make_call
 from fnrl.engine.cuda import gpus, graphs
-from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import resolve_sources
 from fnrl.training.trainer import Trainer
 from tests.engine import stand_in
 from tests.fixtures.every_algorithm import Reinforce
-from tests.support import EVERY_FORM, tiny
+from tests.support import EVERY_FORM, advanced, new_trainer, tiny
 
 
 def trainer_of(algo, env, call, recorded=True):
     call.recorder = call.recorder if recorded else None
-    sources = resolve_sources(env, None, pilot_for([algo]))
-    return Trainer([algo.replace(schedule_steps=100)] * 2, [0, 1], sources, call)
-
-
-def trained(trainer, steps):
-    while trainer.steps < steps:
-        trainer.advance(steps)
-    return trainer
+    return new_trainer([algo.replace(schedule_steps=100)] * 2, [0, 1], env, call)
 
 
 def everything(trainer):
@@ -58,7 +50,7 @@ def assert_same(first, second):
 
 def phases_run_in_python(trainer, steps):
     with trainer.call.taping() as tape:
-        trained(trainer, steps)
+        advanced(trainer, steps)
     return len(tape)
 
 
@@ -68,11 +60,11 @@ def test_a_recording_in_c_has_the_bits_of_python(name):
     recorded, plain = (
         trainer_of(*tiny(name), make_call(True, shared=True), way) for way in (True, False)
     )
-    trained(recorded, 504)
+    advanced(recorded, 504)
 
     in_python = phases_run_in_python(recorded, 1008)
 
-    assert_same(recorded, trained(plain, 1008))
+    assert_same(recorded, advanced(plain, 1008))
     assert in_python == 0 or recorded.algo.loop == "model_based"  # a fit runs in Python
 
 
@@ -84,16 +76,16 @@ def test_logs_outgrow_their_room_and_further_updates_repeat(monkeypatch):
 
     ways = [trainer_of(algo, env, make_call(True, shared=True), way) for way in (True, False)]
 
-    assert_same(*(trained(each, 600) for each in ways))
+    assert_same(*(advanced(each, 600) for each in ways))
 
 
 @pytest.mark.compiled
 def test_a_member_freezes_at_its_review_while_the_others_go_on():
-    trainer = trained(trainer_of(*tiny("dqn"), make_call(True, shared=True)), 600)
+    trainer = advanced(trainer_of(*tiny("dqn"), make_call(True, shared=True)), 600)
     trainer.state.critic.params.weights["0.bias"][0] = 1e6
 
-    frozen = tree_map(torch.clone, take(trained(trainer, 1000).state, 0))
-    trained(trainer, 1600)
+    frozen = tree_map(torch.clone, take(advanced(trainer, 1000).state, 0))
+    advanced(trainer, 1600)
 
     assert trainer.diverged_at[0] == 1000
     assert_close(named_leaves(take(trainer.state, 0)), named_leaves(frozen), atol=0, rtol=0)
@@ -103,11 +95,11 @@ def test_a_member_freezes_at_its_review_while_the_others_go_on():
 @pytest.mark.compiled
 def test_a_restored_state_is_recorded_afresh():
     whole, again = (trainer_of(*tiny("ppo"), make_call(True, shared=True)) for _ in range(2))
-    stored = tree_map(torch.clone, trained(whole, 64).snapshot())
+    stored = tree_map(torch.clone, advanced(whole, 64).snapshot())
 
-    trained(again, 96).restore(stored)
+    advanced(again, 96).restore(stored)
 
-    assert_close(trained(again, 160).snapshot(), trained(whole, 160).snapshot())
+    assert_close(advanced(again, 160).snapshot(), advanced(whole, 160).snapshot())
 
 
 @pytest.mark.compiled
@@ -224,7 +216,7 @@ CHANGING = {
 def users_trainer(cls, recorded):
     CALLS.clear(), vars(by_an_attribute).clear(), python_random.seed(0)
     algo = cls(hidden=(4,), num_envs=2, rollout_steps=8)
-    return trained(trainer_of(algo, "CartPole-v1", make_call(True), recorded), 320)
+    return advanced(trainer_of(algo, "CartPole-v1", make_call(True), recorded), 320)
 
 
 @pytest.mark.compiled
@@ -233,7 +225,7 @@ def test_a_users_algorithm_is_recorded(cls):
     recorded, plain = (users_trainer(cls, way) for way in (True, False))
 
     assert phases_run_in_python(recorded, 480) == 0
-    assert_same(recorded, trained(plain, 480))
+    assert_same(recorded, advanced(plain, 480))
 
 
 @pytest.mark.compiled
@@ -251,7 +243,7 @@ def test_a_global_that_is_set_anew_is_not_frozen(monkeypatch):
 
     monkeypatch.setitem(globals(), "CLIMBS", 2)
 
-    assert_same(trained(recorded, 480), trained(plain, 480))
+    assert_same(advanced(recorded, 480), advanced(plain, 480))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,7 +255,7 @@ class Renewing(Reinforce):
 @pytest.mark.compiled
 def test_a_phase_that_is_made_anew_each_time_is_never_captured():
     algo = Renewing(hidden=(4,), num_envs=2, rollout_steps=8)
-    trainer = trained(trainer_of(algo, "CartPole-v1", make_call(True)), 80)
+    trainer = advanced(trainer_of(algo, "CartPole-v1", make_call(True)), 80)
 
     assert phases_run_in_python(trainer, 96) > 0
 
@@ -282,10 +274,10 @@ def test_a_graph_has_the_bits_of_python(name):
     graphed, plain = (
         trainer_of(*tiny(name), stand_in.graphed_call(), way) for way in (True, False)
     )
-    trained(graphed, 48)
+    advanced(graphed, 48)
 
     assert phases_run_in_python(graphed, 80) == 0
-    assert_same(graphed, trained(plain, 80))
+    assert_same(graphed, advanced(plain, 80))
 
 
 @pytest.mark.slow
@@ -309,7 +301,7 @@ def test_an_iteration_is_a_launch_or_three_and_never_waits(
     algo, env = tiny(name)
     trainer = trainer_of(algo.replace(**changes), env, stand_in.graphed_call())
     length = trainer.loop.iteration_steps
-    trained(trainer, (warm_up + 2) * length)
+    advanced(trainer, (warm_up + 2) * length)
     monkeypatch.setattr(trainer, "_log", lambda work: None)  # which comes once, for a report
     trainer.advance()
 
@@ -323,7 +315,7 @@ def test_an_iteration_is_a_launch_or_three_and_never_waits(
 def test_no_graph_is_destroyed_while_any_trainer_has_one():
     gpus.release_memory()
     first, second = (
-        trained(trainer_of(*tiny("dqn"), stand_in.graphed_call()), 20) for _ in range(2)
+        advanced(trainer_of(*tiny("dqn"), stand_in.graphed_call()), 20) for _ in range(2)
     )
     held = [weakref.ref(graph) for graph in graphs._graphs]
 
@@ -398,9 +390,11 @@ def test_environments_on_several_cores_give_and_resume_the_same():
     processes = [part._process for part in spread.collectors[None]._envs._parts]
 
     with closing(spread):
-        assert_same(trained(spread, 32), trained(alone, 32))
+        assert_same(advanced(spread, 32), advanced(alone, 32))
         stored = tree_map(torch.clone, alone.snapshot())
-        trained(spread, 48).restore(stored)
-        assert_close(trained(spread, 64).snapshot(), trained(alone, 64).snapshot(), atol=0, rtol=0)
+        advanced(spread, 48).restore(stored)
+        assert_close(
+            advanced(spread, 64).snapshot(), advanced(alone, 64).snapshot(), atol=0, rtol=0
+        )
 
     assert [process.poll() for process in processes] == [0, 0]

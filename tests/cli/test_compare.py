@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+
+import fnrl
+from fnrl.cli.main import main
+from fnrl.cli.score_files import read_scores
+from tests.experiment.runs import train
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*seeds")
+CLEAN = "env,seed,score\nHop,0,1.5\nHop,1,-2\nRun,0,1e3\n"
+
+
+def written(text, name="a.csv"):
+    Path(name).write_bytes(text.encode())
+    return Path(name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n,,\r\n\r\n"),
+        ',Score, ENV\n0,1.5, "Hop"\n1,-2 ,HOP\n2,1000,Run',
+    ],
+)
+def test_a_file_is_read_however_it_was_saved(text):
+    assert read_scores(written(text), {}) == {"Hop": [1.5, -2.0], "Run": [1000.0]}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "line 1: the header"),
+        (CLEAN.replace(",", ";"), "line 1: the header.*commas"),
+        ("env,score,score\nHop,1,2", "one score column"),
+        ("env,score\n", "no rows"),
+        (CLEAN.replace("1.5", "1,5"), "line 2: .*decimals with a point"),
+        (CLEAN.replace("Run", ""), "line 4: a row needs an env"),
+        (CLEAN.replace("-2", "nan"), "line 3: 'nan' is not a finite"),
+        (CLEAN.replace("-2", ""), "line 3: '' is not a finite"),
+        (CLEAN + "hop,1,7", "line 5: seed '1' on Hop is on line 3"),
+    ],
+)
+def test_a_doubtful_file_is_refused_by_its_line(text, cause):
+    with pytest.raises(fnrl.FnrlError, match=cause):
+        read_scores(written(text), {})
+
+
+def test_the_command_prints_what_the_function_gives(capsys):
+    written(CLEAN)
+    written("env,score\nrun,400\nhop,3\nhop,0", "b.csv")
+    assert main(["compare", "a.csv", "b.csv", "--normalize", "minmax"]) == 0
+    ours, theirs = {"Hop": [1.5, -2], "Run": [1000]}, {"Hop": [3, 0], "Run": [400]}
+    expected = fnrl.compare_scores(ours, theirs, names=("a.csv", "b.csv"), normalize="minmax")
+    assert capsys.readouterr().out == f"{expected}\n"
+    assert main(["compare", "a.csv", "absent.csv"]) == 2
+
+
+@pytest.mark.slow
+def test_a_reports_scores_are_read():
+    run = train(env="CartPole-v1", seeds=3, dir="run")
+    found = read_scores(run.report().with_name("scores.csv"), {})
+    assert found == {"CartPole-v1": pytest.approx(run.scores()["score"].tolist())}
