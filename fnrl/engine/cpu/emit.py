@@ -151,7 +151,8 @@ class _Nest:
 def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
     """Merge the axes that every access walks as one, and vectorise the cheapest.
 
-    Axes from `parallel` on are reduced. A scatter goes one element at a time.
+    Axes from `parallel` on are reduced. A scatter's vectors lie along an axis that its indices
+    ignore, so no two lanes meet. If there is none, or it combines, it goes one element at a time.
     """
     target, _, reducer = body.stores[0]
     accesses = body.accesses
@@ -167,7 +168,8 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
             axes[-1] = Axis(d, last.size * shape[d], last.dims | {d})
         else:
             axes.append(Axis(d, shape[d], frozenset([d])))
-    if not axes or target.lookups or reducer:
+    free = [a for a in axes if not any(a.dims & index.axes for index, _, _ in target.lookups)]
+    if not free or reducer:
         return _Nest(body, axes, None, 1)
 
     def lanes(axis: Axis) -> int:
@@ -185,7 +187,7 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
         )
         return math.ceil(size / lanes(axis)) * (len(body.values) + 1) / size + 2 * scattered
 
-    vector = min(reversed(axes), key=cost)
+    vector = min(reversed(free), key=cost)
     axes.sort(key=lambda axis: (axis.dim >= parallel, axis is vector))
     return _Nest(body, axes, vector, lanes(vector))
 

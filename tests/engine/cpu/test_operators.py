@@ -256,6 +256,22 @@ def test_indexing_and_its_gradients():
     assert_cases_match_torch(cases, normal(5, 6, 17), integers(0, 5, 3, 10))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bool])
+def test_scatters_of_whole_rows_keep_the_last_write(dtype):
+    def into_bytes(x, i):
+        return x.byte().index_put((i,), (x.float() * 0.9).byte())
+
+    cases = {
+        "rows": lambda x, i: x.index_put((i,), x.flip(0)),
+        "columns": lambda x, i: x.T.index_put((i,), x.T[-5:]),
+        "one index for all": lambda x, i: x.scatter(1, i[:, None].expand_as(x), x),
+        "one index a row": lambda x, i: x.scatter(0, i[:, None].expand_as(x), x),
+        "cast": into_bytes,
+    }
+    rows = integers(0, 2 if dtype is torch.bool else 256, 5, 83).to(dtype)
+    assert_cases_match_torch(cases, rows, integers(0, 3, 5))
+
+
 def test_a_wild_index_stays_within_its_array():
     rows, index = normal(5, 3), torch.tensor([[2**62, -(2**63), 5, -6], [4, -1, 0, -5]])
 

@@ -48,6 +48,18 @@ template <class V> INLINE V all(Element<V> x) { return splat<LANES<V>>(x); }
 template <class T, class V> INLINE Vec<T, LANES<V>> cast(V x) {
   using From = Element<V>;
   constexpr int from = sizeof(From), to = sizeof(T), L = LANES<V>;
+#if defined(__AVX512VL__) && !defined(__clang__)
+  // Even by steps, it takes eight instructions for each of these.
+  if constexpr (L == 16 && from == 1 && to == 4 && From(-1) > 0) {
+    Vec<i32, L> wide;
+    asm("vpmovzxbd %1, %0" : "=v"(wide) : "vm"(x));
+    return __builtin_convertvector(wide, Vec<T, L>);
+  } else if constexpr (L == 16 && from == 4 && to == 1 && !FLOATING<From>) {
+    Vec<T, L> narrow;
+    asm("vpmovdb %1, %0" : "=v"(narrow) : "v"(x));
+    return narrow;
+  } else
+#endif
   if constexpr ((from == 2 && FLOATING<T>) || (FLOATING<From> && from == 4 && to <= 2))
     return cast<T>(__builtin_convertvector(x, Vec<i32, L>));
   else if constexpr ((from == 1 && to >= 4) || (from == 4 && to == 1))
