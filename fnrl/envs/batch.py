@@ -84,6 +84,9 @@ class HostOutputs:
 
 
 def episode_seed(key: int, index: int, episode: int) -> int:
-    """A Python int of 31 bits, which even an environment with a C `int` for a seed accepts."""
-    sequence = np.random.SeedSequence(key % 2**64, spawn_key=(index, episode))
-    return int(sequence.generate_state(1)[0]) >> 1
+    """A Python int of 31 bits, which even an environment with a C `int` for a seed accepts.
+
+    The words are those that `SeedSequence(key, spawn_key=(index, episode))` would slowly assemble.
+    """
+    words = np.array([key % 2**32, (key >> 32) % 2**32, 0, 0, index, episode], np.uint32)
+    return int(np.random.SeedSequence(words).generate_state(1)[0]) >> 1

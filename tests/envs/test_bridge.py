@@ -10,10 +10,13 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import describe_actions
 from fnrl.core.tree import tree_map
+from fnrl.envs.batch import episode_seed
 from fnrl.envs.gymnasium import action_log, bridge
 from tests.envs.toys import Counter, Drifting, Faulty
 
@@ -269,3 +272,9 @@ def test_an_endless_episode_is_not_kept(monkeypatch):
 def test_a_snapshot_of_another_environment_is_refused():
     with pytest.raises(FnrlError, match="the environment that the run began with"):
         GymBatch(Counter, KEYS, 2).restore(GymBatch(pendulums, KEYS, 2).snapshot())
+
+
+@given(st.integers(-(2**63), 2**63 - 1), st.integers(0, 10**5), st.integers(0, 2**32 - 1))
+def test_an_episodes_seed_is_the_one_that_numpy_spawns(key, index, episode):
+    spawned = np.random.SeedSequence(key % 2**64, spawn_key=(index, episode))
+    assert episode_seed(key, index, episode) == spawned.generate_state(1)[0] >> 1

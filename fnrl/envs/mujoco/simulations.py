@@ -58,7 +58,7 @@ class Simulations:
         if self._has_forces:
             self._scratch = mujoco.MjData(base.model)
             self._data.cfrc_ext = np.zeros_like(self._data.cfrc_ext)
-        self._substeps, self._seconds = base.frame_skip, base.dt
+        self._substeps, self._seconds = base.frame_skip, np.array(base.dt)
         self.state = self._batch.state
         self.position = np.zeros(self._task.position(self._data).shape)
         self.obs = np.zeros((count, *base.observation_space.shape))
@@ -79,7 +79,7 @@ class Simulations:
             self.failures = {index: self._batch.error(index) for index in error.ids.tolist()}
         if self._has_forces:
             self._find_forces(moving)
-        position = self._task.position(data)
+        position = self._task.position(data).copy()  # NumPy is quicker on contiguous arrays
         self._velocity = (position - self.position) / self._seconds
         parts = [x if x.ndim == 2 else x.reshape(len(x), -1) for x in self._task.observe(data)]
         if moving is None:
