@@ -46,10 +46,10 @@ class Task:
         return {}
 
 
-def _effort(weight: float, action: Array) -> Array:
-    """`weight * |action|^2`, in the precision that NumPy gives to one action's cost."""
+def _control_cost(weight: float, action: Array) -> Array:
+    """`-weight * |action|^2`, in the precision that NumPy gives to one action's cost."""
     total = np.add.reduce(action * action, 1)
-    return weight * total.astype(type(weight * total[0]), copy=False)
+    return -weight * total.astype(type(weight * total[0]), copy=False)
 
 
 def _squares(x: Array) -> Array:
@@ -87,7 +87,7 @@ class HalfCheetah(Task):
 
     def judge(self, d: Any, velocity: Array) -> Judged:
         forward = self.forward_reward_weight * velocity[:, 0]
-        control = -_effort(self.ctrl_cost_weight, d.action)
+        control = _control_cost(self.ctrl_cost_weight, d.action)
         return Judged(forward + control, False, {"reward_forward": forward, "reward_ctrl": control})
 
     def report(self, d: Any, velocity: Array) -> dict[str, Array]:
@@ -118,7 +118,7 @@ class Upright(HalfCheetah):
         raise NotImplementedError
 
     def costs(self, d: Any) -> dict[str, Array]:
-        return {"reward_ctrl": -_effort(self.ctrl_cost_weight, d.action)}
+        return {"reward_ctrl": _control_cost(self.ctrl_cost_weight, d.action)}
 
     def judge(self, d: Any, velocity: Array) -> Judged:
         healthy, costs = self.is_healthy(d), self.costs(d)
@@ -228,7 +228,10 @@ class Humanoid(HumanBody, Upright):
 
     def costs(self, d: Any) -> dict[str, Array]:
         contact = _clip(self.contact_cost_weight * _squares(d.cfrc_ext), *self.contact_cost_range)
-        return {"reward_ctrl": -_effort(self.ctrl_cost_weight, d.ctrl), "reward_contact": -contact}
+        return {
+            "reward_ctrl": _control_cost(self.ctrl_cost_weight, d.ctrl),
+            "reward_contact": -contact,
+        }
 
     def report(self, d: Any, velocity: Array) -> dict[str, Array]:
         return _in_plane(d, velocity) | self.tendons(d)
@@ -245,7 +248,7 @@ class HumanoidStandup(HumanBody):
         impact = _clip(self.impact_cost_weight * _squares(d.cfrc_ext), *self.impact_cost_range)
         terms = {
             "reward_linup": d.qpos[:, 2] / self.model.opt.timestep,
-            "reward_quadctrl": -_effort(self.ctrl_cost_weight, d.ctrl),
+            "reward_quadctrl": _control_cost(self.ctrl_cost_weight, d.ctrl),
             "reward_impact": -impact,
         }
         return Judged(np.add.reduce([*terms.values()]) + 1, False, terms)
@@ -301,7 +304,7 @@ class Arm(Task):
     def costs(self, d: Any, miss: Array) -> dict[str, Array]:
         return {
             "reward_dist": -self.reward_dist_weight * _length(miss),
-            "reward_ctrl": -_effort(self.reward_control_weight, d.action),
+            "reward_ctrl": _control_cost(self.reward_control_weight, d.action),
         }
 
 
