@@ -16,8 +16,8 @@ def read_scores(path: Path, spellings: dict[str, str]) -> dict[str, list[float]]
     column = "counted_score" if "counted_score" in names else "score"
     if names.count("env") != 1 or names.count(column) != 1:
         raise FnrlError(
-            f"{path}, line {first}: the header must name one env and one score column, with commas "
-            f"between columns; got {','.join(header)!r:.120}"
+            f"{path}, line {first}: the header must name one env and one score column, and nothing "
+            f"may stand above it; got {','.join(header)!r:.120}"
         )
     scores: dict[str, list[float]] = {}
     seen: dict[tuple[str, str], int] = {}
@@ -46,8 +46,10 @@ def _lines(path: Path) -> list[tuple[int, list[str]]]:
         if path.stat().st_size > MOST_BYTES:
             raise FnrlError(f"{path} is over {MOST_BYTES >> 20} MB; give final scores alone")
         with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, skipinitialspace=True)
-            lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            texts = file.readlines()
+        header = next(filter(str.strip, texts), "")
+        reader = csv.reader(texts, delimiter=max(",;\t", key=header.count), skipinitialspace=True)
+        lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except OSError as error:
         raise FnrlError(f"cannot read {path}: {error.strerror}") from None
     except (UnicodeDecodeError, csv.Error) as error:

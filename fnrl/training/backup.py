@@ -16,6 +16,7 @@ class Backup:
     def __init__(self, part: Callable[[LoopState], Any]) -> None:
         self._part = part
         self._loop: LoopState | None = None
+        self._leaves: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
 
     def of(self, loop: LoopState) -> Any:
         """A copy of that part of `loop`. The next call may overwrite it."""

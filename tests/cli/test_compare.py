@@ -20,6 +20,8 @@ def written(text, name="a.csv"):
     "text",
     [
         CLEAN,
+        "\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
         "\ufeff" + CLEAN.replace("\n", "\r\n,,\r\n\r\n"),
         ',Score, ENV\n0,1.5, "Hop"\n1,-2 ,HOP\n2,1000,Run',
     ],
@@ -32,7 +34,8 @@ def test_a_file_is_read_however_it_was_saved(text):
     ("text", "cause"),
     [
         ("", "line 1: the header"),
-        (CLEAN.replace(",", ";"), "line 1: the header.*commas"),
+        ("Final scores\n" + CLEAN, "line 1: the header.*above it"),
+        (CLEAN.replace(",", ";").replace(".", ","), "line 2: '1,5' is not a finite"),
         ("env,score,score\nHop,1,2", "one score column"),
         ("env,score\n", "no rows"),
         (CLEAN.replace("1.5", "1,5"), "line 2: .*decimals with a point"),
