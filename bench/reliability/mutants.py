@@ -146,7 +146,7 @@ MEMORY_MISTAKES = {
 }  # fmt: skip
 
 # The compilers' mistakes. Only the random programs may catch the CPU compiler's.
-RANDOM_PROGRAMS = ["tests/engine/cpu/test_member_loop.py", "-k", "random_program"]
+PROGRAMS = ["tests/engine/cpu", "-k", "random_program or sparse_products"]
 COMPILER_MISTAKES = {
     "engine/cpu/memory.py": [
         ("a carry overwritten before it is read", "when < time\n", "True\n"),
@@ -158,6 +158,11 @@ COMPILER_MISTAKES = {
     "engine/cpu/emit.py": [("a scatter that overwrites in place of adding", "        if reducer:\n", "        if False:\n")],
     "engine/cpu/include/reduce.h": [("a sum that takes in the lanes past its row", "if constexpr (N < L)", "if constexpr (false)")],
     "engine/cpu/include/matmul.h": [("a product that leaves out its last columns", "if constexpr (REST > 0)", "if constexpr (false)")],
+    "engine/cpu/include/sparse.h": [
+        ("zeros that hide an infinity", "bits[d][r] | forced", "bits[d][r]"),
+        ("a row's last entries skipped", "EACH(v, 8) {\n            const V x = load<8, 1>(a", "EACH(v, 7) {\n            const V x = load<8, 1>(a"),
+        ("a column's last entries skipped", "int k = 31;", "int k = 30;"),
+    ],
     "engine/cpu/include/driver.h": [
         ("a mask that is ignored", "if (masked && ", "if (false && "),
         ("aliased carries written in place", "if (shared > 1)", "if (false)"),
@@ -176,7 +181,7 @@ SUITES = {
     "maths": (MISTAKES, [*EAGER, *TESTS.split()]),
     "parts": (PART_MISTAKES, [*EAGER, *PARTS]),
     "memory": (MEMORY_MISTAKES, [*EAGER, *MEMORY]),
-    "compiler": (COMPILER_MISTAKES, RANDOM_PROGRAMS),
+    "compiler": (COMPILER_MISTAKES, PROGRAMS),
     "tracing": (TRACING_MISTAKES, CALLS),
 }
 

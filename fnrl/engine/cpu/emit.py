@@ -254,7 +254,7 @@ def _rows(loop: Loop, body: Body) -> list[str]:
 
 
 def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
-    """A call into `matmul.h`, with the loop's elementwise work as its epilogue."""
+    """A call into `matmul.h` or `sparse.h`, with the loop's elementwise work as its epilogue."""
     node, depth, ctype = loop.head, len(loop.shape), C_TYPES[loop.head.dtype]
     rows, columns, dots = layout.products[node]
     a, b = (body.access(arg) for arg in node.args)
@@ -266,7 +266,8 @@ def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
         lanes, kind = 4, f"Dots<{ctype}, {layout.lanes(node)}"
         strides = [b.steps[columns]]
     else:
-        lanes, kind = lanes_for(loop.shape[columns], layout.lanes(node)), f"Matmul<{ctype}, L"
+        lanes = lanes_for(loop.shape[columns], layout.lanes(node))
+        kind = f"DenseOrSparse<{ctype}, L"
         strides = [a.steps[depth], b.steps[depth], int(body.in_arena(node.args[1].node))]
     axes = _plain_axes(loop.shape, range(depth))
     batch = [axis for axis in axes if axis.dim not in (rows, columns)]

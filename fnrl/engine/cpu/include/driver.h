@@ -6,6 +6,7 @@
 #include "maths.h"
 #include "matmul.h"
 #include "rows.h"
+#include "sparse.h"
 #include "special.h"
 
 // The generated code: what is the same for every step of a scan, and one step.
