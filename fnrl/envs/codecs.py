@@ -90,7 +90,7 @@ def all_finite(values: np.ndarray) -> bool:
 
 def neutral_if_not_finite(action: Any) -> Any:
     """A diverged member's arrays, as actions that any environment takes."""
-    if isinstance(action, dict | tuple):
+    if not isinstance(action, np.ndarray):
         return tree_map(neutral_if_not_finite, action)
     if action.dtype.kind != "f" or all_finite(action):
         return action

@@ -104,7 +104,7 @@ class GymBatch:
         raw = self._decode(neutral_if_not_finite(action))
         outcome, groups, rows, log = self.outcome, self._groups, self._rows, self._log.append
         members = self._moving(active)
-        is_nested = isinstance(raw, dict | tuple)
+        is_nested = not isinstance(raw, np.ndarray)
         try:
             for member in members:
                 own = take(raw, member) if is_nested else raw[member]

@@ -1,7 +1,8 @@
 """One member's Gymnasium environments behind one interface: separate ones, or a vector one."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +15,8 @@ from fnrl.envs.codecs import part_at
 from fnrl.envs.infos import last_of_vector
 
 
-class Destination(NamedTuple):
+@dataclass(slots=True)
+class Destination:
     """Where a group writes, with a row for each environment.
 
     Writing copies at once, so an environment is free to reuse its observation array.
@@ -25,6 +27,12 @@ class Destination(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     dtypes: dict[Path, str]  # in which each part first came
+    whole: np.ndarray = field(init=False)  # for an observation that is one array
+    shape: tuple[int, ...] | None = field(init=False)  # of such an observation
+
+    def __post_init__(self) -> None:
+        (path, self.whole), *others = self.obs
+        self.shape = None if path or others else self.whole.shape[1:]
 
     def write_obs(self, index: int | slice, obs: Any) -> None:
         for path, array in self.obs:
@@ -71,18 +79,16 @@ class Separate:
             rows.write_obs(index, result[0])
 
     def step(self, action: Any, rows: Destination) -> None:
-        if isinstance(action, dict | tuple):
+        if not isinstance(action, np.ndarray):
             action = [take(action, i) for i in range(len(self.envs))]
-        ((path, first), *others), reward, terminated, truncated, _ = rows
-        shape = None if path or others else first.shape[1:]  # of an observation that is one array
         for i, env in enumerate(self.envs):
             result = env.step(action[i])
             try:
-                obs, reward[i], terminated[i], truncated[i], self._infos[i] = result
+                obs, rows.reward[i], rows.terminated[i], rows.truncated[i], self._infos[i] = result
             except (TypeError, ValueError):
                 raise _malformed_step(result) from None
-            if type(obs) is np.ndarray and obs.shape == shape:
-                first[i] = obs
+            if type(obs) is np.ndarray and obs.shape == rows.shape:
+                rows.whole[i] = obs
             else:
                 rows.write_obs(i, obs)
 
