@@ -227,8 +227,8 @@ class Layout:
             self.products[node] = Product(rows, columns, dots=True)
 
     def _contiguous(self, view: View, dim: int) -> View:
-        """`view`, packed if need be so that it is contiguous along `dim`."""
-        if self.address(view)[dim] == 1 or not view.varies(dim):
+        """`view`, packed if need be so that it is contiguous along `dim`, even if it repeats there."""
+        if self.address(view)[dim] == 1 or view.shape[dim] == 1:
             return view
         kept = [d for d in range(len(view.shape)) if view.varies(d) and d != dim] + [dim]
         dims = [kept.index(d) if d in kept else None for d in range(len(view.shape))]

@@ -149,3 +149,15 @@ def test_one_build_serves_any_number_of_members():
     five = call(F.conv2d, *(each[[0, 1, 0, 1, 1]] for each in (x, w)))
     assert five[3].equal(two[1])
     assert [(c.backend, c.flops) for c in call.compilations] == [("kernel", 2 * 32 * 8 * 36)]
+
+
+def test_an_operand_that_repeats_along_the_channels():
+    cases = {
+        "one filter": lambda x, w: F.conv2d(x, w[:1].expand_as(w)),
+        "constant": lambda x, w: F.conv2d(x, torch.ones_like(w)),
+        "transposed": lambda x, w: F.conv_transpose2d(x, w[:4, :1].expand(-1, 9, -1, -1)),
+        "gradients of a sum": grad(lambda x, w: F.conv2d(x, w).sum(), (0, 1)),
+        "gradients of a mean": grad(lambda x, w: F.conv2d(x, w).mean(1).sin().sum(), (0, 1)),
+    }
+    x, w = normal(2, 4, 6, 6, dtype=torch.float64), normal(9, 4, 3, 3, dtype=torch.float64)
+    assert_cases_match_torch(cases, x, w)

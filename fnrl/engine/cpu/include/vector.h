@@ -48,7 +48,7 @@ template <class V> INLINE V all(Element<V> x) { return splat<LANES<V>>(x); }
 template <class T, class V> INLINE Vec<T, LANES<V>> cast(V x) {
   using From = Element<V>;
   constexpr int from = sizeof(From), to = sizeof(T), L = LANES<V>;
-#if defined(__AVX512VL__) && !defined(__clang__)
+#if defined(__AVX512F__) && !defined(__clang__)
   // Even by steps, it takes eight instructions for each of these.
   if constexpr (L == 16 && from == 1 && to == 4 && From(-1) > 0) {
     Vec<i32, L> wide;
