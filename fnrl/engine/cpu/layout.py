@@ -227,7 +227,7 @@ class Layout:
             self.products[node] = Product(rows, columns, dots=True)
 
     def _contiguous(self, view: View, dim: int) -> View:
-        """`view`, packed if need be so that it is contiguous along `dim`, even if it repeats there."""
+        """`view`, packed if need be to be contiguous along `dim`, even if it repeats there."""
         if self.address(view)[dim] == 1 or view.shape[dim] == 1:
             return view
         kept = [d for d in range(len(view.shape)) if view.varies(d) and d != dim] + [dim]
