@@ -145,7 +145,8 @@ MEMORY_MISTAKES = {
     ],
 }  # fmt: skip
 
-# The compilers' mistakes. Only the random programs may catch the CPU compiler's.
+# The compilers' mistakes. Only the random programs may catch the CPU compiler's, except those in
+# sparse products, which have tests of their own.
 PROGRAMS = ["tests/engine/cpu", "-k", "random_program or sparse_products"]
 COMPILER_MISTAKES = {
     "engine/cpu/memory.py": [
