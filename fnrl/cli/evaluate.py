@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     stored = load(arguments.dir)
     how = {name: getattr(arguments, name) for name in ("episodes", "seed", "metric", "task")}
     own = loaded({"algo": arguments.algo, "env": arguments.env})
-    means = stored.evaluate(greedy=not arguments.sample, **how, **own).mean(1)
+    means = stored.evaluate(greedy=False if arguments.sample else None, **how, **own).mean(1)
     rows = [(m.index, label(m.variant, m.point), m.env, m.seed) for m in stored.members]
     table = pd.DataFrame(rows, columns=["member", "configuration", "env", "seed"])
     sys.stdout.write(to_csv(table.assign(score=means)).decode())

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from fnrl.cli.values import parse_seeds, parse_steps, parse_value, split_commas
-from fnrl.experiment.plan.options import WRITTEN
+from fnrl.experiment.plan.options import WRITTEN, Options
 
 # How a flag is read, by the types of its option. One that is not given is None.
 _READING: dict[tuple[type, ...], dict[str, Any]] = {
@@ -15,8 +15,8 @@ _READING: dict[tuple[type, ...], dict[str, Any]] = {
     (list, str, dict): {"type": split_commas, "metavar": "KEY,KEY"},
     (int, list): {"type": parse_seeds, "metavar": "N"},
     (bool,): {"action": "store_true", "default": None},
-    (bool, str): {"action": argparse.BooleanOptionalAction},
 }
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}  # if it is on by default
 
 
 def flag(name: str) -> str:
@@ -26,7 +26,8 @@ def flag(name: str) -> str:
 def add_options(parser: argparse.ArgumentParser, *names: str, help: str = "") -> None:
     for name in names:
         written = WRITTEN[name]
-        parser.add_argument(flag(name), help=help or written.help, **_READING[written.types])
+        reading = _SWITCH if getattr(Options, name) is True else _READING[written.types]
+        parser.add_argument(flag(name), help=help or written.help, **reading)
 
 
 def add_resume_options(parser: argparse.ArgumentParser) -> None:

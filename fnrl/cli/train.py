@@ -43,7 +43,7 @@ RESERVED = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment(parser, "key=a,b is a grid axis")
     flags.add_resume_options(parser)
-    flags.add_options(parser, "dir", "eval_every", "log_info", "device", "compile")
+    flags.add_options(parser, "dir", "eval_every", "eval_greedy", "log_info", "device", "compile")
 
 
 def add_experiment(parser: argparse.ArgumentParser, about_settings: str) -> None:

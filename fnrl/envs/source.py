@@ -65,7 +65,11 @@ class EnvSource:
         images: the parts of an observation that are kept as frames.
         mask: where `masked` has put the action mask in the flat observation.
         logged: the keys of `info` that are recorded as each episode ends.
+        eval_env: where its members are scored, if not in its own task.
+        shaping: the names of what shapes rewards or endings for training alone.
+        normalizes: the algorithm's settings that stand in for wrappers which were taken off.
         findings: of its trial.
+        allow_flaws: whether it may train whatever those are.
         make_seconds: about how long one call of `make` takes.
     """
 
@@ -84,7 +88,11 @@ class EnvSource:
     images: tuple[Image, ...] = ()
     mask: MaskSpan | None = None
     logged: tuple[str, ...] = ()
+    eval_env: "EnvSource | None" = None
+    shaping: tuple[str, ...] = ()
+    normalizes: tuple[str, ...] = ()
     findings: Findings = Findings()
+    allow_flaws: bool = False
     make_seconds: float = 0.0
 
     @property
@@ -125,6 +133,10 @@ class EnvSource:
         if self.stepping == "batched":
             return VectorBatch(self.make, keys, num_envs, self.logged)
         return GymnasiumBatch(self.make, keys, num_envs, processes, self.logged)
+
+    def scored(self) -> "EnvSource":
+        """Where its members are scored."""
+        return replace(self.eval_env, logged=self.logged) if self.eval_env else self
 
     def real(self) -> "EnvSource":
         """The Gymnasium form of a twin. Any other source is its own real form."""

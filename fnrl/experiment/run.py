@@ -4,27 +4,22 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import Rule, count_rule
 from fnrl.core.spaces import one_line
 from fnrl.core.speaking import plain_spoken
-from fnrl.engine.calls import make_call
-from fnrl.engine.reproducible import reproducible
-from fnrl.envs.source import EnvSource
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
 from fnrl.experiment.analysis.normalizing import Normalize
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import seed_warnings
 from fnrl.experiment.analysis.summary import summary_html
 from fnrl.experiment.analysis.unevenness import unevenness
+from fnrl.experiment.evaluating import evaluated
 from fnrl.experiment.gathering import gathered
 from fnrl.experiment.member import Member, as_candidate
 from fnrl.experiment.plan.logged_info import checked_keys
@@ -36,8 +31,6 @@ from fnrl.experiment.store.joining import short_names
 from fnrl.experiment.store.logs import info_column
 from fnrl.experiment.store.manifest import read_manifest
 from fnrl.experiment.text import steps_text
-from fnrl.training.evaluation import Evaluator
-from fnrl.training.policy_pilot import pilot_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,7 +96,7 @@ class Run:
         seed: int = 0,
         env: Any = None,
         algo: Any = None,
-        greedy: bool = True,
+        greedy: bool | None = None,
         metric: str = RETURN,
     ) -> np.ndarray:
         """Returns `[members, episodes]`, from start states that no other result has used.
@@ -113,37 +106,18 @@ class Run:
             seed: another one gives other start states.
             env: an environment with the same spaces, in place of the run's own.
             algo: needed after `load`, if the networks or the algorithm's class are your own.
-            greedy: False acts as in training, with the policy's own exploration.
+            greedy: False acts as in training, with the policy's own exploration. By default
+                it is the run's `eval_greedy`.
             metric: a key of `info`, to give its value at each episode's end in place of the return.
 
-        A member that diverged, or has not trained yet, gets NaN.
+        A member that diverged, or has not trained yet, gets NaN. So does an episode that has not
+        ended at `eval_max_steps`.
         """
         episodes = count_rule(1, MAX_EPISODES).check("episodes", episodes)
         purpose = f"fresh {count_rule(0, 2**63 - 1).check('seed', seed)}"
         logged = checked_keys([] if metric == RETURN else [metric])
-        results = np.full((len(self.members), episodes), np.nan)
-        healthy = np.array([member.status != "diverged" for member in self.members])
-        sources: dict[tuple[Path, str], EnvSource] = {}
-        for shard, indices in self._shards:
-            present, options = indices >= 0, shard.manifest.options
-            member, place = (
-                self.members[indices[present][0]],
-                (shard.directory.parent, shard.env_name),
-            )
-            with reproducible(options["dtype"]):
-                own = member._trained_with.algorithm(member._slot, algo)
-                if place not in sources:
-                    sources[place] = member._trained_with.source(task, env, pilot_for([own]))
-                if not shard.checkpoint:
-                    continue
-                own, state = shard.agent(own, task, shard.tensors("state."), stacked=True)
-                seeds, wanted = [seed for _, seed in shard.slots], present & healthy[indices]
-                source = replace(sources[place], logged=logged)
-                with closing(Evaluator(own, source, episodes, make_call(False), 1, greedy)) as each:
-                    each.envs.most = options["max_envs"]
-                    played = each.play(state, seeds, purpose, torch.from_numpy(wanted))
-                results[indices[present]] = played[present, :, -1]
-        return results
+        how = {"task": task, "env": env, "algo": algo, "greedy": greedy}
+        return evaluated(self.members, self._shards, episodes, purpose, logged, **how)
 
     def episodes(self) -> "pd.DataFrame":
         """Training episodes: `member`, the `step` at their end, `return`, `length`, any `task`,
@@ -160,7 +134,7 @@ class Run:
         return tables.metrics(self._shards, _member_table(self.members))
 
     def scores(self, purpose: str = "final") -> "pd.DataFrame":
-        """Each member's mean return over ten greedy episodes, stored when its training ended.
+        """Each member's mean return over ten episodes, stored when its training ended.
 
         The "selection" episodes are other ones than the "final" ones. A diverged member's score
         is NaN, and one that was interrupted has no row yet. Each key of `log_info` has a column.

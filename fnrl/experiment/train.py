@@ -39,12 +39,16 @@ def train(
     executor: str = Options.executor,
     max_envs: int | None = Options.max_envs,
     eval_every: int | None = Options.eval_every,
+    eval_env: Any = Options.eval_env,
+    eval_greedy: bool = Options.eval_greedy,
+    eval_max_steps: int | None = Options.eval_max_steps,
     log_info: Iterable[str] | Mapping[str, Iterable[str]] | None = Options.log_info,
     keep_every: int | None = Options.keep_every,
     callback: Callable[[Progress], Any] | None = Options.callback,
     progress: bool = Options.progress,
     tensorboard: bool = Options.tensorboard,
     accept_env_edits: bool = Options.accept_env_edits,
+    allow_flawed_env: bool = Options.allow_flawed_env,
 ) -> Run:
     """Train one member for each variant, environment, point and seed.
 
@@ -67,13 +71,19 @@ def train(
             each core or GPU, or 1 for a tiny job.
         executor: "local" or "ray".
         max_envs: the most instances of Gymnasium environments that may be open at once.
-        eval_every: steps between greedy evaluations, which become the metric `eval_return`.
+        eval_every: steps between evaluations, which become the metric `eval_return`.
+        eval_env: every score comes from this environment; or a dict of them by the name of the
+            one that trains. It does not get `env_kwargs`.
+        eval_greedy: False scores the policy as it acts in training, with its own exploration.
+        eval_max_steps: a member has no score if an episode of its evaluation has not ended by
+            then. The default is 120,000, or the time limit if that is longer.
         log_info: keys of `info` to record as each episode ends; or a dict of them by environment.
         keep_every: steps between the policies that are kept, for `member.at(step)`.
         callback: called with a `Progress` as training advances.
         progress: show progress on standard error.
         tensorboard: write TensorBoard logs under `dir`.
         accept_env_edits: resume although the environment's code has changed, as after a crash.
+        allow_flawed_env: train although the environment's check says that results would be false.
     """
     options = Options.among(locals())
     return train_sweep(make_sweep(algo, env, grid, points, env_kwargs, None, max_envs), options)

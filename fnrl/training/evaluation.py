@@ -1,7 +1,6 @@
 """Episodes for every member of a shard, apart from its training streams."""
 
 import math
-import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.engine.eager import vmapped
-from fnrl.envs.gymnasium.wrappers import MAX_EPISODE_STEPS
 from fnrl.envs.source import EVALUATED_AT_ONCE, EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.training.choosers import Chooser, Greedy, Sampling
 from fnrl.training.evaluation_envs import EvaluationEnvs, Table
 from fnrl.training.sources import seen_by
 
+EVAL_MAX_STEPS = 120_000  # an Atari game may last 108,000 frames
 STEPS_BETWEEN_CHECKS = 100
 
 # The environments, the policy's memory, the results so far, and who is still playing.
@@ -54,9 +53,11 @@ class Evaluator:
         call: Call,
         processes: int = 1,
         greedy: bool = True,
+        max_steps: int | None = None,
     ) -> None:
         """For a multi-task algorithm, `algo` is its `for_task` and `source` is that task's."""
-        self.source = source = seen_by(algo, source)
+        self.source = source = seen_by(algo, source.scored())
+        self._cap = max_steps or max(EVAL_MAX_STEPS, source.max_steps or 0)
         self.episodes, self.call = episodes, call
         self._width = (
             episodes if source.tensor else source.vector_size or min(episodes, EVALUATED_AT_ONCE)
@@ -116,9 +117,8 @@ class Evaluator:
         own, playing = results[:, number], table.cells.copy()
         own[playing, 0] = 0
         memory = vmapped(self._chooser.start, state, keys)
-        limit = self.source.max_steps or MAX_EPISODE_STEPS
         begun = np.count_nonzero(~np.isnan(results[..., 0]))
-        for _ in range(limit):
+        for _ in range(self._cap):
             action, memory = self.call(self._chooser.choose, state, memory, table.observe())
             reward, ended, logged = table.step(action, playing)
             own[..., 0] += np.where(playing, reward, 0.0)
@@ -127,8 +127,4 @@ class Evaluator:
             self.on_progress((begun - np.count_nonzero(playing)) / results[..., 0].size)
             if not playing.any():
                 return
-        warnings.warn(
-            f"evaluation cut episodes of {self.source.name} at {limit:,} steps; "
-            "wrap it in gymnasium.wrappers.TimeLimit to choose the limit",
-            stacklevel=2,
-        )
+        own[playing] = np.nan

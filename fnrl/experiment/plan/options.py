@@ -55,6 +55,9 @@ class Options:
     accept_env_edits: bool = _option(
         False, (bool,), "resume after fixing its code", in_file=False, on_resume=True
     )
+    allow_flawed_env: bool = _option(
+        False, (bool,), "train although its check says that results would be false", on_resume=True
+    )
     init: Any = _option(
         None,
         (str,),
@@ -64,7 +67,12 @@ class Options:
     dir: str | Path | None = _option(
         None, (str,), "where to store the run (default: a new directory under runs/)"
     )
-    eval_every: int | None = _option(None, (int, float), "steps between greedy evaluations")
+    eval_every: int | None = _option(None, (int, float), "steps between evaluations")
+    eval_env: Any = None
+    eval_greedy: bool = _option(True, (bool,), "score greedily (the default), or by sampling")
+    eval_max_steps: int | None = _option(
+        None, (int, float), "the longest episode that is scored (default: 120,000)", on_resume=True
+    )
     log_info: Iterable[str] | Mapping[str, Iterable[str]] | None = _option(
         None, (list, str, dict), "keys of info to record as each episode ends, such as is_success"
     )

@@ -8,13 +8,22 @@ from typing import Any
 import torch
 
 from fnrl.core.errors import FnrlError, missing_extra, unknown
-from fnrl.core.settings import count_rule
+from fnrl.core.settings import Rule, count_rule
 from fnrl.engine.calls import check_compile, checked_device
 from fnrl.engine.reproducible import tf32_is_asked_for
+from fnrl.experiment.plan.eval_envs import with_eval_envs
 from fnrl.experiment.plan.logged_info import with_logged_info
 from fnrl.experiment.plan.needs import Needs, needs_of
 from fnrl.experiment.plan.options import Options
-from fnrl.experiment.plan.sweep import MAX_ENVS, Configuration, Named, Sweep, scheduled, seed_list
+from fnrl.experiment.plan.sweep import (
+    MAX_ENVS,
+    Configuration,
+    Named,
+    Sweep,
+    checked,
+    scheduled,
+    seed_list,
+)
 from fnrl.experiment.store.descriptions import Describer, Json
 from fnrl.experiment.store.manifest import Manifest, Shard, Terms, current_versions
 
@@ -22,6 +31,7 @@ EXECUTORS = ("local", "ray")
 MAX_STEPS = 10**12
 MAX_WORKERS = 100_000
 MAX_TENSORBOARD_CONFIGURATIONS = 500  # each one holds a file and a thread
+_YES_OR_NO = Rule("True or False", lambda x: isinstance(x, bool))
 
 
 @dataclass(frozen=True)
@@ -70,8 +80,9 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
         for c, own in zip(sweep.configurations, steps, strict=True)
     ]
     _check_running(options, len(steps))
-    sweep = with_logged_info(sweep, options.log_info)
     recorded, describe = _recorded(options), Describer()
+    sweep = with_eval_envs(sweep, options.eval_env, recorded["max_envs"])
+    sweep = with_logged_info(checked(sweep, options.allow_flawed_env), options.log_info)
     filled = [
         replace(c, algo=scheduled(c.algo, own))
         for c, own in zip(sweep.configurations, steps, strict=True)
@@ -141,6 +152,8 @@ def _recorded(options: Options) -> dict[str, Json]:
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "tf32": device.type == "cuda" and tf32_is_asked_for(),
         "eval_every": period.check("eval_every", options.eval_every),
+        "eval_greedy": _YES_OR_NO.check("eval_greedy", options.eval_greedy),
+        "eval_max_steps": period.check("eval_max_steps", options.eval_max_steps),
         "keep_every": period.check("keep_every", options.keep_every),
         "max_envs": MAX_ENVS.check("max_envs", options.max_envs),
     }

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import isfunction
 from itertools import product
 from numbers import Integral
@@ -17,6 +17,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.settings import count_rule, setting_names
 from fnrl.core.spaces import one_line
+from fnrl.core.tree import tree_map
+from fnrl.envs.source import EnvSource
 from fnrl.experiment.plan.memory_limits import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
 from fnrl.training.policy_pilot import pilot_for
@@ -90,14 +92,24 @@ def make_sweep(
     else:
         only = resolve_sources(env, env_kwargs, pilot, max_envs)
         envs = {"+".join(only) if isinstance(only, dict) else only.name: only}
-    for own in envs.values():
-        warn_of_flaws(own)
     configurations = [
         Configuration(variant, env_name, point, changed)
         for variant, env_name in product(variants, envs)
         for point, changed in expanded[variant]
     ]
     return Sweep(configurations, envs)
+
+
+def checked(sweep: Sweep, allow_flaws: bool) -> Sweep:
+    """Acts on the findings of each environment's trial, and of its `eval_env`'s."""
+
+    def allowing(source: EnvSource) -> EnvSource:
+        scored = source.eval_env and allowing(source.eval_env)
+        source = replace(source, eval_env=scored, allow_flaws=allow_flaws or source.allow_flaws)
+        warn_of_flaws(source)
+        return source
+
+    return replace(sweep, envs={name: tree_map(allowing, env) for name, env in sweep.envs.items()})
 
 
 def check_known(

@@ -38,6 +38,8 @@ class Orders:
     dtype: str
     tf32: bool
     eval_every: int | None
+    eval_greedy: bool
+    eval_max_steps: int | None
     keep_every: int | None
     checkpoint_seconds: float | None
     tensorboard: dict[str, list[int]]

@@ -25,7 +25,13 @@ class Scoring:
         self._orders, self._trainer, self._on_progress = orders, trainer, on_progress
         self._evaluators = {
             task: Evaluator(
-                trainer.algo.for_task(task), source, EPISODES, trainer.call, orders.processes
+                trainer.algo.for_task(task),
+                source,
+                EPISODES,
+                trainer.call,
+                orders.processes,
+                orders.eval_greedy,
+                orders.eval_max_steps,
             )
             for task, source in by_task(orders.env).items()
         }

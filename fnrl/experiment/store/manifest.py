@@ -18,7 +18,13 @@ from fnrl.experiment.store.records import read_record, write_record
 FORMAT = 2
 NAME = "run.json"
 # What format 1 did, for the entries that it lacks.
-LATER_OPTIONS: Json = {"tf32": False, "keep_every": None, "max_envs": None}
+LATER_OPTIONS: Json = {
+    "tf32": False,
+    "keep_every": None,
+    "max_envs": None,
+    "eval_greedy": True,
+    "eval_max_steps": None,
+}
 LATER_ENVIRONMENT: Json = {"stepping": "gymnasium", "images": [], "logged": []}
 
 Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
