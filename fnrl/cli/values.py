@@ -1,6 +1,7 @@
 """Reading values as they are typed on a command line."""
 
 import re
+from argparse import ArgumentTypeError
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ from fnrl.core.errors import FnrlError
 
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 _CLOSING = {"[": "]", "(": ")"}
+_SPAN, _LONGEST_SPAN = re.compile(r"(\d+)-(\d+)"), 1_000_000
 
 
 def split_commas(text: str) -> list[str]:
@@ -61,10 +63,26 @@ def parse_keywords(words: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_seeds(text: str) -> Any:
-    """A count such as `8`, or the seeds themselves, such as `3,5,7` or `[3]`."""
-    if re.fullmatch(r"[^\[(].*,.*", text):
+    """A count such as `8`, or the seeds themselves, such as `3,5,7`, `[3]`, `3-5` or `0-2,7`."""
+    if _SPAN.fullmatch(text) or re.fullmatch(r"[^\[(].*,.*", text):
         text = f"[{text}]"
-    return parse_value(text)
+    value = parse_value(text)
+    return [seed for part in value for seed in _spanned(part)] if isinstance(value, list) else value
+
+
+class _BadSpan(FnrlError, ArgumentTypeError):
+    """argparse shows the message only of its own kind of error."""
+
+
+def _spanned(part: Any) -> Iterable[Any]:
+    if not (isinstance(part, str) and (span := _SPAN.fullmatch(part))):
+        return [part]
+    first, last = map(int, span.groups())
+    if first > last:
+        raise _BadSpan(f"the seeds {part} run backwards; write {last}-{first}")
+    if last - first >= _LONGEST_SPAN:
+        raise _BadSpan(f"{part} is more than {_LONGEST_SPAN:,} seeds; split the experiment")
+    return range(first, last + 1)
 
 
 def parse_steps(text: str) -> Any:

@@ -1,5 +1,6 @@
 import pytest
 
+from fnrl.cli.main import main
 from fnrl.cli.values import parse_assignments, parse_keywords, parse_seeds
 from fnrl.core.errors import FnrlError
 
@@ -44,3 +45,19 @@ def test_seeds_are_a_count_or_a_list():
         [3],
         [3, 5],
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "seeds"),
+    [("3-5", [3, 4, 5]), ("3-3", [3]), ("0-2,7", [0, 1, 2, 7]), ("[9,1-2]", [9, 1, 2])],
+)
+def test_a_range_of_seeds_has_both_its_ends(text, seeds):
+    assert parse_seeds(text) == seeds
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("5-3", "run backwards; write 3-5"), ("0-99999999999", "more than")]
+)
+def test_a_bad_range_of_seeds_is_explained(text, message, capsys):
+    assert main(["train", "ppo", "CartPole-v1", "--seeds", text]) == 2
+    assert message in capsys.readouterr().err
