@@ -1,9 +1,8 @@
 """How much memory this process may use: the machine's, its cgroups' and its SLURM job's."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import psutil
@@ -11,39 +10,49 @@ import torch
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
+from fnrl.experiment.plan.allotment import cgroups, slurm_count, slurm_cpus
 from fnrl.experiment.text import size_text
 
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By the controllers that a line of the membership names: the mount, and the file with the limit.
-_LIMIT_FILES = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
+# A limit's file, that of the usage, and the entries of memory.stat that the kernel can reclaim.
+_CACHES = ("active_file", "inactive_file", "slab_reclaimable")
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", _CACHES),
+    ("memory.high", "memory.current", _CACHES),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
 _COPIES_OF_A_WEIGHT = 3  # with Adam's two moments
 
 
 def host_memory() -> int:
-    """In bytes."""
-    return min(psutil.virtual_memory().available, *_cgroup_limits(), *_slurm_limits(), 2**63)
+    """The bytes that are still free."""
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_room(), *_slurm_limits()]))
 
 
-def _cgroup_limits() -> Iterator[int]:
-    """Of its own group and each one above it, in either version."""
-    lines = ["0::/", "0:memory:/"]  # in a container, the root is its own group
-    with suppress(OSError):
-        lines += MEMBERSHIP.read_text().splitlines()
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        for mount, file in (_LIMIT_FILES[c] for c in controllers.split(",") if c in _LIMIT_FILES):
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                with suppress(OSError, ValueError):  # no limit is "max"
-                    yield int((CGROUPS / mount / group / file).read_text())
+def _cgroup_room() -> Iterator[int]:
+    for group, (limit, usage, caches) in product(cgroups("memory"), _CGROUP_FILES):
+        with suppress(OSError, ValueError):  # no limit is "max"
+            yield int((group / limit).read_text()) - _held(group / usage, caches)
+
+
+def _held(usage: Path, caches: tuple[str, ...]) -> int:
+    """What a group uses, less what the kernel would free before it refused more."""
+    used = cached = 0
+    with suppress(OSError, ValueError):
+        used = int(usage.read_text())
+        entries = map(str.split, usage.with_name("memory.stat").read_text().splitlines())
+        cached = sum(int(size) for name, size in entries if name in caches)
+    return max(0, used - cached)
 
 
 def _slurm_limits() -> Iterator[int]:
     """Its variables count megabytes, and 0 means the whole node."""
-    for names in (["SLURM_MEM_PER_NODE"], ["SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"]):
-        with suppress(KeyError, ValueError):
-            megabytes, *cpus = (int(os.environ[name]) for name in names)
-            if megabytes > 0:
-                yield megabytes * max(cpus, default=1) * 2**20
+    for name, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", slurm_cpus() or 1)):
+        if megabytes := slurm_count(name):
+            yield megabytes * times * 2**20
 
 
 def check_width(algo: Algorithm) -> None:
