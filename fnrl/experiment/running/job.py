@@ -15,7 +15,7 @@ from fnrl.experiment.running.orders import Orders
 from fnrl.experiment.running.shard_training import ShardTraining
 from fnrl.experiment.running.status_files import Status, StatusFiles
 from fnrl.experiment.store.checkpoints import LOCK, last_checkpoint
-from fnrl.experiment.store.files import writing
+from fnrl.experiment.store.files import make_directory
 from fnrl.training.trainer import make_trainer
 
 LOCK_SECONDS = 200  # for the worker of a killed run to notice, or an NFS lease of 90 s to run out
@@ -73,8 +73,7 @@ class Job(Orders):
 
     def _locked(self) -> Any:
         try:
-            with writing(self.directory):
-                self.directory.mkdir(parents=True, exist_ok=True)
+            make_directory(self.directory)
             return FileLock(self.directory / LOCK).acquire(LOCK_SECONDS)
         except Timeout:
             raise FnrlError(f"another process is writing to {self.directory}; stop it") from None

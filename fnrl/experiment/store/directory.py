@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.store.checkpoints import LOCK, saved_shards
-from fnrl.experiment.store.files import UNFINISHED, writing
+from fnrl.experiment.store.files import UNFINISHED, make_directory, writing
 from fnrl.experiment.store.manifest import NAME, Manifest, read_manifest
 from fnrl.experiment.store.parents import FILES
 
@@ -67,7 +67,7 @@ def claimed(directory: Path, record: str) -> Iterator[None]:
     with writing(directory):
         if directory.is_file():
             raise FnrlError(f"{directory} is a file, not a {kind}; choose a new or empty directory")
-        directory.mkdir(parents=True, exist_ok=True)
+        make_directory(directory)
         names = {path.name for path in directory.iterdir() if not path.name.startswith(".")}
     if record not in names and names - {LOCK, record + UNFINISHED, *fnmatch.filter(names, FILES)}:
         raise FnrlError(

@@ -50,6 +50,8 @@ def write_bytes(path: Path, *pieces: bytes | memoryview, durable: bool = True) -
                     file.flush()
                     os.fsync(file.fileno())
             unfinished.replace(path)
+            if durable:
+                _sync_names(path.parent)
         except OSError:
             with suppress(OSError):
                 unfinished.unlink()
@@ -62,6 +64,32 @@ def copy_file(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     except OSError:
         write_bytes(target, source.read_bytes())
+    else:
+        with writing(target):
+            _sync_names(target.parent)
+
+
+def make_directory(path: Path) -> None:
+    """With those above it that are missing. They outlast a power cut."""
+    with writing(path):
+        missing = [each for each in (path, *path.parents) if not each.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        for each in missing:
+            _sync_names(each.parent)
+
+
+def _sync_names(directory: Path) -> None:
+    """A new name is on the disk only once its directory is."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows opens no directory, and some network disks sync none.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:

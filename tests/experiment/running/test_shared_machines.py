@@ -1,6 +1,8 @@
 """Memory limits, network disks, and systems that are not POSIX."""
 
 import errno
+import os
+import stat
 import threading
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch
 from filelock import FileLock
 
 import fnrl
-from fnrl.experiment.plan import memory_limits
+from fnrl.experiment.plan import allotment, memory_limits
 from fnrl.experiment.running import job
 from fnrl.experiment.running.executors.base import attempt, pack
 from fnrl.experiment.store import files
@@ -35,6 +37,35 @@ NFS_LEASE_SECONDS = 90
         ("0::/", {}, {"SLURM_MEM_PER_NODE": "60"}, 60),
         ("0::/", {}, {"SLURM_MEM_PER_CPU": "10", "SLURM_CPUS_ON_NODE": "4"}, 40),
         ("0::/", {"memory.max": 70 * MB}, {"SLURM_MEM_PER_NODE": "0"}, 70),
+        (
+            "0::/",
+            {},
+            {"SLURM_MEM_PER_CPU": "10", "SLURM_CPUS_PER_TASK": "3", "SLURM_CPUS_ON_NODE": "6"},
+            30,
+        ),
+        ("0::/job", {"job/memory.max": 90 * MB, "job/memory.current": 60 * MB}, {}, 30),
+        ("0::/job", {"job/memory.max": "max", "job/memory.high": 25 * MB}, {}, 25),
+        (
+            "0::/user/job",
+            {
+                "user/job/memory.max": 80 * MB,
+                "user/memory.max": 100 * MB,
+                "user/memory.current": 95 * MB,
+                "user/memory.stat": f"shmem {MB}\nactive_file {10 * MB}\ninactive_file {20 * MB}",
+            },
+            {},
+            35,
+        ),
+        (
+            "4:memory:/job",
+            {
+                "memory/job/memory.limit_in_bytes": 100 * MB,
+                "memory/job/memory.usage_in_bytes": 90 * MB,
+                "memory/job/memory.stat": f"inactive_file {MB}\ntotal_inactive_file {5 * MB}",
+            },
+            {},
+            15,
+        ),
     ],
 )
 def test_the_tightest_limit_is_respected(monkeypatch, membership, limits, variables, megabytes):
@@ -42,8 +73,8 @@ def test_the_tightest_limit_is_respected(monkeypatch, membership, limits, variab
     for name, limit in limits.items():
         Path("groups", name).parent.mkdir(parents=True, exist_ok=True)
         Path("groups", name).write_text(f"{limit}\n")
-    monkeypatch.setattr(memory_limits, "MEMBERSHIP", Path("membership"))
-    monkeypatch.setattr(memory_limits, "CGROUPS", Path("groups"))
+    monkeypatch.setattr(allotment, "MEMBERSHIP", Path("membership"))
+    monkeypatch.setattr(allotment, "CGROUPS", Path("groups"))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
 
@@ -74,6 +105,44 @@ def test_episodes_go_to_disk_between_checkpoints_and_none_is_lost(monkeypatch):
     assert sum(sizes) == 104
     assert max(sizes) <= 28
     assert_same_run("run", "unbroken")
+
+
+def test_each_new_name_is_synced_before_the_next_is_given(monkeypatch):
+    def replace(path, target):
+        if target.parent.name != "live":
+            events.append(("named", target.parent.stat().st_ino))
+        return original(path, target)
+
+    def fsync(descriptor):
+        if stat.S_ISDIR((found := os.fstat(descriptor)).st_mode):
+            events.append(("synced", found.st_ino))
+
+    original, events = Path.replace, []
+    monkeypatch.setattr(Path, "replace", replace)
+    monkeypatch.setattr(os, "fsync", fsync)
+
+    train(SAC, dir="runs/run")
+
+    named = [index for index, (what, _) in enumerate(events) if what == "named"]
+    assert len(named) == 1 + len(list(Path("runs/run").glob("shards/*/*.safetensors")))
+    assert all(events[index + 1] == ("synced", events[index][1]) for index in named)
+    for above in (".", "runs", "runs/run/shards"):
+        assert ("synced", Path(above).stat().st_ino) in events
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.EIO])
+def test_a_disk_that_syncs_no_directory_is_usable_and_one_that_fails_is_not(monkeypatch, number):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    if number == errno.EIO:
+        with pytest.raises(fnrl.FnrlError, match="cannot write note"):
+            files.write_bytes(Path("note"), b"text")
+    else:
+        files.write_bytes(Path("note"), b"text")
+        assert Path("note").read_bytes() == b"text"
 
 
 def test_a_shard_waits_out_a_lock_that_is_slow_to_go():
