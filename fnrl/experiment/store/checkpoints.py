@@ -152,11 +152,10 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, list[Segment]
     stored = read_tensors(checkpoint.path)
     with making_sense_of(checkpoint.path):
         trainer.restore(stored)
-        counts = {
-            name: (stored[f"added.{name}"], checkpoint.rows[name]) for name in trainer.buffers
-        }
+        buffers = trainer.buffers if checkpoint.rows else {}  # without them it can only be scored
+        counts = {name: (stored[f"added.{name}"], checkpoint.rows[name]) for name in buffers}
     segments = {}
-    for name, replay in trainer.buffers.items():
+    for name, replay in buffers.items():
         added, files = counts[name]
         segments[name] = [read_rows(checkpoint.path.with_name(file), replay) for file in files]
         replay.added.copy_(added)
@@ -204,6 +203,10 @@ class Saver:
         self.last = Checkpoint(path, **notes)
         self._delete_all_but([self.last, previous] if previous else [self.last])
         return self.last
+
+    def drop_rows(self) -> None:
+        """Later checkpoints hold no replay."""
+        self._with_rows, self._segments = False, {}
 
     @property
     def _buffers(self) -> dict[str, Ring]:
