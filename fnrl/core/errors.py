@@ -5,12 +5,17 @@ import sys
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
+from fnrl.core.secrets import without_secrets
+
 SIMILAR = 0.6  # difflib's ratio, from which a name may be a slip for another
 ALL_LISTED, NEAREST = 100, 12
 
 
 class FnrlError(ValueError):
     """Bad input, or a run that cannot go on. The message names the cause and the remedy."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(without_secrets(p) if isinstance(p, str) else p for p in parts))
 
 
 def unknown(kind: str, name: str, valid: Iterable[str], otherwise: str = "") -> FnrlError:
