@@ -6,18 +6,12 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import leaves
-from fnrl.nets.module import learned_weights
-from fnrl.nets.net import named_nets
 from fnrl.training.loop_state import NEVER
-
-DIVERGED_WEIGHT = 1e4  # Adam moves a weight by about `lr` a step, so healthy ones stay far below
 
 
 def is_healthy(state: Any) -> Tensor:
     finite = [leaf.flatten().isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
-    weights = leaves([learned_weights(net) for net in named_nets(state).values()])
-    small = [(weight.flatten().abs() < DIVERGED_WEIGHT).all() for weight in weights]
-    return torch.stack(finite + small).all()
+    return torch.stack(finite).all()
 
 
 def freeze(

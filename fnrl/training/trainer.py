@@ -192,7 +192,7 @@ class Trainer:
         )
 
     def freeze_diverged(self) -> None:
-        """Stop training the members whose state is no longer finite, or whose weights blew up."""
+        """Stop training the members whose state is no longer finite."""
         self._reviewed_at.fill_(self.steps)
         self.current = self._review.run(self.call, self.current)
         self._review.take_logs()

@@ -97,7 +97,7 @@ def test_static_settings_go_to_separate_shards():
 def test_a_diverged_member_is_reported_and_changes_no_other():
     calm = train(grid={"lr": [1e-3, 2e-3]}, seeds=1)
     with pytest.warns(RuntimeWarning, match="1 of 2 members diverged"):
-        wild = train(grid={"lr": [1e-3, 1e9]}, seeds=1)
+        wild = train(grid={"lr": [1e-3, 1e30]}, seeds=1)
 
     assert [member.status for member in wild.members] == ["finished", "diverged"]
     assert same_tensors(wild.members[0].params, calm.members[0].params)

@@ -240,7 +240,7 @@ def test_a_fixed_temperature_is_the_new_one(soft_parent, first_states):
 
 def test_a_parent_that_is_missing_diverged_or_untrained_is_refused(parent):
     with pytest.warns(RuntimeWarning, match="diverged"):
-        diverged = train(PPO.replace(lr=1e6), seeds=1, steps=8)
+        diverged = train(PPO.replace(lr=1e30), seeds=1)
     shutil.copytree(parent.dir, "untrained", ignore=shutil.ignore_patterns("shards"))
 
     for init, seeds, message in [

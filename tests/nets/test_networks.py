@@ -10,7 +10,6 @@ from fnrl import SAC, FnrlError, random, stack
 from fnrl.nets.mlp import MLP
 from fnrl.nets.module import FromModule
 from fnrl.nets.net import Net, named_weights
-from fnrl.training.health import is_healthy
 
 KEY = random.key(0)
 
@@ -123,15 +122,6 @@ def test_a_module_may_overwrite_its_input():
     net, x = Net.init(FromModule(factory, 3, 2), KEY), torch.ones(4, 3)
     assert_close(net(x), net(x))
     assert torch.equal(x, torch.ones(4, 3))
-
-
-def test_only_weights_that_learn_can_blow_up():
-    factory = partial(Holding, buffer=lambda: torch.tensor(1e9))
-    space = Box(-1, 1, (2,))
-    state = SAC(actor_network=factory, critic_network=factory).init(KEY, space, space)
-    assert is_healthy(state)
-    state.actor.params.weights["module.layer.bias"][0] = 1e9
-    assert not is_healthy(state)
 
 
 def test_states_pass_through_torchs_own_vmap():

@@ -82,13 +82,15 @@ def test_logs_outgrow_their_room_and_further_updates_repeat(monkeypatch):
 @pytest.mark.compiled
 def test_a_member_freezes_at_its_review_while_the_others_go_on():
     trainer = advanced(trainer_of(*tiny("dqn"), make_call(True, shared=True)), 600)
-    trainer.state.critic.params.weights["0.bias"][0] = 1e6
+    trainer.state.critic.params.weights["0.bias"][0] = -torch.inf
 
     frozen = tree_map(torch.clone, take(advanced(trainer, 1000).state, 0))
     advanced(trainer, 1600)
 
     assert trainer.diverged_at[0] == 1000
-    assert_close(named_leaves(take(trainer.state, 0)), named_leaves(frozen), atol=0, rtol=0)
+    assert_close(
+        *map(named_leaves, (take(trainer.state, 0), frozen)), atol=0, rtol=0, equal_nan=True
+    )
     assert trainer.state.experience.steps.tolist() == [1000, 1600]
 
 

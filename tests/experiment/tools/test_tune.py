@@ -97,9 +97,9 @@ def test_a_killed_study_resumes_to_the_same_result_and_can_grow(study):
 @pytest.mark.slow
 def test_one_point_serves_several_environments_and_a_small_space_is_used_up():
     study = tuned(
-        env={"a": Target(), "b": Point}, steps={"a": 72, "b": 24}, space={"lr": [0.01, 1e6]}
+        env={"a": Target(), "b": Point}, steps={"a": 72, "b": 24}, space={"lr": [0.01, 1e30]}
     )
-    assert study.trials["lr"].tolist() == [0.01, 1e6]  # the other diverges
+    assert study.trials["lr"].tolist() == [0.01, 1e30]  # the other diverges
     assert study.comparison.envs == ("a", "b")
     assert {(m.env, m.steps) for m in study.confirmation.members} == {("a", 72), ("b", 24)}
 
