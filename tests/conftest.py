@@ -1,4 +1,5 @@
 import os
+import tempfile
 from unittest import mock
 
 import pytest
@@ -43,3 +44,12 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_directory():
+    """A run that fails leaves its training there. The name is short, for the sockets in it."""
+    with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as path:
+        tempfile.tempdir = path
+        yield
+    tempfile.tempdir = None

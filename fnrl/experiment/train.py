@@ -15,6 +15,7 @@ from fnrl.experiment.plan.sweep import Sweep, make_sweep
 from fnrl.experiment.plan.warm_start import warm_started
 from fnrl.experiment.run import Init, Run, offered
 from fnrl.experiment.running.executors.local import LocalWorkers
+from fnrl.experiment.running.keeping import kept_on_failure
 from fnrl.experiment.running.progress import Progress
 from fnrl.experiment.running.runner import run_plan
 from fnrl.experiment.store.descriptions import Json
@@ -63,7 +64,8 @@ def train(
         init: start from what these have learned: a `Member`; a `Run` or a list of members,
             matched by seed; or a run's directory, as `--init` takes it.
         dir: where to store the run. Calling again trains only what it lacks, be that steps, seeds,
-            variants, points or environments. The result has all that it holds.
+            variants, points or environments. The result has all that it holds. With none, the run
+            is stored only if it fails, and the error says where.
         env_kwargs: passed to `gymnasium.make` or to the factory.
         device: "cpu"; "cuda" for every GPU; or one such as "cuda:1".
         compile: False runs the same code eagerly; "inductor" always uses `torch.compile`.
@@ -100,7 +102,10 @@ def train_sweep(
     """
     plan = make_plan(sweep, options, command)
     offer = None if options.init is None else offered(options.init)
-    with open_store(options.dir, has_init=offer is not None) as store:
+    with (
+        open_store(options.dir, has_init=offer is not None) as store,
+        kept_on_failure(store.scratch),
+    ):
         plan = warm_started(continued(plan, store), store, offer)
         run_plan(plan, store.directory, started)
         run = Run([store.directory], store.scratch, plan.named)

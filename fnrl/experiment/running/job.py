@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -21,8 +22,11 @@ from fnrl.training.trainer import make_trainer
 LOCK_SECONDS = 200  # for the worker of a killed run to notice, or an NFS lease of 90 s to run out
 
 
+@dataclass(frozen=True, kw_only=True)
 class Job(Orders):
     """Calling it again after a crash goes on from the last checkpoint."""
+
+    is_temporary: bool = False  # whether the run has no `dir`
 
     def __call__(self, on_report: Callable[[], None] | None = None) -> None:
         """In a worker there is no `on_report`, and warnings go to the caller by a status file."""
@@ -52,7 +56,7 @@ class Job(Orders):
                 self.members, self.seeds, self.env, call, self.device, self.steps, self.processes
             )
             stack.enter_context(closing(trainer))
-            training = ShardTraining(self, trainer, status_files, on_report)
+            training = ShardTraining(self, trainer, status_files, on_report, self.is_temporary)
             stack.enter_context(closing(training)).run()
 
     def _ask_to_be_split(self, status_files: StatusFiles) -> None:

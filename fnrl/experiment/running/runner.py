@@ -14,6 +14,7 @@ from fnrl.experiment.running.executors.base import Executor
 from fnrl.experiment.running.executors.cores import usable_cores
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.job import Job
+from fnrl.experiment.running.keeping import has_room_to_resume
 from fnrl.experiment.running.parting import parted
 from fnrl.experiment.running.placement import choose_executor, laid_out
 from fnrl.experiment.running.progress import Tracker
@@ -75,7 +76,13 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
     processes = max(1, usable_cores() // min(at_once, len(pending))) if on_local_gpu else 1
     parents = parents_by_member(manifest)
     most = manifest.options["max_envs"]
-    shared = {"processes": processes, "max_envs": most and most // min(at_once, len(pending))}
+    is_resumable = options.dir is not None or has_room_to_resume(plan, directory)
+    shared = {
+        "processes": processes,
+        "max_envs": most and most // min(at_once, len(pending)),
+        "checkpoint_seconds": CHECKPOINT_SECONDS if is_resumable else None,
+        "is_temporary": options.dir is None,
+    }
     jobs = [_job(plan, directory, n, shards[n], labels, parents, tracker, shared) for n in pending]
     display = make_display(tracker, labels) if options.progress else None
     supervisor = Supervisor(StatusFiles(directory), tracker, display, options.callback)
@@ -105,7 +112,6 @@ def _job(
         parents=[parents[member] for member in manifest.shards[number]] if parents else [],
         env=plan.named.envs[manifest.configurations[shard[0][0]]["env"]],
         steps=manifest.target(number),
-        checkpoint_seconds=None if options.dir is None else CHECKPOINT_SECONDS,
         tensorboard=tensorboard_slots(residents, labels) if options.tensorboard else {},
         names=tracker.names(number),
         instances=plan.needs[shard[0][0]].instances,

@@ -36,10 +36,12 @@ class ShardTraining:
         trainer: Trainer,
         status_files: StatusFiles,
         on_report: Callable[[], None],
+        is_temporary: bool,
     ) -> None:
-        self.orders, self.trainer = orders, trainer
+        self.orders, self.trainer, self.is_temporary = orders, trainer, is_temporary
         self.status_files, self.on_report = status_files, on_report
         self.saver = Saver(orders.directory, trainer, orders.checkpoint_seconds is not None)
+        self.require_replay()
         if orders.parents and not self.saver.last:
             heirs = zip(orders.members, orders.parents, strict=True)
             inherit(orders.run, trainer.state, dict(enumerate(heirs)))
@@ -52,6 +54,16 @@ class ShardTraining:
         self.recent = torch.zeros(2, len(orders.seeds), dtype=torch.float64)  # a sum, its weight
         self.evaluated = torch.full((len(orders.seeds),), torch.nan)
         self.is_scoring = False
+
+    def require_replay(self) -> None:
+        last, trainer = self.saver.last, self.trainer
+        goes_on = trainer.steps < self.orders.steps and not trainer.all_stopped
+        if last and goes_on and trainer.buffers and not last.rows:
+            raise FnrlError(
+                f"{self.orders.directory} holds no replay, since its run had no dir, so it cannot "
+                f"train beyond step {last.steps:,}; start a new run with "
+                f"init={str(self.orders.run)!r}"
+            )
 
     def run(self) -> None:
         """If its environments fail or are interrupted, the last whole iteration is saved."""
@@ -116,6 +128,8 @@ class ShardTraining:
 
     def finish(self) -> None:
         """A result also has the last part-window's metrics, which an extension goes on with."""
+        if self.is_temporary and not self.must_save():
+            self.saver.drop_rows()  # scoring needs none
         checkpoint = self.save()
         if checkpoint and not self.must_save():
             self.trainer.close()
@@ -147,7 +161,7 @@ class ShardTraining:
         who = self.orders.names.get(slot, "") if slot is not None else ""
         when = f"an evaluation at step {self.trainer.steps:,}" if step is None else f"step {step:,}"
         message = f"{error}. This was {who or f'shard {self.orders.shard}'}, in {when}"
-        if self.orders.checkpoint_seconds is None or not (saved := self.save()):
+        if not (saved := self.save()):
             return message
         return (
             f"{message}. Its shard is saved at step {saved.steps:,}; once the environment is "

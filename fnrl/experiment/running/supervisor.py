@@ -34,7 +34,7 @@ class Supervisor:
     ) -> None:
         self._status_files, self._tracker = status_files, tracker
         self._display, self._callback = display, callback
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._interruption: BaseException | None = None
         self._signalled: tuple[int, LastWrite] | None = None
         self._is_overdue, self._stalled = False, set[int]()
@@ -69,7 +69,9 @@ class Supervisor:
         if self._callback and self._tracker.steps.sum() > before and not stopping:
             try:
                 self._callback(self._tracker.progress(self._stop_and_score))
-            except Exception as error:
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                if error is self._interruption:
+                    raise
                 self._fail(error)
 
     def _look(self, signals: list[int]) -> None:
@@ -93,7 +95,7 @@ class Supervisor:
         for shard, slots in self._tracker.slots_of(members).items():
             self._status_files.ask_to_stop_slots(shard, slots)
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
         self._status_files.ask_to_stop("save")
 

@@ -26,11 +26,14 @@ def as_directory(value: Any) -> Path:
 
 
 class Scratch:
-    """A temporary directory that lasts as long as this object."""
+    """A temporary directory that lasts as long as this object, unless it is kept."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="fnrl-"))
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        self._removal = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+    def keep(self) -> None:
+        self._removal.detach()
 
 
 class Store(NamedTuple):
