@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,6 @@ from fnrl.experiment.analysis.normalizing import Normalize
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import seed_warnings
 from fnrl.experiment.analysis.summary import summary_html
-from fnrl.experiment.analysis.unevenness import unevenness
 from fnrl.experiment.evaluating import evaluated
 from fnrl.experiment.gathering import gathered
 from fnrl.experiment.member import Member, as_candidate
@@ -40,13 +40,15 @@ MAX_EPISODES = 100_000
 _WIDTH = Rule("from 2 to 40 inches", lambda x: isinstance(x, int | float) and 2 <= x <= 40)
 
 
-def load(dir: str | Path | Sequence[str | Path]) -> "Run":
-    """A stored run, finished or not, or a list of them as one. No code from a directory is run."""
+def load(dir: str | Path | Sequence[str | Path], *, accept_edits: bool = False) -> "Run":
+    """A stored run, finished or not, or a list of them as one. No code from a directory is run.
+
+    With `accept_edits`, an `algo` or `env` that is passed later may differ from the trained one.
+    """
     given = list(dir) if isinstance(dir, list | tuple) and dir else [dir]
     run = Run(list({path.resolve(): path for path in map(as_directory, given)}.values()))
-    if len(run._directories) > 1:
-        for note in (*run._notes, *unevenness(_member_table(run.members))):
-            warnings.warn(note, stacklevel=2)
+    for member in run.members:
+        member._trained_with.accepts_edits = accept_edits
     return run
 
 
@@ -158,6 +160,8 @@ class Run:
         """IQMs of two variants with bootstrap intervals, and the probability that `a` is better.
 
         With a grid, each variant stands at its best point, chosen on the selection episodes.
+        Members whose steps differ are compared at the last evaluation that all reached. A contest
+        that is still unequal gets no verdict.
 
         Args:
             normalize: "minmax", or `{environment: (low, high)}`, to put environments on one scale.
@@ -171,7 +175,10 @@ class Run:
         return comparison
 
     def best(self, env: str | None = None) -> Member:
-        """The member that did best on the "selection" episodes. Its `score` is from the others."""
+        """The member that did best on the "selection" episodes. Its `score` is from the others.
+
+        This picks a policy, however long each has trained. `compare` judges variants.
+        """
         return self.members[scoreboard(self).best_member(env)]
 
     def plot(
@@ -271,9 +278,14 @@ def members_named(text: str) -> Member | list[Member]:
 
 def scoreboard(run: Run, metric: str = RETURN) -> Scoreboard:
     """Its tables, as the analysis takes them."""
+    from fnrl.experiment.plan.conditions import conditions
+    from fnrl.experiment.store.evaluations import evaluations
+
     logged = {info_column(key): None for shard, _ in run._shards for key in shard.logged_keys}
-    scores, readers = (run.scores("final"), run.scores("selection")), (run.episodes, run.dataframe)
-    return Scoreboard(_member_table(run.members), *scores, *readers, run._notes, [*logged], metric)
+    members = _member_table(run.members).join(conditions(run._shards), on="member")
+    scores = run.scores("final"), run.scores("selection")
+    readers = run.episodes, run.dataframe, partial(evaluations, run._shards)
+    return Scoreboard(members, *scores, *readers, run._notes, [*logged], metric)
 
 
 def _member_table(members: list[Member]) -> "pd.DataFrame":
@@ -281,5 +293,4 @@ def _member_table(members: list[Member]) -> "pd.DataFrame":
 
     names = ("variant", "env", "seed", "status", "steps", "point", "settings")
     columns = {name: [getattr(member, name) for member in members] for name in names}
-    columns["target"] = [member._target for member in members]
     return pd.DataFrame({"member": [member.index for member in members], **columns})

@@ -146,12 +146,6 @@ def test_several_environments_are_the_tasks_of_a_multi_task_algorithm(cli):
     assert set(fnrl.load("run").scores().task) == {"FrozenLake-v1", "Point"}
 
 
-def test_variants_with_and_without_a_preset_get_a_warning_even_if_quiet(cli):
-    _, _, err = cli("train ppo,my.py:spo CartPole-v1 --quiet --steps 0")
-
-    assert "warning: spo has no preset for CartPole-v1, unlike ppo" in err
-
-
 def test_settings_are_checked_together_with_each_grid_point(cli):
     losses = [f"{Path('my.py').absolute()}:{name}" for name in ("spo_loss", "other")]
     Path("my.py").write_text(f"{MY_FILE}other = lambda ratio, advantage: ratio.mean()")

@@ -68,7 +68,7 @@ def test_one_variant_of_a_shared_shard_goes_on_alone_and_the_other_can_follow(al
     assert same_tensors(run.members[2].params, kept)
     assert run.episodes().query("member >= 2").values.tolist() == episodes.values.tolist()
     with pytest.warns(UserWarning, match="Too few seeds"):
-        assert any("Steps differ" in note for note in run.compare("a", "b").notes)
+        assert run.compare("a", "b").obstacle.startswith("steps differ")
     whole, caught_up = train(both, steps=32), train(both, dir="run", steps=32)
     assert_same_members(caught_up, whole)
     assert caught_up.episodes().equals(whole.episodes())
@@ -105,12 +105,9 @@ def test_a_format_1_run_gains_a_variant():
 
 def test_directories_read_as_one_and_say_what_differs():
     a, b = train({"a": PPO}, ENVS, dir="a"), train({"b": LOOSE}, {"near": Point}, steps=24, dir="b")
-    with pytest.warns(UserWarning) as caught:
-        both = fnrl.load(["a", "b"])
-    assert [str(each.message) for each in caught] == [
-        "Steps differ: on near, 16 for a; 24 for b.",
-        "Environments differ: far lacks b.",
-    ]
+    both = fnrl.load(["a", "b"])
+    assert "steps differ (on near, 16 for a; 24 for b)" in both._repr_html_()
+    assert "Environments differ: far lacks b." in both._repr_html_()
     assert [m.score for m in both.members] == [m.score for m in a.members + b.members]
     assert both.episodes()["member"].nunique() == 6
     np.testing.assert_array_equal(both.evaluate(2, env=ENVS)[4:], b.evaluate(2))
@@ -120,10 +117,10 @@ def test_equal_variants_pool_their_seeds_and_unequal_ones_stay_apart():
     train({"x": PPO}, dir="a")
     train({"x": PPO}, seeds=[1, 2], dir="b")
     train({"x": LOOSE}, dir="c")
-    with pytest.warns(UserWarning, match="count once"):
-        assert [m.seed for m in fnrl.load(["a", "b"]).members] == [0, 1, 2]
-    with pytest.warns(UserWarning, match="x.clip: 0.2 -> 0.4"):
-        assert [m.variant for m in fnrl.load(["a", "c"]).members] == ["a/x", "a/x", "c/x", "c/x"]
+    pooled, apart = fnrl.load(["a", "b"]), fnrl.load(["a", "c"])
+    assert [m.seed for m in pooled.members] == [0, 1, 2] and "count once" in pooled._repr_html_()
+    assert [m.variant for m in apart.members] == ["a/x", "a/x", "c/x", "c/x"]
+    assert "x.clip: 0.2 -&gt; 0.4" in apart._repr_html_()
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ holds another form of the algorithm before the hyphen.
 """
 
 import tomllib
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -33,6 +34,18 @@ def find_preset(name: str, env_id: str) -> Preset | None:
         return None
     steps = settings.pop("steps")
     return Preset(cls(**settings), steps)
+
+
+@cache
+def tuned_settings(env_id: str) -> dict[str, dict[str, Any]]:
+    """By the name of each preset for the environment, its settings that are not the defaults."""
+    names = (path.name[:-5] for path in files(__name__).iterdir() if path.name.endswith(".toml"))
+    found = {}
+    for name in sorted(names):
+        if own := find_preset(name, env_id):
+            plain = type(own.algo)().settings()
+            found[name] = {k: x for k, x in own.algo.settings().items() if x != plain.get(k)}
+    return found
 
 
 def preset(name: str, env_id: str) -> Algorithm:

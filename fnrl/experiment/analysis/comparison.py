@@ -2,17 +2,20 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.experiment.analysis import statistics
+from fnrl.experiment.analysis import contest, sides, statistics
 from fnrl.experiment.analysis.normalizing import Normalize, normalized
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import Estimate
-from fnrl.experiment.text import aligned, html_table, setting_text
+from fnrl.experiment.text import aligned, counted, html_table, setting_text, steps_text
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Point = Mapping[str, Any]
 
@@ -21,7 +24,7 @@ SEEDS_FOR_A_VERDICT = 5
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Two configurations' final scores, side by side. Print it for the verdict.
+    """Two configurations' scores, side by side. Print it for the verdict.
 
     Attributes:
         a, b: each side's variant and grid point, such as `"ppo lr=0.001"`.
@@ -32,6 +35,9 @@ class Comparison:
         probability_of_improvement: the chance that a seed of `a` beats a seed of `b`.
         notes: how the grid points were chosen, which members diverged, and other caveats.
         metric: what the scores are of: "return", or a key of `log_info`.
+        obstacle: why these numbers can give no verdict, such as unequal steps; or None.
+        steps: the fewest and the most at which the scores were taken, if that was before the end
+            of some members' training; or None.
     """
 
     a: str
@@ -44,11 +50,13 @@ class Comparison:
     probability_of_improvement: Estimate
     notes: tuple[str, ...]
     metric: str = RETURN
+    obstacle: str | None = None
+    steps: tuple[int, int] | None = None
 
     @property
     def winner(self) -> str | None:
         """`a` or `b` if both the difference's and the probability's intervals favour it."""
-        if self.seeds < SEEDS_FOR_A_VERDICT:
+        if self.obstacle or self.seeds < SEEDS_FOR_A_VERDICT:
             return None
         if self.difference.low > 0 and self.probability_of_improvement.low > 0.5:
             return self.a
@@ -59,12 +67,19 @@ class Comparison:
     @property
     def verdict(self) -> str:
         """The conclusion, in one sentence."""
+        if self.obstacle:
+            return f"No verdict: {self.obstacle}."
         if self.seeds < SEEDS_FOR_A_VERDICT:
             return f"No verdict: that needs at least {SEEDS_FOR_A_VERDICT} seeds."
         if self.winner is None:
-            return f"No clear difference between {self.a} and {self.b}."
+            return f"No clear difference between {self.a} and {self.b}{self._when}."
         how = "is better" if self.metric == RETURN else f"has a higher {self.metric}"
-        return f"{self.winner} {how} than {self.b if self.winner == self.a else self.a}."
+        loser = self.b if self.winner == self.a else self.a
+        return f"{self.winner} {how} than {loser}{self._when}."
+
+    @property
+    def _when(self) -> str:
+        return f" at {steps_text(self.steps)} steps" if self.steps else ""
 
     def __repr__(self) -> str:
         return "\n".join([self._title(), *aligned(self._rows()), self.verdict, *self.notes])
@@ -74,7 +89,9 @@ class Comparison:
 
     def _title(self) -> str:
         of = "" if self.metric == RETURN else f", by {self.metric}"
-        return f"{self.a} against {self.b} on {', '.join(self.envs)}{of} (95% intervals)"
+        return (
+            f"{self.a} against {self.b} on {', '.join(self.envs)}{self._when}{of} (95% intervals)"
+        )
 
     def _rows(self) -> list[tuple[str, str]]:
         rows = [
@@ -96,33 +113,91 @@ def compare(
     at: Point | tuple[Point, Point] | None = None,
 ) -> Comparison:
     """`Run.compare`, which explains the arguments."""
-    candidates, selection = _candidates(board, (a, b), at), board.within(board.selection, env)
-    for side in candidates:  # points are chosen where they will be compared
-        own = selection["stratum"][selection["configuration"].isin(side)]
-        selection = selection[selection["stratum"].isin(own)]
-    ranking = board.ranking if len(selection) == len(board.selection) else board.rank(selection)
-    chosen = [next(position for position in ranking if position in side) for side in candidates]
-    label_a, label_b = (board.configurations[position].label for position in chosen)
+    candidates = _candidates(board, (a, b), at)
+    board, obstacle, steps = _levelled(board, _entrants(board, candidates, env))
+    chosen = _chosen(board, candidates, env)
+    labels = tuple(board.configurations[position].label for position in chosen)
     if chosen[0] == chosen[1]:
-        raise FnrlError(f"both sides are {label_a!r}; name two variants, or two points with at=")
+        raise FnrlError(f"both sides are {labels[0]!r}; name two variants, or two points with at=")
 
-    scores = board.scores(board.within(board.final, env), normalize)
-    envs = [name for name in board.strata if all(name in scores.get(p, ()) for p in chosen)]
-    if not envs:
-        raise FnrlError(f"{label_a!r} and {label_b!r} have no environment with finite scores")
-    side_a, side_b = ([scores[position][name] for name in envs] for position in chosen)
+    table = board.within(board.final, env)
+    table = table.assign(score=board.scaled(table, normalize))
+    rows = [table[table["configuration"] == position] for position in chosen]
+    shared = [name for name in board.strata if all(name in set(own["stratum"]) for own in rows)]
+    if not shared:
+        raise FnrlError(f"{labels[0]!r} and {labels[1]!r} have no environment with finite scores")
+    scored = {name for own in rows for name in own["stratum"][~own["failed"]]}
+    extremes = table.groupby("stratum")["score"].agg(["min", "max"]).dropna()
+    envs = [name for name in shared if name in extremes.index and scored] or shared
+    both = [
+        [own["score"].mask(own["failed"])[own["stratum"] == name].to_numpy() for name in envs]
+        for own in rows
+    ]
 
     notes = [
-        f"{board.configurations[position].label} is the best of {len(side)} grid points on the "
-        "selection episodes, which flatters it; confirm on new seeds."
-        for position, side in zip(chosen, candidates, strict=True)
+        f"{label} is the best of {len(side)} grid points on "
+        f"{'these' if steps else 'the selection'} episodes, which flatters it; "
+        "confirm on new seeds."
+        for label, side in zip(labels, candidates, strict=True)
         if len(side) > 1
     ]
     either = board.final["stratum"][board.final["configuration"].isin(chosen)].unique()
     if env is None and (absent := [name for name in either if name not in envs]):
         notes.append(f"Left out for want of finite scores on both sides: {', '.join(absent)}.")
+    if steps:
+        notes.append("Steps differ, so these are the last evaluations that all members reached.")
     notes += [*_scale_notes(normalize, envs), *board.notes(chosen)]
-    return _compared((label_a, label_b), envs, side_a, side_b, notes, board.metric)
+    if not scored.intersection(envs):
+        estimates, obstacle = sides.Estimates(), "no member of either side has a score"
+    elif board.metric == RETURN:
+        estimates = sides.of_returns(both[0], both[1], extremes["min"][envs].tolist())
+    else:
+        estimates = sides.of_values(*both, *(extremes[end][envs].tolist() for end in extremes))
+    result = _compared(labels, envs, [*both[0], *both[1]], estimates, notes)
+    result = replace(result, metric=board.metric, obstacle=obstacle, steps=steps)
+    missing = sum(int(np.isnan(scores).sum()) for side in both for scores in side)
+    if board.metric == RETURN or not missing or result.obstacle or result.winner:
+        return result
+    doubt = f"{counted(missing, 'member')} without a {board.metric} could lie at either extreme"
+    return replace(result, obstacle=doubt)
+
+
+def _entrants(board: Scoreboard, candidates: Sequence[set[int]], env: str | None) -> "pd.DataFrame":
+    """The members of every grid point that may be chosen, in the environments of both sides."""
+    members = board.members
+    if env is not None:
+        named = members["env"][board.within(board.final, env)["member"]]
+        members = members[members["env"].isin([env, *named])]
+    ours, theirs = (members["configuration"].isin(side) for side in candidates)
+    shared = set(members["env"][ours]) & set(members["env"][theirs])
+    return members[(ours | theirs) & members["env"].isin(shared)]
+
+
+def _levelled(
+    board: Scoreboard, members: "pd.DataFrame"
+) -> tuple[Scoreboard, str | None, tuple[int, int] | None]:
+    """The scores to compare those members by, and the `obstacle` and `steps` of a `Comparison`."""
+    if waiting := int(board.unscored(members).sum()):
+        return board, f"{counted(waiting, 'member')} without a score yet; resume the run", None
+    if not (cause := contest.unequal_steps(members)):
+        return board, contest.unequal_treatment(members), None
+    if (steps := contest.shared_steps(members, board.read_evaluations())) is None:
+        remedy = "give all the same steps in whole iterations, or evaluate them with eval_every"
+        return board, f"{cause}; {remedy}", None
+    earlier = board.at(steps)
+    if obstacle := contest.unequal_treatment(earlier.members.loc[members.index]):
+        return board, f"{cause}, and {obstacle}", None
+    return earlier, None, (int(steps.min()), int(steps.max()))
+
+
+def _chosen(board: Scoreboard, candidates: Sequence[set[int]], env: str | None) -> list[int]:
+    """Each side's best point, in the strata where they will be compared."""
+    selection = board.within(board.selection, env)
+    for side in candidates:
+        own = selection["stratum"][selection["configuration"].isin(side)]
+        selection = selection[selection["stratum"].isin(own)]
+    ranking = board.ranking if len(selection) == len(board.selection) else board.rank(selection)
+    return [next(position for position in ranking if position in side) for side in candidates]
 
 
 def compare_scores(
@@ -152,7 +227,8 @@ def compare_scores(
     pooled = {env: np.concatenate([ours[env], theirs[env]]) for env in ours}
     pairs = [np.split(normalized(x, env, normalize), [len(ours[env])]) for env, x in pooled.items()]
     side_a, side_b = zip(*pairs, strict=True)
-    comparison = _compared(names, list(ours), side_a, side_b, _scale_notes(normalize, list(ours)))
+    estimates, notes = sides.of_returns(side_a, side_b), _scale_notes(normalize, list(ours))
+    comparison = _compared(names, list(ours), [*side_a, *side_b], estimates, notes)
     for message in statistics.seed_warnings(comparison.seeds):
         warnings.warn(message, stacklevel=2)
     return comparison
@@ -191,25 +267,15 @@ def _scale_notes(normalize: Normalize, envs: Sequence[str]) -> list[str]:
 
 
 def _compared(
-    labels: tuple[str, str],
+    labels: Sequence[str],
     envs: Sequence[str],
-    a: Sequence[np.ndarray],
-    b: Sequence[np.ndarray],
+    strata: sides.Side,
+    estimates: sides.Estimates,
     notes: Sequence[str],
-    metric: str = RETURN,
 ) -> Comparison:
-    seeds = min(map(len, (*a, *b)))
-    return Comparison(
-        *labels,
-        envs=tuple(envs),
-        seeds=seeds,
-        iqm_a=statistics.iqm_estimate(a),
-        iqm_b=statistics.iqm_estimate(b),
-        difference=statistics.iqm_difference(a, b),
-        probability_of_improvement=statistics.probability_of_improvement(a, b),
-        notes=(*notes, *statistics.seed_warnings(seeds)),
-        metric=metric,
-    )
+    (a, b), seeds = labels, min(map(len, strata))
+    notes = (*notes, *statistics.seed_warnings(seeds))
+    return Comparison(a, b, tuple(envs), seeds, *estimates, notes)
 
 
 def _candidates(

@@ -9,7 +9,7 @@ import numpy as np
 
 from fnrl.core.errors import unknown
 from fnrl.experiment.analysis.normalizing import Normalize, normalized
-from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard, worst_of
+from fnrl.experiment.analysis.scoreboard import EVAL_RETURN, RETURN, Scoreboard, worst_of
 from fnrl.experiment.analysis.statistics import Band, iqm, iqm_band
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def _by_seed(board: Scoreboard, metric: str) -> Iterator[_Seeds]:
     if metric in (RETURN, *board.logged):
         for stratum, members, rows in board.episodes(metric):
             ends = _window_ends(max(members["steps"].max(), rows["step"].max()))
-            yield from _windowed(stratum, members, rows, rows[metric], ends)
+            yield from _windowed(stratum, members, rows, rows[metric], ends, metric)
         return
     if metric not in (names := board.metric_names()):
         hint = "; eval_return needs eval_every, and a value of info needs log_info"
@@ -106,7 +106,7 @@ def _by_seed(board: Scoreboard, metric: str) -> Iterator[_Seeds]:
             steps = np.unique(own["step"])
             ends = steps if len(steps) <= 2 * _WINDOWS else _window_ends(steps[-1])
             alike = members[members["configuration"] == position]
-            yield from _windowed(stratum, alike, own, own["value"], ends)
+            yield from _windowed(stratum, alike, own, own["value"], ends, metric)
 
 
 def _window_ends(last: int) -> np.ndarray:
@@ -114,9 +114,15 @@ def _window_ends(last: int) -> np.ndarray:
 
 
 def _windowed(
-    stratum: str, members: pd.DataFrame, rows: pd.DataFrame, column: pd.Series, ends: np.ndarray
+    stratum: str,
+    members: pd.DataFrame,
+    rows: pd.DataFrame,
+    column: pd.Series,
+    ends: np.ndarray,
+    metric: str,
 ) -> Iterator[_Seeds]:
-    means, trained = _window_means(members, rows, column, ends), members["steps"].to_numpy()
+    worst = worst_of(column) if metric.partition("/")[0] in (RETURN, EVAL_RETURN) else np.nan
+    means, trained = _window_means(members, rows, column, ends, worst), members["steps"].to_numpy()
     for position, own in members.groupby("configuration").indices.items():
         values = means[own][~np.isnan(means[own, -1])].T
         reached = np.arange(len(ends)) <= np.searchsorted(ends, trained[own].max())
@@ -126,17 +132,20 @@ def _windowed(
 
 
 def _window_means(
-    members: pd.DataFrame, rows: pd.DataFrame, column: pd.Series, ends: np.ndarray
+    members: pd.DataFrame, rows: pd.DataFrame, column: pd.Series, ends: np.ndarray, worst: float
 ) -> np.ndarray:
-    """Each member's value in the windows that have those last steps: `[members, windows]`."""
+    """Each member's value in the windows that have those last steps: `[members, windows]`.
+
+    `worst` stands for what is not finite. If it is NaN, such values are left out.
+    """
     import pandas as pd
 
     window = np.searchsorted(ends, rows["step"].to_numpy())
     cell = members.index.get_indexer(rows["member"]) * len(ends) + window
     size, values = len(members) * len(ends), column.to_numpy(dtype=float)
-    worst = worst_of(values)
-    totals = np.bincount(cell, np.where(np.isfinite(values), values, worst), size)
-    counts = np.bincount(cell, minlength=size)
+    values = np.where(np.isfinite(values), values, worst)
+    totals = np.bincount(cell, np.nan_to_num(values), size)
+    counts = np.bincount(cell, ~np.isnan(values), size)
     means = np.divide(totals, counts, out=np.full(size, np.nan), where=counts > 0)
     table = pd.DataFrame(means.reshape(len(members), -1)).ffill(axis=1)
     # One that diverged before its first value counts as the worst throughout.

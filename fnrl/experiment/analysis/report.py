@@ -14,6 +14,7 @@ from fnrl.experiment.analysis.pages import write_page
 from fnrl.experiment.analysis.plots import NothingToPlot, Plot, Plots
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import Estimate, seed_warnings
+from fnrl.experiment.analysis.summary import run_notes
 from fnrl.experiment.text import setting_text
 
 _ROWS_ON_THE_PAGE = 30
@@ -56,7 +57,7 @@ def write_report(
         envs=list(board.members["env"].unique()),
         seeds=board.members["seed"].nunique(),
         steps=board.members["steps"].max(),
-        notes=board.notes(range(len(board.configurations)), named=3)
+        notes=run_notes(board, named=3)
         + (seed_warnings(estimates["seeds"].min()) if len(estimates) else []),
         colors=plots.colors,
         scale=_scale_text(scale),

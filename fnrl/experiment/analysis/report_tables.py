@@ -51,7 +51,8 @@ def members(board: Scoreboard) -> pd.DataFrame:
         [{key: _cell(value) for key, value in own.items()} for own in board.settings],
         dtype=object,  # keeps whole numbers whole where another variant lacks the setting
     )
-    table = labelled(board, board.members.drop(columns=["variant", "target"]).reset_index())
+    columns = ["configuration", "env", "seed", "status", "steps"]
+    table = labelled(board, board.members[columns].reset_index())
     return table.join(settings.add_prefix("settings."))
 
 
@@ -87,11 +88,18 @@ def comparisons(comparisons: Sequence[Comparison]) -> pd.DataFrame:
 
     estimates = ["iqm_a", "iqm_b", "difference", "probability_of_improvement"]
     rows = [
-        (c.a, c.b, c.seeds, c.winner, *(x for name in estimates for x in getattr(c, name)))
+        (
+            c.a,
+            c.b,
+            c.seeds,
+            c.winner,
+            *(x for name in estimates for x in getattr(c, name)),
+            c.verdict,
+        )
         for c in comparisons
     ]
     numbers = [name + suffix for name in estimates for suffix in ("", "_low", "_high")]
-    return pd.DataFrame(rows, columns=["a", "b", "seeds", "winner", *numbers])
+    return pd.DataFrame(rows, columns=["a", "b", "seeds", "winner", *numbers, "verdict"])
 
 
 def _cell(setting: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -11,16 +12,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fnrl.core.errors import FnrlError, unknown
+from fnrl.experiment.analysis.contest import absences
 from fnrl.experiment.analysis.normalizing import Normalize, normalized
 from fnrl.experiment.analysis.statistics import iqm, iqm_band
-from fnrl.experiment.analysis.unevenness import unevenness
 from fnrl.experiment.text import label
 
 if TYPE_CHECKING:
     import pandas as pd
 
 RETURN = "return"
-_WORST_RULE = "A score that is not finite counts as the worst return seen in its environment."
+EVAL_RETURN = "eval_return"
+_WORST_RULE = "Each counts as the worst return seen in its environment."
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,13 @@ class Scoreboard:
 
     Attributes:
         configurations: in the order of their first members. Tables refer to them by position.
-        members: indexed by member; configuration, variant, env, seed, status, steps, and
-            `target`, the steps that were asked for.
+        members: indexed by member; configuration, label, variant, env, seed, status, steps;
+            `budget`, the steps that it had or would have had without diverging; whether it has
+            `failed` to get a score; and the columns of `plan.conditions`.
         settings: each member's, in the order of `members`.
         final, selection: member, configuration, stratum, status, `stored` (the score as it was
-            measured) and `score` (as it counts; see `_WORST_RULE`).
+            measured), `failed`, and `score` as it counts. A failed return counts as the worst,
+            unless all in its stratum failed. Any other failed score is NaN.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Scoreboard:
         selection: pd.DataFrame,
         read_episodes: Callable[[], pd.DataFrame],
         read_metrics: Callable[[], pd.DataFrame],
+        read_evaluations: Callable[[], pd.DataFrame],
         notes: Sequence[str] = (),
         logged: Sequence[str] = (),
         metric: str = RETURN,
@@ -67,10 +72,11 @@ class Scoreboard:
         """The tables may have other columns too. Scores and episodes may have a `task`.
 
         Args:
-            members: member, variant, env, seed, status, steps, target, point and settings.
+            members: member, variant, env, seed, status, steps, point, settings and conditions.
             final, selection: member, env, status, score.
             read_episodes: gives member, step, return. That table is large, and not always needed.
             read_metrics: gives member, step, and a column for each metric.
+            read_evaluations: gives member, step, env, score, for those of `eval_every`.
             notes: what differs between the run's directories.
             logged: the columns that `log_info` adds to scores and episodes.
             metric: one of those, to stand for the final score. Selection is always by return.
@@ -85,19 +91,50 @@ class Scoreboard:
             )
             for variant, point in zip(members["variant"], members["point"], strict=True)
         ]
-        columns = ["configuration", "variant", "env", "seed", "status", "steps", "target"]
         self._notes = notes
         self._read_episodes, self.read_metrics = cache(read_episodes), cache(read_metrics)
+        self.read_evaluations = cache(read_evaluations)
         self.configurations = list(positions)
-        self.members = members.assign(configuration=own).set_index("member")[columns]
         self.settings: list[Mapping[str, Any]] = list(members["settings"])
+        self.members = members.drop(columns=["point", "settings"]).set_index("member")
+        self.members = self.members.assign(
+            configuration=own,
+            label=[self.configurations[position].label for position in own],
+            budget=self.members["steps"].mask(self._diverged, self.members["offered"]),
+        )
         self.variants: list[str] = list(self.members["variant"].unique())
-        if metric != RETURN:
-            has_it = final[metric].notna().groupby(final["env"]).transform("any")
-            final = final.assign(score=final[metric])[has_it]
-        self.final = self._counted(final, metric)
+        self._count(final, selection)
+
+    def _count(self, final: pd.DataFrame, selection: pd.DataFrame) -> None:
+        self._stored = final, selection
+        failed = final["member"][~np.isfinite(final["score"].astype(float))]
+        self.members = self.members.assign(failed=self.members.index.isin(failed) | self._diverged)
+        if self.metric != RETURN:
+            final = final[final[self.metric].notna().groupby(final["env"]).transform("any")]
+        self.final = self._counted(final, self.metric)
         self.selection = self._counted(selection, RETURN)
         self.strata: list[str] = list(self.final["stratum"].unique())
+
+    def at(self, steps: pd.Series) -> Scoreboard:
+        """With those members as they were evaluated at those steps, if that is before their end."""
+        import pandas as pd
+
+        steps = steps[steps < self.members["budget"][steps.index]]
+        rows = self.read_evaluations()
+        rows = rows[rows["step"] == rows["member"].map(steps)]
+        rows = rows.assign(status=rows["member"].map(self.members["status"]))
+        board = copy.copy(self)
+        vars(board).pop("ranking", None)
+        board.members = self.members.assign(budget=steps.combine_first(self.members["budget"]))
+        later = (table[~table["member"].isin(steps.index)] for table in self._stored)
+        board._count(*(pd.concat([table, rows], ignore_index=True) for table in later))
+        return board
+
+    @property
+    def acting(self) -> str:
+        """How the scores' policies acted, to go before a noun."""
+        kinds = {(True,): "greedy ", (False,): "sampled "}
+        return kinds.get(tuple(self.members["greedy"].ne(False).unique()), "")
 
     def episodes(self, column: str = RETURN) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
         """The name, members and training episodes of each stratum that has any, in that column."""
@@ -111,6 +148,9 @@ class Scoreboard:
 
     def metric_rows(self, name: str) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
         """Likewise member, step and `value`, where it is finite. A task's is named `name/task`."""
+        if name.partition("/")[0] == EVAL_RETURN:
+            yield from self._evaluation_rows(name.partition("/")[2])
+            return
         table = self.read_metrics()
         for env, members in self.members.groupby("env", sort=False):
             rows = table[table["member"].isin(members.index)]
@@ -118,6 +158,17 @@ class Scoreboard:
                 own = rows[["member", "step"]].assign(value=rows[column].astype(float))
                 if len(own := own[np.isfinite(own["value"])]):
                     yield self._stratum_name(env, column[len(name) + 1 :] or None), members, own
+
+    def _evaluation_rows(self, task: str) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+        """An evaluation with no score counts as the worst, as a final one does."""
+        rows = self.read_evaluations()
+        rows = rows[rows["task"] == task] if task else rows
+        counted = self._counted(rows.assign(status=""), RETURN)
+        rows = rows.assign(stratum=counted["stratum"], value=counted["score"])
+        for (env, stratum), own in rows.dropna(subset="value").groupby(
+            ["env", "stratum"], sort=False
+        ):
+            yield stratum, self.members[self.members["env"] == env], own
 
     def metric_names(self) -> list[str]:
         """The metrics of updates and evaluations, with and without any task."""
@@ -130,12 +181,10 @@ class Scoreboard:
     ) -> dict[int, dict[str, np.ndarray]]:
         """The rows of `table` as `{configuration: {stratum: scores}}`.
 
-        A stratum with no finite score or training return has no statistics, and is absent.
+        A stratum with no finite score has no statistics, and is absent.
         """
         table = table.dropna(subset="score")
-        values = np.full(len(table), np.nan)
-        for stratum, rows in table.groupby("stratum").indices.items():
-            values[rows] = normalized(table["score"].to_numpy(float)[rows], stratum, normalize)
+        values = self.scaled(table, normalize)
         arranged: dict[int, dict[str, np.ndarray]] = {}
         for (position, stratum), rows in table.groupby(
             ["configuration", "stratum"]
@@ -143,20 +192,28 @@ class Scoreboard:
             arranged.setdefault(int(position), {})[stratum] = values[rows]
         return arranged
 
+    def scaled(self, table: pd.DataFrame, normalize: Normalize) -> np.ndarray:
+        """The `score` of each row, normalised."""
+        values = table["score"].to_numpy(float, copy=True)
+        for stratum, rows in table.groupby("stratum").indices.items():
+            if not np.isnan(values[rows]).all():
+                values[rows] = normalized(values[rows], stratum, normalize)
+        return values
+
     @cached_property
     def ranking(self) -> list[int]:
         """All configurations, best first, by the IQM of their min-max scaled selection scores.
 
         Those that lack an environment follow the others, and those whose members have all
-        diverged come last. A tie goes to the one with fewer diverged members.
+        failed come last. A tie goes to the one with fewer failures.
         """
         return self.rank(self.selection)
 
     def rank(self, selection: pd.DataFrame) -> list[int]:
         """As `ranking`, on some rows of `self.selection`."""
         scores = self.scores(selection, "minmax")
-        diverged = (self.members["status"] == "diverged").groupby(self.members["configuration"])
-        shares = diverged.mean().to_numpy()
+        shares = selection.groupby("configuration")["failed"].mean()
+        shares = shares.reindex(range(len(self.configurations)), fill_value=0).to_numpy()
 
         def badness(position: int) -> tuple[bool, int, float, float]:
             score = float(iqm(*scores[position].values())) if position in scores else -np.inf
@@ -191,8 +248,8 @@ class Scoreboard:
     def best_member(self, env: str | None = None) -> int:
         """The index of the member that did best on the selection episodes.
 
-        A diverged member is chosen only if there is no other. A multi-task member is judged by
-        its mean over tasks, unless `env` names a task.
+        One without a score is chosen only if there is no other, and one that diverged last of
+        all. A multi-task member is judged by its mean over tasks, unless `env` names a task.
         """
         if env is None and self._has_several_envs:
             first = self.members["env"].iloc[0]
@@ -200,48 +257,63 @@ class Scoreboard:
         selection = self.within(self.selection, env)
         if selection.empty:
             raise FnrlError("no member has a score yet; resume the run to its end")
+        both = selection, self.within(self.final, env)
+        failed = [member for table in both for member in table["member"][table["failed"]]]
         merit = selection.assign(
-            healthy=selection["status"] != "diverged",
-            finite=selection["score"] == selection["stored"],
+            healthy=selection["status"] != "diverged", scored=~selection["member"].isin(failed)
         )
-        merit = merit.groupby("member")[["healthy", "finite", "score"]].mean()
+        merit = merit.groupby("member")[["healthy", "scored", "score"]].mean()
         return int(merit.sort_values(list(merit), ascending=False).index[0])
 
     def estimates(self, positions: Sequence[int]) -> pd.DataFrame:
-        """Final scores: configuration, stratum, seeds, diverged, iqm, low, high."""
+        """Final scores: configuration, stratum, seeds, diverged, failed, iqm, low, high.
+
+        A row whose members have all failed has no IQM.
+        """
         rows = self.final[self.final["configuration"].isin(positions)]
         groups = rows.assign(diverged=rows["status"] == "diverged").groupby(
             ["configuration", "stratum"], as_index=False
         )
         table = groups.agg(
-            seeds=("score", "size"), diverged=("diverged", "sum"), scores=("score", list)
+            seeds=("score", "size"),
+            diverged=("diverged", "sum"),
+            failed=("failed", "sum"),
+            counted=("score", "count"),
+            scores=("score", list),
         ).assign(iqm=np.nan, low=np.nan, high=np.nan)
-        finite = groups["score"].count()["score"] > 0
-        # One bootstrap serves all the rows that have the same number of seeds.
-        for _, alike in table[finite].groupby("seeds"):
-            band = iqm_band(alike["scores"].tolist())
+        # One bootstrap serves all the rows that have the same number of scores.
+        for _, alike in table[table["failed"] < table["seeds"]].groupby("counted"):
+            scores = np.array(np.concatenate(alike["scores"].tolist()), float)
+            band = iqm_band(scores[~np.isnan(scores)].reshape(len(alike), -1))
             table.loc[alike.index, ["iqm", "low", "high"]] = np.column_stack(band)
-        return table.drop(columns="scores")
+        return table.drop(columns=["counted", "scores"])
 
     def notes(self, positions: Sequence[int], named: int = 10) -> list[str]:
         """What a reader of these configurations' results should know."""
         members = self.members[self.members["configuration"].isin(positions)]
-        return [*self._notes, *unevenness(members), *self._member_notes(members, named)]
+        return [*self._notes, *absences(members), *self._member_notes(members, named)]
+
+    def unscored(self, members: pd.DataFrame) -> np.ndarray:
+        """Which of them were interrupted, or have not begun."""
+        return ~members.index.isin(self._stored[0]["member"])
 
     def _member_notes(self, members: pd.DataFrame, named: int) -> list[str]:
         """Sentences that name the diverged, stopped and unscored ones."""
-        scored = members.index.isin(self.final["member"])
-        diverged = members["status"] == "diverged"
-        broken = members.index.isin(self.final["member"][~np.isfinite(self.final["stored"])])
+        waiting, diverged = self.unscored(members), members["status"] == "diverged"
+        failed = members.index.isin(self.final["member"][self.final["failed"]])
+        rule = (
+            _WORST_RULE if self.metric == RETURN else f"The IQMs of {self.metric} leave them out."
+        )
+        rule = rule if self.final["score"].notna().any() else "No member has a score."
         kinds = [
-            (diverged, "diverged", f"They are not dropped. {_WORST_RULE}"),
-            (broken & ~diverged, "without a finite score", _WORST_RULE),
-            (scored & (members["status"] == "stopped"), "stopped early", "They count as they are."),
-            (~scored, "without a score yet", "They are left out until the run is resumed."),
+            (diverged, "diverged", rule),
+            (failed & ~diverged, "without a finite score", rule),
+            (~waiting & (members["status"] == "stopped"), "stopped early", ""),
+            (waiting, "without a score yet", "They are left out until the run is resumed."),
         ]
         return [
             f"{which.sum()} of {len(members)} members {what}: "
-            f"{self._name(members[which], named)}. {rule}"
+            f"{self._name(members[which], named)}. {rule}".strip()
             for which, what, rule in kinds
             if which.any()
         ]
@@ -250,8 +322,7 @@ class Scoreboard:
         names = []
         for m in members.head(limit).itertuples():
             env = f", {m.env}" if self._has_several_envs else ""
-            name = self.configurations[m.configuration].label
-            names.append(f"#{m.Index} ({name}{env}, seed {m.seed})")
+            names.append(f"#{m.Index} ({m.label}{env}, seed {m.seed})")
         more = len(members) - len(names)
         return ", ".join(names) + (f" and {more} more" if more else "")
 
@@ -259,19 +330,30 @@ class Scoreboard:
     def _has_several_envs(self) -> bool:
         return self.members["env"].nunique() > 1
 
-    def _counted(self, stored: pd.DataFrame, column: str) -> pd.DataFrame:
+    @property
+    def _diverged(self) -> pd.Series:
+        return self.members["status"] == "diverged"
+
+    @cached_property
+    def _worst_episodes(self) -> dict[str, float]:
+        return {stratum: worst_of(rows[RETURN]) for stratum, _, rows in self.episodes()}
+
+    def _counted(self, stored: pd.DataFrame, metric: str) -> pd.DataFrame:
         tasks = stored["task"] if "task" in stored else [None] * len(stored)
+        returns = stored["score"].astype(float)
+        values = returns if metric == RETURN else stored[metric].astype(float)
         table = stored[["member", "status"]].assign(
             configuration=stored["member"].map(self.members["configuration"]),
             stratum=list(map(self._stratum_name, stored["env"], tasks)),
-            stored=stored["score"].astype(float),
+            stored=values,
+            failed=~(np.isfinite(returns) & np.isfinite(values)),
         )
-        score = table["stored"].where(np.isfinite(table["stored"]))
-        if score.isna().any():
-            worst_score = score.groupby(table["stratum"]).transform("min")
+        score = values.mask(table["failed"])
+        if metric == RETURN and table["failed"].any():
+            worst = score.groupby(table["stratum"]).transform("min")
             # Episodes count too, since the worst score is perfect if every healthy member has won.
-            worst = {stratum: worst_of(rows[column]) for stratum, _, rows in self.episodes(column)}
-            score = score.fillna(np.fmin(worst_score, table["stratum"].map(worst).astype(float)))
+            episode = table["stratum"].map(self._worst_episodes).astype(float)
+            score = score.fillna(worst.mask(episode < worst, episode))
         return table.assign(score=score)
 
     def _stratum_name(self, env: str, task: Any) -> str:

@@ -29,6 +29,8 @@ class Estimate(NamedTuple):
     high: float
 
     def __str__(self) -> str:
+        if math.isnan(self.value):
+            return "no score"
         if math.isnan(self.low):
             return format_score(self.value)
         return f"{format_score(self.value)} [{format_score(self.low)}, {format_score(self.high)}]"

@@ -1,6 +1,6 @@
 """What the command line and a notebook show of a run."""
 
-from fnrl.experiment.analysis import statistics
+from fnrl.experiment.analysis import contest, statistics
 from fnrl.experiment.analysis.scoreboard import Scoreboard
 from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.text import aligned, html_table
@@ -20,17 +20,21 @@ def summary(board: Scoreboard) -> str:
                 board.configurations[row.configuration].label,
                 str(Estimate(row.iqm, row.low, row.high)),
                 f"{row.seeds} seed{'s' * (row.seeds > 1)}"
-                + (f", {row.diverged} diverged" if row.diverged else ""),
+                + (f", {row.diverged} diverged" if row.diverged else "")
+                + (f", {n} without a score" if (n := row.failed - row.diverged) else ""),
             )
             for row in estimates[estimates["stratum"] == stratum].itertuples()
         ]
-        lines += [f"{stratum}: final greedy {board.metric}, IQM [95% interval]", *aligned(rows)]
+        lines += [
+            f"{stratum}: final {board.acting}{board.metric}, IQM [95% interval]",
+            *aligned(rows),
+        ]
     if len(shown) < len(everything):
         lines.append(
             f"These are the leading {len(shown)} of {len(everything)} configurations, "
             "chosen on the selection episodes. The report has them all."
         )
-    lines += board.notes(everything)
+    lines += run_notes(board)
     if len(estimates):
         lines += statistics.seed_warnings(estimates["seeds"].min())
     return "\n".join(lines)
@@ -46,12 +50,19 @@ def summary_html(board: Scoreboard, title: str) -> str:
             row.stratum,
             Estimate(row.iqm, row.low, row.high),
             row.seeds,
-            row.diverged,
+            row.failed,
         )
         for row in board.estimates(shown).itertuples()
     ]
-    header = "Configuration", "Environment", "Final return: IQM [95% interval]", "Seeds", "Diverged"
+    header = "Configuration", "Environment", "Final return: IQM [95% interval]", "Seeds", "No score"
     cut = [f"These are the leading {len(shown)} of {len(everything)} configurations."]
-    return html_table(
-        title, header, rows, cut * (len(shown) < len(everything)) + board.notes(everything)
-    )
+    return html_table(title, header, rows, cut * (len(shown) < len(everything)) + run_notes(board))
+
+
+def run_notes(board: Scoreboard, named: int = 10) -> list[str]:
+    """Those of all configurations, and why their final scores do not rank them, if they do not."""
+    members = board.members[~board.unscored(board.members)]
+    members = members[members.groupby("env")["configuration"].transform("nunique") > 1]
+    cause = contest.unequal_steps(members) or contest.unequal_treatment(members)
+    unequal = [f"These final scores are of no equal contest: {cause}."] if cause else []
+    return [*unequal, *board.notes(range(len(board.configurations)), named)]

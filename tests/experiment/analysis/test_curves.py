@@ -44,3 +44,11 @@ def test_a_curve_ends_where_its_members_did():
 def test_each_task_has_its_own_curve():
     run = FakeRun(group("a", [{"up": 100, "down": -100}] * 4)).with_rising_episodes()
     assert {c.stratum: np.sign(c.band.value[-1]) for c in curves_of(run)} == {"up": 1, "down": -1}
+
+
+def test_a_logged_value_has_no_worst_to_stand_for_a_diverged_member():
+    run = FakeRun(group("a", [0, 0, 0], status={2: "diverged"}), episodes=[(0, 10, 0), (1, 10, 0)])
+    run.episode_table["cost"] = [1, 5]
+    board = scoreboard(run)
+    board.logged = ["cost"]
+    assert values_at(learning_curves(board, [], "cost")[0], 1000) == [3]

@@ -1,0 +1,56 @@
+"""Presets for all of an environment's variants or for none, so that their contest is equal."""
+
+from collections.abc import Callable
+
+from fnrl.cli.building import environments, preset_for, variant_entry
+from fnrl.cli.config import Config
+from fnrl.cli.loading import is_reference, loaded
+from fnrl.experiment.plan.preset_use import follows_preset, stored_uses
+from fnrl.experiment.plan.sweep import as_algorithm
+from fnrl.experiment.store.directory import as_directory
+from fnrl.experiment.store.manifest import NAME, read_manifest
+
+
+def with_even_presets(config: Config, say: Callable[[str], None]) -> Config:
+    """Where some must go without, `preset` becomes the names of the other environments.
+
+    The variants that its directory holds count too. Those keep what they had.
+    """
+    if config.get("preset") is False:
+        return config
+    sources = {name: variant_entry(name, entry)[0] for name, entry in config["algo"].items()}
+    envs, stored, allowed = environments(config), _stored(config), []
+    # A name such as td3-gsde means nothing without its preset.
+    is_asked_for = "preset" in config or any(
+        "-" in s and not is_reference(s) for s in sources.values()
+    )
+    for env_name, env in envs.items():
+        before = {(variant, use) for variant, own, use in stored if own == env_name}
+        uses = before | {(name, _use(source, env)) for name, source in sources.items()}
+        given, lacking = (
+            sorted({n for n, use in uses if use == kind}) for kind in ("given", "none")
+        )
+        if given and lacking:
+            cause = f"{', '.join(lacking)} has no preset for {env_name}"
+            if not is_asked_for and not any(use == "given" for _, use in before):
+                say(f"{cause}, so for an equal contest {', '.join(given)} starts from the defaults")
+                continue
+            say(f"{cause}, unlike {', '.join(given)}, so there will be no verdict between them")
+        allowed.append(env_name)
+    return config if len(allowed) == len(envs) else config | {"preset": allowed}
+
+
+def _use(source: str, env: object) -> str:
+    if preset_for(source, env):
+        return "given"
+    is_own = is_reference(source) and follows_preset(as_algorithm(loaded(source)).settings(), env)
+    return "own" if is_own else "none"
+
+
+def _stored(config: Config) -> list[tuple[str, str, str]]:
+    """The variant, environment and use of presets of each configuration in its directory."""
+    if "dir" not in config or not ((directory := as_directory(config["dir"])) / NAME).is_file():
+        return []
+    manifest = read_manifest(directory)
+    pairs = zip(manifest.configurations, stored_uses(manifest), strict=True)
+    return [(c["variant"], c["env"], use) for c, use in pairs]

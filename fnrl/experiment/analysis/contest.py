@@ -1,0 +1,142 @@
+"""Whether members had an equal contest, and the last steps at which they did.
+
+`members` is a part of `Scoreboard.members`. Each environment is a contest of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TOLERANCE = 1.05  # the most steps of any member, over the fewest
+_NAMED = 4
+
+
+def are_even(steps: Any) -> bool:
+    """Of an array or a Series."""
+    return not steps.max() > TOLERANCE * steps.min()
+
+
+def unequal_steps(members: pd.DataFrame) -> str | None:
+    """Who had how many, if they differ."""
+    found = [
+        f"on {env}, {_by_value(own, own['budget'])}"
+        for env, own in members.groupby("env", sort=False)
+        if not are_even(own["budget"])
+    ]
+    return f"steps differ ({_listed(found, '; ')})" if found else None
+
+
+def unequal_treatment(members: pd.DataFrame) -> str | None:
+    """The first inequality that comparing at other steps would not cure, with its remedy."""
+    for env, own in members.groupby("env", sort=False):
+        for rule in _RULES:
+            if cause := rule(own):
+                return f"on {env}, {cause}"
+    return None
+
+
+def absences(members: pd.DataFrame) -> list[str]:
+    """A sentence on the variants that lack an environment, if any does."""
+    variants = members["variant"].unique()
+    found = [
+        f"{env} lacks {_listed(lacking)}"
+        for env, own in members.groupby("env", sort=False)["variant"].agg(set).items()
+        if (lacking := [variant for variant in variants if variant not in own])
+    ]
+    return [f"Environments differ: {_listed(found, '; ')}."] if found else []
+
+
+def shared_steps(members: pd.DataFrame, evaluations: pd.DataFrame) -> pd.Series | None:
+    """By member, the step of its score in the last round that is even. None if there is none.
+
+    Args:
+        evaluations: `member` and `step` of each one that `eval_every` made.
+    """
+    import pandas as pd
+
+    ends, found = members["budget"].rename("step"), []
+    scored = pd.concat([evaluations.set_index("member")["step"], ends])
+    for _, own in members.groupby("env", sort=False):
+        steps, rows = ends[own.index], scored[scored.index.isin(own.index)]
+        # Who diverges depends on how long each trained, which would favour the shorter.
+        if not are_even(steps) and (own["status"] == "diverged").any():
+            return None
+        while not are_even(steps):
+            rows = rows[rows <= TOLERANCE * steps.min()]
+            if len(steps := rows.groupby(level=0).max()) < len(own):
+                return None
+        found.append(steps)
+    return pd.concat(found)
+
+
+def _tasks(members: pd.DataFrame) -> str | None:
+    if members["setup"].nunique() < 2:
+        return None
+    groups = [_labels(own) for _, own in members.groupby("setup")]
+    return f"the environment or eval_greedy is not the same for {groups[0]} as for {groups[1]}"
+
+
+def _caps(members: pd.DataFrame) -> str | None:
+    capped = members[members["failed"] & (members["status"] != "diverged")]
+    if not capped["cap"].min() < members["cap"].max():
+        return None
+    return f"{_labels(capped)} lost scores to a lower eval_max_steps than the others had"
+
+
+def _presets(members: pd.DataFrame) -> str | None:
+    given, none = (members[members["preset"] == use] for use in ("given", "none"))
+    if given.empty or none.empty:
+        return None
+    return (
+        f"{_labels(given)} got a preset and {_labels(none)} did not; train them in one command, "
+        "or with --no-preset"
+    )
+
+
+def _horizons(members: pd.DataFrame) -> str | None:
+    """A member with no schedule trains alike under any horizon, so also under its own steps."""
+    horizon, scheduled = members["horizon"], members["scheduled"].eq(True)
+    in_effect = horizon.where(scheduled, members["budget"])
+    if are_even(horizon) or are_even(in_effect) or not scheduled.any():
+        return None
+    return (
+        f"schedule_steps differ ({_by_value(members, horizon)}); give all the same, or sweep it "
+        "in a grid"
+    )
+
+
+def _parents(members: pd.DataFrame) -> str | None:
+    inherited = members.groupby("configuration")["inherited"].transform("mean").round()
+    if are_even(inherited):
+        return None
+    return f"the steps that init brought from it differ ({_by_value(members, inherited)})"
+
+
+_RULES: Sequence[Callable[[pd.DataFrame], str | None]] = (
+    _tasks,
+    _caps,
+    _presets,
+    _parents,
+    _horizons,
+)
+
+
+def _by_value(members: pd.DataFrame, values: pd.Series) -> str:
+    """The lowest values and the highest, with who has them."""
+    groups = [f"{value:,.0f} for {_labels(own)}" for value, own in members.groupby(values)]
+    return "; ".join(
+        groups if len(groups) <= _NAMED else [*groups[: _NAMED - 1], "...", groups[-1]]
+    )
+
+
+def _labels(members: pd.DataFrame) -> str:
+    return _listed(list(members["label"].unique()))
+
+
+def _listed(names: Sequence[str], separator: str = ", ") -> str:
+    more = len(names) - _NAMED
+    return separator.join(names[:_NAMED]) + (f" and {more} more" if more > 0 else "")

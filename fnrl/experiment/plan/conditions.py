@@ -1,0 +1,73 @@
+"""What each stored member was given, as far as an equal contest depends on it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from fnrl.experiment.plan.preset_use import stored_uses
+from fnrl.experiment.store.configurations import HORIZON
+from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.joining import _env_changes
+from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.store.parents import parents_by_member
+from fnrl.experiment.store.tables import Placed
+from fnrl.training.evaluation import EVAL_MAX_STEPS
+
+_COLUMNS = ("offered", "horizon", "scheduled", "preset", "inherited", "setup", "greedy", "cap")
+_READ_THE_HORIZON = ("epsilon_fraction", "prioritized", "sampler", "sde_schedule", "intervention")
+
+
+def conditions(shards: Placed) -> pd.DataFrame:
+    """By member:
+
+    - `offered`: the steps of its shard, which it would have had if it had not been frozen;
+    - `horizon`: its `schedule_steps`, or NaN if a grid sweeps that;
+    - `scheduled`: whether its training may depend on that horizon;
+    - `preset`: a `PresetUse`;
+    - `inherited`: the steps that its parent had in this environment;
+    - `setup`: a number, the same wherever the environment and the way of scoring are;
+    - `greedy`, `cap`: its `eval_greedy` and `eval_max_steps`.
+    """
+    manifests = {shard.directory.parent: shard.manifest for shard, _ in shards}
+    parents = {place: parents_by_member(manifest) for place, manifest in manifests.items()}
+    shared = {place: _by_configuration(manifest) for place, manifest in manifests.items()}
+    setups, rows = dict(_setups(manifests)), []
+    for shard, members in shards:
+        place, options = shard.directory.parent, shard.manifest.options
+        cap = options["eval_max_steps"] or EVAL_MAX_STEPS
+        scoring = setups[place, shard.env_name], options["eval_greedy"], cap
+        for member, (index, seed) in zip(members.tolist(), shard.slots, strict=True):
+            parent = parents[place].get((index, seed))
+            inherited = parent["steps"] if parent and parent["env"] == shard.env_name else 0
+            rows.append((member, shard.steps, *shared[place][index], inherited, *scoring))
+    table = pd.DataFrame(rows, columns=["member", *_COLUMNS]).astype({"horizon": float})
+    return table[table["member"] >= 0].set_index("member")
+
+
+def _by_configuration(manifest: Manifest) -> list[tuple[float | None, bool, str]]:
+    return [
+        (None if HORIZON in c["point"] else c["settings"][HORIZON], _is_scheduled(c), use)
+        for c, use in zip(manifest.configurations, stored_uses(manifest), strict=True)
+    ]
+
+
+def _is_scheduled(configuration: Json) -> bool:
+    """A class of the user's may be."""
+    settings, is_built_in = configuration["settings"], isinstance(configuration["algorithm"], str)
+    is_steady = settings["lr_schedule"] == "constant"
+    return not (is_built_in and is_steady) or any(map(settings.get, _READ_THE_HORIZON))
+
+
+def _setups(manifests: dict[Path, Manifest]) -> Iterator[tuple[tuple[Path, str], int]]:
+    """For each directory and environment, the number of the first directory that is like it."""
+    for place, ours in manifests.items():
+        for env in ours.environments:
+            alike = (
+                number
+                for number, theirs in enumerate(manifests.values())
+                if env in theirs.environments
+                and ours.options["eval_greedy"] == theirs.options["eval_greedy"]
+                and not _env_changes(ours, theirs, env)
+            )
+            yield (place, env), next(alike)
