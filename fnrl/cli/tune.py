@@ -23,11 +23,20 @@ _OPTIONS = (
     "executor",
     "max_envs",
     "accept_env_edits",
+    "allow_flawed_env",
+    "eval_greedy",
+    "eval_max_steps",
     "dir",
     "device",
     "compile",
 )
-_REMEMBERED = (*SWEEP_KEYS, *TUNING_KEYS, "steps", "seeds", "max_envs", "device", "compile")
+_NOT_REMEMBERED = {"workers", "executor", "accept_env_edits", "progress", "dir"}
+_REMEMBERED = (
+    *SWEEP_KEYS,
+    *TUNING_KEYS,
+    "seeds",
+    *(o for o in _OPTIONS if o not in _NOT_REMEMBERED),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,9 +72,7 @@ def resume(directory: Path, arguments: argparse.Namespace) -> int:
             "this study began in Python; to resume it, call fnrl.tune with the same dir"
         )
     given = flags.given_options(arguments)
-    for key in sorted(
-        given.keys() - {"workers", "executor", "accept_env_edits", "progress", "dir"}
-    ):
+    for key in sorted(given.keys() - _NOT_REMEMBERED - {"allow_flawed_env"}):
         raise FnrlError(f"{flags.flag(key)} does not apply to resuming a study")
     _launch(command | given, directory)
     return 0

@@ -14,19 +14,33 @@ from fnrl.experiment.store.records import read_record, write_record
 NAME = "study.json"
 SEARCH = "search"
 
+Grade = tuple[int, bool, float, int]  # the greater is the better trial
+
 
 @dataclass
 class Trial:
-    """Attributes: `scores` has each stratum's mean over seeds, or None, at each rung so far."""
+    """One point of the space.
+
+    Attributes:
+        scores: at each rung so far, each stratum's mean over seeds; None if no seed has a score.
+        failed: how many of its members had no score at the last of those rungs.
+        spared: whether it was too early to judge it there.
+    """
 
     batch: int
     draw: Json
     scores: list[dict[str, float | None]] = field(default_factory=list)
+    failed: int = 0
+    spared: bool = False
+
+    @property
+    def has_score(self) -> bool:
+        return any(score is not None for score in self.scores[-1].values())
 
 
 @dataclass
 class Journal:
-    """`terms` may not change on resuming: `algo`, `space`, `seeds` and `rungs`."""
+    """`terms` may not change on resuming: `algo`, `space`, `seeds`, `steps` and `rungs`."""
 
     terms: Json
     command: Json = None
@@ -55,11 +69,15 @@ class Journal:
         flat = iter((total / max(len(strata), 1)).tolist())
         return [[next(flat) for _ in trial.scores] for trial in self.trials]
 
+    def grades(self) -> dict[int, Grade]:
+        """Of the scored trials: how far each went, then its last score, then its failures."""
+        pairs = enumerate(zip(self.trials, self.merits(), strict=True))
+        return {n: (len(own), t.has_score, own[-1], -t.failed) for n, (t, own) in pairs if own}
+
     def standings(self) -> list[int]:
-        """The scored trials, best first: those that went furthest, by their last score."""
-        merits = self.merits()
-        scored = (number for number, own in enumerate(merits) if own)
-        return sorted(scored, key=lambda number: (-len(merits[number]), -merits[number][-1]))
+        """The scored trials, best first. Of equal grades, the better at earlier rungs is first."""
+        grades, merits = self.grades(), self.merits()
+        return sorted(grades, key=lambda n: (grades[n], merits[n][::-1]), reverse=True)
 
 
 def holds_study(directory: Path) -> bool:

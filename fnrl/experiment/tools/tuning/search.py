@@ -1,10 +1,12 @@
 """Successive halving (Jamieson and Talwalkar 2016), over batches of trials in one growing run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fnrl.algorithms.base import Algorithm
+from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.sweep import Configuration, Sweep, scheduled
 from fnrl.experiment.run import Run, scoreboard
@@ -12,19 +14,12 @@ from fnrl.experiment.running.display import say
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.text import counted, label, steps_text
 from fnrl.experiment.tools.tuning.journal import SEARCH, Journal, Trial, trial_name
+from fnrl.experiment.tools.tuning.pruning import survivors, too_early
 from fnrl.experiment.tools.tuning.space import Space
 from fnrl.experiment.train import train_sweep
 from fnrl.training.sources import Sources
 
-RUNGS = 3
-THINNING = 3  # each rung keeps one trial in this many, for this many times the steps
 LEAST_BATCH, MOST_BATCHES = 16, 8
-
-
-def rungs_of(steps: Mapping[str, int]) -> list[dict[str, int]]:
-    """Each environment's steps at each rung."""
-    shares = (THINNING**power for power in reversed(range(RUNGS)))
-    return [{env: math.ceil(own / share) for env, own in steps.items()} for share in shares]
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,8 @@ class Search:
     journal: Journal
     workers: LocalWorkers
 
-    def run(self, trials: int) -> None:
+    def run(self, trials: int) -> int:
+        """Gives the winner's number."""
         from fnrl.experiment.tools.tuning.proposals import propose
 
         journal = self.journal
@@ -52,7 +48,8 @@ class Search:
             self._halve(batch, trials)
             if len(draws) < count:
                 self._say(f"the space has only {counted(len(journal.trials), 'valid point')}")
-                return
+                break
+        return self._winner()
 
     def _halve(self, batch: int, trials: int) -> None:
         journal = self.journal
@@ -63,27 +60,52 @@ class Search:
                 going = reached
                 continue
             if rung:
-                ranked = [number for number in journal.standings() if number in going]
-                going = sorted(ranked[: math.ceil(len(going) / THINNING)])
-            run = train_sweep(self._sweep(going), self._options(steps), None, self.workers)
-            for number, scores in zip(going, _mean_scores(run, going), strict=True):
-                journal.trials[number].scores.append(scores)
-            journal.write(self.directory)
+                grades, spared = journal.grades(), [n for n in going if journal.trials[n].spared]
+                going = survivors({number: grades[number] for number in going}, spared)
+            self._score(going, rung)
             best = next(number for number in journal.standings() if number in going)
-            self._say(
-                f"trials {own[0]} to {own[-1]} of {trials}: {len(going)} trained to "
-                f"{steps_text(steps.values())} steps; "
+            lead = (
                 f"{label(trial_name(best), journal.point(best))} "
                 f"leads with {journal.merits()[best][-1]:.4g}"
             )
+            self._say(
+                f"trials {own[0]} to {own[-1]} of {trials}: {len(going)} trained to "
+                f"{steps_text(steps.values())} steps; "
+                + (lead if journal.trials[best].has_score else "none has a score")
+            )
+
+    def _winner(self) -> int:
+        """The finalists' scores are read again, since an edit may have changed earlier ones."""
+        journal, rungs = self.journal, len(self.journal.terms["rungs"])
+        self._score([n for n, t in enumerate(journal.trials) if len(t.scores) == rungs], rungs - 1)
+        winner = journal.standings()[0]
+        if not journal.trials[winner].has_score:
+            raise FnrlError(
+                "no trial has a score, so there is no winner: every member diverged, or had an "
+                "episode that did not end by eval_max_steps; change the space, or give more steps "
+                "or a time limit"
+            )
+        return winner
+
+    def _score(self, numbers: Sequence[int], rung: int) -> None:
+        """Train those trials up to the rung, and write down how they do there."""
+        rungs = self.journal.terms["rungs"]
+        run = train_sweep(self._sweep(numbers), self._options(rungs[rung]), None, self.workers)
+        spared = too_early(run, {number: self._algo(number) for number in numbers}, rungs[-1])
+        for number, (scores, failed) in zip(numbers, _results(run, numbers), strict=True):
+            trial = self.journal.trials[number]
+            trial.scores[rung:], trial.failed, trial.spared = [scores], failed, number in spared
+        self.journal.write(self.directory)
+
+    def _algo(self, number: int) -> Algorithm:
+        return self.space.algo.replace(**self.space.point(self.journal.trials[number].draw))
 
     def _sweep(self, numbers: Sequence[int]) -> Sweep:
         """Schedules span the last rung, so a trial's early steps are those of a whole run."""
         configurations = []
         for number in numbers:
-            point = self.space.point(self.journal.trials[number].draw)
-            algo = self.space.algo.replace(**point)
-            point = {key: algo.settings()[key] for key in point}
+            algo = self._algo(number)
+            point = {key: algo.settings()[key] for key in self.space.axes}
             configurations += [
                 Configuration(trial_name(number), env, point, scheduled(algo, steps))
                 for env, steps in self.journal.terms["rungs"][-1].items()
@@ -99,12 +121,19 @@ class Search:
             say(message)
 
 
-def _mean_scores(run: Run, numbers: Sequence[int]) -> list[dict[str, float | None]]:
-    """Over seeds and both sets of episodes. A mean, unlike an IQM, notices one failure in four."""
+def _results(run: Run, numbers: Sequence[int]) -> Iterator[tuple[dict[str, float | None], int]]:
+    """Each trial's means over seeds and both sets of episodes, and its members without a score.
+
+    A mean, unlike an IQM, notices one failure in four.
+    """
     import pandas as pd
 
     board = scoreboard(run)
-    rows = pd.concat([board.final, board.selection])
-    means = rows.groupby([rows["member"].map(board.members["variant"]), "stratum"])["score"].mean()
-    found = (means[trial_name(number)].items() for number in numbers)
-    return [{name: None if math.isnan(x) else float(x) for name, x in own} for own in found]
+    rows = pd.concat([board.final, board.selection], ignore_index=True)
+    by_trial = rows.groupby(rows["member"].map(board.members["variant"]))
+    for own in (by_trial.get_group(trial_name(number)) for number in numbers):
+        means = {
+            str(name): None if part["failed"].all() else float(part["score"].mean())
+            for name, part in own.groupby("stratum")
+        }
+        yield means, int(own["member"][own["failed"]].nunique())

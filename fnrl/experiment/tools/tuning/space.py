@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -74,6 +75,20 @@ class Space:
             return min(max(round(value) if half else value, axis.low), axis.high)
 
         return {key: drawn(axis) for key, axis in self.axes.items()}
+
+    def static_samples(self, count: int) -> list[Algorithm]:
+        """Valid random points, with each range at each of its ends. None if all axes are swept."""
+        if self.axes.keys() <= self.algo.swept_settings().keys():
+            return []
+        generator = np.random.default_rng(0)
+        ranges = {key: axis for key, axis in self.axes.items() if isinstance(axis, Range)}
+        ends = [{key: end} for key, axis in ranges.items() for end in axis[:2]]
+        ends += [{key: axis.high for key, axis in ranges.items()}]
+        found = []
+        for fixed in [*ends * _COMPANIONS, *[{}] * count]:
+            with suppress(FnrlError):
+                found.append(self.algo.replace(**self.point(self.random(generator) | fixed)))
+        return found
 
     def described(self) -> Json:
         describe = Describer()

@@ -10,7 +10,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis.comparison import Comparison, compare
 from fnrl.experiment.analysis.importance import importance
 from fnrl.experiment.run import Run, scoreboard
-from fnrl.experiment.text import html_table, label
+from fnrl.experiment.store.configurations import HORIZON
+from fnrl.experiment.text import counted, html_table, label
 from fnrl.experiment.tools.tuning.journal import (
     SEARCH,
     Journal,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 TUNED, UNTUNED = "tuned", "untuned"
 _COLUMNS = ("trial", "rank", "steps", "score")
+_NAMED = 20
 
 
 class Study:
@@ -41,15 +43,23 @@ class Study:
     dir: Path | None
 
     def __init__(
-        self, journal: Journal, best: Any, confirmation: Run, search: Run, dir: Path | None
+        self,
+        journal: Journal,
+        winner: int,
+        best: Any,
+        confirmation: Run,
+        search: Run,
+        dir: Path | None,
     ) -> None:
-        self._journal, self.best, self.dir = journal, best, dir
+        self._journal, self._winner, self.best, self.dir = journal, winner, best, dir
         self.confirmation, self.search = confirmation, search
 
     @property
     def comparison(self) -> Comparison:
         """Of "tuned" against "untuned" in the confirmation. This is the result."""
         board = scoreboard(self.confirmation)
+        if HORIZON in self._journal.terms["space"]:  # it is then swept, as in a grid
+            board.members["horizon"] = np.nan
         return compare(board, TUNED, UNTUNED, normalize="minmax" if board.strata[1:] else None)
 
     @property
@@ -63,7 +73,8 @@ class Study:
             steps = max(rungs[len(merits[number]) - 1].values())
             point = journal.point(number).items()
             own = {f"{key}_setting" if key in _COLUMNS else key: value for key, value in point}
-            values = number, rank, steps, merits[number][-1]
+            score = merits[number][-1] if journal.trials[number].has_score else np.nan
+            values = number, rank, steps, score
             rows.append(dict(zip(_COLUMNS, values, strict=True)) | own)
         return pd.DataFrame(rows)
 
@@ -73,7 +84,9 @@ class Study:
         trials, axes = self.trials, self._journal.terms["space"]
         draws = [self._journal.trials[number].draw for number in trials["trial"]]
         # Trials that scored the same share a rank.
-        standing = trials.groupby(["steps", "score"]).ngroup().rank().to_numpy()
+        standing = (
+            trials.fillna({"score": -np.inf}).groupby(["steps", "score"]).ngroup().rank().to_numpy()
+        )
         found = {
             key: importance(np.array([d[key] for d in draws]), standing, isinstance(axis, list))
             for key, axis in axes.items()
@@ -105,26 +118,28 @@ class Study:
 
     def _facts(self) -> dict[str, str]:
         journal = self._journal
-        winner, seeds = journal.standings()[0], len(journal.terms["seeds"])
+        winner, seeds = self._winner, len(journal.terms["seeds"])
         full = len(journal.trials) * seeds * sum(journal.terms["rungs"][-1].values())
         spent = sum(member.steps for member in self.search.members)
         mattered = (f"{key} {x:.0%}" for key, x in self.importances.items())
+        grades, failed = journal.grades(), [n for n, t in enumerate(journal.trials) if t.failed]
+        ties = list(grades.values()).count(grades[winner]) - 1
+        tied = f", tied with {counted(ties, 'other trial')}" if ties else ""
+        named = ", ".join(map(str, failed[:_NAMED])) + " and more" * (len(failed) > _NAMED)
         return {
-            "Winner": label(f"trial {winner},", journal.point(winner)),
+            "Winner": label(f"trial {winner},", journal.point(winner)) + tied,
             "Search": f"{len(journal.trials):,} trials of {seeds} seeds, in {spent:,} steps, "
             f"which is {spent / full:.0%} of a full search",
             "Variance in rank explained": ", ".join(mattered),
-        }
+        } | ({"Trials with members that have no score": named} if failed else {})
 
 
 def load_study(directory: Path) -> Study:
     """A finished one, for its report. It has no `best`, since no code is stored."""
     journal = read_journal(directory)
-    winners = journal.standings()[:1]
-    if not winners or not confirmation_directory(directory, winners[0]).is_dir():
-        raise FnrlError(f"the study in {directory} has no result yet; resume it")
-    runs = (
-        Run([place])
-        for place in (confirmation_directory(directory, winners[0]), directory / SEARCH)
-    )
-    return Study(journal, None, next(runs), next(runs), directory)
+    standings, merits = journal.standings(), journal.merits()
+    ends = {number: (len(merits[number]), merits[number][-1]) for number in standings}
+    for winner in (number for number in standings if ends[number] == ends[standings[0]]):
+        if (place := confirmation_directory(directory, winner)).is_dir():
+            return Study(journal, winner, None, Run([place]), Run([directory / SEARCH]), directory)
+    raise FnrlError(f"the study in {directory} has no result yet; resume it")

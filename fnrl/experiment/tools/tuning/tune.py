@@ -12,16 +12,19 @@ import torch
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.settings import count_rule
 from fnrl.core.speaking import plain_spoken
+from fnrl.experiment.plan.eval_envs import with_eval_envs
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, Configuration, Sweep, make_sweep, seed_list
 from fnrl.experiment.run import Run
 from fnrl.experiment.running.executors.local import StandingWorkers
+from fnrl.experiment.running.keeping import kept_on_failure
 from fnrl.experiment.store.descriptions import Describer, Json, differences
 from fnrl.experiment.store.directory import Scratch, as_directory, claimed
 from fnrl.experiment.tools.tuning import journal as journals
 from fnrl.experiment.tools.tuning.journal import SEARCH, Journal, confirmation_directory
-from fnrl.experiment.tools.tuning.search import Search, rungs_of
+from fnrl.experiment.tools.tuning.rungs import rungs_of
+from fnrl.experiment.tools.tuning.search import Search
 from fnrl.experiment.tools.tuning.space import Space
 from fnrl.experiment.tools.tuning.study import TUNED, UNTUNED, Study
 from fnrl.experiment.train import train_sweep
@@ -48,14 +51,19 @@ def tune(
     workers: int | None = Options.workers,
     executor: str = Options.executor,
     max_envs: int | None = Options.max_envs,
+    eval_env: Any = Options.eval_env,
+    eval_greedy: bool = Options.eval_greedy,
+    eval_max_steps: int | None = Options.eval_max_steps,
     progress: bool = Options.progress,
     accept_env_edits: bool = Options.accept_env_edits,
+    allow_flawed_env: bool = Options.allow_flawed_env,
 ) -> Study:
     """Search for good settings, and compare the winner with `algo` on fresh seeds.
 
     Args:
         space: for each setting, a range `(low, high)` or `(low, high, "log")`, or a list.
-        steps: of a trial that is never stopped, and of the confirmation.
+        steps: of a trial that is never stopped, and of the confirmation. They are rounded up until
+            every trial's whole iterations agree within 5%.
         seeds: for each trial. A count starts at seed 10,000.
         confirm_seeds: how many fresh seeds confirm the winner; at least 10.
         dir: where to store the study. Calling again resumes it, or adds trials or `confirm_seeds`.
@@ -86,22 +94,27 @@ def tune_sweep(
         "confirm_seeds", confirm_seeds
     )
     space = Space.of(sweep.configurations[0].algo, given_space)
+    sweep = with_eval_envs(sweep, options.eval_env, options.max_envs)
+    options = replace(options, eval_env=None)
     terms, scratch = _terms(sweep, space, trials, options), None if options.dir else Scratch()
     directory = scratch.path if scratch else as_directory(options.dir)
-    with claimed(directory, journals.NAME), (workers or StandingWorkers()).lasting() as standing:
+    with (
+        kept_on_failure(scratch, SEARCH),
+        claimed(directory, journals.NAME),
+        (workers or StandingWorkers()).lasting() as standing,
+    ):
         journal = _continued(directory, terms, command)
         journal.write(directory)
-        Search(space, sweep.envs, options, directory, journal, standing).run(trials)
-        winner = journal.standings()[0]
+        winner = Search(space, sweep.envs, options, directory, journal, standing).run(trials)
         best = space.algo.replace(**space.point(journal.trials[winner].draw))
         pairs = ((TUNED, best), (UNTUNED, space.algo))
         both = [Configuration(name, env, {}, algo) for name, algo in pairs for env in sweep.envs]
         fresh = list(islice((n for n in count() if n not in terms["seeds"]), confirm_seeds))
         place = None if scratch else confirmation_directory(directory, winner)
-        options = replace(options, seeds=fresh, dir=place)
+        options = replace(options, steps=journal.terms["rungs"][-1], seeds=fresh, dir=place)
         confirmation = train_sweep(Sweep(both, sweep.envs), options, None, standing)
     search = Run([directory / SEARCH], scratch)
-    return Study(journal, best, confirmation, search, None if scratch else directory)
+    return Study(journal, winner, best, confirmation, search, None if scratch else directory)
 
 
 def _terms(sweep: Sweep, space: Space, trials: int, options: Options) -> Json:
@@ -112,13 +125,14 @@ def _terms(sweep: Sweep, space: Space, trials: int, options: Options) -> Json:
     manifest = make_plan(sweep, replace(options, seeds=seeds)).manifest
     steps = {c.env: own.steps for c, own in zip(sweep.configurations, manifest.terms, strict=True)}
     described = {"algo": Describer()(space.algo), "space": space.described()}
-    return described | {"seeds": seeds, "rungs": rungs_of(steps)}
+    return described | {"seeds": seeds, "steps": steps, "rungs": rungs_of(space, steps)}
 
 
 def _continued(directory: Path, terms: Json, command: Json) -> Journal:
     """A study that has scored nothing yet is replaced, so that a mistake can be put right."""
     stored = journals.read_journal(directory) if journals.holds_study(directory) else Journal(terms)
-    sides = (own | {"steps": own["rungs"][-1], "rungs": None} for own in (stored.terms, terms))
+    # A study keeps its rungs. Before format 3, the last one was the only record of its steps.
+    sides = ({"steps": own["rungs"][-1]} | own | {"rungs": None} for own in (stored.terms, terms))
     if changes := "; ".join(islice(differences("", *sides), 8)):
         if any((directory / SEARCH).glob("shards/*/checkpoint-*.safetensors")):
             raise FnrlError(

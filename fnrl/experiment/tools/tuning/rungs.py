@@ -1,0 +1,68 @@
+"""The steps at which trials are ranked: after learning has begun, and the same for all of them."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from fnrl.algorithms.base import Algorithm, OffPolicy
+from fnrl.core.errors import FnrlError
+from fnrl.experiment.analysis.contest import are_even
+from fnrl.experiment.tools.tuning.space import Space
+from fnrl.training.loop_table import LOOPS
+
+RUNGS = 3
+THINNING = 3  # each rung keeps one trial in this many, for this many times the steps
+_SAMPLES = 500
+
+
+def rungs_of(space: Space, steps: Mapping[str, int]) -> list[dict[str, int]]:
+    """Each environment's steps at each rung. There are fewer rungs if iterations are long."""
+    algos = [space.algo, *space.static_samples(_SAMPLES)]
+    lengths = np.unique([iteration_steps(algo) for algo in algos])
+    warm_ups = np.array([warm_up(algo) for algo in algos[1:] or algos])
+    by_env = {env: _rungs(own, lengths, warm_ups) for env, own in steps.items()}
+    rungs = [{env: own[rung] for env, own in by_env.items()} for rung in range(RUNGS)]
+    return [*(rung for rung, following in pairwise(rungs) if rung != following), rungs[-1]]
+
+
+def iteration_steps(algo: Algorithm) -> int:
+    return LOOPS[algo.loop](algo).iteration_steps
+
+
+def warm_up(algo: Algorithm) -> int:
+    """It learns nothing unless it trains for more steps than these."""
+    return algo.learning_starts if isinstance(algo, OffPolicy) else 0
+
+
+def _rungs(steps: int, lengths: np.ndarray, warm_ups: np.ndarray) -> list[int]:
+    last, longest = _evened(steps, lengths), int(_trained(steps, lengths).max())
+    if last > 2 * longest:
+        raise FnrlError(
+            f"with iterations of {lengths[0]:,} to {lengths[-1]:,} steps, trials would not train "
+            f"equally long; give steps={last}, or narrow the settings that set their length"
+        )
+    reached = int(_trained(last, lengths).min())
+    if warm_ups.min() >= reached:
+        raise FnrlError(
+            f"no trial would learn in {steps:,} steps, since learning_starts is "
+            f"{warm_ups.min():,}; lower that, or give more steps"
+        )
+    start, rungs = int(warm_ups[warm_ups < reached].max()), [last]
+    for power in range(1, RUNGS):
+        rung = _evened(start + math.ceil((reached - start) / THINNING**power), lengths)
+        is_earlier = _trained(rung, lengths).max() < _trained(rungs[0], lengths).min()
+        rungs.insert(0, rung if is_earlier else rungs[0])
+    return rungs
+
+
+def _trained(steps: int, lengths: np.ndarray) -> np.ndarray:
+    return steps + -steps % lengths
+
+
+def _evened(steps: int, lengths: np.ndarray) -> int:
+    """The fewest steps from these on that iterations of all those lengths round up alike."""
+    while not are_even(trained := _trained(steps, lengths)):
+        steps = int(trained.max())
+    return steps
