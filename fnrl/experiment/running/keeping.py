@@ -17,19 +17,19 @@ MOST_OF_ROOM = 0.25  # of the disk, and of the memory, since a temporary directo
 
 
 @contextmanager
-def kept_on_failure(scratch: Scratch | None, load: str = "load") -> Iterator[None]:
-    """If anything has been saved, the error says where. `load` is the function that opens it."""
+def kept_on_failure(scratch: Scratch | None, run: str = "") -> Iterator[None]:
+    """If anything has been saved, the error says where. `run` is its subdirectory, if any."""
     try:
         yield
     except BaseException as error:
         if scratch and any(scratch.path.glob("**/checkpoint-*.safetensors")):
             scratch.keep()
-            place = repr(str(scratch.path))
+            place, held = str(scratch.path), str(scratch.path / run)
             _tell(
                 error,
-                f"No dir was given, so the training is kept in {scratch.path}, until you or the "
-                f"system delete it: fnrl.{load}({place}) opens it, and the same call with "
-                f"dir={place} resumes it",
+                f"No dir was given, so the training is kept in {place}, until you or the "
+                f"system delete it: fnrl.load({held!r}) opens it, and the same call with "
+                f"dir={place!r} resumes it",
             )
         raise
 
