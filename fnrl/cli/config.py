@@ -19,6 +19,7 @@ SWEEP_KEYS: dict[str, tuple[type, ...]] = {
     "grid": (dict,),
     "points": (list,),
     "env_kwargs": (dict,),
+    "eval_env": (str, dict),
     "preset": (bool,),
 }
 TUNING_KEYS: dict[str, tuple[type, ...]] = {

@@ -5,6 +5,7 @@ import sys
 
 from fnrl.cli import flags
 from fnrl.cli.loading import loaded
+from fnrl.cli.secrets import given_secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +22,16 @@ def run(arguments: argparse.Namespace) -> int:
     import pandas as pd
 
     from fnrl.experiment.analysis.report_tables import to_csv
+    from fnrl.experiment.plan.trained_with import WithSecrets
     from fnrl.experiment.run import load
     from fnrl.experiment.text import label
 
     stored = load(arguments.dir)
+    for member in stored.members:
+        member._trained_with.accepts_edits = arguments.accept_edits
     how = {name: getattr(arguments, name) for name in ("episodes", "seed", "metric", "task")}
-    own = loaded({"algo": arguments.algo, "env": arguments.env})
+    env = WithSecrets(loaded(arguments.env), given_secrets(arguments.env_kwarg))
+    own = {"algo": loaded(arguments.algo), "env": env}
     means = stored.evaluate(greedy=False if arguments.sample else None, **how, **own).mean(1)
     rows = [(m.index, label(m.variant, m.point), m.env, m.seed) for m in stored.members]
     table = pd.DataFrame(rows, columns=["member", "configuration", "env", "seed"])

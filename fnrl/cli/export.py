@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fnrl.cli import flags
 from fnrl.cli.loading import loaded
+from fnrl.cli.secrets import given_secrets
 from fnrl.core.errors import FnrlError
 
 POLICIES, VIDEOS = (".onnx", ".pt2"), (".mp4", ".gif")
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if (suffix := arguments.out.suffix.lower()) not in POLICIES + VIDEOS:
         raise FnrlError(f"the file's name must end in one of {', '.join(POLICIES + VIDEOS)}")
+    from fnrl.experiment.plan.trained_with import WithSecrets
     from fnrl.experiment.run import members_named
     from fnrl.experiment.store.files import writing
 
@@ -38,10 +40,12 @@ def run(arguments: argparse.Namespace) -> int:
         member if arguments.at is None else member.at(arguments.at),
         loaded(arguments.algo),
     )
+    member._trained_with.accepts_edits = arguments.accept_edits
     with writing(arguments.out):
         if suffix in POLICIES:
             member.policy(arguments.task, algo=algo).export(arguments.out)
         else:
             how = {name: getattr(arguments, name) for name in ("episodes", "seed", "task")}
-            member.video(arguments.out, algo=algo, env=loaded(arguments.env), **how)
+            env = WithSecrets(loaded(arguments.env), given_secrets(arguments.env_kwarg))
+            member.video(arguments.out, algo=algo, env=env, **how)
     return 0

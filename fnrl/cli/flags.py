@@ -6,9 +6,18 @@ from typing import Any
 from fnrl.cli.values import parse_seeds, parse_steps, parse_value, split_commas
 from fnrl.experiment.plan.options import WRITTEN, Options
 
+
+def _by_environment(text: str) -> Any:
+    """One name, or `ENV=NAME,ENV=NAME` as a dict."""
+    if "=" not in text:
+        return text
+    return {env: name for env, _, name in (word.partition("=") for word in split_commas(text))}
+
+
 # How a flag is read, by the types of its option. One that is not given is None.
 _READING: dict[tuple[type, ...], dict[str, Any]] = {
     (str,): {},
+    (str, dict): {"type": _by_environment, "metavar": "ID"},
     (int,): {"type": int, "metavar": "N"},
     (int, float): {"type": parse_value, "metavar": "N"},
     (int, float, dict): {"type": parse_steps, "metavar": "N"},
@@ -47,11 +56,13 @@ def given_options(arguments: argparse.Namespace, *others: str) -> dict[str, Any]
     return given | {"progress": not arguments.quiet}
 
 
-def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
+def add_env_kwargs(parser: argparse.ArgumentParser, help: str = "for the environment") -> None:
     """The repeatable flag whose words `parse_keywords` reads."""
-    parser.add_argument(
-        "--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the environment"
-    )
+    parser.add_argument("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help=help)
+
+
+def add_secrets(parser: argparse.ArgumentParser) -> None:
+    add_env_kwargs(parser, "a secret among the run's env_kwargs, which it does not store")
 
 
 def add_analysis_options(parser: argparse.ArgumentParser) -> None:
@@ -72,4 +83,8 @@ def add_own_code(parser: argparse.ArgumentParser, *names: str) -> None:
     """Those of "algo" and "env" that a stored run may need again."""
     for name in names:
         parser.add_argument(flag(name), metavar="my.py:name", help="if the run used your own")
+    add_secrets(parser)
+    parser.add_argument(
+        "--accept-edits", action="store_true", help="although that code has changed"
+    )
     parser.add_argument("--task", help="of a multi-task run")

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fnrl.cli import flags, launching, tune
+from fnrl.cli import flags, launching, train, tune
 from fnrl.cli.config import Config
+from fnrl.cli.secrets import given_secrets, with_secrets
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", metavar="DIR", help="the run's directory")
     flags.add_resume_options(parser)
+    flags.add_secrets(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,17 +38,18 @@ def run(arguments: argparse.Namespace) -> int:
     manifest, given = read_manifest(directory), flags.given_options(arguments)
     torch.set_default_dtype(getattr(torch, manifest.options["dtype"]))
     torch.backends.cuda.matmul.allow_tf32 = manifest.options["tf32"]
-    sweep = _stored_sweep(manifest, given, launching.speaker(arguments.quiet))
+    sweep = _stored_sweep(manifest, given, arguments.env_kwarg, launching.speaker(arguments.quiet))
     launching.launch(sweep, Options.among(manifest.options | given), None)
     return 0
 
 
-def _stored_sweep(manifest: "Manifest", given: Config, say: Callable[[str], None]) -> "Sweep":
+def _stored_sweep(
+    manifest: "Manifest", given: Config, secrets: list[str], say: Callable[[str], None]
+) -> "Sweep":
     """Each configuration as the command that last named it has it, or else from its description.
 
     It keeps its own steps and seeds, unless others are `given`.
     """
-    from fnrl.cli.building import build_sweep
     from fnrl.experiment.plan.continuation import stored_places
     from fnrl.experiment.plan.rebuilding import NeedsCode, rebuild_sweep
     from fnrl.experiment.plan.sweep import Sweep
@@ -60,8 +63,10 @@ def _stored_sweep(manifest: "Manifest", given: Config, say: Callable[[str], None
     for indices in groups.values():
         first = manifest.terms[indices[0]]
         try:
-            part = build_sweep(first.command | capped, say)[0] if first.command else None
-            part = part or rebuild_sweep(manifest, indices)
+            if first.command:
+                part = _built(with_secrets(first.command, secrets) | capped, say)
+            else:
+                part = rebuild_sweep(manifest, indices, {}, given_secrets(secrets))
         except NeedsCode as error:
             lacking[manifest.configurations[indices[0]]["variant"]] = error.what
             continue
@@ -77,3 +82,11 @@ def _stored_sweep(manifest: "Manifest", given: Config, say: Callable[[str], None
             raise FnrlError(f"this run {why} with the same dir")
         warnings.warn(f"{variant} is left as it is, since it {why}", stacklevel=1)
     return whole
+
+
+def _built(command: Config, say: Callable[[str], None]) -> "Sweep":
+    from fnrl.cli.building import build_sweep
+    from fnrl.experiment.plan.eval_envs import with_eval_envs
+
+    sweep = build_sweep(command, say)[0]
+    return with_eval_envs(sweep, train.loaded_eval_env(command, sweep.envs), command["max_envs"])

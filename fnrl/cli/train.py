@@ -12,13 +12,15 @@ algorithms, environments or grid values adds them to it.
 
 import argparse
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from fnrl.cli import flags, launching
 from fnrl.cli.config import SWEEP_KEYS, TUNING_KEYS, Config, normalised, read_config
+from fnrl.cli.loading import loaded
 from fnrl.cli.values import parse_assignments, parse_keywords
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
@@ -43,7 +45,8 @@ RESERVED = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment(parser, "key=a,b is a grid axis")
     flags.add_resume_options(parser)
-    flags.add_options(parser, "dir", "eval_every", "eval_greedy", "log_info", "device", "compile")
+    flags.add_options(parser, "dir", "eval_every", "eval_env", "eval_greedy", "log_info")
+    flags.add_options(parser, "device", "compile")
 
 
 def add_experiment(parser: argparse.ArgumentParser, about_settings: str) -> None:
@@ -66,16 +69,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise FnrlError(f"{key} is for `fnrl tune`; remove it from {arguments.config}")
     with launching.early_workers(Options.among(config)) as started:
         from fnrl.cli.building import build_sweep
+        from fnrl.cli.even_presets import with_even_presets
 
+        config = with_even_presets(config, say)
         sweep, preset_steps = build_sweep(config, say)
         if config.setdefault("steps", preset_steps) is None:
             from fnrl.experiment.plan.needs import check_pairings
 
             check_pairings(sweep)
             raise FnrlError("no preset says how long to train; give --steps")
+        eval_env = loaded_eval_env(config, sweep.envs)
         command = {key: config[key] for key in SWEEP_KEYS if key in config}
         with nullcontext(config["dir"]) if "dir" in config else new_directory(config) as directory:
-            launching.launch(sweep, Options.among(config | {"dir": directory}), command, started)
+            options = Options.among(config | {"dir": directory, "eval_env": eval_env})
+            launching.launch(sweep, options, command, started)
     return 0
 
 
@@ -108,6 +115,15 @@ def config_of(arguments: argparse.Namespace, *others: str) -> Config:
     if not config.get("algo") or not config.get("env"):
         raise FnrlError("name an algorithm and an environment, as in: fnrl train ppo CartPole-v1")
     return config
+
+
+def loaded_eval_env(config: Config, envs: Container[str]) -> Any:
+    """If the listed environments became the tasks of one, so do those that score them."""
+    from fnrl.envs.source import Tasks
+
+    eval_env = loaded(config.get("eval_env"))
+    are_tasks = isinstance(eval_env, dict) and eval_env.keys() == config["env"].keys()
+    return Tasks(eval_env) if are_tasks and not any(n in envs for n in eval_env) else eval_env
 
 
 @contextmanager

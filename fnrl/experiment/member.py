@@ -1,7 +1,6 @@
 """One agent of a run."""
 
 import math
-import warnings
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from fnrl.experiment.store.kept_policies import kept_policies
 from fnrl.experiment.store.parents import inherit, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.video import write_video
+from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.trainer import make_trainer
 
 
@@ -122,17 +122,17 @@ class Member:
         shard, options = self._shard, self._shard.manifest.options
         if not self.steps:
             raise FnrlError("this member has not trained yet; resume the run")
-        if shard.manifest.env_edits:
-            warnings.warn(
-                "the environment was edited mid-run, so a replay may differ", stacklevel=2
-            )
         device = options["device"]
         if device == "cuda" and not torch.cuda.is_available():
-            device, message = "cpu", "this run was trained on a GPU, and there is none here"
-            warnings.warn(f"{message}; a replay on the CPU ends with other weights", stacklevel=2)
+            if compile is not False:
+                raise FnrlError(
+                    "this run was trained on a GPU, and a replay on the CPU would end with other "
+                    "weights; to debug it here all the same, pass compile=False"
+                )
+            device = "cpu"
         slots = [self._trained_with.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
         with reproducible(options["dtype"], device, options["tf32"]):
-            sources = self._trained_with.sources(env, to_train=True)
+            sources = self._trained_with.sources(env, pilot_for(slots[:1]), to_train=True)
             call = make_call(options["compile"] if compile is None else compile, device)
             seeds = [seed for _, seed in shard.slots]
             trainer = make_trainer(slots, seeds, sources, call, device, self._target)
@@ -154,7 +154,15 @@ class Member:
                     trainer.advance(self.steps, seconds=0.5)  # so that Ctrl-C is answered
                     trainer.drain()
         tensors = named_leaves({"state": take(trainer.state, self._slot)})
-        return replace(self, _retrained={name: x.cpu() for name, x in tensors.items()})
+        again = replace(self, _retrained={name: x.cpu() for name, x in tensors.items()})
+        if compile is None and shard.manifest.edits_to(shard.env_name):
+            ours, theirs = self.params, again.params
+            if not all(x.allclose(theirs[name], 0, 0, equal_nan=True) for name, x in ours.items()):
+                raise FnrlError(
+                    f"{shard.env_name} was edited while this member trained, so a replay ends "
+                    "with other weights; to debug it from a checkpoint, pass compile=False"
+                )
+        return again
 
     def _tensors(self) -> dict[str, Tensor]:
         if self._retrained is None:

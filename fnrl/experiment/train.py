@@ -11,6 +11,7 @@ from fnrl.core.speaking import plain_spoken
 from fnrl.experiment.plan.continuation import continued
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
+from fnrl.experiment.plan.rescoring import rescored
 from fnrl.experiment.plan.sweep import Sweep, make_sweep
 from fnrl.experiment.plan.warm_start import warm_started
 from fnrl.experiment.run import Init, Run, offered
@@ -106,7 +107,7 @@ def train_sweep(
         open_store(options.dir, has_init=offer is not None) as store,
         kept_on_failure(store.scratch),
     ):
-        plan = warm_started(continued(plan, store), store, offer)
+        plan = rescored(warm_started(continued(plan, store), store, offer), store)
         run_plan(plan, store.directory, started)
         run = Run([store.directory], store.scratch, plan.named)
     _warn_of_divergence(run)

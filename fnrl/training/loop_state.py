@@ -12,7 +12,6 @@ from fnrl.data.frames import Frames
 from fnrl.data.replay import Ring
 
 NEVER = torch.iinfo(torch.int64).max
-_ADAM_COUNTS = ("critics.0.adam.steps", "critic.adam.steps")
 
 
 class LoopState(NamedTuple):
@@ -51,7 +50,7 @@ class LoopState(NamedTuple):
         return named_leaves(self._stored())
 
     def restored(self, stored: Mapping[str, Tensor]) -> "LoopState":
-        loop = from_named(self._stored(), with_update_counts(stored))
+        loop = from_named(self._stored(), stored)
         return loop._replace(
             alive=loop.diverged_at == NEVER,
             buffers=self.buffers,
@@ -61,17 +60,6 @@ class LoopState(NamedTuple):
 
     def _stored(self) -> "LoopState":
         return self._replace(alive=(), buffers={}, frames=(), samplers=())  # type: ignore[arg-type]
-
-
-def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Format 1 has no `updates` in a state. It counted them by the first critic's Adam steps."""
-    counts = {
-        path.removesuffix(count) + "updates": steps
-        for path, steps in stored.items()
-        for count in _ADAM_COUNTS
-        if path.endswith("." + count)
-    }
-    return counts | dict(stored)
 
 
 def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:

@@ -63,11 +63,11 @@ def test_evaluations_reuse_their_environments_and_do_not_disturb_training():
     env, options = partial(Licensed, 2), {"seeds": 1, "steps": 32, "max_envs": 2}
     watched = train(ONE, env, eval_every=8, **options)
 
-    assert Licensed.made == 4  # two for the check, one to train on, and one for six evaluations
+    assert Licensed.made == 5  # two for the check, and one each for evidence, training and scores
     assert same_tensors(watched.members[0].params, train(ONE, env, **options).members[0].params)
 
 
 def test_few_are_made_of_an_environment_that_is_slow_to_make(monkeypatch):
     monkeypatch.setattr("fnrl.training.evaluation_envs.MAKING_SECONDS", 0.02)
     train(ONE, partial(Licensed, 100, seconds=0.02), seeds=1)
-    assert Licensed.made == 4
+    assert Licensed.made == 5

@@ -124,11 +124,8 @@ def test_a_loaded_run_asks_for_the_code_that_it_needs():
         run.evaluate(algo=algo)
     with pytest.raises(fnrl.FnrlError, match="another observation_space"):
         run.evaluate(algo=algo, env="Pendulum-v1")
-    with (
-        pytest.raises(fnrl.FnrlError, match=r"has no actor.*pass the algo that was trained"),
-        pytest.warns(UserWarning),
-    ):
-        member.policy(algo=PPO)
+    with pytest.raises(fnrl.FnrlError, match=r"has no actor.*pass the algo that was trained"):
+        fnrl.load("run", accept_edits=True).members[1].policy(algo=PPO)
     assert np.array_equal(run.evaluate(2, algo=algo, env=Point), trained.evaluate(2))
     assert same_tensors(member.replay(algo=algo, env=Point).params, member.params)
 
@@ -153,15 +150,18 @@ def test_env_kwargs_that_json_may_have_changed_are_asked_for(monkeypatch):
         run.members[-1].replay()
 
 
-def test_code_that_is_not_the_runs_is_pointed_out():
+def test_code_that_is_not_the_runs_is_refused():
     def edited(inputs, outputs):
         return nn.Sequential(*network(inputs, outputs), nn.Tanh())
 
-    run = train(PPO.replace(actor_network=network), steps=8)
+    run = train(PPO.replace(actor_network=network), steps=8, dir="run")
+    other = PPO.replace(actor_network=edited)
 
-    with pytest.warns(UserWarning, match="actor_network: 'network' -> 'edited'"):
-        run.members[0].policy(algo=PPO.replace(actor_network=edited))
-    with pytest.warns(UserWarning, match="env is not the one that was trained"):
+    with pytest.raises(fnrl.FnrlError, match=r"actor_network: 'network' -> 'edited'.*accept_edits"):
+        run.members[0].policy(algo=other)
+    accepted = fnrl.load("run", accept_edits=True).members[0].policy(algo=other)
+    assert accepted.act(np.float32([9, 9])) != pytest.approx(run.members[0].policy().act([9, 9]))
+    with pytest.raises(fnrl.FnrlError, match="env is not the one that was trained"):
         run.members[0].replay(env=lambda: Point(1.0))
     with pytest.raises(fnrl.FnrlError, match="unknown environment 'point2'"):
         run.evaluate(env={"point2": lambda: Point(1.0)})

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import stat
 import warnings
 from pathlib import Path
 
@@ -157,8 +158,7 @@ def test_an_accepted_fix_to_the_environment_goes_on_as_if_it_had_never_been_faul
     train(**fixed, dir="whole")
     assert_same_run("run", "whole")
     assert train(**fixed, dir="run").members[0].status == "finished"
-    with pytest.warns(UserWarning, match="edited mid-run"):
-        run.members[0].replay()
+    assert same_tensors(run.members[0].replay().params, run.members[0].params)
 
 
 def test_an_edit_to_a_registered_environment_is_refused(monkeypatch):
@@ -236,7 +236,7 @@ def test_a_run_with_no_whole_checkpoint_says_what_to_do(unbroken):
 @pytest.mark.parametrize("writes", [2, 3, 4], ids=["log", "rows", "checkpoint"])
 def test_a_full_disk_keeps_the_last_checkpoint(unbroken, monkeypatch, writes):
     def fsync(descriptor):
-        calls.append(descriptor)
+        calls.extend([descriptor] * stat.S_ISREG(os.fstat(descriptor).st_mode))
         if len(calls) >= writes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

@@ -8,7 +8,7 @@ import pandas as pd
 from fnrl.experiment.plan.preset_use import stored_uses
 from fnrl.experiment.store.configurations import HORIZON
 from fnrl.experiment.store.descriptions import Json
-from fnrl.experiment.store.joining import _env_changes
+from fnrl.experiment.store.joining import env_changes
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.parents import parents_by_member
 from fnrl.experiment.store.tables import Placed
@@ -68,6 +68,6 @@ def _setups(manifests: dict[Path, Manifest]) -> Iterator[tuple[tuple[Path, str],
                 for number, theirs in enumerate(manifests.values())
                 if env in theirs.environments
                 and ours.options["eval_greedy"] == theirs.options["eval_greedy"]
-                and not _env_changes(ours, theirs, env)
+                and not env_changes(ours, theirs, env)
             )
             yield (place, env), next(alike)

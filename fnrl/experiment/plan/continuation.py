@@ -10,18 +10,23 @@ import torch
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.needs import needs_of
-from fnrl.experiment.plan.planning import Plan, described
+from fnrl.experiment.plan.planning import Outdated, Plan, described
 from fnrl.experiment.plan.rebuilding import as_stored
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, Named, Sweep, scheduled
+from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.checkpoints import saved_shards
-from fnrl.experiment.store.configurations import Places, conflicts, located, merged
-from fnrl.experiment.store.descriptions import Describer, Edit, Json, differences
+from fnrl.experiment.store.configurations import HORIZON, Places, conflicts, located, merged
+from fnrl.experiment.store.descriptions import Edit, Json, differences, env_differences, stepping_of
 from fnrl.experiment.store.directory import Store
+from fnrl.experiment.store.evidence.record import has_other_outputs
 from fnrl.experiment.store.manifest import Manifest, Terms
 from fnrl.optim import schedules
+from fnrl.training.evaluation import EVAL_MAX_STEPS
+from fnrl.training.sources import by_task
 
 SHOWN_DIFFERENCES = 8
-CHANGEABLE = ("keep_every", "max_envs")  # these hold until a call gives another value
+# These hold until a call gives another value.
+CHANGEABLE = ("keep_every", "max_envs", "eval_max_steps")
 
 
 def continued(plan: Plan, store: Store) -> Plan:
@@ -33,10 +38,10 @@ def continued(plan: Plan, store: Store) -> Plan:
     if (stored := store.manifest) is None:
         return plan
     plan, saved = _with_stored_envs(plan, stored), saved_shards(store.directory)
-    stored = stored.loosened(saved)
+    stored, was = stored.loosened(saved), stored
     anew = {key: own for key in CHANGEABLE if (own := plan.manifest.options[key])}
     stored = replace(stored, options=stored.options | anew)
-    given, asked = plan.manifest, described(plan.sweep.configurations)
+    given, asked = plan.manifest, _as_asked(plan)
     places = _places(stored, asked)
     if any(changes := _changes(stored, given, asked, places)):
         stored = stored.without(_correctable(stored, given, saved))
@@ -45,6 +50,8 @@ def continued(plan: Plan, store: Store) -> Plan:
     edits = _accepted_edits(store.directory, *changes, plan.options.accept_env_edits)
 
     configurations, indices = merged(stored.configurations, given.configurations, places)
+    for index, own in zip(indices, given.configurations, strict=True):
+        configurations[index] = upgrade.with_evidence(configurations[index], own)
     terms, algos = list(stored.terms), {}
     for c, index, new in zip(plan.sweep.configurations, indices, given.terms, strict=True):
         if index == len(terms):
@@ -76,7 +83,39 @@ def continued(plan: Plan, store: Store) -> Plan:
         named=Named(algos, plan.sweep.envs),
         needs=dict(zip(indices, plan.needs.values(), strict=True)),
         first_new=len(stored.configurations),
+        outdated=_outdated(was, manifest, store.directory),
     )
+
+
+def _as_asked(plan: Plan) -> list[Json]:
+    """Its configurations, without the horizons that it has filled in."""
+    pairs = zip(plan.manifest.configurations, plan.sweep.configurations, strict=True)
+    return [
+        own | {"settings": own["settings"] | {HORIZON: c.algo.schedule_steps}} for own, c in pairs
+    ]
+
+
+def _outdated(was: Manifest, now: Manifest, directory: Path) -> dict[str, Outdated]:
+    found, caps = {}, [own.options["eval_max_steps"] for own in (was, now)]
+    for name in was.environments.keys() & now.environments.keys():
+        levels, tasks = [], dict(now.environments[name])
+        for old, new in (
+            (own, tasks[task]) for task, own in was.environments[name] if task in tasks
+        ):
+            if caps[0] != caps[1]:
+                limit = (old["eval_env"] or old)["max_steps"] or 0
+                is_raised = caps[1] >= (caps[0] or max(limit, EVAL_MAX_STEPS))
+                levels.append(Outdated.UNENDED if is_raised else Outdated.SCORES)
+            if upgrade.doubts_about_scores(old, new) or was.edits_to(name) != now.edits_to(name):
+                levels.append(Outdated.SCORES)
+            if upgrade.logged_a_training_signal(old, new):
+                upgrade.refuse_a_search(directory)
+                levels.append(Outdated.RETURNS)
+            if has_other_outputs(old.get("behaviour", {}), new.get("behaviour", {})):
+                levels.append(Outdated.RETURNS)
+        if levels:
+            found[name] = max(levels)
+    return found
 
 
 def stored_places(stored: Manifest, sweep: Sweep) -> Places:
@@ -90,9 +129,16 @@ def _places(stored: Manifest, asked: Sequence[Json]) -> Places:
 
 def _with_stored_envs(plan: Plan, stored: Manifest) -> Plan:
     """Stepped and framed as they were when they joined the run."""
-    given, describe = plan.manifest, Describer()
+    given = plan.manifest
+    for name, env in plan.sweep.envs.items():
+        for task, own in stored.environments.get(name, ()):
+            if source := by_task(env).get(task):
+                upgrade.refuse_lost_statistics(own, source)
     envs = {n: as_stored(env, stored.environments.get(n, ())) for n, env in plan.sweep.envs.items()}
-    environments = {name: describe.sources(env) for name, env in envs.items()}
+    environments = {
+        name: [[task, own | stepping_of(by_task(envs[name])[task])] for task, own in tasks]
+        for name, tasks in given.environments.items()
+    }
     plan = replace(plan, sweep=replace(plan.sweep, envs=envs))
     if environments == given.environments:
         return plan
@@ -138,7 +184,7 @@ def _env_changes(stored: Manifest, given: Manifest, name: str) -> Iterator[str]:
         old, new = (dict(manifest.environments[name]) for manifest in (stored, given))
         yield from differences(f"{name}.tasks", list(old), list(new))
         for task in (task for task in old if task in new):
-            yield from differences(task or name, old[task], new[task])
+            yield from env_differences(task or name, old[task], new[task])
 
 
 def _accepted_edits(

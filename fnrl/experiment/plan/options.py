@@ -68,7 +68,9 @@ class Options:
         None, (str,), "where to store the run (default: a new directory under runs/)"
     )
     eval_every: int | None = _option(None, (int, float), "steps between evaluations")
-    eval_env: Any = None
+    eval_env: Any = _option(
+        None, (str, dict), "where to score: an id or my.py:name, or ENV=ID,ENV=ID"
+    )
     eval_greedy: bool = _option(True, (bool,), "score greedily (the default), or by sampling")
     eval_max_steps: int | None = _option(
         None, (int, float), "the longest episode that is scored (default: 120,000)", on_resume=True

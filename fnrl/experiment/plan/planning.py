@@ -1,7 +1,8 @@
 """From a sweep and its options to a checked plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +16,7 @@ from fnrl.experiment.plan.eval_envs import with_eval_envs
 from fnrl.experiment.plan.logged_info import with_logged_info
 from fnrl.experiment.plan.needs import Needs, needs_of
 from fnrl.experiment.plan.options import Options
+from fnrl.experiment.plan.rebuilding import allowed_as_stored
 from fnrl.experiment.plan.sweep import (
     MAX_ENVS,
     Configuration,
@@ -25,13 +27,30 @@ from fnrl.experiment.plan.sweep import (
     seed_list,
 )
 from fnrl.experiment.store.descriptions import Describer, Json
-from fnrl.experiment.store.manifest import Manifest, Shard, Terms, current_versions
+from fnrl.experiment.store.directory import as_directory
+from fnrl.experiment.store.manifest import (
+    NAME,
+    Manifest,
+    Shard,
+    Terms,
+    current_versions,
+    read_manifest,
+)
+from fnrl.training.policy_pilot import pilot_for
 
 EXECUTORS = ("local", "ray")
 MAX_STEPS = 10**12
 MAX_WORKERS = 100_000
 MAX_TENSORBOARD_CONFIGURATIONS = 500  # each one holds a file and a thread
 _YES_OR_NO = Rule("True or False", lambda x: isinstance(x, bool))
+
+
+class Outdated(IntEnum):
+    """How much of what a run has stored for an environment no longer holds. Each has the last."""
+
+    UNENDED = 1  # the lack of a score, for episodes that reached the cap
+    SCORES = 2
+    RETURNS = 3  # of logged episodes and evaluations
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,7 @@ class Plan:
         named: the part of that run which the sweep names, with a horizon for every schedule.
         needs: of one member, for each named configuration.
         first_new: the index of the first configuration that the directory lacks.
+        outdated: by environment.
     """
 
     options: Options
@@ -53,6 +73,7 @@ class Plan:
     named: Named
     needs: dict[int, Needs]
     first_new: int = 0
+    outdated: dict[str, Outdated] = field(default_factory=dict)
 
     def members(self) -> Shard:
         """The named ones."""
@@ -80,9 +101,10 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
         for c, own in zip(sweep.configurations, steps, strict=True)
     ]
     _check_running(options, len(steps))
-    recorded, describe = _recorded(options), Describer()
+    recorded = _recorded(options)
     sweep = with_eval_envs(sweep, options.eval_env, recorded["max_envs"])
-    sweep = with_logged_info(checked(sweep, options.allow_flawed_env), options.log_info)
+    sweep = checked(_allowed_as_before(sweep, options.dir), options.allow_flawed_env)
+    sweep = with_logged_info(sweep, options.log_info)
     filled = [
         replace(c, algo=scheduled(c.algo, own))
         for c, own in zip(sweep.configurations, steps, strict=True)
@@ -90,6 +112,7 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
     needs = needs_of(replace(sweep, configurations=filled), steps, torch.device(options.device))
     for each in needs:
         each.instances.check(1, recorded["max_envs"], bool(recorded["eval_every"]))
+    describe = Describer(pilot_for(c.algo for c in filled))
     manifest = Manifest(
         versions=current_versions(),
         options=recorded,
@@ -102,11 +125,20 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
 
 
 def described(configurations: Sequence[Configuration]) -> list[dict[str, Json]]:
-    describe = Describer()
-    return [
-        {"variant": c.variant, "env": c.env, "point": describe(c.point), **describe(c.algo)}
-        for c in configurations
-    ]
+    describe, found = Describer(), []
+    for c in configurations:
+        algo = describe(c.algo)
+        found.append({"variant": c.variant, "env": c.env, "point": describe(c.point), **algo})
+    return found
+
+
+def _allowed_as_before(sweep: Sweep, dir: Any) -> Sweep:
+    """A run that was allowed a flawed environment stays so."""
+    if dir is None or not (as_directory(dir) / NAME).is_file():
+        return sweep
+    stored = read_manifest(as_directory(dir)).environments
+    envs = {name: allowed_as_stored(env, stored.get(name, ())) for name, env in sweep.envs.items()}
+    return replace(sweep, envs=envs)
 
 
 def _steps(steps: Any, env: str) -> int:

@@ -1,7 +1,7 @@
 """What a stored run's descriptions give back without the user's code."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 
 import gymnasium as gym
@@ -9,15 +9,25 @@ import gymnasium as gym
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
+from fnrl.core.secrets import WITHHELD, secrets_in
 from fnrl.core.settings import Rule
+from fnrl.core.tree import tree_map
 from fnrl.data.frames import Image
 from fnrl.envs.pilots import Pilot, no_step
-from fnrl.envs.source import EnvSource, Tasks, resolve
+from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
+from fnrl.experiment.plan.eval_envs import scored_in
 from fnrl.experiment.plan.sweep import Configuration, Sweep
-from fnrl.experiment.store.descriptions import Describer, Json, is_code, readable
+from fnrl.experiment.store.descriptions import (
+    Describer,
+    Json,
+    differences,
+    holds_code,
+    is_code,
+    readable,
+)
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.training.sources import Sources, by_task, resolve_sources
+from fnrl.training.sources import Sources, by_task
 
 
 class NeedsCode(FnrlError):
@@ -52,9 +62,10 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
         value = stored["settings"][entry.name]
         if "added" in entry.metadata and not _is_own(entry.metadata["rule"], value):
             continue
+        is_needed = to_train or acts(entry.name)
         if not is_code(value):
             settings[entry.name] = readable(value)
-        elif value != Describer()(entry.default) and (to_train or acts(entry.name)):
+        elif any(differences("", value, Describer()(entry.default))) and is_needed:
             raise _needs(f"{entry.name}={value['code']}", "algo")
     with warnings.catch_warnings(action="ignore"):  # a setting may serve a function that is absent
         algo = cls(**settings)
@@ -68,23 +79,61 @@ def _is_own(rule: Rule, value: Json) -> bool:
     return is_code(value) or (may_be and rule.accepts(readable(value)))
 
 
-def rebuild_source(stored: Json, pilot: Pilot, max_envs: int | None) -> EnvSource:
+def with_secrets(stored: Json, secrets: Mapping[str, Json]) -> Json:
+    """Stored `env_kwargs`, with the `secrets` that were withheld from them, by path."""
+    if lacking := [path for path, _ in secrets_in(stored) if path not in secrets]:
+        raise FnrlError(
+            f"a run never stores a secret, so give {', '.join(lacking)} again: on the command "
+            f"line as --env-kwarg {lacking[0]}=..., or in Python by a factory that applies it"
+        )
+    return _filled(stored, secrets, "")
+
+
+def _filled(value: Json, secrets: Mapping[str, Json], path: str) -> Json:
+    if isinstance(value, dict):
+        return {key: _filled(part, secrets, f"{path}{key}.") for key, part in value.items()}
+    if isinstance(value, list):
+        return [_filled(part, secrets, f"{path}{place}.") for place, part in enumerate(value)]
+    return secrets.get(path[:-1], value) if value == WITHHELD else value
+
+
+def rebuild_source(
+    stored: Json, pilot: Pilot, max_envs: int | None, secrets: Mapping[str, Json]
+) -> EnvSource:
     """A registered environment from its description. No module that it names is imported."""
     inexact = "registered" in stored and not are_scalars(stored["kwargs"])
-    if is_code(stored["source"]) or _holds_code(stored["kwargs"]) or inexact:
+    if is_code(stored["source"]) or holds_code(stored["kwargs"]) or inexact:
         raise _needs(f"the environment {readable(stored['source'])}", "env")
     module, _, name = stored["source"].rpartition(":")
     if module or (name not in gym.registry and name not in OWN_TASKS):
         raise _needs(f"the environment {stored['source']}", "env")
-    return resolve(name, stored["kwargs"], pilot, max_envs)
+    source = resolve(name, with_secrets(stored["kwargs"], secrets), pilot, max_envs)
+    return replace(source, allow_flaws=stored["allow_flaws"])
 
 
 def rebuild_env(
-    stored: Json, pilot: Pilot = no_step, max_envs: int | None = None
-) -> EnvSource | Tasks:
-    """What `train` takes as `env`, from the result of `Describer.sources`."""
-    tasks = {task: rebuild_source(source, pilot, max_envs) for task, source in stored}
-    return tasks.get(None) or Tasks(tasks)
+    stored: Json, pilot: Pilot, max_envs: int | None, secrets: Mapping[str, Json]
+) -> Sources:
+    """From `[task, environment]` pairs, without any `eval_env`."""
+    tasks = {task: rebuild_source(source, pilot, max_envs, secrets) for task, source in stored}
+    return tasks.get(None) or tasks
+
+
+def eval_envs_of(stored: Json) -> Json:
+    """The `[task, environment]` pairs of the `eval_env` of those pairs, if they have one."""
+    return [[task, own["eval_env"]] for task, own in stored if own["eval_env"]]
+
+
+def allowed_as_stored(env: Sources, stored: Json) -> Sources:
+    """`env`, allowed its flaws if the `stored` `[task, environment]` pairs were."""
+    if not any(own["allow_flaws"] for _, own in stored):
+        return env
+
+    def allowing(source: EnvSource) -> EnvSource:
+        scored = source.eval_env and allowing(source.eval_env)
+        return replace(source, allow_flaws=True, eval_env=scored)
+
+    return tree_map(allowing, env)
 
 
 def as_stored(env: Sources, stored: Json) -> Sources:
@@ -101,22 +150,25 @@ def as_stored(env: Sources, stored: Json) -> Sources:
     return sources.get(None) or sources  # type: ignore[return-value]
 
 
-def rebuild_sweep(manifest: Manifest, indices: Iterable[int]) -> Sweep:
-    """Of configurations that use only built-in algorithms and registered environments."""
-    sweep = Sweep([], {})
+def rebuild_sweep(
+    manifest: Manifest,
+    indices: Iterable[int],
+    envs: Mapping[str, Sources],
+    secrets: Mapping[str, Json],
+) -> Sweep:
+    """Of configurations that use only built-in algorithms, and `envs` or registered ones."""
+    sweep, most = Sweep([], dict(envs)), manifest.options["max_envs"]
     for stored in (manifest.configurations[index] for index in indices):
-        algo, env = rebuild_algorithm(stored, to_train=True), stored["env"]
+        algo, name = rebuild_algorithm(stored, to_train=True), stored["env"]
         point = {key: algo.settings()[key] for key in stored["point"]}
-        sweep.configurations.append(Configuration(stored["variant"], env, point, algo))
-        if env not in sweep.envs:
-            tasks = manifest.environments[env]
-            sweep.envs[env] = as_stored(resolve_sources(rebuild_env(tasks)), tasks)
+        sweep.configurations.append(Configuration(stored["variant"], name, point, algo))
+        if name not in sweep.envs:
+            tasks = manifest.environments[name]
+            env = as_stored(rebuild_env(tasks, no_step, most, secrets), tasks)
+            if others := eval_envs_of(tasks):
+                env = scored_in(env, rebuild_env(others, no_step, most, {}))
+            sweep.envs[name] = env
     return sweep
-
-
-def _holds_code(value: Json) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return is_code(value) or any(map(_holds_code, parts))
 
 
 def _needs(what: str, argument: str) -> NeedsCode:

@@ -1,27 +1,49 @@
 """The algorithms and environments behind a stored shard: given again, remembered or rebuilt."""
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
+from inspect import signature
 from typing import Any, NamedTuple
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError, unknown
+from fnrl.engine.reproducible import reproducible
 from fnrl.envs.pilots import Pilot, no_step
 from fnrl.envs.source import EnvSource, Tasks
 from fnrl.envs.space_json import space_to_json
+from fnrl.envs.vector.batch import Batched
 from fnrl.experiment.plan.rebuilding import (
     acts,
+    allowed_as_stored,
     are_scalars,
     as_stored,
+    eval_envs_of,
     rebuild_algorithm,
     rebuild_env,
+    with_secrets,
 )
 from fnrl.experiment.plan.sweep import Named, as_algorithm
-from fnrl.experiment.store.descriptions import Describer, Json, differences, is_code, readable
+from fnrl.experiment.store import upgrade
+from fnrl.experiment.store.descriptions import (
+    Describer,
+    Json,
+    differences,
+    env_differences,
+    is_code,
+    name_of,
+    readable,
+)
 from fnrl.experiment.store.manifest import algorithm_of
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.sources import Sources, by_task, resolve_sources, warn_of_flaws
+
+
+class WithSecrets(NamedTuple):
+    """An `env`, or None for the run's own, and the secrets of the run's `env_kwargs` by path."""
+
+    env: Any
+    secrets: Mapping[str, Any]
 
 
 class Names(NamedTuple):
@@ -33,9 +55,12 @@ class Names(NamedTuple):
 
 
 class TrainedWith:
+    """Attributes: with `accepts_edits`, given code need not be what was trained."""
+
     def __init__(self, shard: StoredShard, named: Named, names: Names) -> None:
         """`named` has the objects themselves, as far as this process has passed them to `train`."""
         self._shard, self._named, self._names = shard, named, names
+        self.accepts_edits = False
 
     def algorithm(self, slot: int, given: Any, *, to_train: bool = False) -> Algorithm:
         """A slot's algorithm: with the code of the one `given`, or else as best it is known."""
@@ -49,57 +74,63 @@ class TrainedWith:
         if given is None:
             return rebuild_algorithm(stored, to_train=to_train)
         algo = _with_stored_values(as_algorithm(given), stored["settings"])
-        sides = [algorithm_of(stored), Describer()(algo)]
+        with reproducible(self._shard.manifest.options["dtype"]):
+            sides = [algorithm_of(stored), Describer()(algo)]
         if not to_train:
             for side in sides:
                 side["settings"] = {name: x for name, x in side["settings"].items() if acts(name)}
-        _warn_of("algo", differences(stored["variant"], *sides))
+        self._refuse("algo", differences(stored["variant"], *sides))
         return algo
 
     def sources(self, given: Any, pilot: Pilot = no_step, *, to_train: bool = False) -> Sources:
-        """The environment `given`, which must have the stored spaces, or else the run's own."""
-        most = self._shard.manifest.options["max_envs"]
+        """The environment `given`, which must have the stored spaces, or else the run's own.
+
+        Unless it is `to_train`, the run's own is the one in which it is scored.
+        """
+        shard, most = self._shard, self._shard.manifest.options["max_envs"]
+        given, secrets = given if isinstance(given, WithSecrets) else (given, {})
         if isinstance(given, Mapping):
             _check_names("environment", given, self._names.envs)
-            given = given.get(self._shard.env_name)
-        if given is None and self._shard.env_name in self._named.envs:
-            return self._named.envs[self._shard.env_name]
+            given = given.get(shard.env_name)
+        if given is None and shard.env_name in self._named.envs:
+            return self._named.envs[shard.env_name]
+        trained = [*shard.envs.items()]
+        own = trained if to_train else eval_envs_of(trained) or trained
         if given is None:
-            env = resolve_sources(rebuild_env(self._shard.envs.items(), pilot, most))
+            env = rebuild_env(own, pilot, most, secrets)
         else:
-            env = resolve_sources(given, self._kwargs_for(given), pilot, most)
-        warn_of_flaws(env)
+            stored = own if _is(given, own) else trained if _is(given, trained) else None
+            kwargs = _kwargs(given, stored, secrets) if stored else None
+            env = resolve_sources(given, kwargs, pilot, most)
+        warn_of_flaws(env := allowed_as_stored(env, trained))
         if to_train:
-            env = as_stored(env, self._shard.envs.items())
-        sources, stored = by_task(env), self._shard.envs
-        if list(sources) != list(stored):
-            wanted = "one environment" if None in stored else f"Tasks of {list(stored)}"
+            env = as_stored(env, trained)
+        if list(by_task(env)) != list(shard.envs):
+            wanted = "one environment" if None in shard.envs else f"Tasks of {list(shard.envs)}"
             raise FnrlError(f"env must be {wanted}, as in training")
-        for task, source in sources.items():
-            for name in ("observation_space", "action_space"):
-                if space_to_json(getattr(source, name)) != stored[task][name]:
-                    raise FnrlError(f"{source.name} has another {name} than the run was trained on")
-            if to_train:
-                _warn_of("env", differences(source.name, stored[task], Describer()(source)))
+        for task, source in by_task(env).items():
+            self._check(source, shard.envs[task], pilot, to_train)
         return env
 
     def source(self, task: str | None, given: Any, pilot: Pilot = no_step) -> EnvSource:
         """The one of `sources` in which `task` is played."""
         return by_task(self.sources(given, pilot))[self._shard.task(task)]
 
-    def _kwargs_for(self, given: Any) -> Json:
-        """The run's `env_kwargs` if `given` is what they were passed to. All tasks share them."""
-        parts: Mapping[Any, Any] = given.envs if isinstance(given, Tasks) else {None: given}
-        stored = self._shard.envs
-        kwargs = next(iter(stored.values()))["kwargs"]
-        if not kwargs or not all(_is(parts.get(t), env["source"]) for t, env in stored.items()):
-            return None
-        if not are_scalars(kwargs):
+    def _check(self, source: EnvSource, stored: Json, pilot: Pilot, to_train: bool) -> None:
+        upgrade.refuse_lost_statistics(stored, source)
+        for name in ("observation_space", "action_space"):
+            if space_to_json(getattr(source, name)) != stored[name]:
+                raise FnrlError(f"{source.name} has another {name} than the run was trained on")
+        if to_train:
+            sides = stored | {"eval_env": None}, Describer(pilot)(source)
+            self._refuse("env", env_differences(source.name, *sides))
+
+    def _refuse(self, argument: str, changes: Iterable[str]) -> None:
+        if not self.accepts_edits and (shown := "; ".join(changes)):
             raise FnrlError(
-                f"the run's env_kwargs, {readable(kwargs)!r:.200}, are not stored exactly; "
-                "pass a factory that applies them, such as env=lambda: MyEnv(**env_kwargs)"
+                f"{argument} is not the one that was trained ({shown}); pass that one, or if the "
+                "change is harmless, open the run by fnrl.load(dir, accept_edits=True)"
             )
-        return kwargs
 
 
 def _check_names(kind: str, given: Iterable[Any], known: Collection[str]) -> None:
@@ -108,15 +139,38 @@ def _check_names(kind: str, given: Iterable[Any], known: Collection[str]) -> Non
             raise unknown(kind, str(name), known)
 
 
-def _warn_of(argument: str, changes: Iterable[str]) -> None:
-    if shown := "; ".join(changes):
-        warnings.warn(f"{argument} is not the one that was trained ({shown})", stacklevel=4)
+def _parts(env: Any) -> Mapping[Any, Any]:
+    return env.envs if isinstance(env, Tasks) else {None: env}
 
 
-def _is(env: Any, source: Json) -> bool:
-    """Whether `env` is the stored id or code. Code with a name of its own may have been edited."""
-    named = is_code(source) and getattr(env, "__name__", None) == source["code"] != "<lambda>"
-    return named or Describer()(env) == source
+def _is(env: Any, stored: Json) -> bool:
+    """Whether `env` is what the `[task, environment]` pairs name. Its code may have been edited."""
+    parts = _parts(env)
+    return all(task in parts and _is_source(parts[task], own) for task, own in stored)
+
+
+def _is_source(env: Any, stored: Json) -> bool:
+    if not is_code(stored["source"]):
+        return isinstance(env, str) and env == stored["source"]
+    if isinstance(env, str) or name_of(env) != stored["source"]["code"]:
+        return False
+    try:  # one lambda is told from another by its arguments
+        signature(env.make if isinstance(env, Batched) else env).bind_partial(**stored["kwargs"])
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _kwargs(env: Any, stored: Json, secrets: Mapping[str, Any]) -> Json:
+    """The run's `env_kwargs`, which all tasks share, less any that `env` already applies."""
+    applied = {key for x in _parts(env).values() if isinstance(x, partial) for key in x.keywords}
+    kwargs = {key: x for key, x in stored[0][1]["kwargs"].items() if key not in applied}
+    if not are_scalars(kwargs):
+        raise FnrlError(
+            f"the run's env_kwargs, {readable(kwargs)!r:.200}, are not stored exactly; "
+            "pass a factory that applies them, such as env=lambda: MyEnv(**env_kwargs)"
+        )
+    return with_secrets(kwargs, secrets)
 
 
 def _with_stored_values(algo: Algorithm, stored: Json) -> Algorithm:

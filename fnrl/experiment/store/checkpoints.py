@@ -14,6 +14,7 @@ from fnrl.core.tree import named_leaves
 from fnrl.data.replay import Ring
 from fnrl.experiment.store.files import (
     copy_file,
+    make_directory,
     making_sense_of,
     read_notes,
     read_tensors,
@@ -22,7 +23,9 @@ from fnrl.experiment.store.files import (
     writing,
 )
 from fnrl.experiment.store.kept_policies import POLICIES
+from fnrl.experiment.store.outdated import OUTDATED
 from fnrl.experiment.store.replay_files import Segment, read_rows, write_rows
+from fnrl.experiment.store.upgrade import with_update_counts
 from fnrl.nets.net import named_weights
 from fnrl.training.trainer import Trainer
 
@@ -42,8 +45,8 @@ def saved_shards(run: Path) -> set[int]:
 
 def copy_shard(run: Path, shard: int, copy: int) -> None:
     target = shard_directory(run, copy)
+    make_directory(target)
     with writing(target):
-        target.mkdir(exist_ok=True)
         for path in shard_directory(run, shard).glob("*.safetensors"):
             copy_file(path, target / path.name)
 
@@ -151,7 +154,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, list[Segment]
     """Bring a new trainer to where the checkpoint was written."""
     stored = read_tensors(checkpoint.path)
     with making_sense_of(checkpoint.path):
-        trainer.restore(stored)
+        trainer.restore(with_update_counts(stored))
         buffers = trainer.buffers if checkpoint.rows else {}  # without them it can only be scored
         counts = {name: (stored[f"added.{name}"], checkpoint.rows[name]) for name in buffers}
     segments = {}
@@ -219,7 +222,7 @@ class Saver:
         kept = {path for c in checkpoints for path in (c.path, c.result, *c.files())}
         with writing(self._directory):
             # In sorted order a checkpoint goes before the files that it names.
-            kept |= set(self._directory.glob(POLICIES))
+            kept |= {*self._directory.glob(POLICIES), *self._directory.glob(OUTDATED)}
             for path in sorted(set(self._directory.glob("*.safetensors*")) - kept):
                 path.unlink()
 

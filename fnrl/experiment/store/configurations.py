@@ -25,8 +25,10 @@ def located(stored: Sequence[Json], given: Sequence[Json], horizons: Sequence[in
         for number, c in enumerate(given):
             for index in candidates[number] if places[number] is None else ():
                 horizon = c["settings"][HORIZON] or horizons[index]
-                fits = horizon == stored[index]["settings"][HORIZON]
-                if fits and (c["point"] == stored[index]["point"] or not same_point):
+                old = stored[index]
+                if same_point and any(differences("", old["point"], c["point"])):
+                    continue
+                if horizon == old["settings"][HORIZON] and _has_same_code(old, c):
                     places[number] = index
                     candidates[number].remove(index)
                     break
@@ -111,6 +113,12 @@ def _edited_point(left_out: Sequence[Json], new: Json) -> list[str]:
     return []
 
 
+def _has_same_code(old: Json, new: Json) -> bool:
+    """Of two with one identity, which knows code by its name alone."""
+    found = differences("", algorithm_of(old), algorithm_of(new))
+    return not any(isinstance(change, Edit) for change in found)
+
+
 def _identity(c: Json, ignored: Collection[str]) -> Hashable:
     settings = {key: value for key, value in c["settings"].items() if key not in ignored}
     return c["variant"], c["env"], _frozen(c["algorithm"]), _frozen(settings)
@@ -118,6 +126,8 @@ def _identity(c: Json, ignored: Collection[str]) -> Hashable:
 
 def _frozen(value: Json) -> Hashable:
     """As in `differences`, a key that is absent counts as None."""
+    if is_code(value):
+        return "code", value["code"]
     if isinstance(value, dict):
         return frozenset((key, _frozen(part)) for key, part in value.items() if part is not None)
     return tuple(map(_frozen, value)) if isinstance(value, list) else value

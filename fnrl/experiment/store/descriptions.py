@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from textwrap import shorten
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 import numpy as np
@@ -11,26 +12,58 @@ from gymnasium.envs.registration import load_env_creator
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
+from fnrl.core.secrets import withheld
+from fnrl.core.user_code import is_fnrls
+from fnrl.envs.pilots import Pilot, constant
 from fnrl.envs.source import EnvSource
 from fnrl.envs.space_json import space_to_json
-from fnrl.experiment.store.code_hashes import code_hash, name_of
+from fnrl.experiment.store import upgrade
+from fnrl.experiment.store.evidence import record
+from fnrl.experiment.store.evidence.algorithm_outputs import probe_of_class, probe_of_setting
+from fnrl.experiment.store.evidence.ownership import unbound
+from fnrl.experiment.store.evidence.trajectories import probe_of_env
+from fnrl.experiment.store.evidence.walk import WHOLE, Place, hashed
 from fnrl.training.sources import Sources, by_task
 
 Json = Any
 SHOWN_LETTERS = 120
+KEPT_FOR_LIFE = ("stepping", "images", "logged")  # these change nothing in an environment
+# What fnrl does with an environment. These are no part of what the environment is.
+_HANDLING = ("shaping", "allow_flaws")
+# By a source's `make`, which lasts for one call of `train` or `tune`.
+_evidence: WeakKeyDictionary[Any, record.Evidence] = WeakKeyDictionary()
+
+
+class Code(dict[str, Json]):
+    """The entry for code that is at hand. `value` is that code."""
+
+    value: Any
+
+
+def name_of(value: Any) -> str:
+    return getattr(own := unbound(value), "__name__", type(own).__name__)
+
+
+def _entry(name: str, value: Any, digest: str, behaviour: Json = ()) -> Code:
+    entry = Code(code=name, digest=digest, **dict(behaviour))
+    entry.value = value
+    return entry
 
 
 class Describer:
-    """Turns values into JSON. Code becomes a name and a hash, computed once for each object."""
+    """Turns values into JSON. Code becomes a name and evidence, gathered once for each object."""
 
-    def __init__(self) -> None:
-        self._code: dict[int, tuple[Any, Json]] = {}
+    def __init__(self, pilot: Pilot = constant) -> None:
+        """`pilot` steers the trajectories of environments."""
+        self._pilot, self._state = pilot, set[Place]()
+        self._code: dict[int, Code] = {}
+        self._probed: dict[tuple[int, type, str], Code] = {}
 
     def __call__(self, value: Any) -> Json:
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, float) and not math.isfinite(value):
-            return {"code": str(value), "hash": ""}
+            return {"code": str(value), "digest": ""}
         if isinstance(value, bool | int | float | str | None):
             return value
         if isinstance(value, list | tuple):
@@ -38,41 +71,84 @@ class Describer:
         if isinstance(value, Mapping):
             return {str(key): self(part) for key, part in value.items()}
         if isinstance(value, Algorithm):
-            name = built_in_name(value) or self(type(value))
-            return {"algorithm": name, "settings": self(value.settings())}
+            settings = {n: self._setting(value, n, x) for n, x in value.settings().items()}
+            name = built_in_name(value) or self._setting(value, "", type(value))
+            return {"algorithm": name, "settings": settings}
         if isinstance(value, EnvSource):
             return self._environment(value)
-        if id(value) not in self._code:
-            self._code[id(value)] = value, {"code": name_of(value), "hash": code_hash(value)}
-        return self._code[id(value)][1]
-
-    def _environment(self, source: EnvSource) -> Json:
-        return {
-            "source": source.id or self(source.origin),
-            "kwargs": self(source.kwargs),
-            "twin": source.tensor is not None and source.make is not None,
-            "stepping": source.stepping,
-            "images": self(source.images),
-            "logged": self(source.logged),
-            "max_steps": source.max_steps,
-            "observation_space": space_to_json(source.observation_space),
-            "action_space": space_to_json(source.action_space),
-            **_registration(source.name),
-        }
+        return self._code.get(id(value)) or self._gathered(value, None)
 
     def sources(self, env: Sources) -> Json:
         """A list of `[task, environment]`, where a lone environment's task is null."""
         return [[task, self(source)] for task, source in by_task(env).items()]
 
+    def _gathered(self, value: Any, probe: record.Probe | None) -> Code:
+        digests, behaviour, _ = record.gathered([value], probe, self._state)
+        self._code[id(value)] = _entry(name_of(value), value, digests[0], behaviour)
+        return self._code[id(value)]
 
-def _registration(env_id: str) -> Json:
-    """The code behind an id that is not Gymnasium's own, since the id alone shows no edit."""
+    def _setting(self, algo: Algorithm, name: str, value: Any) -> Json:
+        """The algorithm's class has no `name`."""
+        if isinstance(value, int | float | str | list | tuple | Mapping | None) or is_fnrls(value):
+            return self(value)
+        if (key := (id(value), type(algo), name)) not in self._probed:
+            probe = probe_of_setting(algo, name, value) if name else probe_of_class(value)
+            self._probed[key] = self._gathered(value, probe)
+        return self._probed[key]
+
+    def _environment(self, source: EnvSource) -> Json:
+        registered = _registered(source.name)
+        digests, behaviour, self._state = self._evidence_of(source, registered)
+        # A list that the environment fills is its state.
+        filled = [key for key, x in source.kwargs.items() if _is_filled(x, self._state)]
+        kwargs = withheld(source.kwargs) | {key: {"code": "list", "digest": ""} for key in filled}
+        entry = {
+            "source": source.id or _entry(name_of(source.origin), source.origin, digests[0]),
+            "kwargs": self(kwargs),
+            "twin": source.tensor is not None and source.make is not None,
+            **stepping_of(source),
+            "max_steps": source.max_steps,
+            "observation_space": space_to_json(source.observation_space),
+            "action_space": space_to_json(source.action_space),
+            "shaping": list(source.shaping),
+            "allow_flaws": source.allow_flaws,
+            "eval_env": self(source.eval_env),
+        }
+        if registered:
+            digest = hashed(*digests[0 if source.id else 1 : 2])
+            entry["registered"] = _entry(name_of(registered[0]), registered, digest)
+        if behaviour or not source.id:
+            entry["behaviour"] = {"code": source.name, "digest": hashed(*digests[3:]), **behaviour}
+        return entry
+
+    def _evidence_of(self, source: EnvSource, registered: Any) -> record.Evidence:
+        """Gymnasium's and fnrl's own environments are not run."""
+        if source.make and source.make in _evidence:
+            return _evidence[source.make]
+        is_own = not source.id or registered or holds_code(Describer()(withheld(source.kwargs)))
+        given = registered[0] if source.id and registered else source.origin
+        values = [given, registered, source.kwargs, None if source.id else source.tensor]
+        evidence = record.gathered(values, probe_of_env(source, self._pilot) if is_own else None)
+        if source.make:
+            _evidence[source.make] = evidence
+        return evidence
+
+
+def stepping_of(source: EnvSource) -> Json:
+    return Describer()({key: getattr(source, key) for key in KEPT_FOR_LIFE})
+
+
+def _is_filled(value: Any, state: set[Place]) -> bool:
+    return isinstance(value, list) and (id(value), WHOLE) in state
+
+
+def _registered(env_id: str) -> tuple[Any, Any] | None:
+    """The code behind an id that is not Gymnasium's own, and its arguments."""
     spec = gym.registry.get(env_id)
     if spec is None or spec.entry_point is None or str(spec.entry_point).startswith("gymnasium."):
-        return {}
+        return None
     entry = spec.entry_point
-    creator = load_env_creator(entry) if isinstance(entry, str) else entry
-    return {"registered": {"code": name_of(creator), "hash": code_hash((creator, spec.kwargs))}}
+    return load_env_creator(entry) if isinstance(entry, str) else entry, spec.kwargs
 
 
 def built_in_name(algo: Algorithm) -> str | None:
@@ -80,7 +156,13 @@ def built_in_name(algo: Algorithm) -> str | None:
 
 
 def is_code(value: Json) -> bool:
-    return isinstance(value, dict) and value.keys() == {"code", "hash"}
+    has_code = isinstance(value, dict) and {"code", "digest"} <= value.keys()
+    return (has_code and value.keys() <= {"code", *record.KEYS}) or upgrade.is_hashed(value)
+
+
+def holds_code(value: Json) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return is_code(value) or any(map(holds_code, parts))
 
 
 def _is_algorithm(value: Json) -> bool:
@@ -90,7 +172,7 @@ def _is_algorithm(value: Json) -> bool:
 def readable(value: Json, with_hash: bool = False) -> Any:
     """A stored setting as users know it: tuples for lists, and names for code."""
     if is_code(value):
-        return value["code"] + (f" #{value['hash'][:8]}" if with_hash else "")
+        return value["code"] + (f" #{value.get('digest') or value['hash']:.8}" if with_hash else "")
     if _is_algorithm(value):
         settings = readable(value["settings"], with_hash).items()
         return f"{readable(value['algorithm'])}({', '.join(f'{n}={v}' for n, v in settings)})"
@@ -110,7 +192,10 @@ def differences(path: str, stored: Json, given: Json) -> Iterator[str]:
     if stored == given:
         return
     if is_code(stored) and is_code(given) and stored["code"] == given["code"]:
-        yield Edit(f"{path}: {stored['code']}, or code that it uses, has been edited")
+        is_old = upgrade.is_hashed(stored) or upgrade.is_hashed(given)
+        if upgrade.is_edited(stored, given) if is_old else record.is_edited(stored, given):
+            what = f"{stored['code']}, or code that it uses, has been edited, or its data"
+            yield Edit(f"{path}: {what}")
     elif _is_algorithm(stored) and _is_algorithm(given):
         if stored["algorithm"] != given["algorithm"]:
             yield from differences(path, stored["algorithm"], given["algorithm"])
@@ -120,8 +205,30 @@ def differences(path: str, stored: Json, given: Json) -> Iterator[str]:
         for key in stored | given:
             place = f"{path}.{key}" if path else key
             yield from differences(place, stored.get(key), given.get(key))
+    elif all(
+        isinstance(x, list) and holds_code(x) and len(x) == len(given) for x in (given, stored)
+    ):
+        for place, pair in enumerate(zip(stored, given, strict=True)):
+            yield from differences(f"{path}[{place}]", *pair)
     else:
         yield _change(path, readable(stored), readable(given))
+
+
+def env_differences(name: str, stored: Json, given: Json) -> list[str]:
+    """Of one task. Its behaviour is named only if nothing else explains it."""
+    apart = {*_HANDLING, "eval_env", "behaviour"}
+    sides = ({key: x for key, x in own.items() if key not in apart} for own in (stored, given))
+    found = list(differences(name, *sides))
+    if not found and "behaviour" in stored and "behaviour" in given:
+        found += differences(name, stored["behaviour"], given["behaviour"])
+    was, now = stored["eval_env"], given["eval_env"]
+    if was and now:
+        return found + env_differences(f"{name}.eval_env", was, now | _kept(was))
+    return found + list(differences(f"{name}.eval_env", *(x and x["source"] for x in (was, now))))
+
+
+def _kept(stored: Json) -> Json:
+    return {key: stored[key] for key in KEPT_FOR_LIFE}
 
 
 def _change(path: str, old: Any, new: Any) -> str:

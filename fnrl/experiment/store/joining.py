@@ -6,12 +6,13 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.configurations import conflicts, located, merged
-from fnrl.experiment.store.descriptions import Json, differences
+from fnrl.experiment.store.descriptions import KEPT_FOR_LIFE, Json, differences, env_differences
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.parents import parents_by_member
 
-SAME_NUMBERS = ("stepping", "images", "logged")  # these change nothing in an environment
+SCORING = ("eval_greedy", "eval_max_steps")
 SHOWN_DIFFERENCES = 3
 
 
@@ -31,7 +32,7 @@ def joined(runs: Mapping[Path, Manifest]) -> Joined:
     for (name, a), (other, b) in combinations(named.items(), 2):
         clashes = dict(_clashes(a, b)) | clashes
         for env in (env for env in a.environments if env in b.environments):
-            if changes := _env_changes(a, b, env):
+            if changes := env_changes(a, b, env):
                 notes.append(f"{env} differs between {name} and {other} ({changes}).")
     result = Joined([], [], notes)
     renamed: dict[str, dict[str, None]] = {variant: {} for variant in clashes}
@@ -75,7 +76,7 @@ def _clashes(a: Manifest, b: Manifest) -> Iterator[tuple[str, str]]:
             yield c["variant"], f"steps: {old} -> {new}"
         elif starts[0].get(place) != starts[1].get(index):
             yield c["variant"], "it starts from other weights"
-        elif _env_changes(a, b, c["env"]):
+        elif env_changes(a, b, c["env"]):
             yield c["variant"], f"{c['env']} is not the same"
 
 
@@ -87,12 +88,16 @@ def _starts(manifest: Manifest) -> dict[int, set[str]]:
     return hashes
 
 
-def _env_changes(a: Manifest, b: Manifest, env: str) -> str:
-    sides = (
-        {
-            task or env: {key: x for key, x in own.items() if key not in SAME_NUMBERS}
-            for task, own in manifest.environments[env]
-        }
-        for manifest in (a, b)
-    )
-    return "; ".join(list(differences("", *sides))[:SHOWN_DIFFERENCES])
+def env_changes(a: Manifest, b: Manifest, env: str) -> str:
+    """Why scores from that environment are not the same thing in the two runs, if they are not."""
+    ours, theirs = dict(a.environments[env]), dict(b.environments[env])
+    found = list(differences(f"{env}.tasks", list(ours), list(theirs)))
+    for task in (task for task in ours if task in theirs):
+        old, new = ours[task], theirs[task]
+        found += upgrade.doubts_about_scores(old, new) + upgrade.doubts_about_scores(new, old)
+        found += env_differences(task or env, old, new | {key: old[key] for key in KEPT_FOR_LIFE})
+    for key in SCORING:
+        found += differences(key, a.options[key], b.options[key])
+    if a.edits_to(env) != b.edits_to(env):
+        found.append("it was edited while a run trained")
+    return "; ".join(found[:SHOWN_DIFFERENCES])

@@ -12,20 +12,12 @@ import torch
 
 from fnrl._version import VERSION
 from fnrl.core.errors import FnrlError
+from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.records import read_record, write_record
 
-FORMAT = 2
+FORMAT = 3
 NAME = "run.json"
-# What format 1 did, for the entries that it lacks.
-LATER_OPTIONS: Json = {
-    "tf32": False,
-    "keep_every": None,
-    "max_envs": None,
-    "eval_greedy": True,
-    "eval_max_steps": None,
-}
-LATER_ENVIRONMENT: Json = {"stepping": "gymnasium", "images": [], "logged": []}
 
 Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
 
@@ -65,6 +57,11 @@ class Manifest:
     def target(self, shard: int) -> int:
         """The steps that its members are to reach."""
         return max(self.terms[index].steps for index, _ in self.residents(shard).values())
+
+    def edits_to(self, env: str) -> list[str]:
+        """Those that were accepted. Each starts with the name of its environment or task."""
+        names = [task or env for task, _ in self.environments[env]]
+        return [edit for edit in self.env_edits if edit.startswith(_starts(names))]
 
     def loosened(self, saved: Collection[int]) -> "Manifest":
         """Without vacant slots in the shards that are not `saved`, which no file binds."""
@@ -110,6 +107,10 @@ class Manifest:
         write_record(directory / NAME, stored)
 
 
+def _starts(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name + mark for name in names for mark in ".:")
+
+
 def in_order(configurations: Sequence[Json]) -> list[int]:
     """Their indices by variant, then environment, each in the order in which it joined the run."""
     ranks: dict[tuple[str, str], int] = {}
@@ -129,8 +130,8 @@ def read_manifest(directory: Path) -> Manifest:
         raise FnrlError(f"{directory} is not a run: {cause}")
     stored = read_record(path, FORMAT)
     try:
-        return _parsed(stored)
-    except (ValueError, TypeError, LookupError) as error:
+        return _parsed(upgrade.upgraded_run(stored))
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
 
 
@@ -144,11 +145,6 @@ def _parsed(stored: Json) -> Manifest:
         for index in group["configurations"]:
             terms[index] = own
     stored |= {
-        "options": LATER_OPTIONS | stored["options"],
-        "environments": {
-            name: [[task, LATER_ENVIRONMENT | source] for task, source in tasks]
-            for name, tasks in dict(stored["environments"]).items()
-        },
         "shards": [[(index, seed) for index, seed in shard] for shard in stored["shards"]],
         "vacant": dict(stored.get("vacant", ())),
     }

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fnrl.core.errors import FnrlError
+from fnrl.core.secrets import withheld
 from fnrl.experiment.store.files import CHECKSUM, write_bytes
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
-    """One line for each key."""
+    """One line for each key. Secrets are withheld from the `env_kwargs` of its commands."""
+    record = _without_secrets(record)
     record = record | {CHECKSUM: _checksum(record)}
     lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in record.items()]
     write_bytes(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
@@ -33,6 +35,14 @@ def read_record(path: Path, newest: int) -> dict[str, Any]:
             f"{path} is damaged: its checksum does not match; restore it from a copy, or if you "
             f"edited it on purpose, delete its {CHECKSUM!r} entry"
         )
+    return record
+
+
+def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    if kwargs := (command := record.get("command") or {}).get("env_kwargs"):
+        record = record | {"command": command | {"env_kwargs": withheld(kwargs)}}
+    if others := record.get("other_terms"):
+        record = record | {"other_terms": list(map(_without_secrets, others))}
     return record
 
 

@@ -20,7 +20,9 @@ from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Scratch
 from fnrl.experiment.store.files import making_sense_of, read_tensors
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.training.loop_state import NEVER, with_update_counts
+from fnrl.experiment.store.outdated import without_outdated
+from fnrl.experiment.store.upgrade import with_update_counts
+from fnrl.training.loop_state import NEVER
 
 
 class StoredShard:
@@ -52,7 +54,9 @@ class StoredShard:
         """The part of its history, "episodes" or "metrics", as `logs.pack` gives it."""
         files = self.checkpoint.logs if self.checkpoint else []
         parts = [self._log_file(self.directory / name, prefix) for name in files]
-        return logs.join([*parts, {n: x for n, x in self.result.items() if n.startswith(prefix)}])
+        log = logs.join([*parts, {n: x for n, x in self.result.items() if n.startswith(prefix)}])
+        num_envs = self.manifest.configurations[self.slots[0][0]]["settings"]["num_envs"]
+        return without_outdated(log, self.directory, num_envs)
 
     def _log_file(self, path: Path, prefix: str = "") -> dict[str, Tensor]:
         tensors = read_tensors(path, prefix)

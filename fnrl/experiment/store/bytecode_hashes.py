@@ -1,9 +1,6 @@
-"""A hash of the user's code, by which an edit is noticed.
+"""The hash by which formats 1 and 2 knew the user's code. Only `upgrade` calls this.
 
-It covers a function's source without comments or layout, its defaults, and what it uses from its
-closure and its module: numbers, strings, tuples, arrays, and the user's other functions and
-classes. Lists, dicts and objects that it refers to often hold counters, or options such as the
-number of steps, so only the parts that it reads by name count.
+Stored runs hold its results, so it must never give another.
 """
 
 import ast
@@ -28,12 +25,6 @@ from torch import Tensor, nn
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, np.generic, Enum, range)
 _EVERY_PART = "**"
-
-
-def name_of(value: Any) -> str:
-    while isinstance(value, partial):
-        value = value.func
-    return getattr(value, "__name__", type(value).__name__)
 
 
 def code_hash(value: Any) -> str:
@@ -93,7 +84,7 @@ class _Walk:
             yield from self._instance(value)
 
     def _instance(self, value: Any) -> Iterator[str]:
-        yield name_of(value)
+        yield getattr(value, "__name__", type(value).__name__)
         if id(value) in self._seen:
             return
         self._seen.add(id(value))

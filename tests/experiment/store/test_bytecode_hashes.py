@@ -9,7 +9,7 @@ from types import ModuleType
 import pytest
 
 import fnrl.parts
-from fnrl.experiment.store.code_hashes import code_hash
+from fnrl.experiment.store.bytecode_hashes import code_hash
 
 CELLS = count()
 MODULE = """

@@ -1,0 +1,130 @@
+"""All that runs of formats 1 and 2 need. It is applied as they are read.
+
+A run of format 3 may still hold their entries, for the code that no call has brought since.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.secrets import withheld
+from fnrl.envs.source import EnvSource
+from fnrl.experiment.store.bytecode_hashes import code_hash
+
+Json = Any
+# What a run did, if it lacks the entry. Nothing told it what `shaping` there was.
+_OPTIONS: Json = {
+    "tf32": False,
+    "keep_every": None,
+    "max_envs": None,
+    "eval_greedy": True,
+    "eval_max_steps": None,
+}
+_ENVIRONMENT: Json = {
+    "stepping": "gymnasium",
+    "images": [],
+    "logged": [],
+    "shaping": None,
+    "allow_flaws": False,
+    "eval_env": None,
+}
+_ADAM_COUNTS = ("critics.0.adam.steps", "critic.adam.steps")
+_CUT_AT = 20_000  # steps of an evaluation's episode, if there was no time limit
+
+
+def upgraded_run(stored: Json) -> Json:
+    """The entries of a `run.json`, as format 3 has them."""
+    environments = {
+        name: [
+            [task, _ENVIRONMENT | env | {"kwargs": withheld(env["kwargs"])}] for task, env in own
+        ]
+        for name, own in stored["environments"].items()
+    }
+    return stored | {
+        "options": _OPTIONS | stored["options"],
+        "environments": _with_digests(environments),
+        "configurations": _with_digests(stored["configurations"]),
+    }
+
+
+def _with_digests(value: Json) -> Json:
+    """A library's function was known by its name alone, and so it still is."""
+    if is_hashed(value) and value["hash"] in ("", _hash_of_name(value["code"])):
+        return {"code": value["code"], "digest": value["hash"]}
+    if isinstance(value, dict):
+        return {key: _with_digests(part) for key, part in value.items()}
+    return list(map(_with_digests, value)) if isinstance(value, list) else value
+
+
+def _hash_of_name(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Format 1 has no `updates` in a state. It counted them by the first critic's Adam steps."""
+    counts = {
+        path.removesuffix(count) + "updates": steps
+        for path, steps in stored.items()
+        for count in _ADAM_COUNTS
+        if path.endswith("." + count)
+    }
+    return counts | dict(stored)
+
+
+def is_hashed(value: Json) -> bool:
+    """Whether this is how they stored code."""
+    return isinstance(value, dict) and value.keys() == {"code", "hash"}
+
+
+def is_edited(stored: Json, given: Json) -> bool:
+    """A hash can be compared only with another, or with code that is at hand."""
+    if not hasattr(given, "value"):
+        return stored != given
+    return stored["hash"] != code_hash(given.value)
+
+
+def with_evidence(stored: Json, given: Json) -> Json:
+    """`stored`, with the evidence of `given` in place of its hashes. The two are the same code."""
+    if is_hashed(stored):
+        return given or stored
+    if isinstance(stored, dict) and isinstance(given, dict):
+        return {key: with_evidence(part, given.get(key)) for key, part in stored.items()}
+    if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
+        return list(map(with_evidence, stored, given))
+    return stored
+
+
+def logged_a_training_signal(stored: Json, current: Json) -> bool:
+    """Whether the scores and returns under `stored` were one. Both describe one environment."""
+    return stored["shaping"] is None and bool(current["shaping"])
+
+
+def doubts_about_scores(stored: Json, current: Json) -> list[str]:
+    """Why its scores may not be those that `current` gives."""
+    if logged_a_training_signal(stored, current):
+        return [f"an earlier fnrl scored it under {', '.join(current['shaping'])}"]
+    if stored["shaping"] is None and current["shaping"] is not None and not stored["max_steps"]:
+        return [f"an earlier fnrl cut its episodes at {_CUT_AT:,} steps"]
+    return []
+
+
+def refuse_lost_statistics(stored: Json, source: EnvSource) -> None:
+    if stored["shaping"] is None and "normalize_obs" in source.normalizes:
+        raise FnrlError(
+            f"an earlier fnrl trained this run under NormalizeObservation, and kept none of that "
+            f"wrapper's statistics, so its policies cannot act in {source.name}; train again in "
+            "another directory, where they are kept"
+        )
+
+
+def refuse_a_search(directory: Path) -> None:
+    """A study has pruned by its scores, so those cannot be taken again."""
+    if directory.name == "search" and directory.with_name("study.json").is_file():
+        raise FnrlError(
+            f"an earlier fnrl ranked the trials in {directory.parent} by the rewards that trained "
+            "them, and not by the task's return; tune again in another directory"
+        )
