@@ -9,7 +9,6 @@ import argparse
 from pathlib import Path
 
 from fnrl.cli import flags
-from fnrl.cli.score_files import read_scores
 from fnrl.cli.values import parse_normalize
 
 
@@ -20,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    normalize, spellings = parse_normalize(arguments.normalize), dict[str, str]()
-    a, b = (read_scores(path, spellings) for path in (arguments.a, arguments.b))
-
+    from fnrl.cli.score_files import read_scores
     from fnrl.experiment.analysis.comparison import compare_scores
 
+    normalize = parse_normalize(arguments.normalize)
+    a, b = read_scores(arguments.a), read_scores(arguments.b)
     print(compare_scores(a, b, names=(str(arguments.a), str(arguments.b)), normalize=normalize))
     return 0

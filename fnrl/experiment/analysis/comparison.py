@@ -10,6 +10,7 @@ import numpy as np
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis import contest, sides, statistics
 from fnrl.experiment.analysis.normalizing import Normalize, normalized
+from fnrl.experiment.analysis.score_tables import by_env, folded
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.text import aligned, counted, html_table, setting_text, steps_text
@@ -212,13 +213,16 @@ def compare_scores(
 
     Args:
         a, b: `[seeds, environments]`, or `[seeds]` for one; or a dict of `[seeds]`, or a DataFrame,
-            by environment. The two sides' numbers of seeds may differ.
-        envs: the names of an array's columns.
+            by environment; or a DataFrame with the columns `env` and `score`. A column of seeds
+            or a saved index is no environment. The two sides' numbers of seeds may differ.
+        envs: the names of an array's columns, or the ones to use of a dict or a DataFrame.
         normalize: "minmax", or `{environment: (low, high)}`.
     """
     if isinstance(names, str) or len(names) != 2 or names[0] == names[1]:
         raise FnrlError(f"names must be two different names; got {names!r:.80}")
-    ours, theirs = (_by_env(side, name, envs) for side, name in zip((a, b), names, strict=True))
+    ours, theirs = (by_env(side, name, envs) for side, name in zip((a, b), names, strict=True))
+    spellings = {folded(env): env for env in ours}
+    theirs = {spellings.get(folded(env), env): scores for env, scores in theirs.items()}
     if ours.keys() != theirs.keys():
         raise FnrlError(
             f"both sides need the same environments; "
@@ -232,31 +236,6 @@ def compare_scores(
     for message in statistics.seed_warnings(comparison.seeds):
         warnings.warn(message, stacklevel=2)
     return comparison
-
-
-def _by_env(scores: Any, side: str, envs: Sequence[str] | None) -> dict[str, np.ndarray]:
-    try:
-        if hasattr(scores, "columns") or isinstance(scores, Mapping):
-            found = {str(env): np.asarray(scores[env], float) for env in scores}
-        else:
-            table = np.asarray(scores, float)
-            columns = table.T if table.ndim == 2 else [table]
-            own = [f"environment {i}" for i in range(len(columns))] if envs is None else envs
-            found = dict(zip(own, columns, strict=True))
-    except (TypeError, ValueError):
-        found = {}
-    if not found or not all(x.ndim == 1 and x.size for x in found.values()):
-        raise FnrlError(
-            f"the scores of {side} must be numbers, as [seeds, environments] with a column for "
-            "each of any envs, or as a dict of lists by environment"
-        )
-    for env, x in found.items():
-        if not np.isfinite(x).all():
-            raise FnrlError(
-                f"{side} has {x[~np.isfinite(x)][0]} among its scores on {env}; count a failed "
-                "seed as the worst score, or for fewer seeds in one environment pass a dict"
-            )
-    return found
 
 
 def _scale_notes(normalize: Normalize, envs: Sequence[str]) -> list[str]:
