@@ -12,7 +12,7 @@ def main() -> None:
     rng = np.random.default_rng(1)
     print(f"{TRIALS} trials of normal scores in one environment")
     print("seeds  IQM covered  probability covered  false winner")
-    for seeds in (3, 5, 10):
+    for seeds in (5, 7, 10):
         counts = np.zeros(3)
         for _ in range(TRIALS):
             a, b = ([rng.normal(size=seeds)] for _ in "ab")

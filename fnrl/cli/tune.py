@@ -13,6 +13,7 @@ from typing import Any
 
 from fnrl.cli import flags, launching, train
 from fnrl.cli.config import SWEEP_KEYS, TUNING_KEYS, Config
+from fnrl.cli.secrets import with_secrets
 from fnrl.cli.values import parse_range
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
@@ -24,6 +25,7 @@ _OPTIONS = (
     "max_envs",
     "accept_env_edits",
     "allow_flawed_env",
+    "eval_env",
     "eval_greedy",
     "eval_max_steps",
     "dir",
@@ -74,7 +76,7 @@ def resume(directory: Path, arguments: argparse.Namespace) -> int:
     given = flags.given_options(arguments)
     for key in sorted(given.keys() - _NOT_REMEMBERED - {"allow_flawed_env"}):
         raise FnrlError(f"{flags.flag(key)} does not apply to resuming a study")
-    _launch(command | given, directory)
+    _launch(with_secrets(command, arguments.env_kwarg) | given, directory)
     return 0
 
 
@@ -96,7 +98,8 @@ def _launch(config: Config, directory: Path) -> None:
         if config.setdefault("steps", preset_steps) is None:
             raise FnrlError("no preset says how long to train; give --steps")
         space: Any = {key: parse_range(x) or loaded(x) for key, x in config["space"].items()}
-        options = Options.among({"seeds": tune.SEEDS} | config | {"dir": directory})
+        here = {"dir": directory, "eval_env": train.loaded_eval_env(config, sweep.envs)}
+        options = Options.among({"seeds": tune.SEEDS} | config | here)
         counts = config.get("trials", tune.TRIALS), config.get("confirm_seeds", tune.CONFIRM_SEEDS)
         command = {key: config[key] for key in _REMEMBERED if key in config}
         with launching.saying_how_to_resume(directory):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Point = Mapping[str, Any]
 
-SEEDS_FOR_A_VERDICT = 5
+SEEDS_FOR_A_VERDICT = statistics.FEWEST_SEEDS
 
 
 @dataclass(frozen=True, repr=False)

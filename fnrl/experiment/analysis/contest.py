@@ -77,14 +77,7 @@ def _tasks(members: pd.DataFrame) -> str | None:
     if members["setup"].nunique() < 2:
         return None
     groups = [_labels(own) for _, own in members.groupby("setup")]
-    return f"the environment or eval_greedy is not the same for {groups[0]} as for {groups[1]}"
-
-
-def _caps(members: pd.DataFrame) -> str | None:
-    capped = members[members["failed"] & (members["status"] != "diverged")]
-    if not capped["cap"].min() < members["cap"].max():
-        return None
-    return f"{_labels(capped)} lost scores to a lower eval_max_steps than the others had"
+    return f"the environment or its scoring is not the same for {groups[0]} as for {groups[1]}"
 
 
 def _presets(members: pd.DataFrame) -> str | None:
@@ -118,7 +111,6 @@ def _parents(members: pd.DataFrame) -> str | None:
 
 _RULES: Sequence[Callable[[pd.DataFrame], str | None]] = (
     _tasks,
-    _caps,
     _presets,
     _parents,
     _horizons,

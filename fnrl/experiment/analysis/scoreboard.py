@@ -49,8 +49,8 @@ class Scoreboard:
     Attributes:
         configurations: in the order of their first members. Tables refer to them by position.
         members: indexed by member; configuration, label, variant, env, seed, status, steps;
-            `budget`, the steps that it had or would have had without diverging; whether it has
-            `failed` to get a score; and the columns of `plan.conditions`.
+            `budget`, the steps that it had or would have had without diverging; and the
+            columns of `plan.conditions`.
         settings: each member's, in the order of `members`.
         final, selection: member, configuration, stratum, status, `stored` (the score as it was
             measured), `failed`, and `score` as it counts. A failed return counts as the worst,
@@ -97,18 +97,17 @@ class Scoreboard:
         self.configurations = list(positions)
         self.settings: list[Mapping[str, Any]] = list(members["settings"])
         self.members = members.drop(columns=["point", "settings"]).set_index("member")
+        diverged = self.members["status"] == "diverged"
         self.members = self.members.assign(
             configuration=own,
             label=[self.configurations[position].label for position in own],
-            budget=self.members["steps"].mask(self._diverged, self.members["offered"]),
+            budget=self.members["steps"].mask(diverged, self.members["offered"]),
         )
         self.variants: list[str] = list(self.members["variant"].unique())
         self._count(final, selection)
 
     def _count(self, final: pd.DataFrame, selection: pd.DataFrame) -> None:
         self._stored = final, selection
-        failed = final["member"][~np.isfinite(final["score"].astype(float))]
-        self.members = self.members.assign(failed=self.members.index.isin(failed) | self._diverged)
         if self.metric != RETURN:
             final = final[final[self.metric].notna().groupby(final["env"]).transform("any")]
         self.final = self._counted(final, self.metric)
@@ -329,10 +328,6 @@ class Scoreboard:
     @cached_property
     def _has_several_envs(self) -> bool:
         return self.members["env"].nunique() > 1
-
-    @property
-    def _diverged(self) -> pd.Series:
-        return self.members["status"] == "diverged"
 
     @cached_property
     def _worst_episodes(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 A *stratum* holds one environment's scores, one for each seed. Strata may differ in length.
 Intervals are 95% percentile intervals of a bootstrap that redraws seeds within each stratum.
+With few seeds those are too narrow, so they are expanded, or not given at all.
 Its generator has a fixed seed, so the same scores always give the same interval.
 """
 
@@ -16,13 +17,14 @@ from fnrl.core.errors import FnrlError
 
 RESAMPLES = 2000
 ENOUGH_SEEDS = 10
+FEWEST_SEEDS = 5  # for an interval: with 4, even their range misses the median one time in 8
 _VALUES_PER_BATCH = 2_000_000  # bounds the memory of a bootstrap
 
 Strata = Sequence[ArrayLike]
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% interval. The bounds are NaN where a stratum has one seed only."""
+    """A value and its 95% interval. The bounds are NaN where there are too few seeds."""
 
     value: float
     low: float
@@ -112,7 +114,9 @@ def seed_warnings(seeds: int) -> list[str]:
     """What to tell the reader of intervals that rest on this many seeds; empty if enough."""
     if seeds >= ENOUGH_SEEDS:
         return []
-    problem = "1 gives no interval" if seeds == 1 else f"with {seeds}, intervals are too narrow"
+    problem = f"with {seeds}, intervals are wide"
+    if seeds < FEWEST_SEEDS:
+        problem = f"under {FEWEST_SEEDS} give no verdict, and no interval in one environment"
     return [f"Too few seeds: {problem}. Use {ENOUGH_SEEDS} or more."]
 
 
@@ -129,6 +133,21 @@ def _estimate(statistic: Callable[..., np.ndarray], strata: Strata) -> Estimate:
     return Estimate(*map(float, _bootstrap(statistic, strata, RESAMPLES)))
 
 
+def _confidence_level(seeds: Sequence[int]) -> float | None:
+    """What share of the bootstrap covers the truth 95% of the time, given each stratum's seeds.
+
+    Its spread lacks a factor of sqrt(n / (n - 1)), and the tails of Student's t.
+    """
+    from scipy.stats import norm, t
+
+    fewest, freedom = min(seeds), sum(seeds) - len(seeds)
+    if fewest >= ENOUGH_SEEDS:
+        return 0.95
+    if fewest < 3 or (fewest < FEWEST_SEEDS and freedom < 2 * (FEWEST_SEEDS - 1)):
+        return None
+    return 1 - 2 * float(norm.sf(math.sqrt(fewest / (fewest - 1)) * t.ppf(0.975, freedom)))
+
+
 def _bootstrap(statistic: Callable[..., np.ndarray], strata: Strata, resamples: int) -> Band:
     """`statistic` takes one `[..., seeds]` array for each stratum and reduces the last axis."""
     from scipy.stats import bootstrap
@@ -137,7 +156,7 @@ def _bootstrap(statistic: Callable[..., np.ndarray], strata: Strata, resamples: 
     if not samples or not all(x.ndim and x.size and np.isfinite(x).all() for x in samples):
         raise FnrlError("statistics need a non-empty array of finite scores for each environment")
     value = statistic(*samples)
-    if min(x.shape[-1] for x in samples) < 2:
+    if not (level := _confidence_level([x.shape[-1] for x in samples])):
         return Band(value, np.full_like(value, np.nan), np.full_like(value, np.nan))
     interval = bootstrap(
         samples,
@@ -147,6 +166,7 @@ def _bootstrap(statistic: Callable[..., np.ndarray], strata: Strata, resamples: 
         vectorized=True,
         axis=-1,
         method="percentile",
+        confidence_level=level,
         rng=np.random.default_rng(0),
     ).confidence_interval
     return Band(value, interval.low, interval.high)

@@ -12,9 +12,8 @@ from fnrl.experiment.store.joining import env_changes
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.parents import parents_by_member
 from fnrl.experiment.store.tables import Placed
-from fnrl.training.evaluation import EVAL_MAX_STEPS
 
-_COLUMNS = ("offered", "horizon", "scheduled", "preset", "inherited", "setup", "greedy", "cap")
+_COLUMNS = ("offered", "horizon", "scheduled", "preset", "inherited", "setup", "greedy")
 _READ_THE_HORIZON = ("epsilon_fraction", "prioritized", "sampler", "sde_schedule", "intervention")
 
 
@@ -27,7 +26,7 @@ def conditions(shards: Placed) -> pd.DataFrame:
     - `preset`: a `PresetUse`;
     - `inherited`: the steps that its parent had in this environment;
     - `setup`: a number, the same wherever the environment and the way of scoring are;
-    - `greedy`, `cap`: its `eval_greedy` and `eval_max_steps`.
+    - `greedy`: its `eval_greedy`.
     """
     manifests = {shard.directory.parent: shard.manifest for shard, _ in shards}
     parents = {place: parents_by_member(manifest) for place, manifest in manifests.items()}
@@ -35,8 +34,7 @@ def conditions(shards: Placed) -> pd.DataFrame:
     setups, rows = dict(_setups(manifests)), []
     for shard, members in shards:
         place, options = shard.directory.parent, shard.manifest.options
-        cap = options["eval_max_steps"] or EVAL_MAX_STEPS
-        scoring = setups[place, shard.env_name], options["eval_greedy"], cap
+        scoring = setups[place, shard.env_name], options["eval_greedy"]
         for member, (index, seed) in zip(members.tolist(), shard.slots, strict=True):
             parent = parents[place].get((index, seed))
             inherited = parent["steps"] if parent and parent["env"] == shard.env_name else 0
@@ -66,8 +64,6 @@ def _setups(manifests: dict[Path, Manifest]) -> Iterator[tuple[tuple[Path, str],
             alike = (
                 number
                 for number, theirs in enumerate(manifests.values())
-                if env in theirs.environments
-                and ours.options["eval_greedy"] == theirs.options["eval_greedy"]
-                and not env_changes(ours, theirs, env)
+                if env in theirs.environments and not env_changes(ours, theirs, env)
             )
             yield (place, env), next(alike)

@@ -19,7 +19,6 @@ def test_members_weigh_the_same_however_many_episodes_they_finish():
     (curve,) = curves_of(FakeRun(group("a", [0, 0]), episodes=episodes))
     assert (curve.steps[0], curve.steps[-1]) == (100, 1000)
     assert values_at(curve, 100, 980, 1000) == [6, 6, 11]
-    assert (curve.band.low[0], curve.band.high[0]) == (2, 10)
 
 
 def test_diverged_members_stay_in_the_curve():

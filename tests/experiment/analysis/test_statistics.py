@@ -43,6 +43,13 @@ def test_one_seed_has_no_interval():
     assert str(estimate) == "4"
 
 
+@pytest.mark.parametrize(
+    ("strata", "seeds", "is_given"), [(1, 4, False), (1, 5, True), (4, 3, True), (20, 2, False)]
+)
+def test_an_interval_needs_enough_seeds_to_hold(strata, seeds, is_given):
+    assert np.isfinite(stats.iqm_estimate([np.arange(seeds)] * strata).low) == is_given
+
+
 def test_seeds_are_redrawn_within_their_own_stratum():
     assert stats.iqm_estimate([[0] * 6, [100] * 6]) == (50, 50, 50)
 
@@ -86,7 +93,7 @@ def test_a_profiles_interval_is_the_binomial_one():
     assert [profile.low[0], profile.high[0]] == pytest.approx(expected, abs=0.021)
 
 
-@pytest.mark.parametrize(("seeds", "least"), [(10, 0.89), (30, 0.92)])
+@pytest.mark.parametrize(("seeds", "least"), [(5, 0.91), (7, 0.93), (10, 0.89), (30, 0.92)])
 def test_iqm_intervals_cover_the_true_value(seeds, least):
     band = stats.iqm_band(np.random.default_rng(3).normal(size=(600, seeds)), resamples=500)
     assert least <= np.mean((band.low <= 0) & (band.high >= 0)) <= 0.98

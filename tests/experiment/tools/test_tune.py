@@ -109,6 +109,7 @@ def test_the_command_line_tunes_from_words_and_a_file(capsys):
     Path("t.toml").write_text('trials = 3\n[space]\nlam = "0.5:1"\nlr = [1, 2]\n')
     small = "hidden=[4] rollout_steps=4 batch_size=4 --no-preset --no-compile --workers 1"
     words = f"tune ppo CartPole-v1 lr=1e-4:1e-2:LOG epochs=1,2 {small} --steps 48 --config t.toml"
+    words += " --eval-env CartPole-v1 --no-eval-greedy --eval-max-steps 300"
     assert main([*words.split(), "--dir", "s"]) == 0
     printed, terms = capsys.readouterr().out, json.loads(Path("s/study.json").read_text())["terms"]
     assert terms["space"] == {
@@ -116,6 +117,7 @@ def test_the_command_line_tunes_from_words_and_a_file(capsys):
         "epochs": [1, 2],
         "lr": {"low": 1e-4, "high": 1e-2, "log": True},
     }
+    assert json.loads(Path("s/search/run.json").read_text())["options"]["eval_greedy"] is False
     assert main(["resume", "s", "--workers", "1"]) == 0
     assert capsys.readouterr().out.splitlines()[:-2] == printed.splitlines()[:-2]
     assert main(["tune", "ppo", "CartPole-v1"]) == main(["resume", "s", "--steps", "9"]) == 2
