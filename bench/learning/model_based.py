@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 import fnrl
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.presets import find_preset
-from fnrl.experiment.analysis.figures import COLORS, save
+from fnrl.experiment.analysis.figures import COLORS
 from fnrl.experiment.analysis.statistics import iqm_band, iqm_estimate
 
 Result = dict[str, Any]
@@ -84,7 +84,7 @@ def measure(name: str, algo: Algorithm, task: Task, **options: Any) -> Result:
     return {
         "steps": [member.steps for member in run.members],
         "scores": scores.round(1).tolist(),
-        "iqm": np.round(final, 1).tolist(),
+        "iqm": [round(x, 1) for x in final if not np.isnan(x)],
         "curve_steps": curves.index.tolist(),
         "curves": curves.to_numpy(float).round(1).tolist(),
     }
@@ -97,7 +97,8 @@ def draw(title: str, results: dict[str, Result]) -> Figure:
         steps, band = result["curve_steps"], iqm_band(result["curves"])
         axes.fill_between(steps, band.low, band.high, color=color, alpha=0.16, lw=0)
         axes.plot(steps, band.value, "--" if "untrained" in name else "-", color=color, label=name)
-    axes.set(title=title, xlabel="real steps", ylabel="greedy return (IQM, 95% interval)")
+    shown = "IQM" if np.isnan(band.low).all() else "IQM, 95% interval"
+    axes.set(title=title, xlabel="real steps", ylabel=f"greedy return ({shown})")
     axes.set_xlim(left=0)
     axes.grid(color="#ECEEF1")
     figure.legend(loc="outside right center", frameon=False)
@@ -120,7 +121,8 @@ def main() -> None:
     }
     stem = args.task.replace("-", "_")
     Path(f"bench/results/model_based_{stem}.json").write_text(json.dumps(results) + "\n")
-    save(draw(f"{task.env}, {seeds} seeds", results), f"docs/images/model-based-{args.task}.png")
+    figure = draw(f"{task.env}, {seeds} seeds", results)
+    figure.savefig(f"docs/images/model-based-{args.task}.png", dpi=130)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from matplotlib.figure import Figure
 
 import fnrl
-from fnrl.experiment.analysis.figures import COLORS, save
+from fnrl.experiment.analysis.figures import COLORS
 
 SEEDS = 10
 START, GOAL = np.array([0.1, 0.5]), np.array([0.9, 0.5])
@@ -110,7 +110,7 @@ def main() -> None:
         for name, measures in first.items()
     }
     RESULTS.write_text(json.dumps(results) + "\n")
-    save(draw(obs, weights, results), PICTURE)
+    draw(obs, weights, results).savefig(PICTURE, dpi=130)
     for name, measures in results.items():
         for key, values in measures.items():
             print(f"{name:8}{key:12}{np.mean(values):8.4f}  ({min(values)} to {max(values)})")
