@@ -127,7 +127,7 @@ def describe_actions(space: spaces.Space) -> Actions:
     if not np.all(np.abs(np.array([space.low, space.high], np.float64)) < LARGEST_BOUND):
         raise FnrlError(
             f"the action space {one_line(space)} is unbounded, but actions are scaled from "
-            "[-1, 1] to its bounds; give the environment finite bounds, and drop any ClipAction"
+            "[-1, 1] to its bounds; give the environment finite bounds"
         )
     return Actions(math.prod(space.shape), discrete=False)
 

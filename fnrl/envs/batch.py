@@ -23,7 +23,11 @@ class EnvBatch(Protocol):
     """
 
     def logged(self) -> Tensor:
-        """`[M, E, keys]`: what `log_info` names, for the episodes that the last step ended."""
+        """`[M, E, keys]`: what `log_info` names, for the episodes that the last step ended.
+
+        Where training is shaped, two more columns have the return and the length of the task's
+        episodes that it ended. The length is 0 for the others.
+        """
 
     def observe(self) -> Tensor:
         """`[M, E, features]`: the encoded observation to act on next."""

@@ -6,6 +6,9 @@ from typing import Any
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 
+# Where training is shaped: `[return, length]` of the task's episode, or length 0 if that goes on.
+TASK_EPISODE = "fnrl.task_episode"
+
 
 def entry(info: Any, key: str, row: int | None = None) -> Any:
     """`info[key]`, or its `row` in a vector's info. `a.b` also finds `info["a"]["b"]`."""

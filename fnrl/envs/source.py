@@ -17,6 +17,7 @@ from torch import Tensor
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.masks import MaskSpan
+from fnrl.core.secrets import keep_out_of_messages
 from fnrl.core.spaces import check_spaces, observation_size, one_line
 from fnrl.core.tree import take
 from fnrl.data.frames import Image
@@ -24,7 +25,7 @@ from fnrl.envs.batch import EnvBatch
 from fnrl.envs.codecs import given_dtypes
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
-from fnrl.envs.gymnasium.wrappers import time_limit, warn_of_normalizers
+from fnrl.envs.gymnasium.wrappers import time_limit
 from fnrl.envs.images import find_images
 from fnrl.envs.masks.checks import CheckedBatch, CheckedTensorBatch
 from fnrl.envs.masks.reading import MaskedTensorEnv, make_masked, needs_entry, unwrapped_paths
@@ -35,9 +36,11 @@ from fnrl.envs.soundness.bridged import Subject, try_bridged
 from fnrl.envs.soundness.findings import Findings
 from fnrl.envs.soundness.shared_state import generators_kept
 from fnrl.envs.soundness.tensors import try_tensor
+from fnrl.envs.task.atari import is_ale_vector, make_ale
+from fnrl.envs.task.forms import Form, Wrapping, read_wrapping
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
-from fnrl.envs.vector.batch import Batched, VectorBatch
+from fnrl.envs.vector.batch import Batched, VectorBatch, make_vector
 from fnrl.envs.vector.trial import try_batched
 
 Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
@@ -66,8 +69,7 @@ class EnvSource:
         mask: where `masked` has put the action mask in the flat observation.
         logged: the keys of `info` that are recorded as each episode ends.
         eval_env: where its members are scored, if not in its own task.
-        shaping: the names of what shapes rewards or endings for training alone.
-        normalizes: the algorithm's settings that stand in for wrappers which were taken off.
+        wrapping, form: what the wrappers of `make` ask of fnrl, and which form `open` gives.
         findings: of its trial.
         allow_flaws: whether it may train whatever those are.
         make_seconds: about how long one call of `make` takes.
@@ -89,8 +91,8 @@ class EnvSource:
     mask: MaskSpan | None = None
     logged: tuple[str, ...] = ()
     eval_env: "EnvSource | None" = None
-    shaping: tuple[str, ...] = ()
-    normalizes: tuple[str, ...] = ()
+    wrapping: Wrapping = Wrapping()
+    form: Form = "trained"
     findings: Findings = Findings()
     allow_flaws: bool = False
     make_seconds: float = 0.0
@@ -101,6 +103,19 @@ class EnvSource:
         added = self.mask.size if self.mask and self.mask.is_added else 0
         return observation_size(self.observation_space) + added
 
+    @property
+    def shaping(self) -> tuple[str, ...]:
+        return self.wrapping.shaping
+
+    @property
+    def normalizes(self) -> tuple[str, ...]:
+        return self.wrapping.normalizes
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether `open` gives other rewards or endings than the task's."""
+        return bool(self.shaping) and self.form != "scored"
+
     def masked(self, mask: MaskSpan | None) -> "EnvSource":
         """With that action mask in its flat observations. The spaces stay the user's."""
         if mask is None or self.mask:
@@ -109,9 +124,7 @@ class EnvSource:
             return replace(self, mask=mask)
         if self.stepping == "batched":
             raise needs_entry(self.name)
-        tensor = self.tensor and MaskedTensorEnv(self.tensor)
-        make = self.make and partial(make_masked, self.make)
-        return replace(self, mask=mask, tensor=tensor, make=make)
+        return replace(self, mask=mask, tensor=self.tensor and MaskedTensorEnv(self.tensor))
 
     def tensor_batch(self, num_envs: int) -> TensorBatch:
         assert self.tensor is not None
@@ -130,13 +143,17 @@ class EnvSource:
             from fnrl.envs.mujoco.batch import MujocoBatch
 
             return MujocoBatch(self.make, keys, num_envs, processes, self.logged)
+        make = self.wrapping.factory(self.make, self.form)
         if self.stepping == "batched":
-            return VectorBatch(self.make, keys, num_envs, self.logged)
-        return GymnasiumBatch(self.make, keys, num_envs, processes, self.logged)
+            return VectorBatch(make, keys, num_envs, self.logged, self.is_shaped)
+        if self.mask and self.mask.is_added:
+            make = partial(make_masked, make)
+        replays = False not in (self.findings.seed.ok, self.findings.independence.ok)
+        return GymnasiumBatch(make, keys, num_envs, processes, self.logged, self.is_shaped, replays)
 
     def scored(self) -> "EnvSource":
         """Where its members are scored."""
-        return replace(self.eval_env, logged=self.logged) if self.eval_env else self
+        return replace(self.eval_env or self, logged=self.logged, form="scored")
 
     def real(self) -> "EnvSource":
         """The Gymnasium form of a twin. Any other source is its own real form."""
@@ -173,7 +190,7 @@ def resolve(
     """
     if not isinstance(env_kwargs, Mapping | None):
         raise FnrlError(f"env_kwargs must be a dict, not a {type(env_kwargs).__name__}")
-    kwargs = dict(env_kwargs or {})
+    keep_out_of_messages(kwargs := dict(env_kwargs or {}))
     if isinstance(env, EnvSource):
         return env
     if isinstance(env, str):
@@ -252,14 +269,17 @@ def _from_factory(
     make: Callable[[], Any], pilot: Pilot, max_envs: int | None, by_id: bool = False
 ) -> EnvSource:
     with generators_kept(), closing(Maker(make)) as maker:
-        env = maker.call()
+        env = maker.call(0)
         if isinstance(env, TensorEnv):
             return _from_tensor(env, {}, pilot)
-        has_normalizer = warn_of_normalizers(maker.adopt(env))
+        specs = _registered_specs(maker.adopt(env))
+        make, wrapping = _read(maker)
+        env = maker.made[0]
         source = EnvSource(
             env.spec.id if env.spec else type(env.unwrapped).__name__,
             *single_spaces(env),
-            make=partial(_make_registered, _registered_specs(env), make),
+            make=partial(_make_registered, specs, make),
+            wrapping=wrapping,
             max_steps=time_limit(env),
             vector_size=env.num_envs if isinstance(env, VectorEnv) else None,
         )
@@ -272,22 +292,39 @@ def _from_factory(
         steering = pilot(*own)
         is_wrapped = bool(steering.mask and steering.mask.is_added)
         supply = partial(make_masked, maker.hand_over) if is_wrapped else maker.hand_over
+        if maker.draws:  # the trial must make its own, from its seeds
+            maker.close()
         subject = Subject(supply, source.vector_size or 1, own, source.max_steps, steering)
         findings, obs, next_obs, dtypes = try_bridged(subject, max_envs)
-    if has_normalizer and not findings.seed.ok:  # that has had its warning
-        findings = findings._replace(seed=findings.seed._replace(ok=None))
     images = find_images(own[0], obs, next_obs, unwrapped_paths(dtypes) if is_wrapped else dtypes)
     return replace(source, images=images, findings=findings, make_seconds=maker.seconds)
 
 
+def _read(maker: Maker) -> tuple[Callable[..., Any], Wrapping]:
+    """The factory to keep, and its wrapping. `maker` is left with an instance for the trial."""
+    if is_ale_vector(maker.made[0]):
+        maker.switch_to(partial(make_ale, maker.make))
+    make, wrapping = maker.make, read_wrapping(maker.made[0])
+    if not wrapping.is_plain:
+        maker.switch_to(wrapping.factory(make, "tried"))
+    return make, wrapping
+
+
 def _from_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> EnvSource:
-    trial = try_batched(make, pilot)
+    with closing(make_vector(make, [0])) as env:
+        make = partial(make_ale, make) if is_ale_vector(env) else make
+        wrapping = None if is_ale_vector(env) else read_wrapping(env)
+    if wrapping is None:
+        with closing(make_vector(make, [0])) as env:
+            wrapping = read_wrapping(env)
+    trial = try_batched(wrapping.factory(make, "tried"), pilot)
     return EnvSource(
         trial.name,
         *trial.spaces,
         make=make,
         max_steps=trial.max_steps,
         stepping="batched",
+        wrapping=wrapping,
         images=find_images(trial.spaces[0], trial.obs, trial.next_obs, trial.dtypes),
         findings=Findings(spaces=keeps_to_space(trial.spaces[0], trial.obs.numpy(force=True))),
     )

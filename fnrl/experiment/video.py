@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ import numpy as np
 from fnrl.algorithms.common.action_masks import added_size
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.settings import count_rule
+from fnrl.envs.generators import make_isolated
 from fnrl.envs.gymnasium.maker import failure
-from fnrl.envs.gymnasium.wrappers import MAX_EPISODE_STEPS
 from fnrl.envs.masks.reading import make_masked
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.policy import Policy
+from fnrl.training.evaluation import episode_cap
 
 MAX_EPISODES = 1000
 MAX_GIF_BYTES = 2 * 10**9  # a GIF's frames are all held until the end
@@ -28,7 +30,7 @@ _NEEDS_ONE = "pass env= a factory of one Gymnasium environment with render_mode=
 def write_video(
     policy: Policy, source: EnvSource, path: str | Path, episodes: int, seed: int
 ) -> Path:
-    path = Path(path).expanduser()
+    path, source = Path(path).expanduser(), source.scored()
     episodes = count_rule(1, MAX_EPISODES).check("episodes", episodes)
     seed = count_rule(0, 2**31 - 1 - MAX_EPISODES).check("seed", seed)
     if path.suffix.lower() not in (".mp4", ".gif"):
@@ -37,7 +39,7 @@ def write_video(
         raise missing_extra("video", "video")
     if not path.parent.is_dir():
         raise FnrlError(f"cannot write {path}: there is no directory {path.parent}")
-    with _headless(), closing(_drawing(source)) as env:
+    with _headless(), closing(_drawing(source, seed)) as env:
         frames = (f for n in range(episodes) for f in _episode(policy, env, source, seed + n))
         write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
         unfinished = path.with_name(f".partial-{path.stem}{path.suffix.lower()}")
@@ -64,11 +66,12 @@ def _headless() -> Iterator[None]:
             del os.environ[name]
 
 
-def _drawing(source: EnvSource) -> Any:
+def _drawing(source: EnvSource, seed: int) -> Any:
     if source.make is None or source.vector_size or source.stepping == "batched":
         raise FnrlError(f"{source.name} cannot draw one episode; {_NEEDS_ONE}")
     drawn: dict[str, Any] = source.kwargs | {"render_mode": "rgb_array"}
-    env = gym.make(source.id, **drawn) if source.id else source.make()
+    make = partial(gym.make, source.id, **drawn) if source.id else source.make
+    env = make_isolated(source.wrapping.factory(make, "scored"), seed)
     if env.render_mode != "rgb_array":
         env.unwrapped.render_mode = "rgb_array"
     return env
@@ -79,7 +82,7 @@ def _episode(policy: Policy, env: Any, source: EnvSource, seed: int) -> Iterator
     played = make_masked(lambda: env) if has_mask else env
     obs, _ = played.reset(seed=seed)
     yield _frame(env, source)
-    for _ in range(source.max_steps or MAX_EPISODE_STEPS):
+    for _ in range(episode_cap(source)):
         seen, mask = obs if has_mask else (obs, None)
         action, memory = policy.step(seen, memory, mask)
         obs, _, terminated, truncated, _ = played.step(action)

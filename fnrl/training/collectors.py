@@ -59,6 +59,13 @@ def count_step(tally: Tally, step: tuple[Tensor, Tensor, Tensor]) -> tuple[Tally
     return select(done, zero, tally), select(done, tally, zero)
 
 
+def task_episodes(nothing: tuple[()], logged: Tensor) -> tuple[tuple[()], Tally]:
+    """The finished episodes in `EnvBatch.logged`, where training is shaped. NaN is no return."""
+    total, length = logged[:, -2], logged[:, -1]
+    length = torch.where(total == total, length, 0).long()
+    return (), Tally(total.clone(), length, logged[:, :-2].clone() if logged.shape[1] > 2 else ())
+
+
 @dataclass(frozen=True)
 class Actor:
     """The phases of acting, for one member."""
@@ -171,7 +178,7 @@ class SteppedCollector(Collector):
         self, actor: Actor, source: EnvSource, place: int, steps: int, envs: EnvBatch
     ) -> None:
         super().__init__(actor, source, place, steps)
-        self._envs = envs
+        self._envs, self._is_shaped = envs, source.is_shaped
         self._deciding, self._counting = (
             Repeated(f, stacked=steps) for f in (self._decide, self._count)
         )
@@ -228,7 +235,10 @@ class SteppedCollector(Collector):
         own = loop.collectors[self._place]
         tally, finished = call.step(count_step, own.tally, self._outcome[1:])
         loop, outcome = self._with(loop, own._replace(tally=tally)), self._outcome
-        if (logged := self._envs.logged()).numel():
+        logged = self._envs.logged()
+        if self._is_shaped:
+            _, finished = call.step(task_episodes, (), logged)
+        elif logged.numel():
             finished = finished._replace(logged=logged)
         if not loop.frames:
             return loop, ((), outcome, finished)

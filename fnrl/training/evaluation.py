@@ -13,6 +13,7 @@ from torch import Tensor
 from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.call import Call
+from fnrl.core.errors import FnrlError
 from fnrl.engine.eager import vmapped
 from fnrl.envs.source import EVALUATED_AT_ONCE, EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
@@ -25,6 +26,11 @@ STEPS_BETWEEN_CHECKS = 100
 
 # The environments, the policy's memory, the results so far, and who is still playing.
 Play = tuple[EnvState, Any, Tensor, Tensor]
+
+
+def episode_cap(source: EnvSource) -> int:
+    """The default of `eval_max_steps`."""
+    return max(EVAL_MAX_STEPS, source.max_steps or 0)
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,12 @@ class Evaluator:
     ) -> None:
         """For a multi-task algorithm, `algo` is its `for_task` and `source` is that task's."""
         self.source = source = seen_by(algo, source.scored())
-        self._cap = max_steps or max(EVAL_MAX_STEPS, source.max_steps or 0)
+        if "normalize_obs" in source.normalizes and not algo.normalize_obs:
+            raise FnrlError(
+                f"{source.name} is wrapped in NormalizeObservation, but this policy has no "
+                "statistics to normalise by; drop the wrapper, or train with it"
+            )
+        self._cap = max_steps or episode_cap(source)
         self.episodes, self.call = episodes, call
         self._width = (
             episodes if source.tensor else source.vector_size or min(episodes, EVALUATED_AT_ONCE)
@@ -77,7 +88,8 @@ class Evaluator:
     ) -> np.ndarray:
         """`[members, episodes, 1 + keys]`: returns, then any logged info. NaN if not `wanted`.
 
-        Each seed and `purpose` has start states of its own.
+        Each seed and `purpose` has start states of its own. An episode that has not ended at the
+        cap on its steps is NaN too.
         """
         keys = random.fold_in(random.fold_in(random.keys(seeds), "evaluation"), purpose)
         keys = keys.to(state.experience.steps.device)
@@ -102,13 +114,14 @@ class Evaluator:
         )
         first = vmapped(player.envs.start, keys), vmapped(self._chooser.start, state, keys)
         play = *first, result, wanted[:, None].repeat(1, self.episodes)
-        while self.call.any(going := play[3].any(1)):
-            play, _ = self.call.scan(
-                player.evaluation_step, play, STEPS_BETWEEN_CHECKS, state, where=going
-            )
+        for taken in range(0, self._cap, STEPS_BETWEEN_CHECKS):
+            if not self.call.any(going := play[3].any(1)):
+                break
+            steps = min(STEPS_BETWEEN_CHECKS, self._cap - taken)
+            play, _ = self.call.scan(player.evaluation_step, play, steps, state, where=going)
             self.on_progress(1 - float(play[3].float().mean()))
         player.envs.check(play[0])
-        return play[2].double().cpu().numpy()
+        return play[2].masked_fill(play[3][..., None], torch.nan).double().cpu().numpy()
 
     def _play_stepped(
         self, table: Table, state: Any, keys: Tensor, results: np.ndarray, number: int

@@ -105,7 +105,6 @@ LIBRARIES = {
         lambda seed: None,
     ),
     "ale": (atari, None, int),
-    "ale's lives": (partial(atari, episodic_life=True), None, int),
     "ale's same step": (partial(atari, **SAME_STEP), atari, int),
     "sync": (cartpoles, None, int),
     "sync's same step": (partial(cartpoles, vector_kwargs=SAME_STEP), cartpoles, int),

@@ -1,6 +1,7 @@
 import os
 from contextlib import closing
 from functools import partial
+from itertools import count
 
 import gymnasium as gym
 import numpy as np
@@ -241,7 +242,7 @@ def test_a_restored_batch_goes_on_bit_for_bit(make):
     ("make", "lost"),
     [
         (partial(SyncVectorEnv, [Counter, Drifting]), [False, True]),
-        (lambda: gym.wrappers.NormalizeReward(Counter()), [True, True]),
+        (lambda: gym.wrappers.TransformReward(Counter(), partial(next, count())), [True, True]),
         (partial(Foreign, AutoresetMode.SAME_STEP), [True, True]),
     ],
     ids=["state between episodes", "state in the reward", "unseeded resets"],

@@ -37,9 +37,6 @@ FLAWS = [
     (flawed.OwnGenerator, "seed", "every new instance plays the same episodes"),
     (flawed.Entropic, "seed", "ignores the seed of reset, so no result can be repeated"),
     (flawed.WearsOut, "seed", "carries state from one episode to the next"),
-    (flawed.Global, "independence", "share NumPy's global generator"),
-    (flawed.PythonGlobal, "independence", "share Python's global generator"),
-    (flawed.TorchGlobal, "independence", "share torch's global generator"),
     (flawed.ClassAttribute, "independence", "the class attribute ClassAttribute.board"),
     (flawed.ModuleGlobal, "independence", "the module global WIND"),
     (flawed.PastTheEnd, "spaces", "becomes all zeros"),
@@ -61,7 +58,7 @@ def test_train_warns_once_of_a_flaw_and_the_check_names_it_alone(env, kind, caus
 def test_check_env_tells_the_seed_from_the_neighbours():
     answers = {
         env: {line[2:17].strip(): line[18:22].strip() for line in str(check_env(env)).split("\n")}
-        for env in (flawed.Lottery, flawed.Entropic, flawed.Global)
+        for env in (flawed.Lottery, flawed.Entropic, flawed.ClassAttribute)
     }
     found = [(own["follow its seed"], own.get("independent")) for own in answers.values()]
     assert found == [("yes", "yes"), ("no", None), ("yes", "no")]

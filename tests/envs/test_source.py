@@ -59,22 +59,6 @@ def test_the_time_limit_of_an_unregistered_environment_is_found():
     assert resolve(lambda: gym.wrappers.TimeLimit(Counter(), 2)).max_steps == 2
 
 
-@pytest.mark.parametrize(
-    ("name", "setting"),
-    [("NormalizeObservation", "normalize_obs"), ("NormalizeReward", "normalize_reward")],
-)
-def test_a_normalising_wrapper_gets_a_warning_wherever_it_is(name, setting):
-    def single():
-        return gym.wrappers.TimeLimit(getattr(gym.wrappers, name)(Counter()), 2)
-
-    def wrapped_vector():
-        return getattr(gym.wrappers.vector, name)(gym.vector.SyncVectorEnv([Counter]))
-
-    for make in single, lambda: gym.vector.SyncVectorEnv([single]), wrapped_vector:
-        with pytest.warns(RuntimeWarning, match=f"drop the {name} .* set {setting}=True"):
-            resolve(make)
-
-
 def test_a_vector_is_described_by_one_of_its_environments():
     source = resolve(lambda: gym.make_vec("Pendulum-v1", 3))
     assert (source.vector_size, source.max_steps, source.observation_space.shape) == (3, 200, (3,))
@@ -147,7 +131,6 @@ SHARED = Counter()
         ("absent_package:Env-v0", None, "No module named 'absent_package'"),
         ("absent:Env-v0", None, "on the command line write my.py:Env-v0"),
         ("Zigzag-v7", None, r"the nearest of \d+ are .*; if my.py registers it"),
-        (lambda: gym.wrappers.ClipAction(gym.make("Pendulum-v1")), None, "drop any ClipAction"),
         (counter(reset=lambda _, seed: np.zeros(2)), None, r"return \(observation, info\)"),
         (counter(step=lambda s, a: (s.count, [1, 2], 0, 0, {})), None, r"reward, .* one number"),
         (counter(step=lambda s, a: (s.count, None, 0, 0, {})), None, r"reward \(or None\)"),

@@ -27,9 +27,18 @@ class GymnasiumBatch:
         num_envs: int,
         processes: int,
         logged: Sequence[str] = (),
+        is_shaped: bool = False,
+        replays: bool = False,
     ) -> None:
         with ExitStack() as stack:
-            opening = partial(GymBatch, make, num_envs=num_envs, logged=logged)
+            opening = partial(
+                GymBatch,
+                make,
+                num_envs=num_envs,
+                logged=logged,
+                is_shaped=is_shaped,
+                replays=replays,
+            )
             self._parts: list[Part] = open_parts(opening, keys.cpu(), processes, stack)
             obs = np.concatenate([part.receive() for part in self._parts])
             self._closing = stack.pop_all()
@@ -37,7 +46,7 @@ class GymnasiumBatch:
         self._outputs = (
             HostOutputs((here.obs, here.logged, *here.outcome), keys.device)
             if here
-            else HostOutputs.blank(obs.shape, len(logged), keys.device)
+            else HostOutputs.blank(obs.shape, len(logged) + 2 * is_shaped, keys.device)
         )
         self._arrays = self._outputs.arrays
         self._arrays[0][:] = obs

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -24,10 +25,13 @@ from fnrl.envs.codecs import (
     observation_encoder,
     part_at,
 )
-from fnrl.envs.gymnasium.action_log import ActionLog
+from fnrl.envs.generators import DrawWatch
+from fnrl.envs.gymnasium.action_log import MAX_LOGGED_STEPS, ActionLog
 from fnrl.envs.gymnasium.groups import Destination, SameStepVector
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
+from fnrl.envs.gymnasium.vectors import local_envs
 from fnrl.envs.outcome import Outcome
+from fnrl.envs.task.reward_statistics import RewardStatistics
 
 
 class GymBatch:
@@ -40,28 +44,44 @@ class GymBatch:
         make: returns a new environment, or a vector of `num_envs`, on each call.
         keys: `[members]` int64, each member's environment stream.
         logged: keys of `info`.
+        is_shaped: whether the environments give `TASK_EPISODE`. A lost life is then no episode.
+        replays: whether they are known to repeat an episode; see `DrawWatch`.
 
     Attributes:
         obs: `[M, E, features]`, the encoded observation to act on next.
         outcome: of the last step. Each step overwrites both.
-        logged: `[M, E, keys]`, from the `info` with which each one's last episode ended.
+        logged: `[M, E, keys]`, from the `info` with which each one's last episode ended. If it
+            `is_shaped`, two more columns have this step's `TASK_EPISODE`.
         dtypes: in which the environments first gave each part of an observation.
     """
 
     def __init__(
-        self, make: Callable[[], Any], keys: Tensor, num_envs: int, logged: Sequence[str] = ()
+        self,
+        make: Callable[[], Any],
+        keys: Tensor,
+        num_envs: int,
+        logged: Sequence[str] = (),
+        is_shaped: bool = False,
+        replays: bool = False,
     ) -> None:
-        self._keys, self._logged_keys = keys.tolist(), logged
-        self.logged = np.zeros((len(keys), num_envs, len(logged)), numpy_float())
-        self._maker = Maker(make)
+        self._keys, self._logged_keys, self._is_shaped = keys.tolist(), logged, is_shaped
+        self.logged = np.zeros((len(keys), num_envs, len(logged) + 2 * is_shaped), numpy_float())
+        self._maker, self._replays = Maker(make), replays
+        self._episode = np.zeros((len(keys), num_envs), np.int64)
         self._given_seeds: np.ndarray | None = None
         try:
-            self._groups = [self._maker.group(num_envs) for _ in self._keys]
+            self._make_all()
             self._prepare(*single_spaces(self._maker.made[0]), (len(self._keys), num_envs))
             self._start(np.ones_like(self._terminated))
         except BaseException:
             self.close()
             raise
+
+    def _make_all(self) -> None:
+        self._groups = [self._maker.group(seeds) for seeds in self._seeds().tolist()]
+        envs = [env for made in self._maker.made for env in local_envs(made)]
+        self._statistics = RewardStatistics(envs, self._episode.shape)
+        self._watch = DrawWatch(envs, self._seeds, self._replays)
 
     def _prepare(
         self, observation_space: spaces.Space, action_space: spaces.Space, grid: tuple[int, int]
@@ -70,7 +90,6 @@ class GymBatch:
         self._encode = observation_encoder(observation_space)
         self._decode = action_decoder(action_space)
         self._log = ActionLog(action_space, *grid)
-        self._episode = np.zeros(grid, np.int64)
         self.obs = np.zeros((*grid, observation_size(observation_space)), numpy_float())
         self._reward, flag = np.zeros(grid, numpy_float()), np.zeros(grid, bool)
         self._terminated, self._truncated = flag, flag.copy()
@@ -102,16 +121,8 @@ class GymBatch:
         Members that are false in `active` `[M]` stand still, and report zeros and false flags.
         """
         raw = self._decode(neutral_if_not_finite(action))
-        outcome, groups, rows, log = self.outcome, self._groups, self._rows, self._log.append
-        members = self._moving(active)
-        is_nested = not isinstance(raw, np.ndarray)
-        try:
-            for member in members:
-                own = take(raw, member) if is_nested else raw[member]
-                log(member, own)
-                groups[member].step(own, rows[member])
-        except Exception as error:
-            _raise_for(member, "in step", error)
+        outcome, members = self.outcome, self._moving(active)
+        self._watch.run(partial(self._step_all, members, raw), partial(self._redo, members, True))
         self._encode_obs()
         outcome.next_obs[:] = self.obs
         if active is not None:
@@ -120,18 +131,42 @@ class GymBatch:
         if not (all_finite(outcome.next_obs) and all_finite(outcome.reward)):
             self._require_finite("observation", outcome.next_obs)
             self._require_finite("reward", outcome.reward)
+        if self._is_shaped:
+            self.logged[..., -2:] = 0
         if 1 in outcome.terminated.tobytes() or 1 in outcome.truncated.tobytes():
-            done = outcome.terminated | outcome.truncated
-            for member, index in np.argwhere(done).tolist() if self._logged_keys else ():
-                info, row = groups[member].last_info(index)
-                self.logged[member, index] = infos.numbers(info, self._logged_keys, row)
-            self._episode += done
-            self._start(done)
+            self._end(outcome.terminated | outcome.truncated)
         return outcome
+
+    def _step_all(self, members: Sequence[int], raw: Any) -> None:
+        groups, rows, log = self._groups, self._rows, self._log.append
+        is_nested = not isinstance(raw, np.ndarray)
+        try:
+            for member in members:
+                own = take(raw, member) if is_nested else raw[member]
+                log(member, own)
+                groups[member].step(own, rows[member])
+        except Exception as error:
+            _raise_for(member, "in step", error)
+
+    def _end(self, done: np.ndarray) -> None:
+        over = done
+        if self._is_shaped:
+            for member, index in np.argwhere(done).tolist():
+                self.logged[member, index, -2:] = self._groups[member].task_episode(index)
+            over = self.logged[..., -1] > 0
+        for member, index in np.argwhere(over).tolist() if (keys := self._logged_keys) else ():
+            info, row = self._groups[member].last_info(index)
+            self.logged[member, index, : len(keys)] = infos.numbers(info, keys, row)
+        self._episode += over
+        self._start(over, done & ~over if self._is_shaped else None)
 
     def restart(self, seeds: np.ndarray | None) -> np.ndarray:
         """Begin an episode everywhere, with these seeds `[M, E]` or else the first. Gives `obs`."""
         self._episode[:], self._given_seeds = 0, seeds
+        if seeds is not None and self._maker.draws:  # what an instance is depends on its seed
+            self._maker.close()
+            self._maker = Maker(self._maker.make)
+            self._make_all()
         self._start(np.ones_like(self._terminated))
         self._log.mark()
         return self.obs
@@ -144,10 +179,12 @@ class GymBatch:
     def mark(self) -> None:
         self._log.mark()
         self._marked = self._episode.copy(), self.obs.copy(), self._rewards()
+        self._marked_statistics = self._statistics.dump()
 
     def roll_back(self) -> None:
         self._log.roll_back()
         self._episode, self.obs[:], self._reward[:] = self._marked
+        self._statistics.load(self._marked_statistics)
         self._paid = None
 
     def snapshot(self) -> dict[str, Tensor]:
@@ -155,7 +192,8 @@ class GymBatch:
         arrays = {"episode": self._episode, "obs": self.obs, "reward": self._last_reward()}
         if self._is_bytes and ((narrow := self.obs.astype(np.uint8)) == self.obs).all():
             arrays["obs"] = narrow
-        return {name: torch.tensor(array) for name, array in (arrays | self._log.dump()).items()}
+        arrays |= self._log.dump() | self._statistics.dump()
+        return {name: torch.tensor(array) for name, array in arrays.items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> np.ndarray:
         """Play each episode again up to the snapshot. The batch must have the same keys as it had.
@@ -174,11 +212,14 @@ class GymBatch:
         self._log.load(arrays)
         self._paid = None
         kept = self._log.kept()
-        lost = np.stack(
-            [self._repeat_episodes(member, length) for member, length in enumerate(kept)]
-        )
-        lost |= kept != self._log.lengths()
+
+        def repeat() -> np.ndarray:
+            return np.stack([self._repeat_episodes(*pair) for pair in enumerate(kept)])
+
+        lost = self._watch.run(repeat, repeat) | (kept != self._log.lengths())
         self._encode_obs()
+        if self._statistics.load(arrays):  # the replay scaled its rewards by other ones
+            self._reward[:] = arrays["reward"]
         lost |= (self.obs != arrays["obs"]).any(-1) | (self._last_reward() != arrays["reward"])
         if lost.any():
             warnings.warn(
@@ -199,7 +240,7 @@ class GymBatch:
         if not self._is_flat:
             self.obs[:] = self._encode(self._raw_obs)
 
-    def _moving(self, active: np.ndarray | None) -> Iterable[int]:
+    def _moving(self, active: np.ndarray | None) -> Sequence[int]:
         if active is None:
             self._paid = None
             return range(len(self._groups))
@@ -213,14 +254,17 @@ class GymBatch:
         return np.where(resting[:, None], earlier, self._reward)
 
     def _last_reward(self) -> np.ndarray:
-        """Shows state that observations hide, such as that of a reward-normalising wrapper."""
+        """Shows state that observations hide, such as that of a wrapper which shapes rewards."""
         return np.where(self._log.lengths() > 0, self._rewards(), 0)
 
-    def _repeat_episodes(self, member: int, length: np.ndarray) -> np.ndarray:
+    def _repeat_episodes(
+        self, member: int, length: np.ndarray, mid_step: bool = False
+    ) -> np.ndarray:
         """Repeat a member's episodes of `length` `[E]` steps, and say which ones ended too soon.
 
         A vector steps all its environments together. So shorter episodes begin later, and all
         arrive on the last step; what an environment does before it begins is discarded.
+        `mid_step` leaves out the resets that follow the last step.
         """
         rows, longest = self._rows[member], int(length.max())
         if isinstance(self._groups[member], SameStepVector):
@@ -230,29 +274,59 @@ class GymBatch:
         for taken, action in enumerate(self._log.latest(member, longest), start=1):
             self._step_member(member, action)
             remaining = longest - taken
-            done = rows.terminated | rows.truncated
-            lost |= done & (length > remaining)
-            if again := np.flatnonzero(done | (length == remaining)).tolist():
+            if mid_step and not remaining:
+                break
+            done, has_begun = rows.terminated | rows.truncated, length > remaining
+            lives = np.zeros_like(done)
+            for index in np.flatnonzero(done & has_begun).tolist() if self._is_shaped else ():
+                lives[index] = not self._groups[member].task_episode(index)[1]
+            lost |= done & has_begun & ~lives
+            if again := np.flatnonzero(done & ~lives | (length == remaining)).tolist():
                 self._reset_member(member, again)
+            if lives.any():
+                self._reset_member(member, np.flatnonzero(lives).tolist(), after_life=True)
         return lost
 
-    def _start(self, which: np.ndarray) -> None:
-        """Begin the current episode of the environments in `which` `[M, E]`."""
-        places = zip(*(axis.tolist() for axis in which.nonzero()), strict=True)
-        for member, own in groupby(places, key=itemgetter(0)):
-            indices = [index for _, index in own]
-            self._log.begin(member, indices)
-            self._reset_member(member, indices)
+    def _redo(self, members: Iterable[int], mid_step: bool) -> None:
+        """Play their episodes again, now that the environments have generators of their own."""
+        given, lengths = [array.copy() for array in self.outcome], self._log.lengths()
+        for member in (m for m in members if lengths[m].max() <= MAX_LOGGED_STEPS):
+            if self._repeat_episodes(member, lengths[member], mid_step).any():
+                message = (
+                    "the environment drew from a global generator, and then did not repeat its "
+                    "episode for the same seed and actions; draw only from self.np_random"
+                )
+                raise blamed(FnrlError(message), member)
+        for array, values in () if mid_step else zip(self.outcome, given, strict=True):
+            array[:] = values
+
+    def _start(self, which: np.ndarray, lives: np.ndarray | None = None) -> None:
+        """Begin the current episode of those in `which` `[M, E]`, and the next life in `lives`."""
+        starting, living = _by_member(which), {} if lives is None else _by_member(lives)
+
+        def reset() -> None:
+            for member, indices in starting.items():
+                self._log.begin(member, indices)
+                self._reset_member(member, indices)
+            for member, indices in living.items():
+                self._reset_member(member, indices, after_life=True)
+
+        self._watch.run(reset, partial(self._redo, starting | living, False))
         self._encode_obs()
         self._require_finite("observation", self.obs)
+
+    def _seeds(self) -> np.ndarray:
+        """`[M, E]`, of the current episodes."""
+        shape = self._episode.shape
+        return np.reshape([self._seed(*place) for place in np.ndindex(shape)], shape)
 
     def _seed(self, member: int, index: int) -> int:
         if (episode := int(self._episode[member, index])) or self._given_seeds is None:
             return episode_seed(self._keys[member], index, episode)
         return int(self._given_seeds[member, index])
 
-    def _reset_member(self, member: int, indices: Iterable[int]) -> None:
-        seeds = {index: self._seed(member, index) for index in indices}
+    def _reset_member(self, member: int, indices: Iterable[int], after_life: bool = False) -> None:
+        seeds = {index: None if after_life else self._seed(member, index) for index in indices}
         try:
             self._groups[member].reset(seeds, self._rows[member])
         except Exception as error:
@@ -277,6 +351,11 @@ class GymBatch:
             "its actions were valid, so look for the fault in the environment"
         )
         raise blamed(FnrlError(message), member)
+
+
+def _by_member(which: np.ndarray) -> dict[int, list[int]]:
+    places = zip(*(axis.tolist() for axis in which.nonzero()), strict=True)
+    return {member: [index for _, index in own] for member, own in groupby(places, itemgetter(0))}
 
 
 def _raise_for(member: int, doing: str, error: Exception) -> NoReturn:

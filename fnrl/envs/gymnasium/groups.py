@@ -1,6 +1,6 @@
 """One member's Gymnasium environments behind one interface: separate ones, or a vector one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,7 +12,9 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import Path, describe_place, one_line
 from fnrl.core.tree import take
 from fnrl.envs.codecs import part_at
-from fnrl.envs.infos import last_of_vector
+from fnrl.envs.infos import TASK_EPISODE, last_of_vector
+
+Seeds = Mapping[int, int | None]  # by index; all None after the end of a life, or else none
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ class Destination:
 class Group(Protocol):
     """Environments that start an episode only when told to."""
 
-    def reset(self, seeds: dict[int, int], rows: Destination) -> None:
+    def reset(self, seeds: Seeds, rows: Destination) -> None:
         """Start an episode in each environment whose index is a key of `seeds`."""
 
     def step(self, action: Any, rows: Destination) -> None:
@@ -59,6 +61,9 @@ class Group(Protocol):
 
     def last_info(self, index: int) -> tuple[Any, int | None]:
         """That of an environment's last step, and its row there if that is a vector's."""
+
+    def task_episode(self, index: int) -> np.ndarray:
+        """Its `TASK_EPISODE`, after a step that ended its episode."""
 
 
 class Separate:
@@ -71,7 +76,10 @@ class Separate:
     def last_info(self, index: int) -> tuple[Any, int | None]:
         return self._infos[index], None
 
-    def reset(self, seeds: dict[int, int], rows: Destination) -> None:
+    def task_episode(self, index: int) -> np.ndarray:
+        return self._infos[index][TASK_EPISODE]
+
+    def reset(self, seeds: Seeds, rows: Destination) -> None:
         for index, seed in seeds.items():
             result = self.envs[index].reset(seed=seed)
             if not isinstance(result, tuple) or len(result) != 2:
@@ -113,11 +121,11 @@ class MaskedVector:
         self.env = env
         self.tried_mask = False
 
-    def reset(self, seeds: dict[int, int], rows: Destination) -> None:
+    def reset(self, seeds: Seeds, rows: Destination) -> None:
         if not self.tried_mask:  # fail now, and not when the first episode ends
             self.tried_mask = True
             self.reset(seeds, rows)
-            self._try_partial_reset(seeds[0] + 1, rows)
+            self._try_partial_reset((seeds[0] or 0) + 1, rows)
         indices = range(self.env.num_envs)
         mask = np.array([index in seeds for index in indices])
         seed: Any = next(iter(seeds.values()))  # all that the VectorEnv interface promises to take
@@ -152,6 +160,9 @@ class MaskedVector:
     def last_info(self, index: int) -> tuple[Any, int | None]:
         return self._info, index
 
+    def task_episode(self, index: int) -> np.ndarray:
+        return self._info[TASK_EPISODE][index]
+
 
 class SameStepVector:
     """A vector environment that resets itself within a step. Only its first episodes are seeded."""
@@ -160,8 +171,8 @@ class SameStepVector:
         self.env = env
         self.fresh_obs: Any = None
 
-    def reset(self, seeds: dict[int, int], rows: Destination) -> None:
-        if len(seeds) == self.env.num_envs:
+    def reset(self, seeds: Seeds, rows: Destination) -> None:
+        if len(seeds) == self.env.num_envs and seeds[0] is not None:
             self.fresh_obs, _ = self.env.reset(seed=seeds[0])
         rows.write_obs(slice(None), self.fresh_obs)
 
@@ -174,3 +185,6 @@ class SameStepVector:
 
     def last_info(self, index: int) -> tuple[Any, int | None]:
         return last_of_vector(self._info, index)
+
+    def task_episode(self, index: int) -> np.ndarray:
+        return self._info[TASK_EPISODE][index]

@@ -1,18 +1,20 @@
 """Builds Gymnasium environments from a user's factory, and closes them again."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.core.user_code import user_line
+from fnrl.envs.generators import isolate, made
 from fnrl.envs.gymnasium.groups import Group, MaskedVector, SameStepVector, Separate
+from fnrl.envs.gymnasium.vectors import without_autoreset
 
 
 def single_spaces(env: object) -> tuple[spaces.Space, spaces.Space]:
@@ -45,32 +47,38 @@ class Maker:
         self.made: list[Any] = []
         self.seen: dict[int, Any] = {}
         self.seconds = 0.0  # of the last call
+        self.draws = False  # whether a seeded call has used a global generator
 
-    def group(self, num_envs: int) -> Group:
-        """`num_envs` new environments."""
-        env = self.adopt(self.call())
+    def group(self, seeds: Sequence[int]) -> Group:
+        """A new environment for each seed, which serves any global generator as it is made."""
+        env, num_envs = self.adopt(self.call(seeds[0])), len(seeds)
         if not isinstance(env, VectorEnv):
-            return Separate([env, *(self.adopt(self.call()) for _ in range(num_envs - 1))])
+            return Separate([env, *(self.adopt(self.call(seed)) for seed in seeds[1:])])
         if env.num_envs != num_envs:
             raise FnrlError(
                 f"the factory gives a vector of {env.num_envs} environments, but num_envs is "
                 f"{num_envs}; set num_envs={env.num_envs}"
             )
-        self.made[-1] = env = without_autoreset(env)
-        return _vector_group(env)
+        return _vector_group(without_autoreset(env, seeds))
 
-    def call(self) -> Any:
+    def call(self, seed: int | None = None) -> Any:
         """Whatever the factory returns next."""
         began = time.monotonic()
         try:
-            env = self.make()
+            env, drew = (self.make(), False) if seed is None else made(self.make, seed)
         except FnrlError:
             raise
         except Exception as error:
             remedy = "; if only so many can be open at once, set max_envs" if self.seen else ""
             raise NotMade(f"{failure('while being made', error)}{remedy}") from error
-        self.seconds = time.monotonic() - began
+        self.seconds, self.draws = time.monotonic() - began, self.draws or drew
         return env
+
+    def switch_to(self, make: Callable[[], Any]) -> None:
+        """Close what it has made, and make one environment with `make`."""
+        self.close()
+        self.make = make
+        self.adopt(self.call(0))
 
     def hand_over(self) -> Any:
         """One that it has made already, or else a new one. Whoever takes it must close it."""
@@ -113,39 +121,10 @@ def close_env(env: Any) -> None:
     base.closed = True
 
 
-def without_autoreset(env: VectorEnv) -> VectorEnv:
-    """Switch off the autoreset of Gymnasium's own vector environments.
-
-    Their resets take no seed, and under SAME_STEP they do not copy the final observation.
-    """
-    if isinstance(env, VectorWrapper):
-        env.env = without_autoreset(env.env)
-    elif isinstance(env, SyncVectorEnv):
-        env.autoreset_mode = AutoresetMode.DISABLED
-    elif isinstance(env, AsyncVectorEnv) and _resets_itself(env):
-        env.close()  # its workers were told the mode when they started
-        return AsyncVectorEnv(
-            env.env_fns,
-            shared_memory=env.shared_memory,
-            context=env.context,
-            daemon=env.daemon,
-            worker=env.worker,
-            observation_mode=env.observation_mode,
-            autoreset_mode=AutoresetMode.DISABLED,
-        )
-    return env
-
-
-def _resets_itself(env: AsyncVectorEnv) -> bool:
-    """Under NEXT_STEP, a masked reset cancels the workers' own only if they share memory."""
-    if env.autoreset_mode == AutoresetMode.NEXT_STEP:
-        return not env.shared_memory
-    return env.autoreset_mode != AutoresetMode.DISABLED
-
-
 def _vector_group(env: VectorEnv) -> Group:
     if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
         return MaskedVector(env)
+    isolate(env)
     mode = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     if mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value):
         return MaskedVector(env)

@@ -1,6 +1,5 @@
 """What the wrappers around a Gymnasium environment mean for training."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,10 +7,6 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 MAX_EPISODE_STEPS = 20_000  # where evaluation cuts an episode, if there is no time limit
-_LOST = {
-    "NormalizeObservation": "a policy would lack its statistics; set normalize_obs=True",
-    "NormalizeReward": "returns and scores would be in its units; set normalize_reward=True",
-}
 
 
 def time_limit(env: Any) -> int | None:
@@ -32,18 +27,6 @@ def time_limit(env: Any) -> int | None:
         w._max_episode_steps for w in wrappers_of(env) if isinstance(w, gym.wrappers.TimeLimit)
     ]
     return min(limits, default=None)
-
-
-def warn_of_normalizers(env: Any) -> bool:
-    """Their statistics start afresh in each evaluation, and no checkpoint holds them."""
-    found = False
-    for wrapper in wrappers_of(env):
-        name = type(wrapper).__name__
-        if name in _LOST and getattr(wrapper, "update_running_mean", True):
-            message = f"drop the {name} wrapper: {_LOST[name]} on the algorithm instead"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-            found = True
-    return found
 
 
 def wrappers_of(env: Any) -> Iterator[Any]:

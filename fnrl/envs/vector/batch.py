@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError, blamed
@@ -15,6 +17,7 @@ from fnrl.core.tree import leaves, tree_map
 from fnrl.envs import infos
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.codecs import action_decoder, given_dtypes, observation_encoder
+from fnrl.envs.generators import made
 from fnrl.envs.gymnasium.maker import close_env, failure, single_spaces
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.vector.libraries import final_observations, library_of
@@ -53,11 +56,12 @@ class VectorBatch:
         keys: Tensor,
         num_envs: int,
         logged: Sequence[str] = (),
+        is_shaped: bool = False,
     ) -> None:
         self._make, self._keys, self._grid = make, keys.tolist(), (len(keys), num_envs)
         self._device, self._steps = keys.device, 0
-        self._logged_keys = logged
-        self._logged = torch.zeros(*self._grid, len(logged), device=self._device)
+        self._logged_keys, self._is_shaped = logged, is_shaped
+        self._logged = torch.zeros(*self._grid, len(logged) + 2 * is_shaped, device=self._device)
         self._outcome: Any = None
         self._open()
 
@@ -78,11 +82,10 @@ class VectorBatch:
                 column.copy_(torch.as_tensor(values).detach().reshape(column.shape))
         rows.next_obs.copy_(self._obs)
         self._steps += 1
+        if self._is_shaped:
+            self._logged[..., -2:] = 0
         if (ended := rows.terminated | rows.truncated).any():
-            for index in ended.nonzero()[:, 0].tolist() if self._logged_keys else ():
-                last, row = infos.last_of_vector(info, index)
-                values = infos.numbers(last, self._logged_keys, row)
-                self._logged.flatten(0, 1)[index] = self._logged.new_tensor(values)
+            self._log(ended, info)
             if self.library.resets_itself:
                 indices = ended.nonzero()[:, 0].tolist()
                 final = final_observations(self.library.name, info, indices)
@@ -92,6 +95,7 @@ class VectorBatch:
         if active is not None:
             for column in self._outcome:
                 column[~active] = 0
+            self._logged[~active] = 0
         if not (finite := (rows.next_obs.sum(1) + rows.reward).isfinite()).all():
             message = (
                 f"{self.library.name} returned NaN or infinity in an observation or a reward; "
@@ -99,6 +103,15 @@ class VectorBatch:
             )
             raise blamed(FnrlError(message), int((~finite).nonzero()[0]) // self._grid[1])
         return self._outcome
+
+    def _log(self, ended: Tensor, info: Any) -> None:
+        logged, keys = self._logged.flatten(0, 1), self._logged_keys
+        if self._is_shaped:
+            logged[ended, -2:] = logged.new_tensor(info[infos.TASK_EPISODE])[ended]
+            ended = logged[:, -1] > 0
+        for index in ended.nonzero()[:, 0].tolist() if keys else ():
+            last, row = infos.last_of_vector(info, index)
+            logged[index, : len(keys)] = logged.new_tensor(infos.numbers(last, keys, row))
 
     def restart(self, ended: Tensor) -> None:
         """Start a new episode in the environments `ended` `[N]`."""
@@ -146,7 +159,7 @@ class VectorBatch:
         places = range(self._grid[1])
         seeds = [episode_seed(key, place, self._steps) for key in self._keys for place in places]
         with _reported("while being made"):
-            self.library = library_of(self._make(list(seeds)))
+            self.library = library_of(make_vector(self._make, seeds), seeds)
         try:
             self._start(seeds)
         except BaseException:
@@ -193,6 +206,17 @@ class VectorBatch:
         """A copy, since an environment may keep it or write to it."""
         own = x.to(self._env_device or "cpu", copy=True)
         return own if self._env_device else own.numpy()
+
+
+def make_vector(make: Callable[[list[int]], Any], seeds: list[int]) -> VectorEnv:
+    with _reported("while being made"):
+        env, _ = made(partial(make, list(seeds)), seeds[0])
+    if not isinstance(env, VectorEnv):
+        raise FnrlError(
+            f"Batched's function returned a {type(env).__name__}; it must return a "
+            "gymnasium.vector.VectorEnv with one environment for each seed"
+        )
+    return env
 
 
 def _neutral(action: Tensor) -> Tensor:

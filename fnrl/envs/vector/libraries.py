@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import create_empty_array
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import tree_map
-from fnrl.envs.gymnasium.maker import without_autoreset
+from fnrl.envs.generators import isolate
+from fnrl.envs.gymnasium.vectors import local_envs, without_autoreset
 from fnrl.envs.gymnasium.wrappers import time_limit
+from fnrl.envs.task.atari import comes_from, is_ale_vector
+from fnrl.envs.task.vector import ScoredVector, TrainedVector
 
 FINAL_KEYS = ("final_obs", "final_observation")
 
@@ -41,8 +44,10 @@ class Library:
 class Separate(Library):
     """SyncVectorEnv and AsyncVectorEnv."""
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(without_autoreset(env))
+    def __init__(self, env: Any, seeds: list[int]) -> None:
+        super().__init__(without_autoreset(env, seeds) if env.num_envs == len(seeds) else env)
+        for each in local_envs(self.env):
+            isolate(each)
 
     def start(self, seeds: list[int]) -> Any:
         return self.env.reset(seed=seeds)[0]
@@ -67,7 +72,7 @@ class EnvPool(Library):
 
     def restart(self, ended: Any) -> tuple[Any, Any]:
         ignored = create_empty_array(self.env.single_action_space, int(ended.sum()))
-        obs, *_, info = self.env.step(ignored, env_id=np.flatnonzero(ended))
+        obs, *_, info = self.env.unwrapped.step(ignored, env_id=np.flatnonzero(ended))
         return obs, info["env_id"]
 
     def time_limit(self) -> int | None:
@@ -103,24 +108,19 @@ class NativeCartPole(Library):
         return self.env.max_episode_steps
 
 
-def library_of(env: Any) -> Library:
-    if not isinstance(env, VectorEnv):
-        raise FnrlError(
-            f"Batched's function returned a {type(env).__name__}; it must return a "
-            "gymnasium.vector.VectorEnv with one environment for each seed"
-        )
+def library_of(env: Any, seeds: list[int]) -> Library:
     base = env.unwrapped
     if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
-        return Separate(env)
-    modules = {cls.__module__.partition(".")[0] for cls in type(base).__mro__}
-    kind = EnvPool if "envpool" in modules else Atari if "ale_py" in modules else Library
+        return Separate(env, seeds)
+    kind = EnvPool if comes_from("envpool", env) else Atari if is_ale_vector(env) else Library
     kind = NativeCartPole if type(base) is CartPoleVectorEnv else kind
-    if kind in (EnvPool, NativeCartPole) and env is not base:
+    given = env.env if isinstance(env, ScoredVector | TrainedVector) else env
+    if kind in (EnvPool, NativeCartPole) and given is not base:
         raise FnrlError(
             f"fnrl restarts the episodes of {type(base).__name__} in a way that no wrapper sees; "
-            f"drop {type(env).__name__}"
+            f"drop {type(given).__name__}"
         )
-    library = kind(env)
+    library = kind(isolate(env) if kind is Library else env)
     # ale-py writes its mode to metadata that all its instances share.
     mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     library.resets_itself = mode in (AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value)

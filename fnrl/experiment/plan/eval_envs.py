@@ -44,4 +44,9 @@ def _paired(trained: EnvSource, scored: EnvSource) -> EnvSource:
                 f"eval_env {scored.name} has the {name} {one_line(theirs):.150}, but "
                 f"{trained.name} has {one_line(ours):.150}; one policy needs the same in both"
             )
+    if "normalize_obs" in set(scored.normalizes) - set(trained.normalizes):
+        raise FnrlError(
+            f"eval_env {scored.name} is wrapped in NormalizeObservation and {trained.name} is not; "
+            "drop that wrapper, since a policy normalises by its own statistics"
+        )
     return replace(trained, eval_env=scored)

@@ -22,7 +22,7 @@ from fnrl.envs.source import EnvSource
 from fnrl.experiment.plan.memory_limits import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
 from fnrl.training.policy_pilot import pilot_for
-from fnrl.training.sources import Sources, resolve_sources, warn_of_flaws
+from fnrl.training.sources import Sources, by_task, resolve_sources, warn_of_flaws
 
 MAX_MEMBERS = 1_000_000
 MAX_NAME_LENGTH = 200
@@ -93,11 +93,22 @@ def make_sweep(
         only = resolve_sources(env, env_kwargs, pilot, max_envs)
         envs = {"+".join(only) if isinstance(only, dict) else only.name: only}
     configurations = [
-        Configuration(variant, env_name, point, changed)
+        Configuration(variant, env_name, point, _normalizing(changed, point, envs[env_name]))
         for variant, env_name in product(variants, envs)
         for point, changed in expanded[variant]
     ]
     return Sweep(configurations, envs)
+
+
+def _normalizing(algo: Algorithm, point: Mapping[str, Any], env: Sources) -> Algorithm:
+    """With the settings that take the place of `env`'s normalising wrappers."""
+    settings = {name: True for source in by_task(env).values() for name in source.normalizes}
+    for name in settings.keys() & point.keys():
+        raise FnrlError(
+            f"{name} cannot be swept in an environment whose wrapper always normalises; "
+            "drop the wrapper"
+        )
+    return algo.replace(**settings) if settings else algo
 
 
 def checked(sweep: Sweep, allow_flaws: bool) -> Sweep:
