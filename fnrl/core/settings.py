@@ -311,3 +311,11 @@ def warn_unused(algo: Configurable, reason: str, *names: str) -> None:
     for entry in fields(algo):
         if entry.name in {*names} - taken and getattr(algo, entry.name) != entry.default:
             warnings.warn(f"{entry.name} has no effect {reason}", RuntimeWarning, stacklevel=1)
+
+
+def why_unused(algo: Configurable, name: str) -> str | None:
+    """What `warn_unused` says of that setting, as far as the other settings decide it."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        algo.check_settings()
+    messages = (str(each.message) for each in caught or ())
+    return next((text for text in messages if text.startswith(f"{name} has no effect")), None)

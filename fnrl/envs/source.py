@@ -142,7 +142,9 @@ class EnvSource:
         if self.stepping == "mujoco.batch":
             from fnrl.envs.mujoco.batch import MujocoBatch
 
-            return MujocoBatch(self.make, keys, num_envs, processes, self.logged)
+            return MujocoBatch(
+                self.make, keys, num_envs, processes, self.logged, self.form == "scored"
+            )
         make = self.wrapping.factory(self.make, self.form)
         if self.stepping == "batched":
             return VectorBatch(make, keys, num_envs, self.logged, self.is_shaped)

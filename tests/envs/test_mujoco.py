@@ -141,6 +141,14 @@ def test_a_failed_simulation_is_cut_and_harms_no_other():
         assert ours.isfinite().all()
 
 
+def test_a_failed_simulation_has_no_return_to_score():
+    source = resolve("Ant-v5").scored()
+    with closing(source.open(KEYS, 2)) as envs, pytest.warns(RuntimeWarning, match="failed"):
+        envs._simulations._batch.expand("opt.integrator")[1] = 99
+        reward = play(envs, actions(source, 1))[1]
+    assert reward[0].isnan().tolist() == [[False, True], [False, False]]
+
+
 def test_the_bridge_serves_what_cannot_be_batched(monkeypatch):
     def why(*arguments):
         source = resolve(*arguments)

@@ -27,8 +27,9 @@ from fnrl.envs.codecs import (
 )
 from fnrl.envs.generators import DrawWatch
 from fnrl.envs.gymnasium.action_log import MAX_LOGGED_STEPS, ActionLog
-from fnrl.envs.gymnasium.groups import Destination, SameStepVector
+from fnrl.envs.gymnasium.groups import Destination
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
+from fnrl.envs.gymnasium.replaying import repeat_episodes
 from fnrl.envs.gymnasium.vectors import local_envs
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.task.reward_statistics import RewardStatistics
@@ -260,32 +261,15 @@ class GymBatch:
     def _repeat_episodes(
         self, member: int, length: np.ndarray, mid_step: bool = False
     ) -> np.ndarray:
-        """Repeat a member's episodes of `length` `[E]` steps, and say which ones ended too soon.
-
-        A vector steps all its environments together. So shorter episodes begin later, and all
-        arrive on the last step; what an environment does before it begins is discarded.
-        `mid_step` leaves out the resets that follow the last step.
-        """
-        rows, longest = self._rows[member], int(length.max())
-        if isinstance(self._groups[member], SameStepVector):
-            return np.ones_like(rows.terminated)
-        lost = np.zeros_like(rows.terminated)
-        self._reset_member(member, range(len(length)))
-        for taken, action in enumerate(self._log.latest(member, longest), start=1):
-            self._step_member(member, action)
-            remaining = longest - taken
-            if mid_step and not remaining:
-                break
-            done, has_begun = rows.terminated | rows.truncated, length > remaining
-            lives = np.zeros_like(done)
-            for index in np.flatnonzero(done & has_begun).tolist() if self._is_shaped else ():
-                lives[index] = not self._groups[member].task_episode(index)[1]
-            lost |= done & has_begun & ~lives
-            if again := np.flatnonzero(done & ~lives | (length == remaining)).tolist():
-                self._reset_member(member, again)
-            if lives.any():
-                self._reset_member(member, np.flatnonzero(lives).tolist(), after_life=True)
-        return lost
+        seeds = [self._seed(member, index) for index in range(len(length))]
+        actions = self._log.latest(member, int(length.max()))
+        how = {"is_shaped": self._is_shaped, "mid_step": mid_step}
+        try:
+            return repeat_episodes(
+                self._groups[member], self._rows[member], seeds, length, actions, **how
+            )
+        except Exception as error:
+            _raise_for(member, "as it repeated an episode", error)
 
     def _redo(self, members: Iterable[int], mid_step: bool) -> None:
         """Play their episodes again, now that the environments have generators of their own."""
@@ -331,12 +315,6 @@ class GymBatch:
             self._groups[member].reset(seeds, self._rows[member])
         except Exception as error:
             _raise_for(member, "in reset", error)
-
-    def _step_member(self, member: int, raw_action: Any) -> None:
-        try:
-            self._groups[member].step(raw_action, self._rows[member])
-        except Exception as error:
-            _raise_for(member, "in step", error)
 
     def _require_finite(self, name: str, values: np.ndarray) -> None:
         if all_finite(values):

@@ -29,8 +29,9 @@ class MujocoBatch:
         num_envs: int,
         threads: int,
         logged: Sequence[str] = (),
+        is_scored: bool = False,
     ) -> None:
-        self._logged_keys = logged
+        self._logged_keys, self._failed_reward = logged, np.nan if is_scored else 0.0
         self._env, self._keys, self._num_envs = make(), keys.tolist(), num_envs
         count = len(keys) * num_envs
         self._simulations = Simulations(self._env, count, threads)
@@ -120,7 +121,10 @@ class MujocoBatch:
         self._obs[:] = self._simulations.obs
 
     def _cut_failed_episodes(self) -> None:
-        """Such a step stays where it was, pays nothing, and counts as a truncation."""
+        """Such a step stays where it was, and counts as a truncation.
+
+        In training it pays nothing. In an evaluation it pays NaN, since the return is unknown.
+        """
         rows = self._rows
         wild = ~(np.isfinite(rows.next_obs).all(1) & np.isfinite(rows.reward))
         causes = dict.fromkeys(np.flatnonzero(wild).tolist(), "its values are not finite")
@@ -131,5 +135,5 @@ class MujocoBatch:
                 RuntimeWarning,
                 stacklevel=1,
             )
-            rows.next_obs[index], rows.reward[index] = self._obs[index], 0
+            rows.next_obs[index], rows.reward[index] = self._obs[index], self._failed_reward
             rows.terminated[index], rows.truncated[index] = False, True
