@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fnrl.cli.loading import anchored, short_name
-from fnrl.cli.values import split_commas
+from fnrl.cli.values import parse_seeds, split_commas
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.plan.options import WRITTEN
 
@@ -59,6 +59,8 @@ def read_config(path: Path) -> Config:
             expected = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
             remedy = ", so remove the quotes" if isinstance(value, str) else ""
             raise FnrlError(f"{key} in {path} must be {expected}; got {value!r:.80}{remedy}")
+    if isinstance(config.get("seeds"), str):
+        config["seeds"] = parse_seeds(config["seeds"])
     tables = {
         key: _with_none(config[key])
         for key in ("settings", "grid", "points", "space")

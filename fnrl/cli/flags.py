@@ -22,7 +22,7 @@ _READING: dict[tuple[type, ...], dict[str, Any]] = {
     (int, float): {"type": parse_value, "metavar": "N"},
     (int, float, dict): {"type": parse_steps, "metavar": "N"},
     (list, str, dict): {"type": split_commas, "metavar": "KEY,KEY"},
-    (int, list): {"type": parse_seeds, "metavar": "N"},
+    (int, list, str): {"type": parse_seeds, "metavar": "N"},
     (bool,): {"action": "store_true", "default": None},
 }
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}  # if it is on by default

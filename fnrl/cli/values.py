@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from fnrl.core.errors import FnrlError
+from fnrl.core.secrets import is_secret
 
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 _CLOSING = {"[": "]", "(": ")"}
@@ -54,8 +55,13 @@ def parse_assignments(words: Iterable[str]) -> dict[str, list[Any]]:
 
 
 def parse_keywords(words: Iterable[str]) -> dict[str, Any]:
-    """`key=a` as `{"key": a}`."""
-    found = parse_assignments(words)
+    """`key=a` as `{"key": a}`. A secret is taken as the text that it is."""
+    found: dict[str, list[Any]] = {}
+    for word in words:
+        key, _, text = word.partition("=")
+        if key in found:
+            raise FnrlError(f"{key} is given twice")
+        found |= {key: [text]} if text and is_secret(key, text) else parse_assignments([word])
     for key, values in found.items():
         if len(values) > 1:
             raise FnrlError(f"{key} takes one value; for a list, write {key}=[a,b]")

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+import fnrl
 from fnrl.cli.main import main
 from fnrl.cli.values import parse_assignments, parse_keywords, parse_seeds
 from fnrl.core.errors import FnrlError
@@ -61,3 +64,21 @@ def test_a_range_of_seeds_has_both_its_ends(text, seeds):
 def test_a_bad_range_of_seeds_is_explained(text, message, capsys):
     assert main(["train", "ppo", "CartPole-v1", "--seeds", text]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_secret_stays_the_text_that_was_typed():
+    words = ["api_key=007", "password=a,b(", "key_reward=007"]
+    assert parse_keywords(words) == {"api_key": "007", "password": "a,b(", "key_reward": 7}
+
+
+def test_the_tasks_of_an_array_train_the_parts_of_one_run():
+    Path("a.toml").write_text('seeds = "1-2"')
+    words = ["train", "ppo", "CartPole-v1", "hidden=[4]", "num_envs=2", "rollout_steps=8"]
+    words += ["batch_size=16", "--steps", "32", "--no-compile", "--workers", "1", "--quiet"]
+    parts = {"a": ["--seeds", "0-0"], "b": ["--config", "a.toml"], "whole": ["--seeds", "3"]}
+
+    assert [main([*words, *how, "--dir", name]) for name, how in parts.items()] == [0, 0, 0]
+
+    joined, whole = fnrl.load(["a", "b"]), fnrl.load("whole")
+    assert [member.seed for member in joined.members] == [0, 1, 2]
+    assert joined.scores().equals(whole.scores())

@@ -42,7 +42,7 @@ class Options:
         on_resume=True,
     )
     seeds: int | Iterable[int] = _option(
-        1, (int, list), "a count, or a list such as 3,5,7", on_resume=True
+        1, (int, list, str), "a count, or the seeds, such as 3,5,7 or 3-5", on_resume=True
     )
     workers: int | None = _option(
         None, (int,), "shards at once (default: one for each core)", on_resume=True
