@@ -2,6 +2,8 @@
 
 import random
 import time
+from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
 import gymnasium as gym
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-WIND = [0.0]
+WIND, DICE, PLAYED = [0.0], np.random.default_rng(0), [0]
 
 
 class Lottery(gym.Env):
@@ -48,12 +50,13 @@ class Entropic(OwnGenerator):
 
 
 class Global(Lottery):
-    """Seeds a global generator in `reset`, and draws from it in `step`."""
+    """Sound here: it seeds a global generator in `reset`, and draws from it in `step`."""
 
     seed_with, uniform = staticmethod(np.random.seed), staticmethod(np.random.random)
 
     def reset(self, *, seed=None, options=None):
-        self.seed_with(seed % 2**32)
+        if seed is not None:
+            self.seed_with(seed)
         return super().reset(seed=seed)
 
     def step(self, action):
@@ -67,6 +70,14 @@ class PythonGlobal(Global):
 
 class TorchGlobal(Global):
     seed_with, uniform = staticmethod(torch.manual_seed), staticmethod(lambda: torch.rand(()))
+
+
+class MadeFromGlobal(Lottery):
+    def __init__(self):
+        self.share = np.random.random()
+
+    def draw(self):
+        return self.share * super().draw()
 
 
 class ClassAttribute(Lottery):
@@ -87,6 +98,162 @@ class ModuleGlobal(Lottery):
 
     def observe(self):
         return np.float32(WIND)
+
+
+class FixedNoise(Lottery):
+    """Its first state follows the seed, but the noise comes from a helper's own generator."""
+
+    def __init__(self):
+        self.weather = SimpleNamespace(gust=random.Random(3).random)
+
+    def step(self, action):
+        self.prize = 10 * self.weather.gust()
+        return super().step(action)
+
+
+class FixedInTorch(Lottery):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(1)
+
+    def draw(self):
+        return 10 * torch.rand((), generator=self.generator).item()
+
+
+class HiddenGenerator(Lottery):
+    """As with a simulator in C++, whose generator Python cannot see."""
+
+    def __init__(self):
+        self.draws = iter(np.random.default_rng(5).uniform(0, 10, 10_000))
+
+    def draw(self):
+        return next(self.draws)
+
+
+class Counted(Lottery):
+    """Sound: its instances share a counter and a cache, which change no result."""
+
+    resets, roots = 0, {}
+
+    def draw(self):
+        Counted.resets += 1
+        PLAYED[0] += 1
+        prize = self.np_random.uniform(0, 10)
+        return self.roots.setdefault(prize, prize**0.5)
+
+
+class ForgetsSuper(Counted):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+class NewGenerator(Counted):
+    def draw(self):
+        return super().draw() + np.random.default_rng().random()
+
+
+class SamplesItsSpace(Lottery):
+    def __init__(self):
+        self.observation_space = spaces.Box(0, 10, (1,))
+
+    def draw(self):
+        return self.observation_space.sample()[0]
+
+
+class MadeByChance(Lottery):
+    def __init__(self):
+        self.share = np.random.default_rng().random()
+
+    def draw(self):
+        return self.share * super().draw()
+
+
+class ModuleGenerator(Counted):
+    def draw(self):
+        return super().draw() + DICE.random()
+
+
+class SharedClock(Counted):
+    """Ten steps that pay 1, on a clock that all instances share."""
+
+    clock = 0
+
+    def reset(self, *, seed=None, options=None):
+        SharedClock.clock = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        SharedClock.clock += 1
+        return self.observe(), 1.0, SharedClock.clock >= 10, False, {}
+
+
+class SharedCurriculum(Counted):
+    level = 0
+
+    def draw(self):
+        SharedCurriculum.level += 1
+        return super().draw() + 1 / SharedCurriculum.level**0.1
+
+
+class MutableDefault(Lottery):
+    def __init__(self, board=[0.0]):  # noqa: B006
+        self.board = board
+
+    def draw(self):
+        self.board[0] = super().draw()
+        return self.board[0]
+
+    def observe(self):
+        return np.float32(self.board)
+
+
+class SharedFile(Lottery):
+    def draw(self):
+        Path("prize").write_text(repr(super().draw()))
+        return 1.0
+
+    def observe(self):
+        return np.float32([float(Path("prize").read_text())])
+
+
+class Fixed(Lottery):
+    """Sound: it is deterministic, though it has a generator."""
+
+    def __init__(self):
+        self.colours = np.random.default_rng(0)
+
+    def draw(self):
+        self.colour = self.colours.random()
+        return np.random.default_rng(1).uniform(0, 10)
+
+
+class Curriculum(Fixed):
+    """It draws nothing that matters, and gets harder with each episode."""
+
+    def __init__(self):
+        super().__init__()
+        self.progress = SimpleNamespace(level=0)
+
+    def draw(self):
+        self.progress.level += 1
+        return super().draw() / self.progress.level
+
+
+class SeededOnce(Lottery):
+    generator = None
+
+    def reset(self, *, seed=None, options=None):
+        self.generator = self.generator or random.Random(seed)
+        return super().reset(seed=seed)
+
+    def draw(self):
+        return self.generator.uniform(0, 10)
+
+
+class Rounds(Lottery):
+    """As with a sum that threads take in any order."""
+
+    def draw(self):
+        return super().draw() * (1 + np.random.default_rng().uniform(0, 3e-7))
 
 
 class WearsOut(Lottery):

@@ -1,6 +1,6 @@
 """Say whether an environment can train, resume exactly, compile and be trusted, and why not.
 
-The exit status is 1 if it cannot train.
+The exit status is 1 if it cannot train, or if training would refuse it.
 """
 
 import argparse

@@ -31,17 +31,17 @@ from fnrl.envs.masks.checks import CheckedBatch, CheckedTensorBatch
 from fnrl.envs.masks.reading import MaskedTensorEnv, make_masked, needs_entry, unwrapped_paths
 from fnrl.envs.mujoco.eligibility import is_mujoco, obstacle
 from fnrl.envs.pilots import Pilot, constant
-from fnrl.envs.soundness.bounds import keeps_to_space
-from fnrl.envs.soundness.bridged import Subject, try_bridged
+from fnrl.envs.soundness.batched import try_batched
+from fnrl.envs.soundness.bridged import try_bridged
 from fnrl.envs.soundness.findings import Findings
-from fnrl.envs.soundness.shared_state import generators_kept
+from fnrl.envs.soundness.global_generators import generators_kept
+from fnrl.envs.soundness.instances import Subject
 from fnrl.envs.soundness.tensors import try_tensor
 from fnrl.envs.task.atari import is_ale_vector, make_ale
 from fnrl.envs.task.forms import Form, Wrapping, read_wrapping
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
 from fnrl.envs.vector.batch import Batched, VectorBatch, make_vector
-from fnrl.envs.vector.trial import try_batched
 
 Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
 EVALUATED_AT_ONCE = 10  # episodes of one member, outside tensor environments
@@ -319,7 +319,7 @@ def _from_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> EnvSource:
     if wrapping is None:
         with closing(make_vector(make, [0])) as env:
             wrapping = read_wrapping(env)
-    trial = try_batched(wrapping.factory(make, "tried"), pilot)
+    trial, findings = try_batched(wrapping.factory(make, "tried"), pilot)
     return EnvSource(
         trial.name,
         *trial.spaces,
@@ -327,8 +327,8 @@ def _from_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> EnvSource:
         max_steps=trial.max_steps,
         stepping="batched",
         wrapping=wrapping,
-        images=find_images(trial.spaces[0], trial.obs, trial.next_obs, trial.dtypes),
-        findings=Findings(spaces=keeps_to_space(trial.spaces[0], trial.obs.numpy(force=True))),
+        images=find_images(trial.spaces[0], trial.seen[0], trial.first_step[1], trial.dtypes),
+        findings=findings,
     )
 
 

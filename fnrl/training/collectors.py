@@ -17,7 +17,6 @@ from fnrl.data.transition import Transition
 from fnrl.engine.recording import Repeated
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.soundness.bounds import ChoiceWatch
-from fnrl.envs.soundness.findings import warn_of
 from fnrl.envs.source import EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.training.loop_state import LoopState
@@ -117,7 +116,7 @@ class Collector:
 
     def __init__(self, actor: Actor, source: EnvSource, place: int, steps: int) -> None:
         self.actor, self._place, self._steps = actor, place, steps
-        self._name, self._choices = source.name, ChoiceWatch(source.observation_space)
+        self._source, self._choices = source, ChoiceWatch(source.observation_space)
         self.taken = 0  # steps of the rollout that `prepare` is in
         self.skips_frozen = False  # a mask costs eager code time, so only stopped members get one
 
@@ -154,7 +153,7 @@ class Collector:
 
     def _watch(self, obs: Tensor) -> None:
         if finding := self._choices.first_stray(obs):
-            warn_of(self._name, finding)
+            finding.heed(self._source.name, self._source.allow_flaws)
 
     def snapshot(self) -> dict[str, Tensor]:
         """What its environments hold outside the loop state."""

@@ -41,9 +41,11 @@ def by_task(env: Sources) -> dict[str | None, EnvSource]:
     return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
 
 
-def warn_of_flaws(env: Sources) -> None:
+def heed_findings(env: Sources) -> None:
+    """Refuse an environment whose results would be false, unless that is allowed."""
     for source in by_task(env).values():
-        source.findings.warn(source.name)
+        for finding in source.findings.worst_first():
+            finding.heed(source.name, source.allow_flaws)
 
 
 def seen_by(algo: Algorithm, source: EnvSource) -> EnvSource:

@@ -181,10 +181,14 @@ class Trainer:
             self._iterate(stage, work, math.ceil((pause - self.steps) / length), comes_again)
             if self.steps >= review:
                 self.freeze_diverged()
-        for collector in self.collectors.values():
-            collector.check(self.current)
         self._log(work)
         self._log(self._practice)
+        try:
+            for collector in self.collectors.values():
+                collector.check(self.current)
+        except FnrlError:
+            self.broke_off_at = self.steps
+            raise
         done = (self.steps - first) // length
         work.per_second, work.most = (
             done / (now(self.device) - began),

@@ -113,10 +113,10 @@ LIBRARIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:.*share one generator")
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_each_library_gives_its_own_transitions_and_no_reset_call(name):
     make, plain, seeding = LIBRARIES[name]
+    assert resolve(fnrl.Batched(make)).findings.independence.ok
     actions = moves(100)
     ours = through_fnrl(make, actions)
     for index in (0, 3):
@@ -128,8 +128,8 @@ def test_each_library_gives_its_own_transitions_and_no_reset_call(name):
 
 def test_gymnasiums_native_cartpole_gives_true_transitions_and_shares_a_generator():
     native = partial(cartpoles, mode="vector_entry_point", max_episode_steps=15)
-    with pytest.warns(RuntimeWarning, match="CartPoleVectorEnv .* share one generator"):
-        ours = through_fnrl(native, actions := moves(80))
+    assert "share one generator" in resolve(fnrl.Batched(native)).findings.independence.reason
+    ours = through_fnrl(native, actions := moves(80))
     single = gym.make("CartPole-v1").unwrapped
     for steps, own in zip(ours, actions.flatten(1).T.tolist(), strict=True):
         elapsed, expected_obs = 0, None

@@ -12,11 +12,20 @@ import torch
 from gymnasium import spaces
 
 import fnrl
+from fnrl.cli.main import main
 from fnrl.envs.source import resolve
 from fnrl.experiment.tools.check_env import check_env
 from tests import flawed
-from tests.envs.toys import TensorCounter
+from tests.envs.toys import Drifting, TensorCounter
 from tests.experiment.runs import PPO, same_tensors, train
+
+OVERRIDE = "allow_flawed_env=True or --allow-flawed-env"
+
+
+@pytest.fixture(autouse=True)
+def however_busy_the_machine(monkeypatch):
+    monkeypatch.setattr("fnrl.envs.soundness.traces.PLAY_SECONDS", 60)
+    monkeypatch.setattr("fnrl.envs.soundness.tensors.PLAY_SECONDS", 60)
 
 
 def heard(call):
@@ -26,6 +35,10 @@ def heard(call):
     return result, [str(each.message) for each in caught]
 
 
+def failed(findings):
+    return [name for name in findings._fields[:4] if getattr(findings, name).ok is False]
+
+
 class TensorPastTheEnd(TensorCounter):
     observation_space = spaces.Discrete(2)
 
@@ -33,60 +46,215 @@ class TensorPastTheEnd(TensorCounter):
         return state["count"][0].long()
 
 
+class TensorDrawsInNumPy(TensorCounter):
+    def step(self, state, action, key):
+        return state, np.random.random(), False
+
+
+class TensorClockOnSelf(TensorCounter):
+    max_steps = 200
+
+    def reset(self, key):
+        self.time = 0
+        return super().reset(key)
+
+    def step(self, state, action, key):
+        self.time += 1
+        return state, 1.0, self.time >= 100
+
+
+class TensorCounted(TensorCounter):
+    calls = 0
+
+    def step(self, state, action, key):
+        self.calls += 1
+        return super().step(state, action, key)
+
+
+def vector_of(env, kind=gym.vector.SyncVectorEnv):
+    return lambda: kind([env] * 2)
+
+
+def with_shared_dice():
+    dice = np.random.default_rng(0)
+
+    class Closed(flawed.Lottery):
+        def draw(self):
+            return dice.uniform(0, 10)
+
+    return Closed
+
+
 FLAWS = [
-    (flawed.OwnGenerator, "seed", "every new instance plays the same episodes"),
-    (flawed.Entropic, "seed", "ignores the seed of reset, so no result can be repeated"),
-    (flawed.WearsOut, "seed", "carries state from one episode to the next"),
-    (flawed.ClassAttribute, "independence", "the class attribute ClassAttribute.board"),
-    (flawed.ModuleGlobal, "independence", "the module global WIND"),
+    (flawed.OwnGenerator, "seed", "from OwnGenerator.generator, a generator with a fixed seed"),
+    (flawed.FixedNoise, "seed", "from FixedNoise.weather, a generator with a fixed seed"),
+    (flawed.FixedInTorch, "seed", "from FixedInTorch.generator, a generator with a fixed seed"),
+    (vector_of(flawed.OwnGenerator), "seed", "OwnGenerator.generator, a generator with a fixed"),
+    (flawed.HiddenGenerator, "seed", "such as a simulator's own generator"),
+    (flawed.Entropic, "seed", "from Entropic.generator, a generator that no seed sets"),
+    (flawed.ForgetsSuper, "seed", "from ForgetsSuper.np_random, a generator that no seed sets"),
+    (flawed.SamplesItsSpace, "seed", "from SamplesItsSpace.observation_space, a generator that"),
+    (flawed.NewGenerator, "seed", "or a new generator with no seed"),
+    (flawed.MadeByChance, "seed", "a draw in __init__"),
+    (flawed.ModuleGenerator, "independence", "share a generator, the module global DICE, so"),
+    (with_shared_dice(), "independence", "share a generator, a variable of Closed.draw, so"),
+    (flawed.ClassAttribute, "independence", "share the class attribute ClassAttribute.board, so"),
+    (flawed.ModuleGlobal, "independence", "share the module global WIND, so"),
+    (flawed.SharedClock, "independence", "share the class attribute SharedClock.clock, so"),
+    (flawed.SharedCurriculum, "independence", "the class attribute SharedCurriculum.level, so"),
+    (flawed.MutableDefault, "independence", "one object that each holds as MutableDefault.board,"),
+    (flawed.SharedFile, "independence", "share something outside them"),
     (flawed.PastTheEnd, "spaces", "becomes all zeros"),
     (TensorPastTheEnd, "spaces", "becomes all zeros"),
-    (flawed.OutOfBounds, "spaces", "mend the bounds or the values"),
+    (TensorDrawsInNumPy, "seed", "it is not pure"),
+    (TensorClockOnSelf, "seed", "it is not pure"),
 ]
 
 
 @pytest.mark.parametrize(("env", "kind", "cause"), FLAWS)
-def test_train_warns_once_of_a_flaw_and_the_check_names_it_alone(env, kind, cause, monkeypatch):
-    monkeypatch.setattr("fnrl.envs.soundness.bridged.PLAY_SECONDS", 60)  # however busy the machine
-    _, messages = heard(lambda: train(env=env, steps=8))
-    findings = resolve(env).findings
+def test_an_environment_whose_results_would_be_false_is_refused_for_its_true_cause(
+    env, kind, cause
+):
+    with pytest.raises(fnrl.FnrlError, match=OVERRIDE) as caught:
+        train(env=env, dir="run")
 
-    assert [cause in message for message in messages] == [True]
-    assert [name for name in findings._fields[:4] if getattr(findings, name).ok is False] == [kind]
+    assert cause in str(caught.value)
+    assert failed(resolve(env).findings) == [kind]
 
 
-def test_check_env_tells_the_seed_from_the_neighbours():
+def test_a_tensor_environment_that_draws_from_torch_is_told_of_its_key():
+    class Draws(TensorCounter):
+        def step(self, state, action, key):
+            return state, torch.rand(()), False
+
+    with pytest.raises(
+        fnrl.FnrlError, match=r"Draws: it draws from a generator of torch's; .*`key`"
+    ):
+        train(env=Draws)
+
+
+def test_a_flawed_eval_env_is_refused_too():
+    with pytest.raises(fnrl.FnrlError, match="OwnGenerator would give false results"):
+        train(env=flawed.Lottery, eval_env=flawed.OwnGenerator)
+
+
+@pytest.mark.parametrize("env", [flawed.ClassAttribute, flawed.PastTheEnd])
+def test_the_override_trains_and_says_the_flaw_once(env):
+    run, messages = heard(lambda: train(env=env, allow_flawed_env=True))
+
+    assert {member.status for member in run.members} == {"finished"}
+    assert [message.startswith(f"{env.__name__}: its") for message in messages] == [True]
+
+
+def test_the_command_line_refuses_alike_in_train_and_check_env_and_has_the_override(capsys):
+    env = f"{flawed.__file__}:OwnGenerator"
+    words = ["train", "ppo", env, "rollout_steps=8", "batch_size=8", "--steps", "8", "--no-compile"]
+
+    assert (main(words), main(["check-env", env])) == (2, 1)
+    report, error = capsys.readouterr()
+    assert f"train           no   it would{error.partition(' would')[2]}" in report
+    assert main([*words, "--allow-flawed-env"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        (flawed.WearsOut, "carries state from one episode to the next"),
+        (flawed.Curriculum, "carries state from one episode to the next"),
+        (flawed.SeededOnce, "carries state from one episode to the next"),
+        (Drifting, "carries state from one episode to the next"),
+        (flawed.Rounds, "differ by rounding"),
+    ],
+)
+def test_what_costs_only_an_exact_resume_trains_with_one_warning(env, cause):
+    run, messages = heard(lambda: train(env=env, steps=8))
+
+    assert run.members[0].status == "finished"
+    assert [cause in text and "resume is not exact" in text for text in messages] == [True]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        flawed.Lottery,
+        flawed.Counted,
+        flawed.Fixed,
+        flawed.OutOfBounds,
+        flawed.Global,
+        flawed.PythonGlobal,
+        flawed.TorchGlobal,
+        flawed.MadeFromGlobal,
+        vector_of(flawed.Counted),
+        TensorCounted,
+    ],
+)
+def test_what_is_harmless_trains_with_no_warning(env):
+    assert heard(lambda: train(env=env, steps=8))[1] == []
+
+
+def test_with_one_instance_allowed_a_cause_is_still_found_with_one():
+    class Both(flawed.Licensed, flawed.OwnGenerator):
+        def __init__(self):
+            flawed.Licensed.__init__(self)
+            flawed.OwnGenerator.__init__(self)
+
+    assert "a fixed seed" in resolve(Both, max_envs=1).findings.seed.reason
+
+
+def test_check_env_tells_the_seed_from_the_neighbours_and_shows_what_training_lets_pass():
     answers = {
         env: {line[2:17].strip(): line[18:22].strip() for line in str(check_env(env)).split("\n")}
-        for env in (flawed.Lottery, flawed.Entropic, flawed.ClassAttribute)
+        for env in (flawed.OutOfBounds, flawed.Entropic, flawed.ClassAttribute, flawed.Curriculum)
     }
-    found = [(own["follow its seed"], own.get("independent")) for own in answers.values()]
-    assert found == [("yes", "yes"), ("no", None), ("yes", "no")]
+    labels = "train", "resume exactly", "follow its seed", "independent", "keep to spaces"
+    assert [[own.get(label) for label in labels] for own in answers.values()] == [
+        ["yes", "yes", "yes", "yes", "no"],
+        ["no", "no", "no", None, "yes"],
+        ["no", "no", "yes", "no", "yes"],
+        ["yes", "no", "no", "yes", "yes"],
+    ]
 
 
-def test_an_environment_with_no_end_is_told_of_time_limits(monkeypatch):
-    monkeypatch.setattr("fnrl.envs.soundness.bridged.MAX_EPISODE_STEPS", 1200)
-    monkeypatch.setattr("fnrl.envs.soundness.bridged.ENDING_SECONDS", 60)
-    ending = resolve(flawed.Endless).findings.ending
-    assert (ending.ok, "TimeLimit" in ending.reason) == (False, True)
+def test_an_environment_with_no_end_is_told_of_time_limits():
+    ending = check_env(flawed.Endless).findings.ending
+    assert (ending.ok, "2,023 steps" in ending.reason, "TimeLimit" in ending.reason) == (
+        None,
+        True,
+        True,
+    )
 
 
-@pytest.mark.filterwarnings("ignore:.*ignores the seed")
+@pytest.mark.filterwarnings("ignore:.*ignores its seed")
 @pytest.mark.parametrize("env", [flawed.OwnGenerator, flawed.Entropic])
-def test_an_environment_that_ignores_its_seed_is_scored_on_distinct_episodes(env):
-    returns = train(env=env, seeds=1).evaluate(100, env=env)[0]
+def test_an_environment_that_may_ignore_its_seed_is_scored_on_distinct_episodes(env):
+    returns = train(env=env, seeds=1, allow_flawed_env=True).evaluate(100, env=env)[0]
 
     assert len(set(returns)) == 100
     assert returns.mean() == pytest.approx(5, abs=1.5)  # five standard errors
 
 
-def test_a_stray_choice_that_only_training_meets_is_reported_once():
-    env = partial(flawed.PastTheEnd, after=40)
+def test_a_stray_choice_that_only_training_meets_stops_the_run_and_keeps_it():
+    env, algo = partial(flawed.PastTheEnd, after=40), PPO.replace(rollout_steps=32)
     assert resolve(env).findings.spaces.ok
+    assert "becomes all zeros" in check_env(env).train.reason
 
-    _, messages = heard(lambda: train(PPO.replace(rollout_steps=32), env, seeds=1, steps=384))
+    with pytest.raises(fnrl.FnrlError, match=f"becomes all zeros.*{OVERRIDE}.*saved at step 192"):
+        train(algo, env, seeds=1, steps=384, dir="run")
+    run, messages = heard(lambda: train(algo, env, seeds=1, steps=384, allow_flawed_env=True))
 
+    assert run.members[0].steps == 384
     assert ["becomes all zeros" in message for message in messages] == [True]
+
+
+def test_a_late_stray_choice_in_a_tensor_environment_stops_the_run_and_keeps_it():
+    class Late(TensorPastTheEnd):
+        observation_space, max_steps = spaces.Discrete(20), 100
+
+        def step(self, state, action, key):
+            return {"count": state["count"] + 1}, 0.0, False
+
+    with pytest.raises(fnrl.FnrlError, match=r"becomes all zeros.*saved at step 40"):
+        train(env=Late, steps=80, dir="run")
 
 
 @pytest.mark.parametrize("mode", ["sync", "async", "vector_entry_point"])
@@ -103,15 +271,23 @@ def test_scores_are_not_cut_at_the_registered_time_limit():
     assert train(env=make, seeds=1).members[0].score == -210
 
 
-def test_a_sound_environment_gets_no_warning_and_the_check_changes_no_result(monkeypatch):
-    checked, messages = heard(lambda: train(env=flawed.Lottery))
-    monkeypatch.setattr("fnrl.envs.soundness.bridged.MOST_STEPS", 2)
+def test_the_check_changes_no_result(monkeypatch):
+    checked = train(env=flawed.Lottery)
+    monkeypatch.setattr("fnrl.envs.soundness.traces.MOST_STEPS", 2)
 
-    assert messages == []
     assert same_tensors(checked.members[1].params, train(env=flawed.Lottery).members[1].params)
 
 
-@pytest.mark.parametrize("env", [flawed.Global, flawed.PythonGlobal, flawed.TorchGlobal])
+@pytest.mark.parametrize(
+    "env",
+    [
+        flawed.Global,
+        flawed.PythonGlobal,
+        flawed.TorchGlobal,
+        TensorDrawsInNumPy,
+        fnrl.Batched(lambda seeds: gym.vector.SyncVectorEnv([flawed.Global] * len(seeds))),
+    ],
+)
 def test_the_check_leaves_the_global_generators_as_they_were(env):
     def draws(between):
         np.random.seed(0), random.seed(0), torch.manual_seed(0)
@@ -121,7 +297,8 @@ def test_the_check_leaves_the_global_generators_as_they_were(env):
     assert draws(lambda: resolve(env)) == draws(lambda: None)
 
 
-def test_an_expensive_environment_is_made_twice_and_stepped_eight_times():
+def test_an_expensive_environment_is_made_twice_and_stepped_ten_times(monkeypatch):
+    monkeypatch.setattr("fnrl.envs.soundness.traces.PLAY_SECONDS", 0.01)
     calls = []
 
     class Slow(flawed.Lottery):
@@ -130,11 +307,11 @@ def test_an_expensive_environment_is_made_twice_and_stepped_eight_times():
 
         def step(self, action):
             calls.append("step")
-            time.sleep(0.06)
+            time.sleep(0.01)
             return super().step(action)
 
     assert resolve(lambda: gym.wrappers.TimeLimit(Slow(), 3)).findings.independence.ok
-    assert (calls.count("made"), calls.count("step")) == (2, 8)
+    assert (calls.count("made"), calls.count("step")) == (2, 10)
 
 
 @pytest.mark.slow
@@ -146,6 +323,14 @@ def test_real_environments_raise_no_false_alarm(name):
         env = gym.make(name)
         return gym.wrappers.FilterObservation(env, ["image"]) if "MiniGrid" in name else env
 
-    findings = resolve(make).findings
-    assert [findings.seed.ok, findings.independence.ok, findings.spaces.ok] == [True] * 3
-    assert findings.ending.ok is not False
+    assert failed(resolve(make).findings) == []
+
+
+def test_a_stored_run_is_evaluated_in_a_flawed_environment_only_if_it_allowed_that():
+    train(env=flawed.Lottery, dir="run")
+    with pytest.raises(fnrl.FnrlError, match="OwnGenerator would give false results"):
+        fnrl.load("run").evaluate(2, env=flawed.OwnGenerator)
+
+    train(env=flawed.Lottery, dir="run", allow_flawed_env=True)
+    with pytest.warns(RuntimeWarning, match="a fixed seed"):
+        assert fnrl.load("run").evaluate(2, env=flawed.OwnGenerator).shape == (2, 2)

@@ -6,8 +6,6 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-MAX_EPISODE_STEPS = 20_000  # where evaluation cuts an episode, if there is no time limit
-
 
 def time_limit(env: Any) -> int | None:
     """Of a vector, the longest among its environments; None if any has no limit."""

@@ -6,33 +6,30 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.core.spaces import choice_ranges, describe_place, observation_spans, one_line
-from fnrl.envs.soundness.findings import Finding
+from fnrl.envs.soundness.findings import Finding, flaw
 
 _ROUNDING = 1e-5
 
 
 def keeps_to_space(space: Space, obs: np.ndarray) -> Finding:
     """For `obs` `[..., features]`, on which an agent is to act."""
+    found = Finding(True, "its observations stayed inside")
     for path, leaf, span in observation_spans(space):
         own, what = obs[..., span], f"its {describe_place(path)} leaves {one_line(leaf):.120}"
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
             if (own.sum(-1) < len(choice_ranges(leaf))).any():
-                return Finding(
-                    False,
+                return flaw(
                     f"{what}. Such a value becomes all zeros, so the agent cannot tell it from "
-                    "others outside the space; make the space larger, or set its start",
+                    "others outside the space; make the space larger, or set its start"
                 )
             continue
         bounds = (leaf.low, leaf.high) if isinstance(leaf, spaces.Box) else (0, 1)
         low, high = (np.ravel(bound).astype(float) for bound in bounds)
         slack = _ROUNDING * (1 + np.abs(own))
         if (outside := (own + slack < low) | (own - slack > high)).any():
-            return Finding(
-                False,
-                f"{what}, with the value {own[outside][0]:.6g}. Training uses it as it is, but "
-                "anything that scales by the bounds is misled; mend the bounds or the values",
-            )
-    return Finding(True, "its observations stayed inside")
+            value = f"{own[outside][0]:.6g}"
+            found = Finding(False, f"{what}, with the value {value}; training uses it as it is")
+    return found
 
 
 class ChoiceWatch:

@@ -22,7 +22,7 @@ from fnrl.envs.source import EnvSource
 from fnrl.experiment.plan.memory_limits import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
 from fnrl.training.policy_pilot import pilot_for
-from fnrl.training.sources import Sources, by_task, resolve_sources, warn_of_flaws
+from fnrl.training.sources import Sources, by_task, heed_findings, resolve_sources
 
 MAX_MEMBERS = 1_000_000
 MAX_NAME_LENGTH = 200
@@ -127,7 +127,7 @@ def checked(sweep: Sweep, allow_flaws: bool) -> Sweep:
     def allowing(source: EnvSource) -> EnvSource:
         scored = source.eval_env and allowing(source.eval_env)
         source = replace(source, eval_env=scored, allow_flaws=allow_flaws or source.allow_flaws)
-        warn_of_flaws(source)
+        heed_findings(source)
         return source
 
     return replace(sweep, envs={name: tree_map(allowing, env) for name, env in sweep.envs.items()})

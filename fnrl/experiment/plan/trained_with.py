@@ -36,7 +36,7 @@ from fnrl.experiment.store.descriptions import (
 )
 from fnrl.experiment.store.manifest import algorithm_of
 from fnrl.experiment.store.stored_shard import StoredShard
-from fnrl.training.sources import Sources, by_task, resolve_sources, warn_of_flaws
+from fnrl.training.sources import Sources, by_task, heed_findings, resolve_sources
 
 
 class WithSecrets(NamedTuple):
@@ -102,7 +102,7 @@ class TrainedWith:
             stored = own if _is(given, own) else trained if _is(given, trained) else None
             kwargs = _kwargs(given, stored, secrets) if stored else None
             env = resolve_sources(given, kwargs, pilot, most)
-        warn_of_flaws(env := allowed_as_stored(env, trained))
+        heed_findings(env := allowed_as_stored(env, trained))
         if to_train:
             env = as_stored(env, trained)
         if list(by_task(env)) != list(shard.envs):

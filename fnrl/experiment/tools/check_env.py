@@ -1,9 +1,9 @@
 """Says whether an environment can train, resume exactly and compile, by trying each."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,18 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.masks import MaskSpan
 from fnrl.core.spaces import observation_size, one_line
-from fnrl.core.tree import leaves, tree_map
+from fnrl.core.tree import leaves, stack, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.pilots import Steering, constant, no_step, random_legal
-from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings
+from fnrl.envs.soundness.bounds import keeps_to_space
+from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings, ending_of
+from fnrl.envs.soundness.tensors import IMPURE
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.experiment.plan.sweep import MAX_ENVS
+from fnrl.experiment.text import counted
 
 MEMBERS = 2
 LONGEST_TRIAL = 2000  # steps, for an environment with a longer time limit or none
@@ -59,7 +62,7 @@ class EnvCheck:
         rows = {"train": self.train, "resume exactly": self.resume, "compile": self.compile}
         labels = "follow its seed", "independent", "keep to spaces", "end episodes"
         rows |= {k: x for k, x in zip(labels, self.findings[:4], strict=True) if x != NOT_TRIED}
-        lines = [f"  {label:<15} {_ANSWERS[ok]:<4} {why}" for label, (ok, why) in rows.items()]
+        lines = [f"  {label:<15} {_ANSWERS[ok]:<4} {why}" for label, (ok, why, _) in rows.items()]
         return "\n".join([self.name, *lines])
 
 
@@ -74,10 +77,7 @@ def check_env(
         pilot = partial(_steering, mask) if mask else constant
         source = resolve(env, env_kwargs, pilot, max_envs).masked(mask)
         name = source.name
-        train, resume, compiles = (
-            _check_tensor(source) if source.tensor else _check_gymnasium(source)
-        )
-        return EnvCheck(name, train, resume, compiles, source.findings)
+        return _check_tensor(source) if source.tensor else _check_gymnasium(source)
     except FnrlError as error:
         return EnvCheck(name, Finding(False, one_line(error)), CANNOT_TRAIN, CANNOT_TRAIN)
 
@@ -95,7 +95,7 @@ def _steering(mask: MaskSpan, _: spaces.Space, action_space: spaces.Space) -> St
     return Steering(partial(random_legal, action_space, mask, key=random.key(0)), mask)
 
 
-def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
+def _check_gymnasium(source: EnvSource) -> EnvCheck:
     num_envs, steps = source.vector_size or 1, _trial_steps(source)
     keys = random.bits(random.key(0), (steps + COMPARED_STEPS,))
 
@@ -112,24 +112,19 @@ def _check_gymnasium(source: EnvSource) -> Iterator[Finding]:
         with closing(source.open(torch.arange(1), num_envs)) as resumed:
             lost = resumed.restore(snapshot).any()
             is_exact = not lost and _same(expected, play(resumed, keys[steps:]))
-    episodes = sum(int((step.terminated | step.truncated).sum()) for step in outcomes)
     kind, restoring, stepping = STEPPINGS[source.stepping]
     seed, independence = source.findings[:2]
     if source.stepping == "batched":
         resume = Finding(False, restoring)
-    elif seed != NOT_TRIED and not seed.ok:
+    elif seed.ok is False:
         resume = Finding(False, seed.reason)
     elif not is_exact or independence.ok is False:
         late = "a later episode depends on more than its seed and actions; set all state in reset"
         resume = Finding(False, independence.reason if independence.ok is False else late)
     else:
         resume = Finding(True, f"{restoring} restored it bit for bit")
-    yield _trains(source, kind, steps, episodes)
-    yield resume
-    yield Finding(
-        False,
-        f"it steps {stepping}, and only the agent compiles; a fnrl.TensorEnv would compile too",
-    )
+    why = f"it steps {stepping}, and only the agent compiles; a fnrl.TensorEnv would compile too"
+    return _report(source, kind, stack(outcomes), resume, Finding(False, why))
 
 
 @dataclass(frozen=True)
@@ -142,7 +137,7 @@ class _Driven:
         return self.envs.step(before, action)
 
 
-def _check_tensor(source: EnvSource) -> Iterator[Finding]:
+def _check_tensor(source: EnvSource) -> EnvCheck:
     batch, steps = _Driven(source.tensor_batch(2), source.mask), _trial_steps(source)
     keys = random.bits(random.key(0), (MEMBERS, steps))
     outcome = _roll_out(batch, keys, compile=False)
@@ -150,16 +145,13 @@ def _check_tensor(source: EnvSource) -> Iterator[Finding]:
         if not values.isfinite().all():
             raise FnrlError(f"the environment returned NaN or infinity in its {name}")
     kind = "a tensor twin of Gymnasium's" if source.make else "a tensor environment"
-    yield _trains(source, kind, steps, int((outcome.terminated | outcome.truncated).sum()))
-
     opening, expected = tree_map(lambda x: x[:, :COMPARED_STEPS], (keys, outcome))
-    if _same(expected, _roll_out(batch, opening, compile=False)):
-        yield Finding(True, "its whole state is tensors, which a checkpoint stores")
-        yield _compiles(batch, opening, expected)
-    else:
-        impure = "the same key and actions gave different results; keep all state in `state`"
-        yield Finding(False, f"{impure}, and draw only from `key`")
-        yield Finding(False, "compiling would freeze whatever changes outside `state` and `key`")
+    if source.findings.seed.harm or not _same(expected, _roll_out(batch, opening, compile=False)):
+        source = replace(source, findings=source.findings._replace(seed=IMPURE))
+        frozen = Finding(False, "compiling would freeze whatever changes outside `state` and `key`")
+        return _report(source, kind, outcome, IMPURE, frozen)
+    resume = Finding(True, "its whole state is tensors, which a checkpoint stores")
+    return _report(source, kind, outcome, resume, _compiles(batch, opening, expected))
 
 
 def _compiles(batch: _Driven, keys: Tensor, expected: Outcome[Tensor]) -> Finding:
@@ -174,15 +166,28 @@ def _compiles(batch: _Driven, keys: Tensor, expected: Outcome[Tensor]) -> Findin
     return Finding(False, "compiled, it gives other results than eager; use compile=False")
 
 
-def _trains(source: EnvSource, kind: str, steps: int, episodes: int) -> Finding:
+def _report(
+    source: EnvSource, kind: str, played: Outcome[Tensor], resume: Finding, compiles: Finding
+) -> EnvCheck:
+    """The findings of the trial that training makes, with what the longer play adds to them."""
+    ended, steps, findings = (
+        played.terminated | played.truncated,
+        _trial_steps(source),
+        source.findings,
+    )
+    episodes = int(ended.sum())
+    if findings.spaces != NOT_TRIED:
+        later = keeps_to_space(source.observation_space, played.next_obs[~ended].numpy(force=True))
+        findings = findings._replace(
+            spaces=later if later.harm or findings.spaces.ok else findings.spaces,
+            ending=ending_of(source.max_steps, episodes, steps),
+        )
     reason = f"{kind} with {observation_size(source.observation_space)} features; "
     reason += "it has an action mask, so set action_mask=True; " if source.mask else ""
-    if episodes:
-        return Finding(True, f"{reason}{episodes} episodes ended in {steps} random steps")
-    reason += f"no episode ended in {steps} random steps"
-    if source.max_steps is None:
-        reason += ", so consider gymnasium.wrappers.TimeLimit: evaluation needs episodes to end"
-    return Finding(True, reason)
+    train = Finding(True, f"{reason}{counted(episodes, 'episode')} ended in {steps} random steps")
+    if (worst := findings.worst_first()[0]).harm == "results":
+        train = Finding(False, worst.refusal("it"))
+    return EnvCheck(source.name, train, resume, compiles, findings)
 
 
 def _trial_steps(source: EnvSource) -> int:

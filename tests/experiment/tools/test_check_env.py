@@ -59,17 +59,16 @@ def test_vectors_and_dict_actions_are_checked():
 
 
 @pytest.mark.parametrize(
-    ("env", "reason"),
+    ("env", "trains", "reason"),
     [
-        (limited(Unseeded), "self.np_random"),
-        (limited(Drifting), "from one episode to the next"),
-        (limited(lambda: gym.wrappers.NormalizeReward(Counter())), "from one episode to the next"),
-        (HiddenState, "keep all state in `state`"),
+        (limited(Unseeded), False, "self.np_random"),
+        (limited(Drifting), True, "from one episode to the next"),
+        (HiddenState, False, "keep all state in `state`"),
     ],
 )
-def test_the_reason_for_an_inexact_resume(env, reason):
+def test_the_reason_for_an_inexact_resume(env, trains, reason):
     check = check_env(env)
-    assert answers(check) == (True, False, False)
+    assert answers(check) == (trains, False, False)
     assert reason in check.resume.reason
 
 
@@ -86,10 +85,6 @@ def test_the_reason_why_it_cannot_train(env, reason):
     check = check_env(env)
     assert not check.train.ok
     assert reason in check.train.reason
-
-
-def test_an_endless_environment_is_told_of_time_limits():
-    assert "TimeLimit" in check_env(Counter, {"limit": np.inf}).train.reason
 
 
 @pytest.mark.compiled

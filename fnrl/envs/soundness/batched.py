@@ -1,0 +1,175 @@
+"""Tries a `Batched` environment: each of its environments should follow its own seed alone.
+
+A sound one is made twice. The second time, all but one have other seeds, and then other actions.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from fnrl.core.errors import FnrlError
+from fnrl.envs.generators import watched
+from fnrl.envs.pilots import Pilot
+from fnrl.envs.soundness.bounds import keeps_to_space
+from fnrl.envs.soundness.bridged import try_bridged
+from fnrl.envs.soundness.causes import FOLLOWS, NEIGHBOURS, NOT_REPEATABLE, ROUNDS, SAME_DRAWS
+from fnrl.envs.soundness.findings import Finding, Findings, cost, ending_of, flaw
+from fnrl.envs.soundness.instances import Subject
+from fnrl.envs.soundness.places import own_places
+from fnrl.envs.soundness.snapshots import disturb, generator_states
+from fnrl.envs.soundness.traces import has_seen_enough, parting, same, same_but_for_rounding
+from fnrl.envs.soundness.vector_plays import Play, play
+
+KEYS, OTHER_KEYS = (0, 1), (2, 1, 3)
+WIDE = 10  # as in an evaluation, so any `max_envs` allows it
+WIDE_STEPS, WIDE_SECONDS = 200, 1.0  # for a game that starts with a still picture
+_SEED_IT = "seed each environment from its entry of `seeds`, as with EnvPool's seed=seeds"
+_APART = Finding(True, "the seeds and actions of the others changed nothing")
+_ONE_GENERATOR = cost(
+    "its environments do not each follow their own seed, as when they share one generator, so a "
+    f"member's results change with its neighbours; if it can, {_SEED_IT}"
+)
+
+
+def try_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> tuple[Play, Findings]:
+    """The first play, and the findings."""
+    return _Trial(make, pilot).run()
+
+
+@dataclass(frozen=True)
+class _Trial:
+    make: Callable[[list[int]], Any]
+    pilot: Pilot
+
+    def run(self) -> tuple[Play, Findings]:
+        starts: list[dict[str, set[bytes]]] = []
+
+        def noting(env: Any) -> None:
+            starts.append(generator_states(own_places(env)))
+
+        first = self._play(KEYS, _is_enough, noting)
+        half = (first.steps + 1) // 2
+        other = self._play(OTHER_KEYS, first.steps, noting, strays_from=half)
+        is_apart = same_but_for_rounding(first.of(1), other.of(1))
+        heeds_seed = not same_but_for_rounding(first.of(0)[: half + 1], other.of(0)[: half + 1])
+        alike = {name for name, own in starts[0].items() if own <= starts[1].get(name, set())}
+        findings = Findings(FOLLOWS, _APART)
+        if not is_apart:
+            findings = self._of_neighbours(first)
+        if findings.seed.ok and findings.independence.harm != "results":
+            seed = self._fixed(first, alike)
+            if not seed and not (is_apart and heeds_seed):
+                seed = self._unheeded(first.steps)
+            findings = findings._replace(seed=seed or FOLLOWS)
+        return first, findings._replace(
+            spaces=keeps_to_space(first.spaces[0], np.concatenate(first.seen + other.seen)),
+            ending=ending_of(first.max_steps, int(np.sum(first.ended)), first.steps),
+        )
+
+    def _of_neighbours(self, first: Play) -> Findings:
+        """An environment gave other results the second time."""
+        alone = self._one_alone(first)
+        if alone.independence.harm == "results" and not alone.shares_generator:
+            return Findings(FOLLOWS, alone.independence)
+        again = self._play(KEYS, first.steps)
+        if not same_but_for_rounding(again.given, first.given):
+            if alone.independence.harm:
+                return Findings(independence=alone.independence)
+            why = "it ignores its seeds: the same seeds and actions gave different results"
+            return Findings(flaw(f"{why}, {NOT_REPEATABLE}; {_SEED_IT}"))
+        if not same(again.given, first.given):
+            return Findings(ROUNDS)
+        if not self._is_coupled(first):
+            return Findings(FOLLOWS, _ONE_GENERATOR)
+        why = f"its environments share state, {NEIGHBOURS}: one's actions changed another's results"
+        return Findings(FOLLOWS, flaw(f"{why}; keep a row of all state for each environment"))
+
+    def _one_alone(self, first: Play) -> Findings:
+        """The environments of a SyncVectorEnv can be tried as any other is."""
+        if isinstance(base := first.env.unwrapped, SyncVectorEnv):
+            with suppress(FnrlError):  # its functions may give the closed ones again
+                subject = Subject(base.env_fns[0], 1, first.spaces, None, first.steering)
+                return try_bridged(subject, None).findings
+        return Findings()
+
+    def _is_coupled(self, first: Play) -> bool:
+        """Whether one's actions reach another, before any reset and not through a generator."""
+        strayed = self._play(KEYS, first.steps, strays_from=0)
+        if same_but_for_rounding(strayed.of(1), first.of(1)):
+            return False
+        steps, drawn = parting(strayed.of(1), first.of(1)) or 0, set[str]()
+        if np.any(first.ended[:steps]) or np.any(strayed.ended[:steps]):
+            return False
+
+        def watching(env: Any) -> None:
+            def step(action: Any, step: Any = env.step) -> Any:
+                result, used = watched(step, action)
+                drawn.update(used)
+                return result
+
+            env.step = step
+
+        plays = (self._play(KEYS, steps, watching, strays_from=at) for at in (0, steps))
+        one, other = (generator_states(own_places(each.env)) for each in plays)
+        return one == other and not drawn
+
+    def _fixed(self, first: Play, alike: set[str]) -> Finding | None:
+        """`alike` names the generators that were made the same for other seeds."""
+
+        def disturbing(name: str, env: Any) -> None:
+            for place in own_places(env):
+                if place.name == name:
+                    disturb(place)
+
+        for name in sorted(alike):
+            if not same(
+                self._play(KEYS, first.steps, partial(disturbing, name)).given, first.given
+            ):
+                why = f"it ignores its seeds: it draws from {name}, a generator with a fixed seed"
+                return flaw(f"{why}, {SAME_DRAWS}; {_SEED_IT}")
+        return None
+
+    def _unheeded(self, least: int) -> Finding | None:
+        """If its environments differ, though they act alike, their seeds must be the cause."""
+
+        def is_enough(found: Play, seconds: float) -> bool:
+            is_long = found.steps >= WIDE_STEPS or seconds > WIDE_SECONDS
+            return found.steps >= least and (is_long or _vary(found.given[-1]))
+
+        wide = self._play(range(WIDE), is_enough)
+        if not any(map(_vary, wide.given)):
+            return None
+        for start in (WIDE, 2 * WIDE):  # twice, since a few coins may fall alike
+            other = self._play(range(start, start + WIDE), wide.steps)
+            if not same_but_for_rounding(other.given, wide.given):
+                return None
+        return flaw(
+            "it ignores its seeds: its environments differ from one another, but in the same way "
+            f"for any seeds, so members in different shards repeat each other's draws; {_SEED_IT}"
+        )
+
+    def _play(
+        self, keys: Any, steps: Any, prepare: Callable[[Any], None] | None = None, **how: int
+    ) -> Play:
+        """`prepare` gets the vector before its first reset."""
+
+        def make(seeds: list[int]) -> Any:
+            env = self.make(seeds)
+            if prepare and isinstance(env, VectorEnv):
+                prepare(env)
+            return env
+
+        return play(make, self.pilot, keys, steps, **how)
+
+
+def _is_enough(found: Play, seconds: float) -> bool:
+    return has_seen_enough(found.steps, found.episodes(), seconds)
+
+
+def _vary(rows: np.ndarray) -> bool:
+    return not same_but_for_rounding([rows], [np.broadcast_to(rows[0], rows.shape)])

@@ -1,0 +1,180 @@
+"""Saves the state in a place and puts it back, so that a trial can show that it is a cause.
+
+Only generators and plain data are put back. A handle that was closed meanwhile could crash.
+"""
+
+import pickle
+import random
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+import torch
+
+from fnrl.envs.soundness.places import Place
+
+MOST_PARTS, LARGEST_ARRAY, DEEPEST_DATA = 5000, 10**6, 4
+_GENERATORS = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+_GLOBAL: tuple[Any, ...] = (np.random.rand, random.random)  # the bridge gives each instance its own
+_ATOMS = None | int | float | str | bytes | np.generic | np.ndarray | torch.Tensor | _GENERATORS
+_SEQUENCES = list | tuple | set | deque
+
+
+class Snapshot:
+    def __init__(self, place: Place) -> None:
+        self.place, self._value = place, place.value
+        self._saved = [(x, state) for x in _parts(place) if (state := _state(x)) is not None]
+
+    def has_changed(self) -> bool:
+        old, new = self._value, self.place.value
+        if old is not new and not (_is_plain([old, new]) and _is_same(old, new)):
+            return True
+        return not all(_is_same(state, _state(part)) for part, state in self._saved)
+
+    def restore(self) -> None:
+        if self._value is not self.place.value and _is_plain([self._value, self.place.value]):
+            setattr(self.place.owner, self.place.attribute, self._value)
+        for part, state in self._saved:
+            _put(part, state)
+
+
+def generators(place: Place) -> list[Any]:
+    return [part for part in _parts(place) if isinstance(part, _GENERATORS)]
+
+
+def generator_states(places: Iterable[Place]) -> dict[str, set[bytes]]:
+    """By the name of each place that has a generator."""
+    found = {place.name: [_state(each) for each in generators(place)] for place in places}
+    return {name: set(map(pickle.dumps, states)) for name, states in found.items() if states}
+
+
+def disturb(place: Place) -> None:
+    """Move its generators far along their streams."""
+    for generator in generators(place):
+        for _ in range(101):
+            if isinstance(generator, torch.Generator):
+                torch.rand((), generator=generator, device=generator.device)
+            else:
+                generator.random()
+
+
+def _parts(place: Place) -> Iterator[Any]:
+    """What its value holds, the nearest first."""
+    seen = {
+        id(x): x for x in (place.owner, torch.default_generator, *(f.__self__ for f in _GLOBAL))
+    }
+    waiting = deque([place.value])
+    while waiting and len(seen) < MOST_PARTS:
+        if id(part := waiting.popleft()) not in seen and type(part) not in weakref.ProxyTypes:
+            seen[id(part)] = part
+            yield part
+            held = islice(_held(part), MOST_PARTS)
+            waiting.extend(x for x in held if type(x) not in (int, float, str))
+
+
+def _held(part: Any) -> Iterable[Any]:
+    if isinstance(part, _ATOMS | type | ModuleType):
+        return ()
+    if isinstance(part, dict | _SEQUENCES):
+        return list(part.values() if isinstance(part, dict) else part)
+    if isinstance(part, FunctionType):
+        return *(part.__closure__ or ()), *(part.__defaults__ or ())
+    if isinstance(part, CellType):
+        with suppress(ValueError):  # it is still empty
+            return (part.cell_contents,)
+    if isinstance(part, GeneratorType) and part.gi_frame:
+        return list(part.gi_frame.f_locals.values())
+    if isinstance(part, partial):
+        return part.func, part.args, part.keywords
+    if isinstance(part, MethodType | BuiltinMethodType):
+        return (part.__self__,)
+    package = str(getattr(type(part), "__module__", "")).partition(".")[0]
+    if isinstance(part, SimpleNamespace) or package not in sys.stdlib_module_names:
+        with suppress(AttributeError):  # and no logger, queue or connection is entered
+            return (object.__getattribute__(part, "__dict__"),)
+    return ()
+
+
+def _is_plain(value: Any, depth: int = DEEPEST_DATA) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype != object and value.size <= LARGEST_ARRAY
+    if isinstance(value, torch.Tensor):
+        return value.numel() <= LARGEST_ARRAY and not value.requires_grad
+    if type(value) not in (dict, list, tuple, set, deque):
+        return isinstance(value, _ATOMS) and not isinstance(value, random.SystemRandom)
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    return depth > 0 and len(parts) < MOST_PARTS and all(_is_plain(x, depth - 1) for x in parts)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """For plain data."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _is_same(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple | deque) and isinstance(b, list | tuple | deque):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.equal(b)
+    return a is b or pickle.dumps(a) == pickle.dumps(b)
+
+
+def _state(part: Any) -> Any:
+    """A shallow copy of its plain contents, or None if it has none that could change."""
+    if isinstance(part, dict):
+        return {key: x for key, x in part.items() if _is_plain(key) and _is_plain(x)}
+    if isinstance(part, CellType):
+        return list(held) if _is_plain(held := _held(part)) else None
+    if not _is_plain(part):
+        return None
+    if isinstance(part, np.random.Generator):
+        return part.bit_generator.state
+    if isinstance(part, np.random.RandomState):
+        return part.get_state(legacy=False)
+    if isinstance(part, random.Random):
+        return part.getstate()
+    if isinstance(part, torch.Generator):
+        return part.get_state().numpy()
+    if isinstance(part, torch.Tensor):
+        return part.clone()
+    if isinstance(part, np.ndarray):
+        return part.copy()
+    return list(part) if isinstance(part, list | set | deque) else None
+
+
+def _put(part: Any, state: Any) -> None:
+    if _is_same(state, now := _state(part)) or now is None:
+        return
+    if isinstance(part, dict):
+        for key in now.keys() - state.keys():
+            del part[key]
+        part.update({key: x for key, x in state.items() if key in now or key not in part})
+    elif isinstance(part, CellType) and state:
+        (part.cell_contents,) = state
+    elif isinstance(part, np.random.Generator):
+        part.bit_generator.state = state
+    elif isinstance(part, np.random.RandomState):
+        part.set_state(state)
+    elif isinstance(part, random.Random):
+        part.setstate(state)
+    elif isinstance(part, torch.Generator):
+        part.set_state(torch.from_numpy(state))
+    elif isinstance(part, np.ndarray | torch.Tensor):
+        with suppress(ValueError, RuntimeError):  # a view that cannot be written to
+            part[...] = state
+    elif isinstance(part, list | set | deque):
+        part.clear()
+        (part.update if isinstance(part, set) else part.extend)(state)
