@@ -6,6 +6,7 @@ import json
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis.score_tables import folded, from_rows, score_column
@@ -62,7 +63,7 @@ def _lines(path: Path) -> list[str]:
         raise FnrlError(f"cannot read {path}: {error}; save it as CSV in UTF-8") from None
 
 
-def _cells(lines: list[str], delimiter: str) -> "csv.Reader":
+def _cells(lines: list[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 

@@ -85,8 +85,8 @@ def _presets(members: pd.DataFrame) -> str | None:
     if given.empty or none.empty:
         return None
     return (
-        f"{_labels(given)} got a preset and {_labels(none)} did not; train them in one command, "
-        "or with --no-preset"
+        f"{_labels(given)} got a preset and {_labels(none)} did not; train them anew in one "
+        "command, or with --no-preset"
     )
 
 

@@ -70,7 +70,7 @@ def test_trials_whose_iterations_differ_are_ranked_and_confirmed_at_equal_steps(
         (fnrl.SAC(learning_starts=0), {"lr": RATES}, 900, [100, 300, 900]),
         (fnrl.SAC(), {"learning_starts": [0, 450, 5000]}, 900, [500, 600, 900]),
         (fnrl.SAC(), {"learning_starts": (1, 810)}, 900, [820, 840, 900]),
-        (fnrl.PPO(), {"lr": RATES}, 600, [342, 600]),
+        (fnrl.PPO(), {"lr": RATES}, 600, [200, 600]),
         (fnrl.PPO(), {"lr": RATES}, 100, [100]),
         (fnrl.PPO(), {"rollout_steps": [128, 2048]}, 100_000, [16_384, 40_960, 106_496]),
     ],

@@ -51,7 +51,7 @@ def _rungs(steps: int, lengths: np.ndarray, warm_ups: np.ndarray) -> list[int]:
         )
     start, rungs = int(warm_ups[warm_ups < reached].max()), [last]
     for power in range(1, RUNGS):
-        rung = _evened(start + math.ceil((reached - start) / THINNING**power), lengths)
+        rung = _evened(start + math.ceil(max(last - start, 1) / THINNING**power), lengths)
         is_earlier = _trained(rung, lengths).max() < _trained(rungs[0], lengths).min()
         rungs.insert(0, rung if is_earlier else rungs[0])
     return rungs
