@@ -30,9 +30,9 @@ from fnrl.envs.gymnasium.action_log import MAX_LOGGED_STEPS, ActionLog
 from fnrl.envs.gymnasium.groups import Destination
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.replaying import repeat_episodes
+from fnrl.envs.gymnasium.reward_statistics import RewardStatistics
 from fnrl.envs.gymnasium.vectors import local_envs
 from fnrl.envs.outcome import Outcome
-from fnrl.envs.task.reward_statistics import RewardStatistics
 
 
 class GymBatch:

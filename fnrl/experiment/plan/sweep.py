@@ -118,11 +118,14 @@ def _normalizing(algo: Algorithm, point: Mapping[str, Any], env: Sources) -> Alg
             f"{name} cannot be swept in an environment whose wrapper always normalises; "
             "drop the wrapper"
         )
-    return algo.replace(**settings) if settings else algo
+    return algo if all(getattr(algo, name) for name in settings) else algo.replace(**settings)
 
 
 def checked(sweep: Sweep, allow_flaws: bool) -> Sweep:
-    """Acts on the findings of each environment's trial, and of its `eval_env`'s."""
+    """Acts on the findings of each environment's trial, and of its `eval_env`'s.
+
+    A sweep that was put together from parts also gets the settings that its wrappers ask for.
+    """
 
     def allowing(source: EnvSource) -> EnvSource:
         scored = source.eval_env and allowing(source.eval_env)
@@ -130,7 +133,11 @@ def checked(sweep: Sweep, allow_flaws: bool) -> Sweep:
         heed_findings(source)
         return source
 
-    return replace(sweep, envs={name: tree_map(allowing, env) for name, env in sweep.envs.items()})
+    configurations = [
+        replace(c, algo=_normalizing(c.algo, c.point, sweep.envs[c.env]))
+        for c in sweep.configurations
+    ]
+    return Sweep(configurations, {name: tree_map(allowing, x) for name, x in sweep.envs.items()})
 
 
 def check_known(

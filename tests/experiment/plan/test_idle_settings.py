@@ -23,3 +23,11 @@ def test_a_grid_over_an_idle_setting_is_refused():
 )
 def test_a_control_that_does_not_read_it_is_allowed(algo, grid):
     assert len(make_sweep(algo, "Pendulum-v1", grid, None, None).configurations) == 4
+
+
+def test_a_search_over_an_idle_setting_is_refused():
+    pytest.importorskip("optuna")
+    with pytest.raises(fnrl.FnrlError, match="nothing to sweep"):
+        fnrl.tune(
+            fnrl.SAC(), "Pendulum-v1", space={"priority_beta": (0.1, 0.9)}, steps=1000, trials=4
+        )

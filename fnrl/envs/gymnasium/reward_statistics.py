@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import gymnasium as gym
 import numpy as np
 
-from fnrl.envs.task.stack import layers_of
+from fnrl.envs.gymnasium.wrappers import wrappers_of
 
 
 class RewardStatistics:
@@ -13,7 +13,7 @@ class RewardStatistics:
 
     def __init__(self, envs: Sequence[gym.Env], grid: tuple[int, int]) -> None:
         kind = gym.wrappers.NormalizeReward
-        found = [next((x for x in layers_of(env) if isinstance(x, kind)), None) for env in envs]
+        found = [next((x for x in wrappers_of(env) if isinstance(x, kind)), None) for env in envs]
         self._wrappers = [x for x in found if x] if all(found) else []
         self._grid = grid
 
