@@ -3,9 +3,15 @@
 import importlib
 import json
 import sys
+from collections import namedtuple
+from dataclasses import make_dataclass
+from enum import Enum
+from functools import partial
 from itertools import count
 from pathlib import Path
 
+import gymnasium as gym
+import pandas as pd
 import pytest
 import torch
 
@@ -259,7 +265,7 @@ def test_code_with_no_source_is_known_too(old, new, is_edit):
     [
         *(("1.25", "ppo.policy_loss"), ("2.25", "ppo.actor_network"), ("3.25", "ppo")),
         *(("LOSS", "ppo.policy_loss"), ("NET", "ppo.actor_network"), ("CLASS", "ppo")),
-        *(("RATE", "ppo.lr_schedule"), ("1000", None)),
+        *(("RATE", "ppo.lr_schedule"), ("1000", "")),
     ],
 )
 def test_an_edit_to_an_algorithm_is_named(project, monkeypatch, change, place):
@@ -268,9 +274,29 @@ def test_an_edit_to_an_algorithm_is_named(project, monkeypatch, change, place):
     monkeypatch.setenv(change, "1.01")
     after = stored(project(ALGO, change, change if change.isalpha() else "7").algo)
 
-    assert [edit.partition(":")[0] for edit in differences("ppo", before, after)] == [place][
-        : bool(place)
-    ]
+    assert "".join(edit.partition(":")[0] for edit in differences("ppo", before, after)) == place
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda x: [(n, x * (n == 1500)) for n in range(2000)],
+        lambda x: pd.DataFrame({"name": ["a", "b"], "price": [1, x]}),
+        lambda x: torch.tensor([1, x], dtype=torch.bfloat16),
+        lambda x: {frozenset({"a", x}): None},
+        lambda x: gym.spaces.Dict(a=gym.spaces.Box(0, x)),
+        lambda x: Enum("Level", {"HARD": x}).HARD,
+        lambda x: namedtuple("Pair", "a b")(1, x),
+        lambda x: make_dataclass("Options", ["x"], slots=True)(x),
+        lambda x: partial(max, key={"a": x}),
+        lambda x: torch.nn.ParameterList([torch.tensor([x])]),
+    ],
+)
+def test_data_counts_in_any_container(holding):
+    def given(data):
+        return stored(lambda: data)
+
+    assert given(holding(2.0)) == given(holding(2.0)) != given(holding(3.0))
 
 
 def test_another_fnrl_or_torch_is_no_edit(project, monkeypatch):

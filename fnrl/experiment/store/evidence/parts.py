@@ -1,6 +1,7 @@
 """The named parts of a value that count as data."""
 
 import argparse
+import os
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache, cached_property
@@ -21,7 +22,7 @@ _GYMNASIUMS = ("metadata", "spec")
 def parts_of(value: Any, given: str) -> Mapping[Any, Any] | None:
     """None for a library's object, which may be a connection, a logger or a generator."""
     if isinstance(value, Mapping):
-        return value
+        return None if value is os.environ else value
     if isinstance(value, ModuleType | type):
         return _namespace(value) if is_users(value, given) else None
     kind = type(value)

@@ -5,6 +5,7 @@ else it names counts whole. What the code itself changes is state, and does not 
 """
 
 import hashlib
+import marshal
 import os
 import sys
 from collections import deque
@@ -31,9 +32,8 @@ from fnrl.experiment.store.evidence.syntax import CLASS, Access, Step, Syntax, s
 
 Place = tuple[int, Hashable]  # the id of a holder, and a key in it or `WHOLE`
 WHOLE = ...
-DEEPEST, LONG = 40, 100
-_NUMBERS = (type(None), bool, int, float)
-_PLAIN = (*_NUMBERS, Number, bytes, bytearray, range, slice, date, timedelta)
+DEEPEST, LONG = 40, 1000
+_PLAIN = (type(None), int, float, Number, bytes, bytearray, range, slice, date, timedelta)
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
@@ -83,9 +83,10 @@ class Walk:
         if (id(value), WHOLE) in self.state or self._depth > DEEPEST:
             return type(value).__name__
         if id(value) not in self._known:
-            self._known[id(value)] = value, "itself"
+            self._known[id(value)] = value, type(value).__name__
             self._depth += 1
-            self._known[id(value)] = value, self._compound(value)
+            with suppress(Exception):  # such as a proxy for something that has closed
+                self._known[id(value)] = value, self._compound(value)
             self._depth -= 1
         return self._known[id(value)][1]
 
@@ -116,7 +117,7 @@ class Walk:
         parts = parts_of(value, self._given)
         if isinstance(value, ModuleType):
             return self._parts(vars(value), parts) if parts else value.__name__.partition(".")[0]
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and parts is not None:
             self.held[id(value), WHOLE] = len(value)
             return hashed(self._parts(value, value), self._users_class(value))
         pieces = [self._value(type(value)), self._parts(value, parts or {})]
@@ -126,14 +127,18 @@ class Walk:
 
     def _contents(self, value: Any) -> str | None:
         """Of a collection that has no named parts."""
+        if isinstance(value, list | tuple | dict) and len(value) > LONG:
+            with suppress(ValueError):  # far quicker, if it holds only built-in types
+                return hashlib.sha256(marshal.dumps(value, 2)).hexdigest()
         if isinstance(value, list | tuple | deque):
-            is_flat = len(value) > LONG and {*map(type, value)} <= {*_NUMBERS, str}
-            return hashed(repr(list(value))) if is_flat else self._all(value)
+            return self._all(value)
         if isinstance(value, set | frozenset):
             return hashed(*sorted(map(self._value, value)))
         if isinstance(value, Tensor):
             dense = value.detach().cpu().to_dense()
             return self._contents((dense.double() if dense.is_floating_point() else dense).numpy())
+        if isinstance(value, np.memmap) and value.filename:
+            return self._all([value.shape, value.offset, Path(value.filename)])
         if isinstance(value, np.ndarray):
             if value.dtype.hasobject:
                 return self._contents(value.ravel().tolist())

@@ -1,0 +1,19 @@
+import pytest
+
+from fnrl.core.secrets import is_secret, secrets_in
+
+SECRETS = """api_key API_KEY apiKey apikey token Token hf_token accessToken password db-password
+client_secret aws_secret_access_key credentials Authorization license_key"""
+OTHERS = """key_reward num_tokens key obs_key monkey tokens max_tokens reward_per_token pad_token
+token_reward password_length has_key author"""
+
+
+@pytest.mark.parametrize("name", (SECRETS + " " + OTHERS).split())
+def test_a_name_marks_a_secret_by_its_last_words(name):
+    assert is_secret(name, "text") == (name in SECRETS.split())
+
+
+def test_secrets_are_found_at_any_depth():
+    kwargs = {"size": 3, "token": None, "servers": [{"host": "a", "Password": 1234}]}
+
+    assert list(secrets_in(kwargs)) == [("servers.0.Password", 1234)]

@@ -1,0 +1,114 @@
+"""Runs of format 2 whose scores, secrets or code format 3 treats otherwise."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import fnrl
+from tests.fixtures import training_signals
+from tests.fixtures.training_signals import OWN, PPO, SECRET, Pays, normalized, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:this run began elsewhere")
+
+
+@pytest.fixture(autouse=True)
+def _unpacked():
+    with zipfile.ZipFile(training_signals.ARCHIVE) as runs:
+        runs.extractall()
+
+
+def scores(run):
+    return run.scores().groupby("variant")["score"].agg(list).to_dict()
+
+
+def contents(directory):
+    return {path.read_bytes() for path in Path(directory).rglob("*.safetensors")}
+
+
+def test_an_old_run_opens_with_what_it_stored():
+    run = fnrl.load("clipped")
+
+    assert scores(run) == {"ppo": [3, 3], "own": [3, 3]}
+    assert set(run.episodes()["return"]) == {3}
+
+
+def test_members_that_were_scored_by_a_training_signal_are_scored_again_as_the_run_grows():
+    before = contents("clipped")
+
+    run = train("clipped", "clipped", seeds=3)
+
+    assert scores(run) == {"ppo": [15] * 3, "own": [15] * 3}
+    assert set(run.episodes()["return"]) == set(run.dataframe()["eval_return"].dropna()) == {15}
+    assert before <= contents("clipped")
+
+
+@pytest.mark.parametrize("name", ["clipped", "scaled"])
+def test_an_extended_run_logs_only_the_tasks_returns(name):
+    run = train(name, name, steps=40)
+
+    assert set(run.scores()["score"]) == set(run.episodes()["return"]) == {15}
+    assert run.episodes()["step"].min() > 16
+
+
+def test_a_variant_that_the_call_leaves_out_is_scored_again_or_has_no_score():
+    run = train("clipped", "clipped", {"new": PPO.replace(clip=0.1)})
+
+    assert scores(run) == {"ppo": [15, 15], "new": [15, 15]}
+    assert "resume the run with their variants" in run._repr_html_()
+    assert scores(train("clipped", "clipped", {"own": OWN}))["own"] == [15, 15]
+
+
+@pytest.mark.slow
+def test_an_episode_that_was_cut_is_played_whole(monkeypatch):
+    monkeypatch.setattr("fnrl.experiment.running.scoring.EPISODES", 1)
+    assert fnrl.load("long").members[0].score == 5 * 20_000
+
+    assert train("long", "long").members[0].score == 5 * 20_010
+
+
+def test_old_and_new_directories_pool_only_scores_of_one_kind():
+    train("clipped", "new", seeds=[2, 3])
+    train("plain", "new-plain", seeds=[2, 3])
+
+    assert scores(fnrl.load(["clipped", "new"])) == {
+        **{"clipped/ppo": [3, 3], "clipped/own": [3, 3]},
+        **{"new/ppo": [15, 15], "new/own": [15, 15]},
+    }
+    assert [m.variant for m in fnrl.load(["plain", "new-plain"]).members] == ["ppo"] * 4
+    train("clipped", "clipped")
+    assert scores(fnrl.load(["clipped", "new"])) == {"ppo": [15] * 4, "own": [15] * 4}
+
+
+def test_a_run_that_lost_its_observations_statistics_is_refused():
+    before = Path("normalized/run.json").read_text()
+
+    with pytest.raises(fnrl.FnrlError, match="NormalizeObservation, and kept none of that"):
+        train("normalized", "normalized", seeds=3)
+    with pytest.raises(fnrl.FnrlError, match="NormalizeObservation, and kept none of that"):
+        fnrl.load("normalized").evaluate(env=normalized)
+
+    assert Path("normalized/run.json").read_text() == before
+
+
+def test_an_old_run_is_checked_by_its_hashes_and_then_keeps_evidence():
+    def own_loss(ratio, advantage):
+        return -(ratio * advantage).sum()
+
+    with pytest.raises(fnrl.FnrlError, match="own_loss, or code that it uses, has been edited"):
+        train("clipped", "clipped", {"own": PPO.replace(policy_loss=own_loss)})
+
+    train("clipped", "clipped")
+
+    assert '"hash"' not in (text := Path("clipped/run.json").read_text())
+    assert json.loads(text)["format"] == 3
+
+
+def test_an_old_run_stops_holding_its_secret():
+    assert SECRET in Path("secret/run.json").read_text()
+
+    run = train("secret", "secret", env_kwargs={"api_key": "another"})
+
+    assert SECRET not in Path("secret/run.json").read_text()
+    assert run.evaluate(1, env=lambda: Pays(api_key=SECRET)).tolist() == [[15], [15]]
