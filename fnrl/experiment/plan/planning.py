@@ -117,15 +117,16 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
         versions=current_versions(),
         options=recorded,
         environments={name: describe.sources(env) for name, env in sweep.envs.items()},
-        configurations=described(filled),
+        configurations=described(filled, is_stored=options.dir is not None),
         terms=terms,
     )
     named = Named({index: c.algo for index, c in enumerate(filled)}, sweep.envs)
     return Plan(options, sweep, manifest, named, dict(enumerate(needs)))
 
 
-def described(configurations: Sequence[Configuration]) -> list[dict[str, Json]]:
-    describe, found = Describer(), []
+def described(configurations: Sequence[Configuration], is_stored: bool = True) -> list[Json]:
+    """Only if the run `is_stored` is their code run on fixed inputs, which a debugger would see."""
+    describe, found = Describer(runs=None if is_stored else ()), []
     for c in configurations:
         algo = describe(c.algo)
         found.append({"variant": c.variant, "env": c.env, "point": describe(c.point), **algo})

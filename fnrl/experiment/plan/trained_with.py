@@ -75,7 +75,8 @@ class TrainedWith:
             return rebuild_algorithm(stored, to_train=to_train)
         algo = _with_stored_values(as_algorithm(given), stored["settings"])
         with reproducible(self._shard.manifest.options["dtype"]):
-            sides = [algorithm_of(stored), Describer()(algo)]
+            describe = Describer(runs=None if to_train else ("actor_network", "critic_network"))
+            sides = [algorithm_of(stored), describe(algo)]
         if not to_train:
             for side in sides:
                 side["settings"] = {name: x for name, x in side["settings"].items() if acts(name)}

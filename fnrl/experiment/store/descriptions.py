@@ -1,7 +1,7 @@
 """Algorithms and environments as JSON values, and how those read to a user."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from textwrap import shorten
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -53,9 +53,9 @@ def _entry(name: str, value: Any, digest: str, behaviour: Json = ()) -> Code:
 class Describer:
     """Turns values into JSON. Code becomes a name and evidence, gathered once for each object."""
 
-    def __init__(self, pilot: Pilot = constant) -> None:
-        """`pilot` steers the trajectories of environments."""
-        self._pilot, self._state = pilot, set[Place]()
+    def __init__(self, pilot: Pilot = constant, runs: Container[str] | None = None) -> None:
+        """`pilot` steers trajectories. `runs` has the only settings whose code it may run."""
+        self._pilot, self._runs, self._state = pilot, runs, set[Place]()
         self._code: dict[int, Code] = {}
         self._probed: dict[tuple[int, type, str], Code] = {}
 
@@ -90,6 +90,8 @@ class Describer:
     def _setting(self, algo: Algorithm, name: str, value: Any) -> Json:
         """The algorithm's class has no `name`."""
         if isinstance(value, int | float | str | list | tuple | Mapping | None) or is_fnrls(value):
+            return self(value)
+        if self._runs is not None and name not in self._runs:
             return self(value)
         if (key := (id(value), type(algo), name)) not in self._probed:
             probe = probe_of_setting(algo, name, value) if name else probe_of_class(value)
