@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
+from typing import Any
 
 from fnrl.core.secrets import without_secrets
 
@@ -16,6 +17,12 @@ class FnrlError(ValueError):
 
     def __init__(self, *parts: object) -> None:
         super().__init__(*(without_secrets(p) if isinstance(p, str) else p for p in parts))
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        """A worker, which knows of no secrets, may have noted its traceback."""
+        super().__setstate__(state)
+        if notes := vars(self).get("__notes__"):
+            notes[:] = map(without_secrets, notes)
 
 
 def unknown(kind: str, name: str, valid: Iterable[str], otherwise: str = "") -> FnrlError:

@@ -84,6 +84,8 @@ def test_a_secret_is_no_part_of_the_evidence():
     for name in "ab":
         first, second = (Path(s, name, "run.json").read_text() for s in ("sk-first", "sk-second"))
         assert first == second
+    with pytest.raises(fnrl.FnrlError, match="give api_key again"):
+        train(env=Pays, env_kwargs={"length": 2}, dir="sk-first/a")
     given = partial(Pays, api_key="sk-third")
     assert fnrl.load("sk-first/a").evaluate(1, env=given).tolist() == [[10], [10]]
 

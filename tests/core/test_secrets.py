@@ -1,6 +1,9 @@
+import pickle
+
 import pytest
 
-from fnrl.core.secrets import is_secret, secrets_in
+from fnrl.core.errors import FnrlError
+from fnrl.core.secrets import is_secret, keep_out_of_messages, secrets_in
 
 SECRETS = """api_key API_KEY apiKey apikey token Token hf_token accessToken password db-password
 client_secret aws_secret_access_key credentials Authorization license_key"""
@@ -17,3 +20,14 @@ def test_secrets_are_found_at_any_depth():
     kwargs = {"size": 3, "token": None, "servers": [{"host": "a", "Password": 1234}]}
 
     assert list(secrets_in(kwargs)) == [("servers.0.Password", 1234)]
+
+
+def test_an_error_from_a_worker_shows_no_secret():
+    error = FnrlError("sk-from-a-worker is refused")
+    error.add_note("ValueError: sk-from-a-worker")
+    sent = pickle.dumps(error)
+
+    keep_out_of_messages({"api_key": "sk-from-a-worker"})
+    got = pickle.loads(sent)
+
+    assert (str(got), got.__notes__) == ("<secret> is refused", ["ValueError: <secret>"])

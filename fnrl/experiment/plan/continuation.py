@@ -9,9 +9,10 @@ import torch
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
+from fnrl.core.secrets import secrets_in
 from fnrl.experiment.plan.needs import needs_of
 from fnrl.experiment.plan.planning import Outdated, Plan, described
-from fnrl.experiment.plan.rebuilding import as_stored
+from fnrl.experiment.plan.rebuilding import as_stored, require_secrets
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, Named, Sweep, scheduled
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.checkpoints import saved_shards
@@ -134,6 +135,7 @@ def _with_stored_envs(plan: Plan, stored: Manifest) -> Plan:
         for task, own in stored.environments.get(name, ()):
             if source := by_task(env).get(task):
                 upgrade.refuse_lost_statistics(own, source)
+                require_secrets(own["kwargs"], dict(secrets_in(source.kwargs)))
     envs = {n: as_stored(env, stored.environments.get(n, ())) for n, env in plan.sweep.envs.items()}
     environments = {
         name: [[task, own | stepping_of(by_task(envs[name])[task])] for task, own in tasks]

@@ -81,12 +81,17 @@ def _is_own(rule: Rule, value: Json) -> bool:
 
 def with_secrets(stored: Json, secrets: Mapping[str, Json]) -> Json:
     """Stored `env_kwargs`, with the `secrets` that were withheld from them, by path."""
+    require_secrets(stored, secrets)
+    return _filled(stored, secrets, "")
+
+
+def require_secrets(stored: Json, secrets: Mapping[str, Json]) -> None:
     if lacking := [path for path, _ in secrets_in(stored) if path not in secrets]:
         raise FnrlError(
             f"a run never stores a secret, so give {', '.join(lacking)} again: on the command "
-            f"line as --env-kwarg {lacking[0]}=..., or in Python by a factory that applies it"
+            f"line as --env-kwarg {lacking[0]}=..., and in Python in env_kwargs, or after load "
+            "by a factory that applies it"
         )
-    return _filled(stored, secrets, "")
 
 
 def _filled(value: Json, secrets: Mapping[str, Json], path: str) -> Json:

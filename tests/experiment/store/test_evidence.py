@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 import gymnasium as gym
+import networkx
 import pandas as pd
 import pytest
 import torch
@@ -288,6 +289,7 @@ def test_an_edit_to_an_algorithm_is_named(project, monkeypatch, change, place):
         lambda x: Enum("Level", {"HARD": x}).HARD,
         lambda x: namedtuple("Pair", "a b")(1, x),
         lambda x: make_dataclass("Options", ["x"], slots=True)(x),
+        lambda x: networkx.Graph([(0, 1, {"weight": x})]),
         lambda x: partial(max, key={"a": x}),
         lambda x: torch.nn.ParameterList([torch.tensor([x])]),
     ],

@@ -14,6 +14,8 @@ from torch import nn
 
 from fnrl.experiment.store.evidence.ownership import is_users
 
+_NAMESPACES = (argparse.Namespace, SimpleNamespace)
+_DATA_LIBRARIES = ("scipy.", "sklearn.", "networkx.")  # their objects hold no connections
 # Python and Gymnasium keep these for themselves.
 _BOOKKEEPING = ("_abc_impl", "_is_protocol")
 _GYMNASIUMS = ("metadata", "spec")
@@ -26,7 +28,8 @@ def parts_of(value: Any, given: str) -> Mapping[Any, Any] | None:
     if isinstance(value, ModuleType | type):
         return _namespace(value) if is_users(value, given) else None
     kind = type(value)
-    if is_users(kind, given) or isinstance(value, argparse.Namespace | SimpleNamespace):
+    is_data = isinstance(value, _NAMESPACES) or kind.__module__.startswith(_DATA_LIBRARIES)
+    if is_data or is_users(kind, given):
         return _attributes(value)
     if is_dataclass(value):  # without defaults, so that a library may add fields
         own = {f: getattr(value, f.name, MISSING) for f in fields(value) if f.compare}

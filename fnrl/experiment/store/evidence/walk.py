@@ -8,6 +8,7 @@ import hashlib
 import marshal
 import os
 import sys
+from array import array
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
@@ -33,7 +34,7 @@ from fnrl.experiment.store.evidence.syntax import CLASS, Access, Step, Syntax, s
 Place = tuple[int, Hashable]  # the id of a holder, and a key in it or `WHOLE`
 WHOLE = ...
 DEEPEST, LONG = 40, 1000
-_PLAIN = (type(None), int, float, Number, bytes, bytearray, range, slice, date, timedelta)
+_PLAIN = (type(None), int, float, Number, bytes, bytearray, array, range, slice, date, timedelta)
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
