@@ -118,7 +118,7 @@ class TrainedWith:
         return by_task(self.sources(given, pilot))[self._shard.task(task)]
 
     def _check(self, source: EnvSource, stored: Json, pilot: Pilot, to_train: bool) -> None:
-        upgrade.refuse_lost_statistics(stored, source)
+        upgrade.refuse_lost_statistics(stored, source, to_train)
         for name in ("observation_space", "action_space"):
             if space_to_json(getattr(source, name)) != stored[name]:
                 raise FnrlError(f"{source.name} has another {name} than the run was trained on")

@@ -112,13 +112,19 @@ def doubts_about_scores(stored: Json, current: Json) -> list[str]:
     return []
 
 
-def refuse_lost_statistics(stored: Json, source: EnvSource) -> None:
-    if stored["shaping"] is None and "normalize_obs" in source.normalizes:
-        raise FnrlError(
-            f"an earlier fnrl trained this run under NormalizeObservation, and kept none of that "
-            f"wrapper's statistics, so its policies cannot act in {source.name}; train again in "
-            "another directory, where they are kept"
-        )
+def refuse_lost_statistics(stored: Json, source: EnvSource, to_train: bool = True) -> None:
+    """Those of the wrappers that an algorithm's settings now stand in for."""
+    lost = source.normalizes if stored["shaping"] is None else ()
+    if "normalize_obs" in lost:
+        wrapper, harm = "NormalizeObservation", f"its policies cannot act in {source.name}"
+    elif "normalize_reward" in lost and to_train:
+        wrapper, harm = "a vector's NormalizeReward", "its training cannot go on"
+    else:
+        return
+    raise FnrlError(
+        f"an earlier fnrl trained this run under {wrapper}, and kept none of that wrapper's "
+        f"statistics, so {harm}; train again in another directory, where they are kept"
+    )
 
 
 def refuse_a_search(directory: Path) -> None:

@@ -8,7 +8,16 @@ import pytest
 
 import fnrl
 from tests.fixtures import training_signals
-from tests.fixtures.training_signals import OWN, PPO, SECRET, Pays, normalized, train
+from tests.fixtures.training_signals import (
+    OWN,
+    PPO,
+    SECRET,
+    Pays,
+    normalized,
+    scaled_together,
+    train,
+    tune,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:this run began elsewhere")
 
@@ -44,7 +53,7 @@ def test_members_that_were_scored_by_a_training_signal_are_scored_again_as_the_r
     assert before <= contents("clipped")
 
 
-@pytest.mark.parametrize("name", ["clipped", "scaled"])
+@pytest.mark.parametrize("name", ["clipped", "scaled", "lives"])
 def test_an_extended_run_logs_only_the_tasks_returns(name):
     run = train(name, name, steps=40)
 
@@ -90,6 +99,18 @@ def test_a_run_that_lost_its_observations_statistics_is_refused():
         fnrl.load("normalized").evaluate(env=normalized)
 
     assert Path("normalized/run.json").read_text() == before
+
+
+def test_a_run_that_lost_its_rewards_statistics_can_only_be_evaluated():
+    with pytest.raises(fnrl.FnrlError, match="NormalizeReward, and kept none of that"):
+        train("scaled together", "scaled together")
+
+    assert fnrl.load("scaled together").evaluate(1, env=scaled_together).tolist() == [[15], [15]]
+
+
+def test_an_old_study_of_a_training_signal_searches_no_further():
+    with pytest.raises(fnrl.FnrlError, match=r"ranked the trials in .*study by the rewards"):
+        tune("study", trials=6)
 
 
 def test_an_old_run_is_checked_by_its_hashes_and_then_keeps_evidence():
