@@ -107,8 +107,8 @@ def train_sweep(
         open_store(options.dir, has_init=offer is not None) as store,
         kept_on_failure(store.scratch),
     ):
-        plan = rescored(warm_started(continued(plan, store), store, offer), store)
-        run_plan(plan, store.directory, started)
+        plan = warm_started(continued(plan, store), store, offer)
+        run_plan(rescored(plan, store), store.directory, started)
         run = Run([store.directory], store.scratch, plan.named)
     _warn_of_divergence(run)
     return run

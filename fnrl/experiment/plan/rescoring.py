@@ -11,18 +11,23 @@ from fnrl.experiment.plan.planning import Outdated, Plan
 from fnrl.experiment.plan.rebuilding import rebuild_sweep
 from fnrl.experiment.plan.sweep import Named, checked
 from fnrl.experiment.store.checkpoints import PURPOSES
+from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Store
 from fnrl.experiment.store.outdated import set_aside_returns, set_aside_scores
 from fnrl.experiment.store.stored_shard import StoredShard
 
+_STATELESS = ("policy_loss", "value_loss", "critic_loss", "actor_loss", "lr_schedule")
+
 
 def rescored(plan: Plan, store: Store) -> Plan:
-    """Set aside what is outdated, and name the finished members that need none of the user's code.
+    """Set aside what is outdated, and name the finished members that need no code to be scored.
 
     Any others have no score until a call names them.
     """
+    if not plan.outdated:
+        return plan
     manifest, due, unfinished = plan.manifest, set[int](), set[int]()
-    for number in range(len(manifest.shards) if plan.outdated else 0):
+    for number in range(len(manifest.shards)):
         if not (indices := {index for index, _ in manifest.residents(number).values()}):
             continue
         shard = StoredShard(store.directory, manifest, number, None)
@@ -43,9 +48,18 @@ def _lacks_a_score(shard: StoredShard) -> bool:
     return any(shard.scores(purpose).isnan().any() for purpose in PURPOSES)
 
 
+def _to_score(configuration: Json) -> Json:
+    """With defaults in place of the functions that leave no trace in a member's state."""
+    settings = {name: x for name, x in configuration["settings"].items() if name not in _STATELESS}
+    return configuration | {"settings": settings, "point": {}}
+
+
 def _naming(plan: Plan, indices: list[int]) -> Plan:
     algos, envs, needs = dict(plan.named.algos), dict(plan.named.envs), dict(plan.needs)
-    manifest, device = plan.manifest, torch.device(plan.options.device)
+    manifest = replace(
+        plan.manifest, configurations=[*map(_to_score, plan.manifest.configurations)]
+    )
+    device = torch.device(plan.options.device)
     for index in indices:
         with suppress(FnrlError):
             sweep = checked(rebuild_sweep(manifest, [index], envs, {}), False)

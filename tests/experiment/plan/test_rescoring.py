@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 import fnrl
 from tests.experiment.runs import PPO, Point, train
@@ -34,6 +35,21 @@ def test_an_accepted_edit_scores_every_member_in_the_edited_environment():
     assert {m.variant for m in fnrl.load(["run", "whole"]).members} == {"run/a", "whole/a", "b"}
     with pytest.raises(fnrl.FnrlError, match="edited while this member trained"):
         run.members[0].replay()
+
+
+def test_a_variant_whose_networks_are_not_at_hand_has_no_score_until_a_call_names_it():
+    def loss(ratio, advantage, *, beta=0.5):
+        return -beta * (ratio * advantage).mean()
+
+    own = {"own": PPO.replace(actor_network=torch.nn.Linear)}
+    train(own | {"a": PPO}, paying([1]), dir="run")
+    train({"swept": PPO.replace(policy_loss=loss)}, paying([1]), grid={"beta": [1, 2]}, dir="run")
+
+    run = train({"a": PPO}, paying([100]), dir="run", accept_env_edits=True)
+
+    assert run.scores()["variant"].tolist() == ["a"] * 2 + ["swept"] * 4
+    assert "resume the run with their variants" in run._repr_html_()
+    assert scores(train(own, paying([100]), dir="run")) == [300] * 8
 
 
 def test_a_factory_with_another_configuration_does_not_get_the_stored_score():

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import fnrl
+from tests.experiment.runs import same_tensors
 from tests.fixtures import training_signals
 from tests.fixtures.training_signals import (
-    OWN,
     PPO,
     SECRET,
     Pays,
@@ -61,12 +61,15 @@ def test_an_extended_run_logs_only_the_tasks_returns(name):
     assert run.episodes()["step"].min() > 16
 
 
-def test_a_variant_that_the_call_leaves_out_is_scored_again_or_has_no_score():
+def test_a_variant_that_the_call_leaves_out_is_scored_again_too():
+    before = fnrl.load("clipped").members[2].params
+
     run = train("clipped", "clipped", {"new": PPO.replace(clip=0.1)})
 
-    assert scores(run) == {"ppo": [15, 15], "new": [15, 15]}
-    assert "resume the run with their variants" in run._repr_html_()
-    assert scores(train("clipped", "clipped", {"own": OWN}))["own"] == [15, 15]
+    assert scores(run) == {"ppo": [15, 15], "own": [15, 15], "new": [15, 15]}
+    assert same_tensors(run.members[2].params, before)
+    with pytest.raises(fnrl.FnrlError, match="needs policy_loss=own_loss"):
+        run.members[2].replay()
 
 
 @pytest.mark.slow
