@@ -18,6 +18,7 @@ _NO_SECRET = re.compile(
     r"(^|_)(num|n|max|min|per|has|is|use)_"
     r"|(^|_)(pad|eos|bos|unk|sep|mask|cls|start|stop|end|first|last|next|goal|target)_token$"
 )
+_QUOTING = re.compile(r"raised |Error\b|Traceback")
 _seen: set[str] = set()
 
 
@@ -53,8 +54,11 @@ def keep_out_of_messages(env_kwargs: Mapping[str, Any]) -> None:
 
 
 def without_secrets(message: str) -> str:
+    """One that is a plain word may be among fnrl's own too, so it goes only from a quoted error."""
     for text in sorted(_seen, key=len, reverse=True):
-        message = message.replace(text, WITHHELD)
+        quoted = _QUOTING.search(message)
+        start = 0 if not text.isalpha() else quoted.end() if quoted else len(message)
+        message = message[:start] + message[start:].replace(text, WITHHELD)
     return message
 
 

@@ -31,3 +31,11 @@ def test_an_error_from_a_worker_shows_no_secret():
     got = pickle.loads(sent)
 
     assert (str(got), got.__notes__) == ("<secret> is refused", ["ValueError: <secret>"])
+
+
+def test_a_secret_that_is_a_word_leaves_fnrls_own_words_alone():
+    keep_out_of_messages({"password": "swordfish"})
+
+    error = FnrlError("swordfish: the environment raised KeyError in step: swordfish")
+
+    assert str(error) == "swordfish: the environment raised KeyError in step: <secret>"

@@ -279,7 +279,7 @@ def test_an_environment_that_cannot_be_restored_is_reported():
         def reset(self, *, seed=None, options=None):
             return super().reset(seed=int.from_bytes(os.urandom(3)))
 
-    train(env=Forgetful, steps=8, dir="run")
+    train(env=Forgetful, steps=8, dir="run", allow_flawed_env=True)
 
     with pytest.warns(RuntimeWarning, match="could not be restored"):
         train(env=Forgetful, steps=16, dir="run")

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fnrl
-from tests.experiment.runs import PPO, Point, train
+from tests.experiment.runs import PPO, train
 from tests.fixtures.training_signals import Pays
+from tests.flawed import FixedNoise
 
 
 def paying(rewards):
@@ -101,19 +102,14 @@ def test_a_loaded_run_plays_in_its_eval_env_unless_it_is_given_another():
 
 
 def test_a_run_that_was_allowed_a_flawed_environment_stays_so():
-    class Stuck(Point):
-        def reset(self, *, seed=None, options=None):
-            self.episode = getattr(self, "episode", 0) + 1
-            return super().reset(seed=self.episode)
-
     with pytest.raises(fnrl.FnrlError, match="allow_flawed_env"):
-        train(env=Stuck, steps=8, dir="run")
+        train(env=FixedNoise, steps=8, dir="run")
     with pytest.warns(RuntimeWarning):
-        train(env=Stuck, steps=8, dir="run", allow_flawed_env=True)
+        train(env=FixedNoise, steps=8, dir="run", allow_flawed_env=True)
 
     with pytest.warns(RuntimeWarning):
-        grown = train(env=Stuck, steps=8, seeds=3, dir="run")
-        returns = fnrl.load("run").evaluate(1, env=Stuck)
-        again = fnrl.load("run").members[0].replay(env=Stuck)
+        grown = train(env=FixedNoise, steps=8, seeds=3, dir="run")
+        returns = fnrl.load("run").evaluate(1, env=FixedNoise)
+        again = fnrl.load("run").members[0].replay(env=FixedNoise)
 
     assert (len(grown.members), returns.shape, again.steps) == (3, (3, 1), 8)
