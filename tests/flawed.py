@@ -129,6 +129,14 @@ class HiddenGenerator(Lottery):
         return next(self.draws)
 
 
+class CountsItsSeeds(Lottery):
+    episode = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episode += 1
+        return super().reset(seed=self.episode)
+
+
 class Counted(Lottery):
     """Sound: its instances share a counter and a cache, which change no result."""
 

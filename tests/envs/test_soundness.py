@@ -90,6 +90,7 @@ FLAWS = [
     (flawed.FixedNoise, "seed", "from FixedNoise.weather, a generator with a fixed seed"),
     (flawed.FixedInTorch, "seed", "from FixedInTorch.generator, a generator with a fixed seed"),
     (vector_of(flawed.OwnGenerator), "seed", "OwnGenerator.generator, a generator with a fixed"),
+    (flawed.CountsItsSeeds, "seed", "seeds CountsItsSeeds.np_random from a count of its own"),
     (flawed.HiddenGenerator, "seed", "such as a simulator's own generator"),
     (flawed.Entropic, "seed", "from Entropic.generator, a generator that no seed sets"),
     (flawed.ForgetsSuper, "seed", "from ForgetsSuper.np_random, a generator that no seed sets"),

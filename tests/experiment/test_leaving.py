@@ -27,7 +27,8 @@ class Mixed(gym.Env):
     )
     action_space = gym.spaces.Discrete(4, start=-1)
 
-    def reset(self, **_):
+    def reset(self, seed=None, **_):
+        self.observation_space.seed(seed or 0)
         return self.observation_space.sample(), {"action_mask": np.ones(4, np.int8)}
 
     def step(self, action):
@@ -35,7 +36,6 @@ class Mixed(gym.Env):
         return obs, 1.0, True, False, info
 
 
-@pytest.mark.filterwarnings("ignore:.*seed")
 @pytest.mark.parametrize(
     ("algo", "env"),
     [

@@ -102,8 +102,13 @@ class Diagnosis:
         if fixed := self._fixed_generator():
             why = f"it ignores its seed: it draws from {fixed}, a generator with a fixed seed"
             return Findings(flaw(f"{why}, {SAME_DRAWS}; {OWN_GENERATOR}"), repeats=True)
-        if not same(self._fresh(1), self.expected) or self._keeps_its_past_in_sight():
+        if not same(self._fresh(1), self.expected):
             return Findings(cost(_CARRIES))
+        if counted := self._reseeded_generator():
+            why = f"it ignores its seed: reset seeds {counted} from a count of its own"
+            return Findings(flaw(f"{why}, {SAME_DRAWS}; {OWN_GENERATOR}"), repeats=True)
+        if self._keeps_its_past_in_sight():
+            return Findings(cost(f"all members meet the same episodes, and {_CARRIES}"))
         why = (
             "it ignores its seed, yet its episodes vary with something outside its attributes, "
             f"such as a simulator's own generator, {SAME_DRAWS}; pass the seed of reset on to that"
@@ -129,6 +134,20 @@ class Diagnosis:
         # A wrapper may hold its environment's generator, so the innermost is asked first.
         moving = (name for name in reversed(alike) if not same(restarted(name), undisturbed))
         return next(moving, None)
+
+    def _reseeded_generator(self) -> str | None:
+        """The place of one that each reset seeds anew, but not from the seed that it is given."""
+
+        def two_episodes(key: int) -> list[dict[str, set[bytes]]]:
+            with self._opened(key) as instance:
+                self._played(instance)
+                for place in own_places(instance.env) if key else ():
+                    disturb(place)
+                return [generator_states(own_places(instance.restart().env)) for _ in range(2)]
+
+        (one, later), (other, _) = two_episodes(0), two_episodes(1)
+        names = [name for name, x in one.items() if x == other.get(name) and x != later.get(name)]
+        return names[-1] if names else None
 
     def _keeps_its_past_in_sight(self) -> bool:
         """As a curriculum does: with its attributes put back, it plays the same episodes."""
