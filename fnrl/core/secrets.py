@@ -1,7 +1,7 @@
 """Values whose names mark them as secrets, such as `api_key`. They are never stored or shown."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 WITHHELD = "<secret>"  # what stands in for one
@@ -34,17 +34,26 @@ def withheld(value: Any) -> Any:
     """A copy of nested dicts and lists, with `WITHHELD` in place of each secret."""
     if isinstance(value, Mapping):
         return {k: WITHHELD if is_secret(k, x) else withheld(x) for k, x in value.items()}
-    return [withheld(part) for part in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [WITHHELD if is_secret(name, x) else withheld(x) for name, x in _parts(value)]
+    return value
 
 
 def secrets_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each one with its path, such as `server.token`."""
-    if isinstance(value, Mapping | list | tuple):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if is_secret(key, part):
-                yield f"{path}{key}", part
-            else:
-                yield from secrets_in(part, f"{path}{key}.")
+    """Each one with its path, such as `server.token`. In a list, a place stands for the name."""
+    for place, (name, part) in enumerate(_parts(value)):
+        own = f"{path}{name if isinstance(value, Mapping) else place}"
+        if is_secret(name, part) or (isinstance(part, str) and part == WITHHELD):
+            yield own, part
+        else:
+            yield from secrets_in(part, own + ".")
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    """With their names, which a named tuple has too."""
+    if isinstance(value, list | tuple):
+        return zip(getattr(value, "_fields", [None] * len(value)), value, strict=True)
+    return value.items() if isinstance(value, Mapping) else ()
 
 
 def keep_out_of_messages(env_kwargs: Mapping[str, Any]) -> None:

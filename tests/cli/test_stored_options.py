@@ -126,3 +126,25 @@ def test_a_config_file_names_an_eval_env_beside_it(cli):
     assert cli(f"train {TINY} --config sub/my.toml --steps 8 --dir run")[0] == 0
 
     assert scores("run") == [35]
+
+
+def test_each_task_may_have_an_eval_env(cli):
+    Path("my.py").write_text(MY_FILE + "class Other(Pays): pass")
+    tasks = "my.py:Pays,my.py:Other --eval-env Pays=my.py:Long,Other=my.py:Pays"
+    cli(f"train sharedppo {tasks} {TINY} --steps 8 --dir run")
+
+    assert cli("resume run --seeds 2 --workers 1")[0] == 0
+
+    scored = fnrl.load("run").scores().groupby("task")["score"].agg(list)
+    assert scored.to_dict() == {"Pays": [35, 35], "Other": [15, 15]}
+
+
+def test_a_run_whose_logged_returns_are_all_outdated_still_reports(cli):
+    cli(f"train ppo my.py:Long {TINY} --steps 16 --dir run")
+    Path("my.py").write_text(MY_FILE.replace("length=7", "length=4"))
+
+    status, out, _ = cli("resume run --accept-env-edits")
+
+    assert (status, cli("report run")[0], scores("run")) == (0, 0, [20])
+    assert "Long was edited while this run trained" in out
+    assert fnrl.load("run").episodes().empty

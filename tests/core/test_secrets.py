@@ -1,9 +1,10 @@
 import pickle
+from collections import namedtuple
 
 import pytest
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.secrets import is_secret, keep_out_of_messages, secrets_in
+from fnrl.core.secrets import is_secret, keep_out_of_messages, secrets_in, withheld
 
 SECRETS = """api_key API_KEY apiKey apikey token Token hf_token accessToken password db-password
 client_secret aws_secret_access_key credentials Authorization license_key"""
@@ -20,6 +21,9 @@ def test_secrets_are_found_at_any_depth():
     kwargs = {"size": 3, "token": None, "servers": [{"host": "a", "Password": 1234}]}
 
     assert list(secrets_in(kwargs)) == [("servers.0.Password", 1234)]
+    assert withheld({"login": namedtuple("Login", "user password")("me", "mine")}) == {
+        "login": ["me", "<secret>"]
+    }
 
 
 def test_an_error_from_a_worker_shows_no_secret():

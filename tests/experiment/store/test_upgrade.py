@@ -1,6 +1,7 @@
 """Runs of format 2 whose scores, secrets or code format 3 treats otherwise."""
 
 import json
+import math
 import zipfile
 from pathlib import Path
 
@@ -72,12 +73,11 @@ def test_a_variant_that_the_call_leaves_out_is_scored_again_too():
         run.members[2].replay()
 
 
-@pytest.mark.slow
-def test_an_episode_that_was_cut_is_played_whole(monkeypatch):
-    monkeypatch.setattr("fnrl.experiment.running.scoring.EPISODES", 1)
+def test_a_score_from_an_episode_that_was_cut_is_taken_again(monkeypatch):
+    monkeypatch.setattr("fnrl.training.evaluation.EVAL_MAX_STEPS", 10)  # to end soon
     assert fnrl.load("long").members[0].score == 5 * 20_000
 
-    assert train("long", "long").members[0].score == 5 * 20_010
+    assert math.isnan(train("long", "long").members[0].score)
 
 
 def test_old_and_new_directories_pool_only_scores_of_one_kind():

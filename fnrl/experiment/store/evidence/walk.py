@@ -18,7 +18,7 @@ from enum import Enum
 from functools import cached_property, partial
 from numbers import Number
 from pathlib import Path, PurePath
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,9 @@ from torch import Tensor, nn
 
 from fnrl.core.secrets import is_secret
 from fnrl.experiment.store.evidence.data_files import named_file
-from fnrl.experiment.store.evidence.ownership import file_of, imported, is_users, module_of, unbound
+from fnrl.experiment.store.evidence.ownership import file_of, is_users, module_of, unbound
 from fnrl.experiment.store.evidence.parts import parts_of
+from fnrl.experiment.store.evidence.scopes import closure_of, holder_of, scope_of
 from fnrl.experiment.store.evidence.syntax import CLASS, Access, Step, Syntax, syntax_of
 
 Place = tuple[int, Hashable]  # the id of a holder, and a key in it or `WHOLE`
@@ -131,6 +132,8 @@ class Walk:
         if isinstance(value, list | tuple | dict) and len(value) > LONG:
             with suppress(ValueError):  # far quicker, if it holds only built-in types
                 return hashlib.sha256(marshal.dumps(value, 2)).hexdigest()
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return self._parts(value, value._asdict())
         if isinstance(value, list | tuple | deque):
             return self._all(value)
         if isinstance(value, set | frozenset):
@@ -180,7 +183,7 @@ class Walk:
         elif isinstance(value, FunctionType):  # a decorator's, or one that a library has built
             if "__wrapped__" in vars(value):
                 return self._value(vars(value)["__wrapped__"])
-            if closure := _closure(value):
+            if closure := closure_of(value):
                 return hashed(value.__name__, self._all(closure.values()))
         return value.__name__
 
@@ -200,7 +203,7 @@ class Walk:
         self.writes_files |= syntax.writes_files
         for text in syntax.strings:
             self._text(text)
-        scope = _scope(function, syntax)
+        scope = scope_of(function, syntax)
         for accesses, assigns in ((syntax.assigns, True), (syntax.mutates, False)):
             for access in (access for access in accesses if access.name in scope):
                 self._note_change(*scope[access.name], access.steps, assigns)
@@ -230,7 +233,7 @@ class Walk:
             if step.key == CLASS:
                 holder, key, value = value, CLASS, value if isinstance(value, type) else type(value)
                 continue
-            owner = _owner(value, step, self._given)
+            owner = holder_of(value, step, self._given)
             if owner is None:
                 return holder, key, value, False
             holder, key, value = owner[0], step.key, owner[1]
@@ -260,50 +263,6 @@ class Walk:
                 selves = [] if takes_class else [x for x in objects if cls in type(x).__mro__]
                 for own in selves or [cls] * (is_of_class or len(steps) > assigns):
                     self._note_change(None, None, own, steps, assigns)
-
-
-def _owner(value: Any, step: Step, given: str) -> tuple[Any, Any] | None:
-    """What holds the part that `step` names, and that part. A method needs all of its object."""
-    if (parts := parts_of(value, given)) is None:
-        return None
-    if isinstance(value, ModuleType):
-        return vars(value), parts.get(step.key)
-    if isinstance(value, Mapping) and not step.is_attribute:
-        return value, value.get(step.key)
-    kinds = (value if isinstance(value, type) else type(value)).__mro__
-    for holder in (value, *kinds) if step.is_attribute else ():
-        own = parts if holder is value else parts_of(holder, given) or {}
-        if step.key in own:
-            return None if hasattr(type(own[step.key]), "__get__") else (holder, own[step.key])
-    return None
-
-
-def _cells(function: FunctionType) -> dict[str, CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def _closure(function: FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in _cells(function).items():
-        with suppress(ValueError):  # a variable that has no value yet
-            values[name] = cell.cell_contents
-    return values
-
-
-def _scope(function: FunctionType, syntax: Syntax) -> dict[str, tuple[Any, Hashable, Any]]:
-    """The holder, the key and the value behind each name that it takes from outside."""
-    names, cells = function.__globals__, _cells(function)
-    scope: dict[str, tuple[Any, Hashable, Any]] = {
-        name: (names, name, names[name])
-        for name in syntax.outer
-        if name in names and not name.startswith("__")
-    }
-    scope |= {name: (cells[name], name, x) for name, x in _closure(function).items()}
-    for alias, (source, name) in syntax.imports.items():
-        scope.pop(alias, None)
-        if module := imported(source, name, names.get("__package__")):
-            scope[alias] = vars(module), name, getattr(module, name, None) if name else module
-    return scope
 
 
 def hashed(*pieces: str) -> str:
