@@ -276,11 +276,11 @@ def test_a_shard_has_its_runs_precision_and_puts_the_callers_back(tf32, switches
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_replaying_a_gpu_run_on_a_cpu_says_so():
+def test_replaying_a_gpu_run_on_a_cpu_is_refused():
     train(dir="run")
     path = Path("run/run.json")
     on_gpu = path.read_text().replace('"device": "cpu"', '"device": "cuda"')
     path.write_text(json.dumps({k: x for k, x in json.loads(on_gpu).items() if k != "crc32"}))
 
-    with pytest.warns(UserWarning, match="trained on a GPU"):
+    with pytest.raises(fnrl.FnrlError, match="trained on a GPU"):
         fnrl.load("run").members[0].replay(env=Point)
