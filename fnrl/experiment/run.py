@@ -25,6 +25,7 @@ from fnrl.experiment.member import Member, as_candidate
 from fnrl.experiment.plan.logged_info import checked_keys
 from fnrl.experiment.plan.parent_matching import Offer
 from fnrl.experiment.plan.sweep import Named
+from fnrl.experiment.score_notes import score_notes
 from fnrl.experiment.store.checkpoints import PURPOSES
 from fnrl.experiment.store.directory import Scratch, as_directory
 from fnrl.experiment.store.joining import short_names
@@ -285,7 +286,8 @@ def scoreboard(run: Run, metric: str = RETURN) -> Scoreboard:
     members = _member_table(run.members).join(conditions(run._shards), on="member")
     scores = run.scores("final"), run.scores("selection")
     readers = run.episodes, run.dataframe, partial(evaluations, run._shards)
-    return Scoreboard(members, *scores, *readers, run._notes, [*logged], metric)
+    notes = [*run._notes, *score_notes(run._shards)]
+    return Scoreboard(members, *scores, *readers, notes, [*logged], metric)
 
 
 def _member_table(members: list[Member]) -> "pd.DataFrame":

@@ -82,7 +82,7 @@ def _episode(policy: Policy, env: Any, source: EnvSource, seed: int) -> Iterator
     played = make_masked(lambda: env) if has_mask else env
     obs, _ = played.reset(seed=seed)
     yield _frame(env, source)
-    for _ in range(episode_cap(source)):
+    for _ in range(episode_cap(source.max_steps)):
         seen, mask = obs if has_mask else (obs, None)
         action, memory = policy.step(seen, memory, mask)
         obs, _, terminated, truncated, _ = played.step(action)

@@ -28,9 +28,9 @@ STEPS_BETWEEN_CHECKS = 100
 Play = tuple[EnvState, Any, Tensor, Tensor]
 
 
-def episode_cap(source: EnvSource) -> int:
+def episode_cap(time_limit: int | None) -> int:
     """The default of `eval_max_steps`."""
-    return max(EVAL_MAX_STEPS, source.max_steps or 0)
+    return max(EVAL_MAX_STEPS, time_limit or 0)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Evaluator:
                 f"{source.name} is wrapped in NormalizeObservation, but this policy has no "
                 "statistics to normalise by; drop the wrapper, or train with it"
             )
-        self._cap = max_steps or episode_cap(source)
+        self._cap = max_steps or episode_cap(source.max_steps)
         self.episodes, self.call = episodes, call
         self._width = (
             episodes if source.tensor else source.vector_size or min(episodes, EVALUATED_AT_ONCE)

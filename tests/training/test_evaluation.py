@@ -6,7 +6,9 @@ import pytest
 
 import fnrl
 from fnrl.envs.tensor.builtin import TWINS
-from tests.envs.task.shaped import Names, Pays, stacked
+from fnrl.experiment.analysis.summary import summary
+from fnrl.experiment.run import scoreboard
+from tests.envs.task.shaped import AddsOne, Names, Pays, stacked
 from tests.experiment.runs import Point, train
 
 
@@ -40,6 +42,17 @@ def corridor():
     return gym.wrappers.TimeLimit(Corridor(), 200)
 
 
+def told(run):
+    return summary(scoreboard(run))
+
+
+def test_the_summary_names_what_scores_leave_out_and_nothing_else():
+    shaped = train(env=stacked(Pays, gym.wrappers.RecordEpisodeStatistics, AddsOne), steps=400)
+    assert "rewards and endings: AddsOne (outside the episode statistics)." in told(shaped)
+    plain = told(train(env=stacked(Pays, AddsOne), steps=400))
+    assert "leave out" not in plain and "eval_greedy" not in plain and "no score" not in plain
+
+
 @pytest.mark.slow
 def test_an_episode_is_scored_whole():
     run = train(env=Pays, seeds=1)
@@ -59,10 +72,12 @@ def test_a_member_has_a_score_only_if_its_episodes_end_within_the_cap(env, lengt
 def test_a_looping_policy_has_no_score():
     run = train(env="CliffWalking-v1", eval_max_steps=300)
     assert run.scores()["score"].isna().all()
+    assert "has not ended after 300 steps" in told(run) and "#1 (ppo, seed 1)" in told(run)
 
 
 def test_the_sampling_policy_is_scored_on_request():
-    greedy, sampling = (train(env=corridor, eval_greedy=how) for how in (True, False))
+    greedy, sampling = (train(env=corridor, eval_greedy=how, steps=400) for how in (True, False))
+    assert "eval_greedy=False" in told(greedy) and "eval_greedy=False" not in told(sampling)
     assert greedy.scores()["score"].tolist() == [-200] * 2
     assert sampling.scores()["score"].between(-30, -4).all()
     assert (sampling.evaluate(4) > -200).all() and (sampling.evaluate(4, greedy=True) == -200).all()

@@ -41,6 +41,7 @@ class StoredShard:
         self.frozen_at = self.tensors("diverged_at")["diverged_at"] if last else never
         stopped = self.tensors("stopped") if last else {}
         self.stopped = stopped.get("stopped", torch.zeros_like(never, dtype=torch.bool))
+        self.diverged = (self.frozen_at != NEVER) & ~self.stopped
         self.logged_keys: list[str] = next(iter(self.envs.values()))["logged"]
 
     def tensors(self, prefix: str, slot: int | None = None) -> dict[str, Tensor]:
@@ -50,9 +51,12 @@ class StoredShard:
             raise FnrlError(f"{self.checkpoint.path} has been replaced; load the run again")
         return read_tensors(self.checkpoint.path, prefix, slot)
 
-    def log(self, prefix: str) -> dict[str, Tensor]:
-        """The part of its history, "episodes" or "metrics", as `logs.pack` gives it."""
-        files = self.checkpoint.logs if self.checkpoint else []
+    def log(self, prefix: str, last: int = 0) -> dict[str, Tensor]:
+        """The part of its history, "episodes" or "metrics", as `logs.pack` gives it.
+
+        With `last`, it is only of that many of the latest files.
+        """
+        files = self.checkpoint.logs[-last:] if self.checkpoint else []
         parts = [self._log_file(self.directory / name, prefix) for name in files]
         log = logs.join([*parts, {n: x for n, x in self.result.items() if n.startswith(prefix)}])
         num_envs = self.manifest.configurations[self.slots[0][0]]["settings"]["num_envs"]

@@ -1,0 +1,72 @@
+"""What a reader must know about how a run's scores were taken."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from fnrl.experiment.store import logs
+from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.stored_shard import StoredShard
+from fnrl.training.evaluation import episode_cap
+
+RECENT_FILES, RECENT_EPISODES, LEAST_EPISODES = 2, 20, 10
+FAR = 3  # standard deviations of a return
+
+
+def score_notes(shards: Sequence[tuple[StoredShard, np.ndarray]]) -> list[str]:
+    """`shards` come with their slots' members, or -1."""
+    notes, far_below = list[str](), Counter[str]()
+    for shard, members in shards:
+        for number, (task, env) in enumerate(shard.envs.items()):
+            name = task or shard.env_name
+            notes += _on_environment(name, env)
+            if not shard.result:
+                continue
+            slots = np.flatnonzero((members >= 0) & ~shard.diverged.numpy())
+            scores = shard.scores("final")[number].numpy()[slots]
+            if np.isnan(scores).any():
+                limit = (env["eval_env"] or env)["max_steps"]
+                notes.append(_on_cap(name, shard.manifest.options["eval_max_steps"], limit))
+            if shard.manifest.options["eval_greedy"] and not env["eval_env"]:
+                far_below[name] += int((scores < _floors(shard, number)[slots]).sum())
+    notes += [
+        f"In {name}, {count:,} of the greedy scores are far below those members' last training "
+        "returns. If the task needs a random policy, score that with eval_greedy=False or "
+        "--no-eval-greedy."
+        for name, count in far_below.items()
+        if count
+    ]
+    return list(dict.fromkeys(notes))
+
+
+def _on_environment(name: str, env: Json) -> Iterator[str]:
+    if scored := env["eval_env"]:
+        yield f"Scores in {name} come from its eval_env."
+    if shaping := (scored or env)["shaping"]:
+        yield (
+            f"Scores in {name} are the task's own returns. They leave out what these do to "
+            f"rewards and endings: {', '.join(shaping)}."
+        )
+
+
+def _on_cap(name: str, cap: int | None, time_limit: int | None) -> str:
+    return (
+        f"A member has no score in {name} if an episode's return is not finite, or if the episode "
+        f"has not ended after {cap or episode_cap(time_limit):,} steps. For that, give the task a "
+        "TimeLimit, or raise eval_max_steps."
+    )
+
+
+def _floors(shard: StoredShard, task: int) -> np.ndarray:
+    """By slot: below all its recent training returns, and `FAR` below their mean. Or else NaN."""
+    episodes = logs.episodes_in(shard.log("episodes", RECENT_FILES), task)
+    order = episodes.slot.argsort(stable=True)
+    counts = torch.bincount(episodes.slot, minlength=len(shard.slots)).tolist()
+    floors = np.full(len(shard.slots), np.nan)
+    for slot, returns in enumerate(episodes.total[order].double().split(counts)):
+        if len(recent := returns[-RECENT_EPISODES:].numpy()) >= LEAST_EPISODES:
+            spread = max(recent.std(), 1e-3 * abs(recent.mean()))  # rounding is no gap
+            floors[slot] = min(recent.min(), recent.mean() - FAR * spread)
+    return floors
