@@ -2,7 +2,7 @@
 
     python -m bench.reliability.task_scores [ROW ...]
 
-Each row trains one member briefly, loads it, and plays the ten episodes of its final evaluation
+Each row trains two members briefly, loads them, and plays the ten episodes of each final evaluation
 with no code of fnrl's but the policy and the seeds. It exits with 1 if any score differs.
 """
 
@@ -101,7 +101,7 @@ def bare_cheetah() -> gym.Env:
 
 # The algorithm, the environment, the steps, and how a policy is played by hand.
 ROWS: dict[str, tuple[Any, Any, int, Callable[..., Any]]] = {
-    "HalfCheetah-cleanrl": (MUJOCO, cleanrl_mujoco, 40_960, partial(by_statistics, bare_cheetah))
+    "HalfCheetah-cleanrl": (MUJOCO, cleanrl_mujoco, 102_400, partial(by_statistics, bare_cheetah))
 }
 for game in GAMES:
     lives = fnrl.Batched(partial(ale, game, episodic_life=True))
@@ -125,15 +125,18 @@ def main() -> int:
     for name in sys.argv[1:] or ROWS:
         algo, env, steps, play = ROWS[name]
         with tempfile.TemporaryDirectory() as directory:
-            fnrl.train(algo, env, steps=steps, dir=directory, progress=False)
+            fnrl.train(algo, env, steps=steps, seeds=2, dir=directory, workers=1, progress=False)
             run = fnrl.load(directory)
-            member, logged = run.members[0], run.episodes()["return"]
-            returns = np.array(play(member.policy(), final_seeds(member.seed)))
-        error = returns.std(ddof=1) / len(returns) ** 0.5
-        # Compiled and eager actions differ in their last bits, and a cheetah's motion is chaotic.
-        agree &= abs(member.score - returns.mean()) <= (3 * error if algo is MUJOCO else 0)
-        cells = f"{member.score:.1f} | {returns.mean():.1f} | {error:.1f}"
-        print(f"| {name} | {cells} | {len(logged)}, mean {logged.mean():.1f} |", flush=True)
+            for member, (_, logged) in zip(
+                run.members, run.episodes().groupby("member"), strict=True
+            ):
+                returns = np.array(play(member.policy(), final_seeds(member.seed)))
+                error = returns.std(ddof=1) / len(returns) ** 0.5
+                # Compiled and eager actions differ in their last bits, and a cheetah is chaotic.
+                agree &= abs(member.score - returns.mean()) <= (3 * error if algo is MUJOCO else 0)
+                cells = f"{member.score:.1f} | {returns.mean():.1f} | {error:.1f}"
+                mean = f"{len(logged)}, mean {logged['return'].mean():.1f}"
+                print(f"| {name}, seed {member.seed} | {cells} | {mean} |", flush=True)
     return int(not agree)
 
 

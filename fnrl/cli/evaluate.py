@@ -26,9 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     from fnrl.experiment.run import load
     from fnrl.experiment.text import label
 
-    stored = load(arguments.dir)
-    for member in stored.members:
-        member._trained_with.accepts_edits = arguments.accept_edits
+    allowed = bool(arguments.allow_flawed_env)
+    stored = load(arguments.dir, accept_edits=arguments.accept_edits, allow_flawed_env=allowed)
     how = {name: getattr(arguments, name) for name in ("episodes", "seed", "metric", "task")}
     env = WithSecrets(loaded(arguments.env), given_secrets(arguments.env_kwarg))
     own = {"algo": loaded(arguments.algo), "env": env}

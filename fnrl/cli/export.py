@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         loaded(arguments.algo),
     )
     member._trained_with.accepts_edits = arguments.accept_edits
+    member._trained_with.allows_flaws = bool(arguments.allow_flawed_env)
     with writing(arguments.out):
         if suffix in POLICIES:
             member.policy(arguments.task, algo=algo).export(arguments.out)

@@ -87,4 +87,5 @@ def add_own_code(parser: argparse.ArgumentParser, *names: str) -> None:
     parser.add_argument(
         "--accept-edits", action="store_true", help="although that code has changed"
     )
+    add_options(parser, "allow_flawed_env", help="play although the check finds a flaw")
     parser.add_argument("--task", help="of a multi-task run")

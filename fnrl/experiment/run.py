@@ -41,15 +41,22 @@ MAX_EPISODES = 100_000
 _WIDTH = Rule("from 2 to 40 inches", lambda x: isinstance(x, int | float) and 2 <= x <= 40)
 
 
-def load(dir: str | Path | Sequence[str | Path], *, accept_edits: bool = False) -> "Run":
+def load(
+    dir: str | Path | Sequence[str | Path],
+    *,
+    accept_edits: bool = False,
+    allow_flawed_env: bool = False,
+) -> "Run":
     """A stored run, finished or not, or a list of them as one. No code from a directory is run.
 
     With `accept_edits`, an `algo` or `env` that is passed later may differ from the trained one.
+    With `allow_flawed_env`, members may play in an environment that `train` would refuse.
     """
     given = list(dir) if isinstance(dir, list | tuple) and dir else [dir]
     run = Run(list({path.resolve(): path for path in map(as_directory, given)}.values()))
     for member in run.members:
         member._trained_with.accepts_edits = accept_edits
+        member._trained_with.allows_flaws = allow_flawed_env
     return run
 
 

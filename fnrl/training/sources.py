@@ -1,6 +1,7 @@
 """A member's environments, and its first state in them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -41,9 +42,19 @@ def by_task(env: Sources) -> dict[str | None, EnvSource]:
     return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
 
 
+def with_flaws_allowed(env: Sources) -> Sources:
+    def allowing(source: EnvSource) -> EnvSource:
+        scored = source.eval_env and allowing(source.eval_env)
+        return replace(source, allow_flaws=True, eval_env=scored)
+
+    return tree_map(allowing, env)
+
+
 def heed_findings(env: Sources) -> None:
     """Refuse an environment whose results would be false, unless that is allowed."""
     for source in by_task(env).values():
+        if source.eval_env:
+            heed_findings(source.eval_env)
         for finding in source.findings.worst_first():
             finding.heed(source.name, source.allow_flaws)
 

@@ -335,3 +335,12 @@ def test_a_stored_run_is_evaluated_in_a_flawed_environment_only_if_it_allowed_th
     train(env=flawed.Lottery, dir="run", allow_flawed_env=True)
     with pytest.warns(RuntimeWarning, match="a fixed seed"):
         assert fnrl.load("run").evaluate(2, env=flawed.OwnGenerator).shape == (2, 2)
+
+
+def test_a_stored_run_plays_in_a_flawed_environment_only_on_request():
+    train(env=flawed.Lottery, dir="run")
+    with pytest.raises(fnrl.FnrlError, match=OVERRIDE):
+        fnrl.load("run").evaluate(2, env=flawed.OwnGenerator)
+    with pytest.warns(RuntimeWarning, match="ignores its seed"):
+        returns = fnrl.load("run", allow_flawed_env=True).evaluate(2, env=flawed.OwnGenerator)
+    assert np.isfinite(returns).all()

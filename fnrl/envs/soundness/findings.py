@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from fnrl.core.errors import FnrlError
 
 OWN_GENERATOR = "call super().reset(seed=seed), and draw only from self.np_random"
-OVERRIDE = "To train all the same, pass allow_flawed_env=True or --allow-flawed-env"
+OVERRIDE = "To go on all the same, pass allow_flawed_env=True or --allow-flawed-env"
 
 
 class Finding(NamedTuple):

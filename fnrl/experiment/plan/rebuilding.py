@@ -11,7 +11,6 @@ from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import WITHHELD, secrets_in
 from fnrl.core.settings import Rule
-from fnrl.core.tree import tree_map
 from fnrl.data.frames import Image
 from fnrl.envs.pilots import Pilot, no_step
 from fnrl.envs.source import EnvSource, resolve
@@ -27,7 +26,7 @@ from fnrl.experiment.store.descriptions import (
     readable,
 )
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.training.sources import Sources, by_task
+from fnrl.training.sources import Sources, by_task, with_flaws_allowed
 
 
 class NeedsCode(FnrlError):
@@ -131,14 +130,7 @@ def eval_envs_of(stored: Json) -> Json:
 
 def allowed_as_stored(env: Sources, stored: Json) -> Sources:
     """`env`, allowed its flaws if the `stored` `[task, environment]` pairs were."""
-    if not any(own["allow_flaws"] for _, own in stored):
-        return env
-
-    def allowing(source: EnvSource) -> EnvSource:
-        scored = source.eval_env and allowing(source.eval_env)
-        return replace(source, allow_flaws=True, eval_env=scored)
-
-    return tree_map(allowing, env)
+    return with_flaws_allowed(env) if any(own["allow_flaws"] for _, own in stored) else env
 
 
 def as_stored(env: Sources, stored: Json) -> Sources:

@@ -17,12 +17,16 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.settings import count_rule, setting_names, why_unused
 from fnrl.core.spaces import one_line
-from fnrl.core.tree import tree_map
-from fnrl.envs.source import EnvSource
 from fnrl.experiment.plan.memory_limits import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
 from fnrl.training.policy_pilot import pilot_for
-from fnrl.training.sources import Sources, by_task, heed_findings, resolve_sources
+from fnrl.training.sources import (
+    Sources,
+    by_task,
+    heed_findings,
+    resolve_sources,
+    with_flaws_allowed,
+)
 
 MAX_MEMBERS = 1_000_000
 MAX_NAME_LENGTH = 200
@@ -126,18 +130,14 @@ def checked(sweep: Sweep, allow_flaws: bool) -> Sweep:
 
     A sweep that was put together from parts also gets the settings that its wrappers ask for.
     """
-
-    def allowing(source: EnvSource) -> EnvSource:
-        scored = source.eval_env and allowing(source.eval_env)
-        source = replace(source, eval_env=scored, allow_flaws=allow_flaws or source.allow_flaws)
-        heed_findings(source)
-        return source
-
+    envs = {name: with_flaws_allowed(x) if allow_flaws else x for name, x in sweep.envs.items()}
+    for env in envs.values():
+        heed_findings(env)
     configurations = [
         replace(c, algo=_normalizing(c.algo, c.point, sweep.envs[c.env]))
         for c in sweep.configurations
     ]
-    return Sweep(configurations, {name: tree_map(allowing, x) for name, x in sweep.envs.items()})
+    return Sweep(configurations, envs)
 
 
 def check_known(

@@ -36,7 +36,13 @@ from fnrl.experiment.store.descriptions import (
 )
 from fnrl.experiment.store.manifest import algorithm_of
 from fnrl.experiment.store.stored_shard import StoredShard
-from fnrl.training.sources import Sources, by_task, heed_findings, resolve_sources
+from fnrl.training.sources import (
+    Sources,
+    by_task,
+    heed_findings,
+    resolve_sources,
+    with_flaws_allowed,
+)
 
 
 class WithSecrets(NamedTuple):
@@ -55,12 +61,12 @@ class Names(NamedTuple):
 
 
 class TrainedWith:
-    """Attributes: with `accepts_edits`, given code need not be what was trained."""
+    """Attributes: `accepts_edits` and `allows_flaws` are the options of `load`."""
 
     def __init__(self, shard: StoredShard, named: Named, names: Names) -> None:
         """`named` has the objects themselves, as far as this process has passed them to `train`."""
         self._shard, self._named, self._names = shard, named, names
-        self.accepts_edits = False
+        self.accepts_edits = self.allows_flaws = False
 
     def algorithm(self, slot: int, given: Any, *, to_train: bool = False) -> Algorithm:
         """A slot's algorithm: with the code of the one `given`, or else as best it is known."""
@@ -103,7 +109,8 @@ class TrainedWith:
             stored = own if _is(given, own) else trained if _is(given, trained) else None
             kwargs = _kwargs(given, stored, secrets) if stored else None
             env = resolve_sources(given, kwargs, pilot, most)
-        heed_findings(env := allowed_as_stored(env, trained))
+        env = with_flaws_allowed(env) if self.allows_flaws else allowed_as_stored(env, trained)
+        heed_findings(env)
         if to_train:
             env = as_stored(env, trained)
         if list(by_task(env)) != list(shard.envs):
