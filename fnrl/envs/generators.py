@@ -2,7 +2,10 @@
 
 import ctypes
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,9 +16,9 @@ Result = TypeVar("Result")
 
 
 class _Generator(NamedTuple):
-    """`peek` gives a value that changes whenever the generator does."""
+    """`get` takes what it last gave. `peek` gives a value that changes with the generator."""
 
-    get: Callable[[], Any]
+    get: Callable[[Any], Any]
     put: Callable[[Any], Any]
     seeded: Callable[[int], Any]
     peek: Callable[[], Any]
@@ -34,22 +37,44 @@ def _peek_numpy() -> Any:
     return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
 
 
+def _peek_python() -> Any:
+    return _PYTHONS_WORDS.raw, _PYTHONS.gauss_next
+
+
+def _get_python(last: Any) -> Any:
+    words = _peek_python()
+    return last if last and last[0] == words else (words, random.getstate())
+
+
 _GENERATORS = {
-    "numpy": _Generator(get_bit_generator, set_bit_generator, np.random.MT19937, _peek_numpy),
+    "numpy": _Generator(
+        lambda _: get_bit_generator(), set_bit_generator, np.random.MT19937, _peek_numpy
+    ),
     "python": _Generator(
-        random.getstate,
-        random.setstate,
-        lambda seed: random.Random(seed).getstate(),
-        lambda: (_PYTHONS_WORDS.raw, _PYTHONS.gauss_next),
+        _get_python,
+        lambda state: random.setstate(state[1]),
+        lambda seed: (None, random.Random(seed).getstate()),
+        _peek_python,
     ),
     "torch": _Generator(
-        torch.default_generator.get_state,
+        lambda _: torch.default_generator.get_state(),
         torch.default_generator.set_state,
         lambda seed: torch.Generator().manual_seed(seed).get_state(),
         lambda: torch.default_generator.get_state().numpy().tobytes(),
     ),
 }
 ALL = frozenset(_GENERATORS)
+_noted: ContextVar[set[str] | None] = ContextVar("noted", default=None)
+
+
+@contextmanager
+def noting_draws() -> Iterator[set[str]]:
+    """Collects the names of the generators whose `Streams` are drawn from."""
+    token = _noted.set(names := set[str]())
+    try:
+        yield names
+    finally:
+        _noted.reset(token)
 
 
 def watched(function: Callable[..., Result], *args: Any) -> tuple[Result, set[str]]:
@@ -67,22 +92,28 @@ class Streams:
     """Stands in for the global generators of these `names`, during the calls that it makes."""
 
     def __init__(self, names: Collection[str], seed: int) -> None:
-        self.names = names
+        self.names, self._outer = names, dict[str, Any]()
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
         self._seed, self._states = seed % 2**31, dict[str, Any]()
 
     def call(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-        outer = {name: _GENERATORS[name].get() for name in self.names}
+        outer = {name: _GENERATORS[name].get(self._outer.get(name)) for name in self.names}
+        self._outer, states = outer, self._states
         try:
             for name in outer:
-                generator, state = _GENERATORS[name], self._states.get(name)
-                generator.put(generator.seeded(self._seed) if state is None else state)
-            return function(*args, **kwargs)
+                if name not in states:
+                    states[name] = _GENERATORS[name].seeded(self._seed)
+                _GENERATORS[name].put(states[name])
+            if (noted := _noted.get()) is None:
+                return function(*args, **kwargs)
+            result, used = watched(partial(function, *args, **kwargs))
+            noted |= used
+            return result
         finally:
             for name, state in outer.items():
-                self._states[name] = _GENERATORS[name].get()
+                states[name] = _GENERATORS[name].get(states.get(name))
                 _GENERATORS[name].put(state)
 
 
@@ -115,18 +146,20 @@ def make_isolated(make: Callable[[], Any], seed: int) -> Any:
 class DrawWatch:
     """Isolates environments from each generator only once one of them uses it, to save time.
 
-    The call in which that happens must be done again. So environments that may not repeat
-    themselves are isolated from the start.
+    The call in which that happens must be done again, which suits only an environment that keeps
+    nothing from one episode to the next.
 
     Args:
         seeds: gives those of their current episodes.
-        replays: whether they do repeat themselves.
+        isolated: the generators from which they are isolated from the start.
     """
 
-    def __init__(self, envs: Sequence[Any], seeds: Callable[[], np.ndarray], replays: bool) -> None:
+    def __init__(
+        self, envs: Sequence[Any], seeds: Callable[[], np.ndarray], isolated: Collection[str]
+    ) -> None:
         self._envs, self._seeds, self._names = envs, seeds, set[str]()
-        if not (replays and envs):
-            self._isolate(set(ALL))
+        if names := set(isolated if envs else ALL):
+            self._isolate(names)
 
     def run(self, function: Callable[[], Result], again: Callable[[], Result]) -> Result:
         if len(self._names) == len(ALL):

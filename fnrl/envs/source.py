@@ -23,6 +23,7 @@ from fnrl.core.tree import take
 from fnrl.data.frames import Image
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.codecs import given_dtypes
+from fnrl.envs.generators import ALL, noting_draws
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.wrappers import time_limit
@@ -71,6 +72,7 @@ class EnvSource:
         eval_env: where its members are scored, if not in its own task.
         wrapping, form: what the wrappers of `make` ask of fnrl, and which form `open` gives.
         findings: of its trial.
+        draws: the global generators that it used there.
         allow_flaws: whether it may train whatever those are.
         make_seconds: about how long one call of `make` takes.
     """
@@ -94,6 +96,7 @@ class EnvSource:
     wrapping: Wrapping = Wrapping()
     form: Form = "trained"
     findings: Findings = Findings()
+    draws: frozenset[str] = frozenset()
     allow_flaws: bool = False
     make_seconds: float = 0.0
 
@@ -151,7 +154,8 @@ class EnvSource:
         if self.mask and self.mask.is_added:
             make = partial(make_masked, make)
         replays = False not in (self.findings.seed.ok, self.findings.independence.ok)
-        return GymnasiumBatch(make, keys, num_envs, processes, self.logged, self.is_shaped, replays)
+        how = self.logged, self.is_shaped, self.draws if replays else ALL
+        return GymnasiumBatch(make, keys, num_envs, processes, *how)
 
     def scored(self) -> "EnvSource":
         """Where its members are scored."""
@@ -297,9 +301,12 @@ def _from_factory(
         if maker.draws:  # the trial must make its own, from its seeds
             maker.close()
         subject = Subject(supply, source.vector_size or 1, own, source.max_steps, steering)
-        findings, obs, next_obs, dtypes = try_bridged(subject, max_envs)
+        with noting_draws() as draws:
+            findings, obs, next_obs, dtypes = try_bridged(subject, max_envs)
     images = find_images(own[0], obs, next_obs, unwrapped_paths(dtypes) if is_wrapped else dtypes)
-    return replace(source, images=images, findings=findings, make_seconds=maker.seconds)
+    return replace(
+        source, images=images, findings=findings, draws=frozenset(draws), make_seconds=maker.seconds
+    )
 
 
 def _read(maker: Maker) -> tuple[Callable[..., Any], Wrapping]:

@@ -36,6 +36,15 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
     raise FnrlError(f"a {type(space).__name__} space cannot be stored")
 
 
+def takes(trained: spaces.Space, given: spaces.Space) -> bool:
+    """Whether a policy for `trained` suits `given`. With no bounds, any Box of its shape does."""
+    if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box):
+        is_unbounded = not (trained.bounded_below.any() or trained.bounded_above.any())
+        if is_unbounded and trained.shape == given.shape:
+            return True
+    return space_to_json(trained) == space_to_json(given)
+
+
 def space_from_json(data: dict[str, Any]) -> spaces.Space:
     """The inverse of `space_to_json`."""
     match data:

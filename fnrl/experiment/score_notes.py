@@ -28,7 +28,7 @@ def score_notes(shards: Sequence[tuple[StoredShard, np.ndarray]]) -> list[str]:
             scores = shard.scores("final")[number].numpy()[slots]
             if np.isnan(scores).any():
                 limit = (env["eval_env"] or env)["max_steps"]
-                notes.append(_on_cap(name, shard.manifest.options["eval_max_steps"], limit))
+                notes.append(_on_cap(name, shard.manifest.options, limit))
             if shard.manifest.options["eval_greedy"] and not env["eval_env"]:
                 far_below[name] += int((scores < _floors(shard, number)[slots]).sum())
     notes += [
@@ -51,12 +51,14 @@ def _on_environment(name: str, env: Json) -> Iterator[str]:
         )
 
 
-def _on_cap(name: str, cap: int | None, time_limit: int | None) -> str:
+def _on_cap(name: str, options: Json, time_limit: int | None) -> str:
+    cap = options["eval_max_steps"] or episode_cap(time_limit)
+    sampling = " A greedy policy may loop where a random one would not; see eval_greedy=False."
     return (
         f"A member has no score in {name} if an episode's return is not finite, or if the episode "
-        f"has not ended after {cap or episode_cap(time_limit):,} steps. For that, give the task a "
+        f"has not ended after {cap:,} steps. For that, give the task a "
         "TimeLimit, or raise eval_max_steps."
-    )
+    ) + sampling * options["eval_greedy"]
 
 
 def _floors(shard: StoredShard, task: int) -> np.ndarray:

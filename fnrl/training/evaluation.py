@@ -15,6 +15,7 @@ from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.engine.eager import vmapped
+from fnrl.envs.soundness.bounds import ChoiceWatch
 from fnrl.envs.source import EVALUATED_AT_ONCE, EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.training.choosers import Chooser, Greedy, Sampling
@@ -75,6 +76,7 @@ class Evaluator:
         )
         self._chooser = (Greedy if greedy else Sampling)(algo, self._width)
         self._player = source.tensor and _Player(self._chooser, source.tensor_batch(episodes))
+        self._choices = ChoiceWatch(source.observation_space)
         self.envs = EvaluationEnvs(source, processes)
         self.on_progress: Callable[[float], None] = lambda share_of_episodes: None
 
@@ -108,6 +110,10 @@ class Evaluator:
     def close(self) -> None:
         self.envs.close()
 
+    def _watch(self, obs: Tensor) -> None:
+        if finding := self._choices.first_stray(obs):
+            finding.heed(self.source.name, self.source.allow_flaws)
+
     def _play_tensor(self, player: _Player, state: Any, keys: Tensor, wanted: Tensor) -> np.ndarray:
         result = torch.zeros(
             len(keys), self.episodes, 1 + len(self.source.logged), device=keys.device
@@ -117,6 +123,7 @@ class Evaluator:
         for taken in range(0, self._cap, STEPS_BETWEEN_CHECKS):
             if not self.call.any(going := play[3].any(1)):
                 break
+            self._watch(play[0].obs)
             steps = min(STEPS_BETWEEN_CHECKS, self._cap - taken)
             play, _ = self.call.scan(player.evaluation_step, play, steps, state, where=going)
             self.on_progress(1 - float(play[3].float().mean()))
@@ -132,7 +139,8 @@ class Evaluator:
         memory = vmapped(self._chooser.start, state, keys)
         begun = np.count_nonzero(~np.isnan(results[..., 0]))
         for _ in range(self._cap):
-            action, memory = self.call(self._chooser.choose, state, memory, table.observe())
+            self._watch(obs := table.observe())
+            action, memory = self.call(self._chooser.choose, state, memory, obs)
             reward, ended, logged = table.step(action, playing)
             own[..., 0] += np.where(playing, reward, 0.0)
             if (ending := playing & ended).any():

@@ -80,11 +80,12 @@ class EvaluationEnvs:
             # If each new instance plays the same episodes, only one instance gives distinct ones.
             self._open = self._opened(1 if source.findings.repeats else count, size, keys)
         count = len(self._open.observe())
+        carries_state = source.findings.seed.harm == "resume"  # it would tie a score to the last
         for first in range(0, len(units), count):
             places = np.resize(units[first : first + count], (count, size))
             seeds = [episode_seed(own[cell // width], cell % width, 0) for cell in places.flat]
             with _blaming_members(places // width):
-                self._open.restart(np.reshape(seeds, places.shape))
+                self._open.restart(np.reshape(seeds, places.shape), carries_state)
             yield Table(self._open, places, np.isin(grid, places))
 
     def _opened(self, count: int, size: int, beside: Tensor) -> EnvBatch:

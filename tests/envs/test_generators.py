@@ -1,6 +1,7 @@
 """An environment that draws from a global generator is as sound as one that follows its seed."""
 
 import random
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -10,8 +11,9 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import fnrl
-from fnrl.envs.generators import watched
+from fnrl.envs.generators import ALL, watched
 from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.source import resolve
 from tests.experiment.runs import assert_same_run, same_tensors, stop_at, train
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -48,6 +50,7 @@ class Noisy(gym.Env):
 ENVS = {
     **{name: partial(Noisy, name) for name in DRAWS},
     "only late": partial(Noisy, "python", [5]),
+    "under a reward normaliser": lambda: gym.wrappers.NormalizeReward(Noisy()),
     "only when made": partial(Noisy, "numpy", [-1]),
     "in a vector": lambda: SyncVectorEnv([partial(Noisy, "torch", [5])] * 2),
     "in processes": lambda: AsyncVectorEnv([Noisy] * 2),
@@ -68,6 +71,14 @@ def test_a_member_depends_only_on_its_seed_and_resumes_exactly(name):
     assert len(np.unique(together.evaluate(4))) == 8
 
 
+@pytest.mark.parametrize("generator", DRAWS)
+def test_the_scripts_own_generator_is_left_as_it_was(generator):
+    source = resolve(ENVS[generator])
+    assert source.draws == {generator}
+    with closing(source.open(torch.arange(1), 1)) as envs:
+        assert watched(envs.step, torch.zeros(1, 1).long(), None)[1] == set()
+
+
 def test_a_batch_of_separate_environments_does_not_depend_on_its_neighbours():
     env = fnrl.Batched(lambda seeds: SyncVectorEnv([Noisy] * len(seeds)))
     together, alone = (train(env=env, seeds=seeds) for seeds in ([0, 1], [1]))
@@ -78,7 +89,7 @@ def test_a_batch_of_separate_environments_does_not_depend_on_its_neighbours():
 @pytest.mark.parametrize("generator", DRAWS)
 def test_isolating_at_the_first_draw_gives_what_isolating_from_the_start_does(generator, times):
     make, keys = partial(Noisy, generator, times), torch.tensor([3, 4])
-    late, early = (GymBatch(make, keys, 2, replays=replays) for replays in (True, False))
+    late, early = (GymBatch(make, keys, 2, isolated=names) for names in ((), ALL))
     for step in range(14):
         action = np.array([[0, 1], [step % 2, 1]])
         np.testing.assert_equal(late.step(action), early.step(action))

@@ -38,6 +38,26 @@ class Corridor(gym.Env):
         return 0, -1.0, self.place == 3, False, {}
 
 
+class GetsRicher(Pays):
+    pay = 0.0
+
+    def reset(self, **how):
+        self.pay += 1
+        return super().reset(**how)
+
+
+class Strays(Pays):
+    """Too late for its check to see."""
+
+    observation_space, length = gym.spaces.Discrete(2), 3000
+
+    def reset(self, **how):
+        return 0, super().reset(**how)[1]
+
+    def step(self, action):
+        return 5 * (self.time > 2000), *super().step(action)[1:]
+
+
 def corridor():
     return gym.wrappers.TimeLimit(Corridor(), 200)
 
@@ -72,7 +92,11 @@ def test_a_member_has_a_score_only_if_its_episodes_end_within_the_cap(env, lengt
 def test_a_looping_policy_has_no_score():
     run = train(env="CliffWalking-v1", eval_max_steps=300)
     assert run.scores()["score"].isna().all()
-    assert "has not ended after 300 steps" in told(run) and "#1 (ppo, seed 1)" in told(run)
+    assert (
+        "has not ended after 300 steps" in told(run)
+        and "eval_greedy=False" in told(run)
+        and "#1 (ppo, seed 1)" in told(run)
+    )
 
 
 def test_the_sampling_policy_is_scored_on_request():
@@ -81,6 +105,18 @@ def test_the_sampling_policy_is_scored_on_request():
     assert greedy.scores()["score"].tolist() == [-200] * 2
     assert sampling.scores()["score"].between(-30, -4).all()
     assert (sampling.evaluate(4) > -200).all() and (sampling.evaluate(4, greedy=True) == -200).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*carries state")
+def test_a_curriculum_is_scored_at_its_start_however_often_it_is_evaluated():
+    run = train(env=GetsRicher, eval_every=8)
+    assert {*run.scores()["score"], *run.dataframe()["eval_return"].dropna()} == {10}
+    assert set(run.evaluate(30).flat) == {10}
+
+
+def test_a_stray_observation_is_not_scored():
+    with pytest.raises(fnrl.FnrlError, match="becomes all zeros"):
+        train(env=Strays, seeds=1)
 
 
 def test_every_score_comes_from_the_eval_env():

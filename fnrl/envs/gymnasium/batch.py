@@ -1,6 +1,6 @@
 """Gymnasium environments as an `EnvBatch`, in this process or spread over several."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fnrl.core.tree import take
 from fnrl.envs.batch import HostOutputs
+from fnrl.envs.generators import ALL
 from fnrl.envs.gymnasium.action_log import kept_steps
 from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.parts import Here, Part, open_parts
@@ -28,7 +29,7 @@ class GymnasiumBatch:
         processes: int,
         logged: Sequence[str] = (),
         is_shaped: bool = False,
-        replays: bool = False,
+        isolated: Collection[str] = ALL,
     ) -> None:
         with ExitStack() as stack:
             opening = partial(
@@ -37,7 +38,7 @@ class GymnasiumBatch:
                 num_envs=num_envs,
                 logged=logged,
                 is_shaped=is_shaped,
-                replays=replays,
+                isolated=isolated,
             )
             self._parts: list[Part] = open_parts(opening, keys.cpu(), processes, stack)
             obs = np.concatenate([part.receive() for part in self._parts])
@@ -58,10 +59,10 @@ class GymnasiumBatch:
     def logged(self) -> Tensor:
         return self._outputs.logged
 
-    def restart(self, seeds: np.ndarray) -> None:
+    def restart(self, seeds: np.ndarray, anew: bool = False) -> None:
         """As `GymBatch.restart`."""
         for part in self._parts:
-            part.send("restart", seeds[part.members])
+            part.send("restart", seeds[part.members], anew)
         for part in self._parts:
             self._arrays[0][part.members] = part.receive()
         self._outputs.upload()

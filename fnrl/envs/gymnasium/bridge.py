@@ -1,7 +1,7 @@
 """Runs unmodified Gymnasium environments for every member of a shard."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -25,7 +25,7 @@ from fnrl.envs.codecs import (
     observation_encoder,
     part_at,
 )
-from fnrl.envs.generators import DrawWatch
+from fnrl.envs.generators import ALL, DrawWatch
 from fnrl.envs.gymnasium.action_log import MAX_LOGGED_STEPS, ActionLog
 from fnrl.envs.gymnasium.groups import Destination
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
@@ -46,7 +46,7 @@ class GymBatch:
         keys: `[members]` int64, each member's environment stream.
         logged: keys of `info`.
         is_shaped: whether the environments give `TASK_EPISODE`. A lost life is then no episode.
-        replays: whether they are known to repeat an episode; see `DrawWatch`.
+        isolated: as in `DrawWatch`.
 
     Attributes:
         obs: `[M, E, features]`, the encoded observation to act on next.
@@ -63,11 +63,11 @@ class GymBatch:
         num_envs: int,
         logged: Sequence[str] = (),
         is_shaped: bool = False,
-        replays: bool = False,
+        isolated: Collection[str] = ALL,
     ) -> None:
         self._keys, self._logged_keys, self._is_shaped = keys.tolist(), logged, is_shaped
         self.logged = np.zeros((len(keys), num_envs, len(logged) + 2 * is_shaped), numpy_float())
-        self._maker, self._replays = Maker(make), replays
+        self._maker, self._isolated = Maker(make), isolated
         self._episode = np.zeros((len(keys), num_envs), np.int64)
         self._given_seeds: np.ndarray | None = None
         try:
@@ -82,7 +82,8 @@ class GymBatch:
         self._groups = [self._maker.group(seeds) for seeds in self._seeds().tolist()]
         envs = [env for made in self._maker.made for env in local_envs(made)]
         self._statistics = RewardStatistics(envs, self._episode.shape)
-        self._watch = DrawWatch(envs, self._seeds, self._replays)
+        isolated = ALL if self._statistics.dump() else self._isolated  # those outlast an episode
+        self._watch = DrawWatch(envs, self._seeds, isolated)
 
     def _prepare(
         self, observation_space: spaces.Space, action_space: spaces.Space, grid: tuple[int, int]
@@ -161,10 +162,13 @@ class GymBatch:
         self._episode += over
         self._start(over, done & ~over if self._is_shaped else None)
 
-    def restart(self, seeds: np.ndarray | None) -> np.ndarray:
-        """Begin an episode everywhere, with these seeds `[M, E]` or else the first. Gives `obs`."""
+    def restart(self, seeds: np.ndarray | None, anew: bool = False) -> np.ndarray:
+        """Begin an episode everywhere, with these seeds `[M, E]` or else the first. Gives `obs`.
+
+        It is in new instances if `anew`, or if what an instance is depends on its seed.
+        """
         self._episode[:], self._given_seeds = 0, seeds
-        if seeds is not None and self._maker.draws:  # what an instance is depends on its seed
+        if anew or (seeds is not None and self._maker.draws):
             self._maker.close()
             self._maker = Maker(self._maker.make)
             self._make_all()

@@ -40,9 +40,9 @@ class CheckedBatch:
         self._elapsed.add_(moving).masked_fill_(outcome.terminated | outcome.truncated, 0)
         return outcome
 
-    def restart(self, seeds: np.ndarray) -> None:
+    def restart(self, seeds: np.ndarray, anew: bool = False) -> None:
         """For the bridge alone."""
-        self._envs.restart(seeds)  # type: ignore[attr-defined]
+        self._envs.restart(seeds, anew)  # type: ignore[attr-defined]
         self._elapsed.zero_()
 
     def mark(self) -> None:

@@ -83,6 +83,8 @@ def _make_form(make: Callable[..., Any], wrapping: Wrapping, form: Form, *args: 
         bypass(wrapper)
     if not wrapping.shaping:
         return env
+    if is_a(env, "DictInfoToList"):  # nobody but fnrl reads its info
+        bypass(env, in_reset_too=True)
     if isinstance(env, VectorEnv):
         return _vector_form(stack, form, is_counted=bool(below.shaping))
     return (ScoredTask if form == "scored" else TrainedTask)(stack)

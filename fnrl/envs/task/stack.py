@@ -27,24 +27,30 @@ def layers_of(env: Any) -> list[Any]:
     return [*layers_of(env.env), env] if isinstance(env, gym.Wrapper | VectorWrapper) else [env]
 
 
-def clip_bounds(function: Callable[[Any], Any], shape: tuple[int, ...]) -> tuple[float, ...]:
-    """`(low, high)` if all that `function` does to an array of that shape is to clip it."""
+def _probed(function: Callable[[Any], Any], shape: tuple[int, ...]) -> np.ndarray:
+    """`[probes, entries]`: what it makes of arrays of that shape, or NaN."""
     try:
-        given = np.array([function(np.full(shape, x)) for x in _PROBES], float)
+        given = np.array([function(np.full(shape, x)[()]) for x in _PROBES], float)
     except Exception:  # it is the user's, and may take only real observations
-        return ()
-    given = given.reshape(len(_PROBES), -1)
-    low, high = given[0, 0], given[-1, 0]
-    is_clip = (given == np.clip(_PROBES, low, high)[:, None]).all()
-    return (low, high) if is_clip and low < high else ()
+        given = np.full(len(_PROBES), np.nan)
+    return given.reshape(len(_PROBES), -1)
+
+
+def clips(function: Callable[[Any], Any], shape: tuple[int, ...], limit: float) -> bool:
+    """Whether all that it does to an array of that shape is to clip it to `[-limit, limit]`."""
+    return bool((np.clip(_PROBES, -limit, limit) == _probed(function, shape).T).all())
+
+
+def has_own_step(wrapper: Any) -> bool:
+    stepping = next(cls for cls in type(wrapper).__mro__ if "step" in vars(cls))
+    return not stepping.__module__.startswith("gymnasium.")
 
 
 def may_change_returns(wrapper: Any) -> bool:
     """Gymnasium's own change no reward or ending, but for its reward wrappers and time limits."""
     if isinstance(wrapper, gym.RewardWrapper | VectorRewardWrapper):
         return True
-    stepping = next(cls for cls in type(wrapper).__mro__ if "step" in vars(cls))
-    return not (stepping.__module__.startswith("gymnasium.") or is_a(wrapper, *_NEUTRAL))
+    return has_own_step(wrapper) and not is_a(wrapper, *_NEUTRAL)
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,9 @@ class Stack:
         marks = [0] * is_marked_below + [i for i, x in enumerate(layers) if is_a(x, *MARKS)]
         shapers: list[Any] = []
         for wrapper in layers[1:]:
-            if is_a(wrapper, *_REWARD_SHAPERS) or (shapers and _clips_rewards(wrapper)):
+            if is_a(wrapper, *_REWARD_SHAPERS) or (
+                (shapers or not marks) and _clips_rewards(wrapper)
+            ):
                 shapers.append(wrapper)
         lives = [wrapper for wrapper in layers[1:] if is_a(wrapper, *_LIFE_SHAPERS)]
         return cls(layers, min(marks, default=None), shapers, lives)
@@ -93,10 +101,19 @@ class Stack:
 
 
 def _clips_rewards(wrapper: Any) -> bool:
-    shape = (wrapper.num_envs,) if isinstance(wrapper, VectorWrapper) else ()
-    return is_a(wrapper, "TransformReward") and bool(clip_bounds(wrapper.func, shape))
+    """To any bounds, or to their sign."""
+    if not is_a(wrapper, "TransformReward"):
+        return False
+    given = _probed(
+        wrapper.func, (wrapper.num_envs,) if isinstance(wrapper, VectorWrapper) else ()
+    ).T
+    low, high = given[0, 0], given[0, -1]
+    is_clip = _PROBES[0] < low < high < _PROBES[-1] and (given == np.clip(_PROBES, low, high)).all()
+    return bool(is_clip or (given == np.sign(_PROBES)).all())
 
 
-def bypass(wrapper: Any) -> None:
+def bypass(wrapper: Any, in_reset_too: bool = False) -> None:
     """It stays in the stack, for those that look it up, but its `step` does nothing."""
     wrapper.step = lambda action: wrapper.env.step(action)
+    if in_reset_too:
+        wrapper.reset = lambda **how: wrapper.env.reset(**how)

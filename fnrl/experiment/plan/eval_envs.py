@@ -7,7 +7,7 @@ from typing import Any
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.spaces import one_line
 from fnrl.envs.source import EnvSource
-from fnrl.envs.space_json import space_to_json
+from fnrl.envs.space_json import takes
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import Sources, by_task, resolve_sources
@@ -39,7 +39,7 @@ def scored_in(env: Sources, other: Sources) -> Sources:
 def _paired(trained: EnvSource, scored: EnvSource) -> EnvSource:
     for name in ("observation_space", "action_space"):
         ours, theirs = getattr(trained, name), getattr(scored, name)
-        if space_to_json(ours) != space_to_json(theirs):
+        if not takes(ours, theirs):
             raise FnrlError(
                 f"eval_env {scored.name} has the {name} {one_line(theirs):.150}, but "
                 f"{trained.name} has {one_line(ours):.150}; one policy needs the same in both"

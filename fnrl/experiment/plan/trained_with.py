@@ -11,7 +11,7 @@ from fnrl.core.errors import FnrlError, unknown
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.pilots import Pilot, no_step
 from fnrl.envs.source import EnvSource, Tasks
-from fnrl.envs.space_json import space_to_json
+from fnrl.envs.space_json import space_from_json, takes
 from fnrl.envs.vector.batch import Batched
 from fnrl.experiment.plan.rebuilding import (
     acts,
@@ -127,7 +127,7 @@ class TrainedWith:
     def _check(self, source: EnvSource, stored: Json, pilot: Pilot, to_train: bool) -> None:
         upgrade.refuse_lost_statistics(stored, source, to_train)
         for name in ("observation_space", "action_space"):
-            if space_to_json(getattr(source, name)) != stored[name]:
+            if not takes(space_from_json(stored[name]), getattr(source, name)):
                 raise FnrlError(f"{source.name} has another {name} than the run was trained on")
         if to_train:
             sides = stored | {"eval_env": None}, Describer(pilot)(source)

@@ -41,6 +41,23 @@ def clip_obs(env, bound=10):
     return wrappers.TransformObservation(env, clipped, env.observation_space)
 
 
+class Centres(gym.Wrapper):
+    """A normaliser that is no `ObservationWrapper`, as in gym's time."""
+
+    def reset(self, **how):
+        return self.env.reset(**how)[0] - 100, {}
+
+    def step(self, action):
+        obs, *others = self.env.step(action)
+        return obs - 100, *others
+
+
+class AddsNothing(gym.Wrapper):
+    def step(self, action):
+        obs, *others = self.env.step(action)
+        return obs + 0, *others
+
+
 def pair(make, kind=SyncVectorEnv):
     return lambda: kind([make] * 2)
 
@@ -59,7 +76,19 @@ CASES = {
     "normalised": (stacked(Pays, Mark, NormalizeReward), 50, (50, 10)),
     "normalised and then clipped": (stacked(Pays, NormalizeReward, clip_at_2), 50, (50, 10)),
     "own, with no mark": (stacked(Pays, Doubles), 100, (100, 10)),
-    "own clip, with no mark": (stacked(Pays, clip_at_2), 20, (20, 10)),
+    "a transform that clips": (stacked(Pays, clip_at_2), 50, (50, 10)),
+    "a transform that clips, inside the mark": (stacked(Pays, clip_at_2, Mark), 20, (20, 10)),
+    "the sign": (stacked(Pays, partial(wrappers.TransformReward, func=np.sign)), 50, (50, 10)),
+    "a transform that scales": (
+        stacked(Pays, partial(wrappers.TransformReward, func=np.negative)),
+        -50,
+        (-50, 10),
+    ),
+    "with its info as a list": (
+        stacked(pair(stacked(Pays, clip)), wrappers.vector.DictInfoToList),
+        50,
+        (50, 10),
+    ),
     "own, inside the mark": (stacked(Pays, AddsOne, Mark, clip), 60, (60, 10)),
     "own, outside the mark": (stacked(Pays, Mark, AddsOne), 50, (50, 10)),
     "own, outside a clip": (stacked(Pays, clip, Doubles), 100, (100, 10)),
@@ -147,6 +176,7 @@ def test_a_shaped_run_resumes_exactly_in_mid_game(algo, outer):
     "env",
     [
         stacked(Names, NormalizeObservation),
+        stacked(Names, type("NormalizeObservation", (Centres,), {}), AddsNothing),
         stacked(Names, NormalizeObservation, clip_obs, wrappers.FlattenObservation),
         stacked(pair(Names), wrappers.vector.NormalizeObservation),
         pair(stacked(Names, NormalizeObservation, clip_obs)),
@@ -158,6 +188,12 @@ def test_a_policy_trained_under_a_normaliser_acts_on_raw_observations(env):
     for member in fnrl.load("run").members:
         assert member.score == 1
         assert member.policy().act(np.float32([[95], [105]])).tolist() == [0, 1]
+
+
+def test_the_bare_task_can_score_what_was_normalised_and_flattened():
+    env = stacked(Names, NormalizeObservation, wrappers.FlattenObservation)
+    run = train(env=env, eval_env=Names, dir="run")
+    assert fnrl.load("run").evaluate(4, env=Names).tolist() == run.evaluate(4).tolist()
 
 
 def test_clip_action_gives_back_its_bounds():
@@ -173,6 +209,7 @@ def test_clip_action_gives_back_its_bounds():
             {"env": stacked(Names, NormalizeObservation, partial(clip_obs, bound=5))},
             "move it inside",
         ),
+        ({"env": stacked(Names, NormalizeObservation, Centres)}, "move it inside"),
         ({"env": stacked(pair(stacked(Pays, clip)), doubles_vector)}, "mark the task there"),
         ({"env": Names, "eval_env": stacked(Names, NormalizeObservation)}, "drop that wrapper"),
         (
