@@ -46,6 +46,10 @@ def saying_how_to_resume(directory: Path) -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit):
         print(_standing(directory), file=sys.stderr)
         raise
+    except Exception:
+        if any(directory.glob("**/checkpoint-*")):
+            print(f"what has trained is kept in {directory}", file=sys.stderr)
+        raise
 
 
 def _standing(directory: Path) -> str:

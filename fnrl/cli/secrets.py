@@ -12,8 +12,12 @@ from fnrl.core.secrets import is_secret, withheld
 def given_secrets(words: Iterable[str]) -> dict[str, Any]:
     """By path, from the words of `--env-kwarg`."""
     secrets = parse_keywords(words)
-    for path in (path for path in secrets if not is_secret(path.rpartition(".")[2], "")):
-        raise FnrlError(f"{path} is no secret, and a run keeps its other env_kwargs; leave it out")
+    for path, value in secrets.items():
+        name = path.rpartition(".")[2]
+        if not (name.isdigit() or is_secret(name, "") or is_secret(name, value)):
+            raise FnrlError(
+                f"{path} is no secret, and a run keeps its other env_kwargs; leave it out"
+            )
     return secrets
 
 

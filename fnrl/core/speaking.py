@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, hide_secrets
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -26,9 +26,10 @@ def plain_spoken(function: Callable[Arguments, Result]) -> Callable[Arguments, R
         warnings.showwarning = show_once
         try:
             return function(*args, **kwargs)
-        except FnrlError:
-            raise
         except Exception as error:
+            hide_secrets(error)
+            if isinstance(error, FnrlError):
+                raise
             from fnrl.core.user_code import shorten  # it imports torch
 
             if line := shorten(error):

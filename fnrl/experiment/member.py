@@ -21,7 +21,7 @@ from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
 from fnrl.experiment.store.files import read_tensors
 from fnrl.experiment.store.kept_policies import kept_policies
-from fnrl.experiment.store.parents import inherit, parents_by_member
+from fnrl.experiment.store.parents import env_key, history, inherit, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.video import write_video
 from fnrl.training.policy_pilot import pilot_for
@@ -174,5 +174,9 @@ def as_candidate(member: Member) -> Candidate:
     record = {"dir": member._dir and str(member._dir)} | {
         key: getattr(member, key) for key in ("variant", "env", "point", "seed", "steps")
     }
+    manifest = member._shard.manifest
+    earlier = parents_by_member(manifest).get(member._shard.slots[member._slot])
+    last = [member.env, env_key(manifest, member.env), member.steps]
+    record["history"] = [*(history(earlier) if earlier else ()), last]
     diverged = member.status == "diverged"
     return Candidate(record, member.index, diverged, member._shard, member._slot, member._retrained)

@@ -42,6 +42,11 @@ def score_notes(shards: Sequence[tuple[StoredShard, np.ndarray]]) -> list[str]:
 
 
 def _on_environment(name: str, env: Json) -> Iterator[str]:
+    if env["shaping"] is None and not env["twin"] and env["stepping"] != "mujoco.batch":
+        yield (
+            f"An earlier fnrl scored {name}, by the rewards and endings that trained it. If "
+            "anything shapes those, resume the run to get the task's own returns."
+        )
     if scored := env["eval_env"]:
         yield f"Scores in {name} come from its eval_env."
     if shaping := (scored or env)["shaping"]:

@@ -1,8 +1,10 @@
 import pickle
+import traceback
 from collections import namedtuple
 
 import pytest
 
+import fnrl
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import is_secret, keep_out_of_messages, secrets_in, withheld
 
@@ -15,6 +17,38 @@ token_reward password_length has_key author"""
 @pytest.mark.parametrize("name", (SECRETS + " " + OTHERS).split())
 def test_a_name_marks_a_secret_by_its_last_words(name):
     assert is_secret(name, "text") == (name in SECRETS.split())
+
+
+LONG = "sk-4f9a0c7d21e8b6a35f"
+
+
+@pytest.mark.parametrize(
+    ("name", "secret", "plain"),
+    [
+        ("use_auth_token", "hf_abc", "true"),
+        ("reward_token", "abc", 100),
+        ("token", 123456789, "1.5"),
+        ("broker_key", LONG, "state"),
+        ("api_key_prod", LONG, "/etc/keys/prod-2026.txt"),
+        ("private_key_pem", "-----BEGIN PRIVATE KEY-----\nabc", 3),
+        ("db_pass", "abc", None),
+    ],
+)
+def test_the_value_decides_where_the_name_leaves_a_doubt(name, secret, plain):
+    assert is_secret(name, secret) and not is_secret(name, plain)
+
+
+def test_a_header_is_named_by_its_first_entry():
+    pairs = [("Authorization", "Basic abc"), ("X-Api-Key", LONG), ("token", "state")]
+    assert [value for _, value in withheld(pairs)] == ["<secret>", "<secret>", "state"]
+
+
+def test_no_traceback_shows_a_secret():
+    kwargs = {"api_key": "-".join(["sk", "in", "a", "cause"])}
+    with pytest.raises(FnrlError) as caught:
+        fnrl.train("ppo", "CartPole-v1", steps=8, env_kwargs=kwargs)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "TypeError" in shown and kwargs["api_key"] not in shown
 
 
 def test_secrets_are_found_at_any_depth():

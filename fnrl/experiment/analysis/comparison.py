@@ -126,7 +126,10 @@ def compare(
     rows = [table[table["configuration"] == position] for position in chosen]
     shared = [name for name in board.strata if all(name in set(own["stratum"]) for own in rows)]
     if not shared:
-        raise FnrlError(f"{labels[0]!r} and {labels[1]!r} have no environment with finite scores")
+        raise FnrlError(
+            f"{labels[0]!r} and {labels[1]!r} have no environment in which both have scores"
+            + ("; resume the run" if board.unscored(board.members).any() else "")
+        )
     scored = {name for own in rows for name in own["stratum"][~own["failed"]]}
     extremes = table.groupby("stratum")["score"].agg(["min", "max"]).dropna()
     envs = [name for name in shared if name in extremes.index and scored] or shared

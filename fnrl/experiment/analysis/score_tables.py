@@ -9,9 +9,13 @@ import numpy as np
 
 from fnrl.core.errors import FnrlError
 
-_SEED = re.compile(r"((random|rng|run|training)[ _]?)?(seed|run|trial|member)s?[ _]?(id|no)?")
-_SAVED_INDEX = re.compile(r"unnamed: [\d.]+|level_\d+|index|id|")
+_SEED = re.compile(
+    r"((random|rng|run|training)[ _]?)?(seed|run|trial|member|rep|repeat|repetition|replicate)s?"
+    r"[ _]?(id|idx|index|no\.?|num|number|#)?"
+)
+_SAVED_INDEX = re.compile(r"unnamed: [\d.]+|level_\d+|index|idx|id|#|no\.?|")
 _SUMMARY = re.compile(r"(grand )?total|sum|mean|average|avg|median|std|iqm")
+_COUNT = re.compile(r"((total|global|num|env)[ _]?)?((time)?step|frame|episode|epoch)s?")
 _CONFIGURATION = ("configuration", "variant", "algo", "algorithm")
 
 
@@ -115,7 +119,7 @@ def _without_labels(
             found |= {wanted[key]: values} if key in wanted else {}
         elif _SEED.fullmatch(key):
             _check_seeds(values, side)
-        elif _SUMMARY.fullmatch(key):
+        elif _SUMMARY.fullmatch(key) or _COUNT.fullmatch(key):
             raise FnrlError(
                 f"the column {name!r} of {side} is no environment; drop it, or pass envs"
             )
@@ -123,6 +127,8 @@ def _without_labels(
             _check_index(name, values, side)
         else:
             found[str(name).strip()] = values
+    if not wanted and len(found) > 1 and "score" in map(folded, found):
+        raise FnrlError(f"{side} has other columns beside its score; drop them, or pass envs")
     if lacking := [env for env in wanted.values() if env not in found]:
         raise FnrlError(f"{side} has no scores on {lacking[0]!r:.80}, which envs names")
     return found

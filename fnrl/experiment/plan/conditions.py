@@ -10,7 +10,7 @@ from fnrl.experiment.store.configurations import HORIZON
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.joining import env_changes
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.experiment.store.parents import parents_by_member
+from fnrl.experiment.store.parents import env_key, history, parents_by_member
 from fnrl.experiment.store.tables import Placed
 
 _COLUMNS = ("offered", "horizon", "scheduled", "preset", "inherited", "setup", "greedy")
@@ -24,7 +24,7 @@ def conditions(shards: Placed) -> pd.DataFrame:
     - `horizon`: its `schedule_steps`, or NaN if a grid sweeps that;
     - `scheduled`: whether its training may depend on that horizon;
     - `preset`: a `PresetUse`;
-    - `inherited`: the steps that its parent had in this environment;
+    - `inherited`: the steps that its forebears had in this environment;
     - `setup`: a number, the same wherever the environment and the way of scoring are;
     - `greedy`: its `eval_greedy`.
     """
@@ -35,9 +35,11 @@ def conditions(shards: Placed) -> pd.DataFrame:
     for shard, members in shards:
         place, options = shard.directory.parent, shard.manifest.options
         scoring = setups[place, shard.env_name], options["eval_greedy"]
+        here = env_key(shard.manifest, shard.env_name)
         for member, (index, seed) in zip(members.tolist(), shard.slots, strict=True):
             parent = parents[place].get((index, seed))
-            inherited = parent["steps"] if parent and parent["env"] == shard.env_name else 0
+            earlier = history(parent) if parent else ()
+            inherited = sum(n for env, key, n in earlier if env == shard.env_name or key == here)
             rows.append((member, shard.steps, *shared[place][index], inherited, *scoring))
     table = pd.DataFrame(rows, columns=["member", *_COLUMNS]).astype({"horizon": float})
     return table[table["member"] >= 0].set_index("member")

@@ -1,6 +1,7 @@
 """A run's own copy of what its parents had learned, and starting a new trainer from it."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,17 @@ def parents_by_member(manifest: Manifest) -> dict[tuple[int, int], Json]:
         for parent in manifest.parents
         for index, seed in parent["children"] or manifest.members()
     }
+
+
+def env_key(manifest: Manifest, env: str) -> str:
+    """The same for an environment under any name."""
+    given = [[task, own["source"], own["kwargs"]] for task, own in manifest.environments[env]]
+    return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def history(parent: Json) -> list[list[Any]]:
+    """`[env, env_key, steps]` for it, and for each of its own forebears."""
+    return parent.get("history") or [[parent["env"], None, parent["steps"]]]
 
 
 def fingerprint(tensors: Mapping[Name, Tensor], row: int) -> str:

@@ -134,7 +134,7 @@ def test_diverged_members_do_not_inherit_a_perfect_score():
 
 
 def test_a_variant_without_scores_cannot_be_compared():
-    with pytest.raises(FnrlError, match="no environment with finite scores"):
+    with pytest.raises(FnrlError, match="no environment in which both have scores"):
         compare(FakeRun(group("a", TEN), group("b", [None])), "a", "b")
 
 

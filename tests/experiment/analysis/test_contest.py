@@ -186,6 +186,14 @@ def test_a_head_start_in_the_same_environment_counts():
     assert_no_verdict(fnrl.load(["a", "b"]).compare("warm", "cold"), "0 for cold; 64 for warm")
 
 
+def test_a_head_start_counts_through_a_parent_and_under_another_name():
+    first = train(GOOD, {"practice": Door}, seeds=1, eval_max_steps=9).members[0]
+    second = train(GOOD, Door, init=first, seeds=1, eval_max_steps=9).members[0]
+    train({"warm": IDLE}, Door, init=second, dir="a", eval_max_steps=9)
+    train({"cold": IDLE}, Door, dir="b", eval_max_steps=9)
+    assert "0 for cold; 128 for warm" in summary(scoreboard(fnrl.load(["a", "b"])))
+
+
 def test_diverging_gives_the_worst_return_and_no_cost():
     run = train({"wild": WILD, "idle": IDLE}, log_info=["cost"])
     assert run.compare("wild", "idle").winner == "idle"

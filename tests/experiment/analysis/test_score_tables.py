@@ -63,3 +63,14 @@ def test_envs_picks_the_columns_of_scores():
 def test_a_doubtful_table_is_refused_with_its_cause(table, cause):
     with pytest.raises(fnrl.FnrlError, match=cause):
         compared(table)
+
+
+@pytest.mark.parametrize("name", ["seed_number", "Seed #", "run_index", "Run No.", "rep", "#"])
+def test_a_column_that_numbers_the_runs_is_no_environment(name):
+    assert compared(CLEAN.assign(**{name: range(10)})).iqm_b == compared(CLEAN).iqm_b
+
+
+@pytest.mark.parametrize("table", [CLEAN.assign(steps=1e5), CLEAN.assign(score=1.0)])
+def test_a_column_that_may_be_no_environment_is_refused(table):
+    with pytest.raises(fnrl.FnrlError, match="or pass envs"):
+        compared(table)
