@@ -1,5 +1,7 @@
 """Environments with the flaws that real ones have."""
 
+import itertools
+import queue
 import random
 import time
 from pathlib import Path
@@ -123,10 +125,13 @@ class HiddenGenerator(Lottery):
     """As with a simulator in C++, whose generator Python cannot see."""
 
     def __init__(self):
-        self.draws = iter(np.random.default_rng(5).uniform(0, 10, 10_000))
+        self.draws, self.numbers = queue.SimpleQueue(), itertools.count()
+        for prize in np.random.default_rng(5).uniform(0, 10, 1000):
+            self.draws.put(prize)
 
     def draw(self):
-        return next(self.draws)
+        self.number = next(self.numbers)
+        return self.draws.get_nowait()
 
 
 class CountsItsSeeds(Lottery):
@@ -246,6 +251,16 @@ class Curriculum(Fixed):
         return super().draw() / self.progress.level
 
 
+class Levels(Lottery):
+    """A curriculum that is held in an iterator."""
+
+    def __init__(self, levels):
+        self.plan = SimpleNamespace(levels=levels())
+
+    def draw(self):
+        return next(self.plan.levels)
+
+
 class SeededOnce(Lottery):
     generator = None
 
@@ -295,6 +310,120 @@ class OutOfBounds(Lottery):
 class Endless(Lottery):
     def step(self, action):
         return self.observe(), 0.0, False, False, {}
+
+
+class Long(Lottery):
+    """Sound: it pays only on the last of its steps."""
+
+    length = 100
+
+    def step(self, action):
+        self.time += 1
+        is_over = self.time == self.length
+        return self.observe(), self.pay() if is_over else 0.0, is_over, False, {}
+
+    def draw(self):
+        return 0.0
+
+    def pay(self):
+        return self.np_random.uniform(0, 10)
+
+
+class LateFixed(Long):
+    def __init__(self, seed=0):
+        self.generator = np.random.default_rng(seed)
+
+    def pay(self):
+        return self.generator.uniform(0, 10)
+
+
+class LateCounted(Long):
+    """Sound: its instances share a counter, which changes no result."""
+
+    steps = 0
+
+    def step(self, action):
+        LateCounted.steps += 1
+        return super().step(action)
+
+
+class LatePot(LateCounted):
+    def draw(self):
+        LateCounted.steps = 0
+        return 0.0
+
+    def pay(self):
+        return LateCounted.steps
+
+
+class Seeds42(Lottery):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=42)
+
+
+class LateSeeds42(Seeds42, Long):
+    pass
+
+
+class RemakesGenerator(Lottery):
+    def draw(self):
+        self.generator = np.random.default_rng(42)
+        return self.generator.uniform(0, 10)
+
+
+class SeedsGlobal(Lottery):
+    def __init__(self, seed_with=np.random.seed, uniform=np.random.random):
+        self.seed_with, self.uniform = seed_with, uniform
+
+    def draw(self):
+        self.seed_with(42)
+        return 10 * float(self.uniform())
+
+
+class FixedMap(Lottery):
+    """Sound: its map has a fixed seed, and its start follows the given one."""
+
+    def draw(self):
+        self.world = SimpleNamespace(maps=np.random.default_rng(42), winds=self.np_random)
+        return self.world.maps.uniform(0, 5) + self.np_random.integers(2)
+
+    def step(self, action):
+        self.prize += self.world.winds.random()
+        return super().step(action)
+
+
+class FixedMapAndNoise(FixedMap):
+    def step(self, action):
+        self.prize += self.world.maps.random()
+        return super().step(action)
+
+
+class FixedMapRareSlip(SeedsGlobal):
+    """Sound: what follows its seed is too rare to show in a trial."""
+
+    def step(self, action):
+        self.prize *= self.np_random.random() > 1e-6
+        return super().step(action)
+
+
+class FixedMapSeededStart(SeedsGlobal):
+    """Sound: a generator that it does not keep tosses a coin, from the given seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.coin = random.Random(seed).randrange(2)
+        return super().reset(seed=seed)
+
+    def draw(self):
+        return super().draw() * self.coin
+
+
+class FixedColours(Seeds42):
+    """Sound: what it draws from its fixed seeds changes no result."""
+
+    def draw(self):
+        np.random.seed(42)
+        self.colour = self.np_random.random(), np.random.random()
+        return 1.0
 
 
 class Licensed(Lottery):

@@ -80,6 +80,20 @@ class SeededByIndex(Drifters):
         return np.array([next(draws) for draws in self.generators])
 
 
+class FixedInReset(Drifters):
+    def reset(self, *, seed=None, options=None):
+        self.generators = [np.random.default_rng(42) for _ in self.generators]
+        return super().reset()
+
+
+class PaysLate(FixedSeed):
+    def step(self, action):
+        self.time += 1
+        ended = np.full(self.num_envs, self.time % 100 == 0)
+        reward = self.noise(action) if ended[0] else np.zeros(self.num_envs)
+        return self.place, reward, ended, ended & False, {"final_obs": self.place}
+
+
 class Unseeded(Drifters):
     def seeded(self, seeds):
         return [np.random.default_rng() for _ in seeds]
@@ -108,6 +122,11 @@ def pool(seeds, seeding):
         (FixedSeed, "FixedSeed.generators, a generator with a fixed seed"),
         (synced(flawed.OwnGenerator), "OwnGenerator.generator, a generator with a fixed seed"),
         (synced(flawed.FixedNoise), "FixedNoise.weather, a generator with a fixed seed"),
+        (FixedInReset, "FixedInReset.generators, a generator with a fixed seed"),
+        (PaysLate, "PaysLate.generators, a generator with a fixed seed"),
+        (synced(flawed.LatePot), "share the class attribute LateCounted.steps, so"),
+        (synced(flawed.Seeds42), "reset gives Seeds42.np_random a fixed seed"),
+        (synced(flawed.SeedsGlobal), "reset gives NumPy's global generator a fixed seed"),
         (Unseeded, "no result can be repeated"),
         (synced(flawed.Entropic), "no result can be repeated"),
         (Coupled, "one's actions changed another's results"),
@@ -155,6 +174,7 @@ def test_one_generator_for_a_whole_batch_trains_with_a_warning(make):
         Still,
         partial(pool, seeding="each"),
         *map(synced, [flawed.Counted, flawed.Fixed, flawed.Curriculum, flawed.Global]),
+        *map(synced, [flawed.FixedMap, flawed.FixedColours]),
     ],
 )
 def test_a_sound_simulator_trains_with_no_warning(make):

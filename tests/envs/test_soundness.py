@@ -1,5 +1,6 @@
 """The check that `train` and `check-env` share."""
 
+import itertools
 import random
 import time
 import warnings
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 
 import fnrl
 from fnrl.cli.main import main
@@ -26,6 +28,7 @@ OVERRIDE = "allow_flawed_env=True or --allow-flawed-env"
 def however_busy_the_machine(monkeypatch):
     monkeypatch.setattr("fnrl.envs.soundness.traces.PLAY_SECONDS", 60)
     monkeypatch.setattr("fnrl.envs.soundness.tensors.PLAY_SECONDS", 60)
+    monkeypatch.setattr("fnrl.envs.soundness.traces.QUICK_SECONDS", 0)  # so a play has 30 steps
 
 
 def heard(call):
@@ -85,7 +88,33 @@ def with_shared_dice():
     return Closed
 
 
+class CartPole42(CartPoleEnv):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=42)
+
+
+class Curriculum42(flawed.Seeds42):
+    level = 0
+
+    def draw(self):
+        self.level += 1
+        return super().draw() / self.level
+
+
 FLAWS = [
+    (flawed.LateFixed, "seed", "from LateFixed.generator, a generator with a fixed seed"),
+    (partial(flawed.LateFixed, None), "seed", "LateFixed.generator, a generator that no seed"),
+    (flawed.LatePot, "independence", "share the class attribute LateCounted.steps, so"),
+    (flawed.Seeds42, "seed", "reset gives Seeds42.np_random a fixed seed"),
+    (flawed.LateSeeds42, "seed", "reset gives LateSeeds42.np_random a fixed seed"),
+    (vector_of(flawed.Seeds42), "seed", "reset gives Seeds42.np_random a fixed seed"),
+    (CartPole42, "seed", "reset gives CartPole42.np_random a fixed seed"),
+    (Curriculum42, "seed", "reset gives Curriculum42.np_random a fixed seed"),
+    (flawed.RemakesGenerator, "seed", "reset gives RemakesGenerator.generator a fixed seed"),
+    (flawed.FixedMapAndNoise, "seed", "reset gives FixedMapAndNoise.world a fixed seed"),
+    (flawed.SeedsGlobal, "seed", "reset gives NumPy's global generator a fixed seed"),
+    (partial(flawed.SeedsGlobal, random.seed, random.random), "seed", "of `random` a fixed seed"),
+    (partial(flawed.SeedsGlobal, torch.manual_seed, lambda: torch.rand(())), "seed", "torch's"),
     (flawed.OwnGenerator, "seed", "from OwnGenerator.generator, a generator with a fixed seed"),
     (flawed.FixedNoise, "seed", "from FixedNoise.weather, a generator with a fixed seed"),
     (flawed.FixedInTorch, "seed", "from FixedInTorch.generator, a generator with a fixed seed"),
@@ -162,6 +191,9 @@ def test_the_command_line_refuses_alike_in_train_and_check_env_and_has_the_overr
     [
         (flawed.WearsOut, "carries state from one episode to the next"),
         (flawed.Curriculum, "carries state from one episode to the next"),
+        (partial(flawed.Levels, lambda: itertools.cycle([1, 2, 3])), "carries state"),
+        (partial(flawed.Levels, lambda: iter([1] * 15 + [2] * 999)), "carries state"),
+        (partial(flawed.Levels, lambda: (1 / n for n in itertools.count(1))), "carries state"),
         (flawed.SeededOnce, "carries state from one episode to the next"),
         (Drifting, "carries state from one episode to the next"),
         (flawed.Rounds, "differ by rounding"),
@@ -180,6 +212,10 @@ def test_what_costs_only_an_exact_resume_trains_with_one_warning(env, cause):
         flawed.Lottery,
         flawed.Counted,
         flawed.Fixed,
+        flawed.FixedMap,
+        flawed.FixedMapRareSlip,
+        flawed.FixedMapSeededStart,
+        flawed.FixedColours,
         flawed.OutOfBounds,
         flawed.Global,
         flawed.PythonGlobal,
@@ -202,10 +238,42 @@ def test_with_one_instance_allowed_a_cause_is_still_found_with_one():
     assert "a fixed seed" in resolve(Both, max_envs=1).findings.seed.reason
 
 
+@pytest.mark.parametrize("env", [flawed.Seeds42, flawed.LateFixed])
+def test_a_fixed_seed_that_repeats_itself_is_found_with_one_instance_too(env):
+    assert "a fixed seed" in resolve(env, max_envs=1).findings.seed.reason
+
+
+@pytest.mark.parametrize(
+    ("env", "length", "longest"),
+    [(flawed.Long, 60, 30), (flawed.LateCounted, 60, 60), (flawed.LateCounted, 500, 100)],
+)
+def test_a_whole_episode_is_played_only_for_a_suspect_and_up_to_a_limit(
+    monkeypatch, env, length, longest
+):
+    monkeypatch.setattr("fnrl.envs.soundness.traces.LONG_STEPS", 100)
+    monkeypatch.setattr(env, "length", length)
+    times = []
+
+    def make():
+        made = env()
+        step = made.step
+        made.step = lambda action: times.append(made.time + 1) or step(action)
+        return made
+
+    assert failed(resolve(make).findings) == []
+    assert max(times) == longest
+
+
 def test_check_env_tells_the_seed_from_the_neighbours_and_shows_what_training_lets_pass():
     answers = {
         env: {line[2:17].strip(): line[18:22].strip() for line in str(check_env(env)).split("\n")}
-        for env in (flawed.OutOfBounds, flawed.Entropic, flawed.ClassAttribute, flawed.Curriculum)
+        for env in (
+            flawed.OutOfBounds,
+            flawed.Entropic,
+            flawed.ClassAttribute,
+            flawed.Curriculum,
+            flawed.Seeds42,
+        )
     }
     labels = "train", "resume exactly", "follow its seed", "independent", "keep to spaces"
     assert [[own.get(label) for label in labels] for own in answers.values()] == [
@@ -213,6 +281,7 @@ def test_check_env_tells_the_seed_from_the_neighbours_and_shows_what_training_le
         ["no", "no", "no", None, "yes"],
         ["no", "no", "yes", "no", "yes"],
         ["yes", "no", "no", "yes", "yes"],
+        ["no", "no", "no", "yes", "yes"],
     ]
 
 
@@ -300,19 +369,19 @@ def test_the_check_leaves_the_global_generators_as_they_were(env):
 
 def test_an_expensive_environment_is_made_twice_and_stepped_ten_times(monkeypatch):
     monkeypatch.setattr("fnrl.envs.soundness.traces.PLAY_SECONDS", 0.01)
-    calls = []
+    made, stepped = itertools.count(), itertools.count()  # a list would be a suspect
 
     class Slow(flawed.Lottery):
         def __init__(self):
-            calls.append("made")
+            next(made)
 
         def step(self, action):
-            calls.append("step")
+            next(stepped)
             time.sleep(0.01)
             return super().step(action)
 
     assert resolve(lambda: gym.wrappers.TimeLimit(Slow(), 3)).findings.independence.ok
-    assert (calls.count("made"), calls.count("step")) == (2, 10)
+    assert (next(made), next(stepped)) == (2, 10)
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """Tries a `Batched` environment: each of its environments should follow its own seed alone.
 
 A sound one is made twice. The second time, all but one have other seeds, and then other actions.
+If no episode ends, and a shared place or a generator is suspect, a whole episode is played.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,17 @@ from fnrl.envs.soundness.bridged import try_bridged
 from fnrl.envs.soundness.causes import FOLLOWS, NEIGHBOURS, NOT_REPEATABLE, ROUNDS, SAME_DRAWS
 from fnrl.envs.soundness.findings import Finding, Findings, cost, ending_of, flaw
 from fnrl.envs.soundness.instances import Subject
-from fnrl.envs.soundness.places import own_places
-from fnrl.envs.soundness.snapshots import disturb, generator_states
-from fnrl.envs.soundness.traces import has_seen_enough, parting, same, same_but_for_rounding
+from fnrl.envs.soundness.places import Place, own_places, shared_places
+from fnrl.envs.soundness.reseeding import hard_coded_seed
+from fnrl.envs.soundness.snapshots import Snapshot, disturb, generator_states
+from fnrl.envs.soundness.traces import (
+    LEAST_STEPS,
+    has_seen_an_end,
+    has_seen_enough,
+    parting,
+    same,
+    same_but_for_rounding,
+)
 from fnrl.envs.soundness.vector_plays import Play, play
 
 KEYS, OTHER_KEYS = (0, 1), (2, 1, 3)
@@ -46,25 +56,34 @@ class _Trial:
     make: Callable[[list[int]], Any]
     pilot: Pilot
 
-    def run(self) -> tuple[Play, Findings]:
+    def run(self, to_an_end: bool = False) -> tuple[Play, Findings]:
         starts: list[dict[str, set[bytes]]] = []
+        changed: list[bool] = []
 
         def noting(env: Any) -> None:
             starts.append(generator_states(own_places(env)))
 
-        first = self._play(KEYS, _is_enough, noting)
-        half = (first.steps + 1) // 2
-        other = self._play(OTHER_KEYS, first.steps, noting, strays_from=half)
+        def watching(env: Any) -> None:
+            noting(env)
+            if is_cut:
+                _note_changes(env, shared_places(env, first.env), changed)
+
+        first = self._play(KEYS, _is_whole if to_an_end else _is_enough, noting)
+        half, is_cut = (first.steps + 1) // 2, not (np.any(first.ended) or to_an_end)
+        other = self._play(OTHER_KEYS, first.steps, watching, strays_from=half)
+        ends = [generator_states(own_places(each.env)) for each in (first, other)]
+        alike = _alike(*starts) | _alike(*ends)
+        if is_cut and first.steps and (alike or any(changed)):
+            return self.run(to_an_end=True)
         is_apart = same_but_for_rounding(first.of(1), other.of(1))
         heeds_seed = not same_but_for_rounding(first.of(0)[: half + 1], other.of(0)[: half + 1])
-        alike = {name for name, own in starts[0].items() if own <= starts[1].get(name, set())}
         findings = Findings(FOLLOWS, _APART)
         if not is_apart:
             findings = self._of_neighbours(first)
         if findings.seed.ok and findings.independence.harm != "results":
             seed = self._fixed(first, alike)
             if not seed and not (is_apart and heeds_seed):
-                seed = self._unheeded(first.steps)
+                seed = self._unheeded(first)
             findings = findings._replace(seed=seed or FOLLOWS)
         return first, findings._replace(
             spaces=keeps_to_space(first.spaces[0], np.concatenate(first.seen + other.seen)),
@@ -91,9 +110,8 @@ class _Trial:
 
     def _one_alone(self, first: Play) -> Findings:
         """The environments of a SyncVectorEnv can be tried as any other is."""
-        if isinstance(base := first.env.unwrapped, SyncVectorEnv):
+        if subject := _one_of(first):
             with suppress(FnrlError):  # its functions may give the closed ones again
-                subject = Subject(base.env_fns[0], 1, first.spaces, None, first.steering)
                 return try_bridged(subject, None).findings
         return Findings()
 
@@ -119,12 +137,21 @@ class _Trial:
         return one == other and not drawn
 
     def _fixed(self, first: Play, alike: set[str]) -> Finding | None:
-        """`alike` names the generators that were made the same for other seeds."""
+        """`alike` names the generators that were in the same state for other seeds."""
 
         def disturbing(name: str, env: Any) -> None:
-            for place in own_places(env):
-                if place.name == name:
-                    disturb(place)
+            def move() -> None:
+                for place in own_places(env):
+                    if place.name == name:
+                        disturb(place)
+
+            def reset(*args: Any, _reset: Any = env.reset, **how: Any) -> Any:
+                move()
+                result = _reset(*args, **how)
+                move()
+                return result
+
+            env.reset = reset
 
         for name in sorted(alike):
             if not same(
@@ -134,15 +161,18 @@ class _Trial:
                 return flaw(f"{why}, {SAME_DRAWS}; {_SEED_IT}")
         return None
 
-    def _unheeded(self, least: int) -> Finding | None:
+    def _unheeded(self, first: Play) -> Finding | None:
         """If its environments differ, though they act alike, their seeds must be the cause."""
 
         def is_enough(found: Play, seconds: float) -> bool:
             is_long = found.steps >= WIDE_STEPS or seconds > WIDE_SECONDS
-            return found.steps >= least and (is_long or _vary(found.given[-1]))
+            return found.steps >= first.steps and (is_long or _vary(found.given[-1]))
 
         wide = self._play(range(WIDE), is_enough)
         if not any(map(_vary, wide.given)):
+            if subject := _one_of(first):
+                with suppress(FnrlError):
+                    return hard_coded_seed(subject, subject.drawn_actions())
             return None
         for start in (WIDE, 2 * WIDE):  # twice, since a few coins may fall alike
             other = self._play(range(start, start + WIDE), wide.steps)
@@ -169,6 +199,33 @@ class _Trial:
 
 def _is_enough(found: Play, seconds: float) -> bool:
     return has_seen_enough(found.steps, found.episodes(), seconds)
+
+
+def _note_changes(env: Any, places: list[Place], changed: list[bool]) -> None:
+    """After each of the first steps, and no later, since a reset may undo them."""
+    before, numbers = list(map(Snapshot, places)), count()
+
+    def step(*args: Any, _step: Any = env.step, **how: Any) -> Any:
+        result = _step(*args, **how)
+        if next(numbers) < LEAST_STEPS:
+            changed.extend(snapshot.has_changed() for snapshot in before)
+        return result
+
+    env.step = step
+
+
+def _is_whole(found: Play, seconds: float) -> bool:
+    return has_seen_an_end(found.seen, found.episodes(), seconds)
+
+
+def _alike(one: dict[str, set[bytes]], other: dict[str, set[bytes]]) -> set[str]:
+    return {name for name, states in one.items() if states <= other.get(name, set())}
+
+
+def _one_of(found: Play) -> Subject | None:
+    if not isinstance(base := found.env.unwrapped, SyncVectorEnv):
+        return None
+    return Subject(base.env_fns[0], 1, found.spaces, None, found.steering)
 
 
 def _vary(rows: np.ndarray) -> bool:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from fnrl.core.errors import FnrlError
 from fnrl.envs.soundness.findings import OWN_GENERATOR, Finding, Findings, cost, flaw
 from fnrl.envs.soundness.instances import Guard, Instance, Subject
 from fnrl.envs.soundness.places import Place, own_places, shared_places
-from fnrl.envs.soundness.snapshots import Snapshot, disturb, generator_states, generators
+from fnrl.envs.soundness.snapshots import Snapshot, disturb, generator_states, generators, iterators
 from fnrl.envs.soundness.traces import Trace, parting, same, same_but_for_rounding
 
 MOST_SUSPECTS = 8
@@ -107,7 +108,7 @@ class Diagnosis:
         if counted := self._reseeded_generator():
             why = f"it ignores its seed: reset seeds {counted} from a count of its own"
             return Findings(flaw(f"{why}, {SAME_DRAWS}; {OWN_GENERATOR}"), repeats=True)
-        if self._keeps_its_past_in_sight():
+        if self._keeps_its_past_in_sight() or self._follows_an_iterator():
             return Findings(cost(f"all members meet the same episodes, and {_CARRIES}"))
         why = (
             "it ignores its seed, yet its episodes vary with something outside its attributes, "
@@ -157,6 +158,22 @@ class Diagnosis:
                 trace = self._played(instance.restart())
             return same_but_for_rounding(trace, self._played(instance.restart()))
         return False
+
+    def _follows_an_iterator(self) -> bool:
+        """One cannot be put back, so it is moved on: by one item, or past all that a trial took."""
+
+        def skipping(items: int) -> Trace:
+            with self._opened() as instance, suppress(FnrlError):  # it may have run out
+                for place in own_places(instance.env):
+                    for iterator in iterators(place):
+                        next(islice(iterator, items, items), None)
+                return self._played(instance.restart())
+            return ()
+
+        if not any(map(iterators, own_places(self.first))):
+            return False
+        unmoved = skipping(0)
+        return any(not same(skipping(items), unmoved) for items in (1, 4 * len(self.expected)))
 
     def _opened(self, key: int = 0) -> closing[Instance]:
         return closing(Instance(self.subject, self.drawn, key))

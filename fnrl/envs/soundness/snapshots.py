@@ -3,6 +3,7 @@
 Only generators and plain data are put back. A handle that was closed meanwhile could crash.
 """
 
+import io
 import pickle
 import random
 import sys
@@ -31,6 +32,11 @@ from fnrl.envs.soundness.places import Place
 MOST_PARTS, LARGEST_ARRAY, DEEPEST_DATA = 5000, 10**6, 4
 _GENERATORS = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 _GLOBAL: tuple[Any, ...] = (np.random.rand, random.random)  # the bridge gives each instance its own
+GLOBAL_GENERATORS = {
+    "NumPy's global generator": _GLOBAL[0].__self__,
+    "the global generator of `random`": _GLOBAL[1].__self__,
+    "torch's global generator": torch.default_generator,
+}
 _ATOMS = None | int | float | str | bytes | np.generic | np.ndarray | torch.Tensor | _GENERATORS
 _SEQUENCES = list | tuple | set | deque
 
@@ -59,25 +65,35 @@ def generators(place: Place) -> list[Any]:
 
 def generator_states(places: Iterable[Place]) -> dict[str, set[bytes]]:
     """By the name of each place that has a generator."""
-    found = {place.name: [_state(each) for each in generators(place)] for place in places}
-    return {name: set(map(pickle.dumps, states)) for name, states in found.items() if states}
+    found = {place.name: set(map(fingerprint, generators(place))) for place in places}
+    return {name: states for name, states in found.items() if states}
+
+
+def fingerprint(generator: Any) -> bytes:
+    return pickle.dumps(_state(generator))
+
+
+def iterators(place: Place) -> list[Iterator[Any]]:
+    return [x for x in _parts(place) if isinstance(x, Iterator) and not isinstance(x, io.IOBase)]
 
 
 def disturb(place: Place) -> None:
     """Move its generators far along their streams."""
     for generator in generators(place):
-        for _ in range(101):
-            if isinstance(generator, torch.Generator):
-                torch.rand((), generator=generator, device=generator.device)
-            else:
-                generator.random()
+        advance(generator, 101)
+
+
+def advance(generator: Any, draws: int) -> None:
+    for _ in range(draws):
+        if isinstance(generator, torch.Generator):
+            torch.rand((), generator=generator, device=generator.device)
+        else:
+            generator.random()
 
 
 def _parts(place: Place) -> Iterator[Any]:
     """What its value holds, the nearest first."""
-    seen = {
-        id(x): x for x in (place.owner, torch.default_generator, *(f.__self__ for f in _GLOBAL))
-    }
+    seen = {id(x): x for x in (place.owner, *GLOBAL_GENERATORS.values())}
     waiting = deque([place.value])
     while waiting and len(seen) < MOST_PARTS:
         if id(part := waiting.popleft()) not in seen and type(part) not in weakref.ProxyTypes:

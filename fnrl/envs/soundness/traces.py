@@ -9,6 +9,8 @@ Trace = Sequence[np.ndarray]  # all that an environment gave, with an entry for 
 QUICK_SECONDS, PLAY_SECONDS = 0.03, 0.08
 LEAST_STEPS, USUAL_STEPS, MOST_STEPS = 2, 30, 1000
 ENOUGH_EPISODES = 3
+LONG_STEPS, LONG_SECONDS = 10_000, 5.0  # for one play of a whole episode
+LONG_NUMBERS = 2 * 10**7  # of its observations, which are kept
 _ROUNDING = 1e-6
 
 
@@ -16,6 +18,14 @@ def has_seen_enough(steps: int, episodes: int, seconds: float) -> bool:
     if steps >= USUAL_STEPS and (episodes >= ENOUGH_EPISODES or seconds > QUICK_SECONDS):
         return True
     return steps >= MOST_STEPS or (steps >= LEAST_STEPS and seconds > PLAY_SECONDS)
+
+
+def has_seen_an_end(seen: Trace, episodes: int, seconds: float) -> bool:
+    """For a play that is to reach the end of an episode. `seen` are its observations."""
+    if episodes:
+        return has_seen_enough(len(seen) - 1, episodes, seconds)
+    is_full = len(seen) > LONG_STEPS or len(seen) * seen[0].size > LONG_NUMBERS
+    return len(seen) > LEAST_STEPS and (is_full or seconds > LONG_SECONDS)
 
 
 def parting(a: Trace, b: Trace) -> int | None:

@@ -1,5 +1,6 @@
 """Plays a `Batched` environment before anything is compiled. One vector is open at a time."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -61,7 +62,7 @@ def play(
     pilot: Pilot,
     keys: Sequence[int],
     steps: int | Enough,
-    strays_from: int = MOST_STEPS,
+    strays_from: float = math.inf,
 ) -> Play:
     """All act alike, but for the first environment from the step `strays_from` on."""
     with closing(VectorBatch(make, torch.tensor(keys), 1)) as envs:
@@ -78,7 +79,8 @@ def play(
         ):
             if steering.is_free and found.steps:
                 which = [int(found.steps >= strays_from)] + [0] * (len(keys) - 1)
-                action = tree_map(lambda x, which=which: x[which], take(drawn, found.steps))
+                both = take(drawn, found.steps % MOST_STEPS)
+                action = tree_map(lambda x, which=which: x[which], both)
             elif (action := steering.act(envs.observe())) is None:
                 break
             _step(envs, action, found)

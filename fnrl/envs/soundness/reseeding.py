@@ -1,0 +1,148 @@
+"""Finds a seed that is hard-coded in `reset`.
+
+Such an environment repeats itself as a sound one does, so the generator is moved to see if it
+matters. One that only draws a fixed level is allowed, if something else follows the given seed.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from itertools import count
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from fnrl.core.errors import FnrlError
+from fnrl.envs.soundness.causes import SAME_DRAWS
+from fnrl.envs.soundness.findings import OWN_GENERATOR, Finding, flaw
+from fnrl.envs.soundness.instances import Instance, Resetting, Subject
+from fnrl.envs.soundness.places import own_places
+from fnrl.envs.soundness.snapshots import (
+    GLOBAL_GENERATORS,
+    advance,
+    disturb,
+    fingerprint,
+    generators,
+)
+from fnrl.envs.soundness.traces import LONG_SECONDS, same_but_for_rounding
+
+TRIES, OTHER_SEEDS = 4, 8  # since a few coins may fall alike
+_UNTRACED = {"fnrl", "numpy", "torch", *sys.stdlib_module_names}
+_Name = tuple[str, int]
+
+
+def hard_coded_seed(subject: Subject, drawn: Any) -> Finding | None:
+    """It opens one instance at a time."""
+    if not (names := _reseeded(subject, drawn)):
+        return None
+    uses_seed = list[bool]()
+
+    def noting(env: Any, reset: Callable[[], Any]) -> Any:
+        uses_seed.append(_has_drawn_from_seed(env, names))
+        return reset()
+
+    with closing(Instance(subject, drawn, 0, noting)) as first:
+        expected = first.played_enough(to_an_end=True)
+        uses_seed.append(_has_drawn_from_seed(first.env, names))
+
+    def repeats(key: int = 0, resetting: Resetting | None = None) -> bool:
+        with suppress(FnrlError), closing(Instance(subject, drawn, key, resetting)) as instance:
+            return same_but_for_rounding(instance.played(len(expected) - 1), expected)
+        return False
+
+    def culprit(moving: Callable[[_Name], Resetting]) -> str | None:
+        for name in names:
+            resetting = moving(name)
+            if not all(repeats(0, resetting) for _ in range(TRIES)):
+                return name[0]
+        return None
+
+    found = culprit(_moving_afterwards)
+    if not (found or any(uses_seed)):
+        is_one_episode = all(repeats(key + 1) for key in range(OTHER_SEEDS))
+        found = culprit(_moving_throughout) if is_one_episode else None
+    if not (found and repeats()):
+        return None
+    return flaw(
+        f"it ignores its seed: reset gives {found} a fixed seed, {SAME_DRAWS}; {OWN_GENERATOR} "
+        "(a level that is meant to be fixed can be drawn once, in __init__)"
+    )
+
+
+def _reseeded(subject: Subject, drawn: Any) -> list[_Name]:
+    """The generators that a reset puts in one state for any seed, the innermost first."""
+    with closing(Instance(subject, drawn)) as instance:
+        start = instance.generator_states()
+        for place in own_places(instance.env):
+            disturb(place)
+        instance.stray()
+    return [name for name in reversed(start) if start[name] == instance.strayed.get(name)]
+
+
+def _has_drawn_from_seed(env: Any, fixed: list[_Name]) -> bool:
+    """From `np_random`. That may decide something too rare to show in a trial."""
+    for place in own_places(env):
+        if place.attribute == "_np_random" and (place.name, 0) not in fixed:
+            seed = vars(place.owner).get("_np_random_seed") or -1
+            if seed >= 0 and fingerprint(place.value) != fingerprint(np.random.default_rng(seed)):
+                return True
+    return False
+
+
+def _named(env: Any, name: _Name) -> list[Any]:
+    """The generator, if it exists by now."""
+    if name[0] in GLOBAL_GENERATORS:
+        return [GLOBAL_GENERATORS[name[0]]]
+    held = [x for place in own_places(env) if place.name == name[0] for x in generators(place)]
+    return held[name[1] : name[1] + 1]
+
+
+def _moving_afterwards(name: _Name) -> Resetting:
+    """This changes what `step` draws, by another distance for each reset."""
+    distances = _distances()
+
+    def resetting(env: Any, reset: Callable[[], Any]) -> Any:
+        result = reset()
+        for generator in _named(env, name):
+            advance(generator, next(distances))
+        return result
+
+    return resetting
+
+
+def _moving_throughout(name: _Name) -> Resetting:
+    """This changes what `reset` draws: the generator is moved after each line that changes it."""
+    distances, seconds = _distances(), 0.0
+
+    def resetting(env: Any, reset: Callable[[], Any]) -> Any:
+        known, distance = list[bytes](), next(distances)
+
+        def on_line(frame: FrameType, event: str, arg: Any) -> Any:
+            nonlocal seconds
+            began = time.monotonic()
+            if seconds < LONG_SECONDS:
+                if list(map(fingerprint, found := _named(env, name))) != known:
+                    for generator in found:
+                        advance(generator, distance)
+                    known[:] = map(fingerprint, found)
+                seconds += time.monotonic() - began
+            return on_line
+
+        def on_call(frame: FrameType, event: str, arg: Any) -> Any:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            return None if package in _UNTRACED else on_line
+
+        tracer = sys.gettrace()
+        sys.settrace(on_call)
+        try:
+            return reset()
+        finally:
+            sys.settrace(tracer)
+
+    return resetting
+
+
+def _distances() -> Iterator[int]:
+    return (1 + number % 100 for number in count())
