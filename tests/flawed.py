@@ -329,6 +329,22 @@ class Long(Lottery):
         return self.np_random.uniform(0, 10)
 
 
+class LongWalk(Long):
+    """Sound, and no suspect: each leaves one common start, and has a space with a generator."""
+
+    def __init__(self):
+        self.action_space = spaces.Discrete(2)
+        self.action_space.seed()
+
+    def draw(self):
+        self.place = (0, 0)
+        return 0.0
+
+    def step(self, action):
+        self.place = (self.time, 1)
+        return super().step(action)
+
+
 class LateFixed(Long):
     def __init__(self, seed=0):
         self.generator = np.random.default_rng(seed)

@@ -245,7 +245,7 @@ def test_a_fixed_seed_that_repeats_itself_is_found_with_one_instance_too(env):
 
 @pytest.mark.parametrize(
     ("env", "length", "longest"),
-    [(flawed.Long, 60, 30), (flawed.LateCounted, 60, 60), (flawed.LateCounted, 500, 100)],
+    [(flawed.LongWalk, 60, 30), (flawed.LateCounted, 60, 60), (flawed.LateCounted, 500, 100)],
 )
 def test_a_whole_episode_is_played_only_for_a_suspect_and_up_to_a_limit(
     monkeypatch, env, length, longest

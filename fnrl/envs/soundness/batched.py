@@ -208,7 +208,7 @@ def _note_changes(env: Any, places: list[Place], changed: list[bool]) -> None:
     def step(*args: Any, _step: Any = env.step, **how: Any) -> Any:
         result = _step(*args, **how)
         if next(numbers) < LEAST_STEPS:
-            changed.extend(snapshot.has_changed() for snapshot in before)
+            changed.extend(snapshot.has_changed_for_all() for snapshot in before)
         return result
 
     env.step = step

@@ -9,13 +9,14 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import Space
 
 from fnrl.core.spaces import Path
 from fnrl.envs.soundness.bounds import keeps_to_space
 from fnrl.envs.soundness.causes import APART, FOLLOWS, ONLY_ONE, Diagnosis
 from fnrl.envs.soundness.findings import Findings, ending_of
-from fnrl.envs.soundness.instances import Instance, Subject
-from fnrl.envs.soundness.places import shared_places
+from fnrl.envs.soundness.instances import Instance, States, Subject
+from fnrl.envs.soundness.places import own_places, shared_places
 from fnrl.envs.soundness.reseeding import hard_coded_seed
 from fnrl.envs.soundness.snapshots import Snapshot
 from fnrl.envs.soundness.traces import same
@@ -47,7 +48,7 @@ def try_bridged(subject: Subject, most: int | None, to_an_end: bool = False) -> 
             last = stack.enter_context(closing(Instance(subject, drawn)))
             shared = list(map(Snapshot, shared_places(last.env, first.env))) if is_cut else []
             is_sound = same(first.played_beside(last, steps), expected)
-            has_suspect = any(snapshot.has_changed() for snapshot in shared)
+            has_suspect = any(snapshot.has_changed_for_all() for snapshot in shared)
             pairs.append(last.first_step)
             seen = seen + last.seen
             is_sound = is_sound and same(last.restart().played(steps), expected)
@@ -55,7 +56,7 @@ def try_bridged(subject: Subject, most: int | None, to_an_end: bool = False) -> 
             first.stray()
         has_fixed = bool(start.items() & last.strayed.items())
         if is_sound and is_cut:
-            has_suspect = has_suspect or has_fixed or last.restart().generator_states() != start
+            has_suspect = has_suspect or has_fixed or _has_unseeded(last.restart(), start)
     if is_sound:
         findings = Findings(FOLLOWS, APART if has_room else ONLY_ONE)
     else:
@@ -68,3 +69,10 @@ def try_bridged(subject: Subject, most: int | None, to_an_end: bool = False) -> 
     inside = keeps_to_space(subject.spaces[0], np.stack(seen))
     obs, next_obs = map(np.concatenate, zip(*pairs, strict=True))
     return Tried(findings._replace(spaces=inside, ending=ending), obs, next_obs, first.dtypes)
+
+
+def _has_unseeded(restarted: Instance, start: States) -> bool:
+    """A space does not count, since many have an unseeded generator that is never used."""
+    spaces = {place.name for place in own_places(restarted.env) if isinstance(place.value, Space)}
+    differing = restarted.generator_states().items() ^ start.items()
+    return any(name not in spaces for (name, _), _ in differing)

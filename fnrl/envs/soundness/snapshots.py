@@ -50,6 +50,14 @@ class Snapshot:
         old, new = self._value, self.place.value
         if old is not new and not (_is_plain([old, new]) and _is_same(old, new)):
             return True
+        return self._has_changed_within()
+
+    def has_changed_for_all(self) -> bool:
+        """For a shared place. An instance that takes another object changes no other instance."""
+        is_common = isinstance(self.place.owner, type | ModuleType)
+        return self.has_changed() if is_common else self._has_changed_within()
+
+    def _has_changed_within(self) -> bool:
         return not all(_is_same(state, _state(part)) for part, state in self._saved)
 
     def restore(self) -> None:
