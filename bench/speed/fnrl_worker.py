@@ -1,6 +1,7 @@
 """Times fnrl under the peers' protocol: `fnrl.train` itself, or for `sac-wide` its update alone."""
 
 import os
+import tempfile
 from contextlib import suppress
 from typing import Any
 
@@ -63,7 +64,8 @@ def time_training(meter: Meter) -> None:
                 raise Measured
             seen = progress.steps
 
-    with suppress(Measured):
+    # A run that ends by an error is kept, so it gets a temporary directory that goes in any case.
+    with tempfile.TemporaryDirectory() as tempfile.tempdir, suppress(Measured):
         fnrl.train(
             algorithm(workload),
             environment(workload),
