@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
@@ -47,6 +47,8 @@ from fnrl.envs.vector.batch import Batched, VectorBatch, make_vector
 Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
 EVALUATED_AT_ONCE = 10  # episodes of one member, outside tensor environments
 _OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
+# Each is entered with an environment and its `env_kwargs`, before the first instance is made.
+watchers: list[Callable[[Any, dict[str, Any]], AbstractContextManager[Any]]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,6 +201,13 @@ def resolve(
     keep_out_of_messages(kwargs := dict(env_kwargs or {}))
     if isinstance(env, EnvSource):
         return env
+    with ExitStack() as stack:
+        for watcher in watchers:
+            stack.enter_context(watcher(env, kwargs))
+        return _from_any(env, kwargs, pilot, max_envs)
+
+
+def _from_any(env: Any, kwargs: dict[str, Any], pilot: Pilot, max_envs: int | None) -> EnvSource:
     if isinstance(env, str):
         source = _from_id(env, kwargs, pilot, max_envs)
     elif isinstance(env, TensorEnv):

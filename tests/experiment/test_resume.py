@@ -176,9 +176,7 @@ def test_an_edit_to_a_registered_environment_is_refused(monkeypatch):
             train(env=env, steps=8, dir=name)
         for edit in ((2.0, 0.0), (1.0, 3.0)):
             register(*edit)
-            with pytest.raises(
-                fnrl.FnrlError, match="Scaled, or code that it uses, has been edited"
-            ):
+            with pytest.raises(fnrl.FnrlError, match=r"Mine-v0.* has been edited"):
                 train(env=env, steps=8, dir=name)
 
 

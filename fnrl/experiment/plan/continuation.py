@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import secrets_in
+from fnrl.core.user_code import is_fnrls
 from fnrl.experiment.plan.needs import needs_of
 from fnrl.experiment.plan.planning import Outdated, Plan, described
 from fnrl.experiment.plan.rebuilding import as_stored, require_secrets
@@ -19,7 +21,7 @@ from fnrl.experiment.store.checkpoints import saved_shards
 from fnrl.experiment.store.configurations import HORIZON, Places, conflicts, located, merged
 from fnrl.experiment.store.descriptions import Edit, Json, differences, env_differences, stepping_of
 from fnrl.experiment.store.directory import Store
-from fnrl.experiment.store.evidence.record import has_other_outputs
+from fnrl.experiment.store.evidence.record import has_other_outputs, noting_changes
 from fnrl.experiment.store.manifest import Manifest, Terms
 from fnrl.optim import schedules
 from fnrl.training.evaluation import EVAL_MAX_STEPS
@@ -86,6 +88,15 @@ def continued(plan: Plan, store: Store) -> Plan:
         first_new=len(stored.configurations),
         outdated=_outdated(was, manifest, store.directory),
     )
+
+
+def running_code_of(sweep: Sweep) -> AbstractContextManager[object]:
+    """What training adds meanwhile to the user's counters and logs is no edit at a later call."""
+    sources = [source for env in sweep.envs.values() for source in by_task(env).values()]
+    sources += [source.eval_env for source in sources if source.eval_env]
+    values = (x for c in sweep.configurations for x in (type(c.algo), *c.algo.settings().values()))
+    code = {id(x): x for x in values if callable(x) and not is_fnrls(x)}
+    return noting_changes([(source.origin, source.kwargs) for source in sources], *code.values())
 
 
 def _as_asked(plan: Plan) -> list[Json]:

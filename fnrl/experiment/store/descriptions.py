@@ -1,7 +1,9 @@
 """Algorithms and environments as JSON values, and how those read to a user."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Container, Iterator, Mapping
+from functools import partial
 from textwrap import shorten
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,23 +17,26 @@ from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.secrets import withheld
 from fnrl.core.user_code import is_fnrls
 from fnrl.envs.pilots import Pilot, constant
-from fnrl.envs.source import EnvSource
+from fnrl.envs.source import EnvSource, watchers
 from fnrl.envs.space_json import space_to_json
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.evidence import record
 from fnrl.experiment.store.evidence.algorithm_outputs import probe_of_class, probe_of_setting
+from fnrl.experiment.store.evidence.configs import is_config
+from fnrl.experiment.store.evidence.first_values import first_nested
 from fnrl.experiment.store.evidence.ownership import unbound
 from fnrl.experiment.store.evidence.trajectories import probe_of_env
-from fnrl.experiment.store.evidence.walk import WHOLE, Place, hashed
+from fnrl.experiment.store.evidence.values import hashed
 from fnrl.training.sources import Sources, by_task
 
 Json = Any
-SHOWN_LETTERS = 120
+SHOWN_LETTERS, SHOWN_NAMES = 120, 4
 KEPT_FOR_LIFE = ("stepping", "images", "logged")  # these change nothing in an environment
 # What fnrl does with an environment. These are no part of what the environment is.
 _HANDLING = ("shaping", "allow_flaws")
 # By a source's `make`, which lasts for one call of `train` or `tune`.
 _evidence: WeakKeyDictionary[Any, record.Evidence] = WeakKeyDictionary()
+watchers.append(record.watching)
 
 
 class Code(dict[str, Json]):
@@ -44,8 +49,8 @@ def name_of(value: Any) -> str:
     return getattr(own := unbound(value), "__name__", type(own).__name__)
 
 
-def _entry(name: str, value: Any, digest: str, behaviour: Json = ()) -> Code:
-    entry = Code(code=name, digest=digest, **dict(behaviour))
+def _entry(name: str, value: Any, digest: str, parts: Json, behaviour: Json = ()) -> Code:
+    entry = Code(code=name, digest=digest, **({"parts": parts} if parts else {}), **dict(behaviour))
     entry.value = value
     return entry
 
@@ -55,7 +60,7 @@ class Describer:
 
     def __init__(self, pilot: Pilot = constant, runs: Container[str] | None = None) -> None:
         """`pilot` steers trajectories. `runs` has the only settings whose code it may run."""
-        self._pilot, self._runs, self._state = pilot, runs, set[Place]()
+        self._pilot, self._runs = pilot, runs
         self._code: dict[int, Code] = {}
         self._probed: dict[tuple[int, type, str], Code] = {}
 
@@ -83,8 +88,8 @@ class Describer:
         return [[task, self(source)] for task, source in by_task(env).items()]
 
     def _gathered(self, value: Any, probe: record.Probe | None) -> Code:
-        digests, behaviour, _ = record.gathered([value], probe, self._state)
-        self._code[id(value)] = _entry(name_of(value), value, digests[0], behaviour)
+        digests, parts, behaviour = record.gathered([value], probe)
+        self._code[id(value)] = _entry(name_of(value), value, digests[0], parts[0], behaviour)
         return self._code[id(value)]
 
     def _setting(self, algo: Algorithm, name: str, value: Any) -> Json:
@@ -100,13 +105,11 @@ class Describer:
 
     def _environment(self, source: EnvSource) -> Json:
         registered = _registered(source.name)
-        digests, behaviour, self._state = self._evidence_of(source, registered)
-        # A list that the environment fills is its state.
-        filled = [key for key, x in source.kwargs.items() if _is_filled(x, self._state)]
-        kwargs = withheld(source.kwargs) | {key: {"code": "list", "digest": ""} for key in filled}
+        digests, parts, behaviour = self._evidence_of(source, registered)
+        origin = source.origin
         entry = {
-            "source": source.id or _entry(name_of(source.origin), source.origin, digests[0]),
-            "kwargs": self(kwargs),
+            "source": source.id or _entry(name_of(origin), origin, digests[0], parts[0]),
+            "kwargs": self._kwargs(source, registered[0] if source.id and registered else origin),
             "twin": source.tensor is not None and source.make is not None,
             **stepping_of(source),
             "max_steps": source.max_steps,
@@ -117,11 +120,24 @@ class Describer:
             "eval_env": self(source.eval_env),
         }
         if registered:
-            digest = hashed(*digests[0 if source.id else 1 : 2])
-            entry["registered"] = _entry(name_of(registered[0]), registered, digest)
+            own = slice(0 if source.id else 1, 2)
+            joined = hashed(*digests[own]), dict(ChainMap(*parts[own]))
+            entry["registered"] = _entry(name_of(registered[0]), registered, *joined)
         if behaviour or not source.id:
-            entry["behaviour"] = {"code": source.name, "digest": hashed(*digests[3:]), **behaviour}
+            joined = hashed(*digests[3:]), dict(ChainMap(*parts[3:]))
+            entry["behaviour"] = dict(_entry(source.name, None, *joined, behaviour))
         return entry
+
+    def _kwargs(self, source: EnvSource, callee: Any) -> Json:
+        """An object such as argparse's counts by what `callee` reads of it."""
+        found = {}
+        for key, x in withheld(first_nested(source.kwargs)).items():
+            if is_config(x) and not isinstance(x, Collection) and callable(callee):
+                digests, parts, files = record.gathered([partial(callee, **{key: x})], None)
+                found[key] = _entry(name_of(x), x, digests[0], parts[0], files)
+            else:
+                found[key] = self(x)
+        return found
 
     def _evidence_of(self, source: EnvSource, registered: Any) -> record.Evidence:
         """Gymnasium's and fnrl's own environments are not run."""
@@ -138,10 +154,6 @@ class Describer:
 
 def stepping_of(source: EnvSource) -> Json:
     return Describer()({key: getattr(source, key) for key in KEPT_FOR_LIFE})
-
-
-def _is_filled(value: Any, state: set[Place]) -> bool:
-    return isinstance(value, list) and (id(value), WHOLE) in state
 
 
 def _registered(env_id: str) -> tuple[Any, Any] | None:
@@ -194,9 +206,7 @@ def differences(path: str, stored: Json, given: Json) -> Iterator[str]:
     if stored == given:
         return
     if is_code(stored) and is_code(given) and stored["code"] == given["code"]:
-        is_old = upgrade.is_hashed(stored) or upgrade.is_hashed(given)
-        if upgrade.is_edited(stored, given) if is_old else record.is_edited(stored, given):
-            what = f"{stored['code']}, or code that it uses, has been edited, or its data"
+        if what := _edit(stored, given):
             yield Edit(f"{path}: {what}")
     elif _is_algorithm(stored) and _is_algorithm(given):
         if stored["algorithm"] != given["algorithm"]:
@@ -214,6 +224,24 @@ def differences(path: str, stored: Json, given: Json) -> Iterator[str]:
             yield from differences(f"{path}[{place}]", *pair)
     else:
         yield _change(path, readable(stored), readable(given))
+
+
+def _edit(stored: Json, given: Json) -> str:
+    """Of two entries for code of one name. Empty if they are the same code."""
+    name, are_old = stored["code"], [upgrade.is_hashed(own) for own in (stored, given)]
+    edited = f"{name}, or code that it uses, has been edited, or its data"
+    if are_old[0] != are_old[1] and not isinstance(given, Code):
+        return (
+            f"an earlier fnrl stored {name} in one of them, in a form that cannot be compared "
+            "until that run is resumed once with its code"
+        )
+    if any(are_old):
+        return edited if upgrade.is_edited(stored, given) else ""
+    if not record.is_edited(stored, given):
+        return ""
+    names = record.what_differs(stored, given)
+    more = ", and more" if len(names) > SHOWN_NAMES else ""
+    return edited + (f" (see {', '.join(names[:SHOWN_NAMES])}{more})" if names else "")
 
 
 def env_differences(name: str, stored: Json, given: Json) -> list[str]:

@@ -72,7 +72,7 @@ class Env(gym.Env):
         noted = self.noted
         noted.append(action)
         self.time += 1
-        early = float(os.environ.get("EARLY", 0)) + 0.5
+        early = float(os.environ.get("early".upper(), 0)) + 0.5
         reward = self.last() if self.time == 200 else early * action
         return np.float32([self.np_random.random()]), reward, self.time == 200, False, {}
 
@@ -108,22 +108,22 @@ import fnrl
 WEIGHTS, CONFIG, calls = [1.25], {"net": {"gain": [2.25]}, "steps": 1000}, []
 
 def outside(name):
-    return float(os.environ.get(name, 1))
+    return float(os.environ.get(name.upper(), 1))
 
 def loss(ratio, advantage, *, beta=0.5):
     calls.append(1)
-    return -(WEIGHTS[0] * outside("LOSS") * beta * ratio * advantage).mean()
+    return -(WEIGHTS[0] * outside("loss") * beta * ratio * advantage).mean()
 
 class Net(torch.nn.Linear):
     def forward(self, x):
-        return super().forward(x) * CONFIG["net"]["gain"][0] * outside("NET")
+        return super().forward(x) * CONFIG["net"]["gain"][0] * outside("net")
 
 @dataclass(frozen=True, kw_only=True)
 class Mine(fnrl.PPO):
     _SCALES = [3.25]
 
     def run_update(self, call, state, batch, noise):
-        batch = batch._replace(reward=batch.reward * self._SCALES[0] * outside("CLASS"))
+        batch = batch._replace(reward=batch.reward * self._SCALES[0] * outside("class"))
         return super().run_update(call, state, batch, noise)
 
 class Line(fnrl.TensorEnv):
@@ -139,10 +139,10 @@ class Line(fnrl.TensorEnv):
         return state
 
     def step(self, state, action, key):
-        reward = outside("LINE") * action + 4.25 * (state[0] > 30)
+        reward = outside("line") * action + 4.25 * (state[0] > 30)
         return state + action, reward, state[0] > self._goal
 
-algo = Mine(policy_loss=loss, actor_network=Net, lr_schedule=lambda x: x * outside("RATE"))
+algo = Mine(policy_loss=loss, actor_network=Net, lr_schedule=lambda x: x * outside("rate"))
 """
 
 
@@ -253,10 +253,9 @@ def test_code_with_no_source_is_known_too(old, new, is_edit):
         "def loss(x, y): calls.append(1); return (CONFIG['w'][0] * y + x * (x > 99)).mean()"
     )
     sides = []
-    for text, calls in ((source, []), (source.replace(old, new), [1, 1])):
+    for text, calls in ((source, 1), (source.replace(old, new), 3)):
         exec(text, names := {"__name__": "shell"})
-        names["calls"] += calls
-        sides.append(stored(PPO.replace(policy_loss=names["loss"])))
+        sides += [stored(PPO.replace(policy_loss=names["loss"])) for _ in range(calls)][-1:]
 
     assert any(differences("ppo", *sides)) == is_edit
 

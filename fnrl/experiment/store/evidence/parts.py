@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache, cached_property
 from inspect import getattr_static
-from types import MemberDescriptorType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 from torch import nn
 
+from fnrl.experiment.store.evidence.first_values import first_entries
 from fnrl.experiment.store.evidence.ownership import is_users
 
 _NAMESPACES = (argparse.Namespace, SimpleNamespace)
@@ -24,7 +25,7 @@ _GYMNASIUMS = ("metadata", "spec")
 def parts_of(value: Any, given: str) -> Mapping[Any, Any] | None:
     """None for a library's object, which may be a connection, a logger or a generator."""
     if isinstance(value, Mapping):
-        return None if value is os.environ else value
+        return None if value is os.environ else first_entries(value)
     if isinstance(value, ModuleType | type):
         return _namespace(value) if is_users(value, given) else None
     kind = type(value)
@@ -32,7 +33,8 @@ def parts_of(value: Any, given: str) -> Mapping[Any, Any] | None:
     if is_data or is_users(kind, given):
         return _attributes(value)
     if is_dataclass(value):  # without defaults, so that a library may add fields
-        own = {f: getattr(value, f.name, MISSING) for f in fields(value) if f.compare}
+        entries = first_entries(value)
+        own = {f: entries.get(f.name, MISSING) for f in fields(value) if f.compare}
         return {f.name: x for f, x in own.items() if not _is_default(x, f.default)}
     if callable(value) and not isinstance(value, nn.Module):
         return {name: x for name, x in _attributes(value).items() if not name.startswith("_")}
@@ -48,7 +50,9 @@ def _namespace(owner: ModuleType | type) -> dict[str, Any]:
     left_out = _BOOKKEEPING + _GYMNASIUMS * is_env
     return {
         name: value
-        for name, value in vars(owner).items()
+        for name, value in first_entries(
+            vars(owner) if isinstance(owner, ModuleType) else owner
+        ).items()
         if name not in left_out and (not name.startswith("__") or _is_written(value))
     }
 
@@ -61,14 +65,10 @@ def _is_written(method: Any) -> bool:
 
 def _attributes(value: Any) -> dict[str, Any]:
     kind = type(value)
-    found = dict(getattr(value, "__dict__", {}))
-    for base in kind.__mro__:
-        slots = (n for n, x in vars(base).items() if isinstance(x, MemberDescriptorType))
-        found |= {name: getattr(value, name, None) for name in slots}
     left_out = _torchs() if isinstance(value, nn.Module) else ()
     return {
         name: part
-        for name, part in found.items()
+        for name, part in first_entries(value).items()
         if not (name.startswith("__") or name in left_out)
         and not isinstance(getattr_static(kind, name, None), cached_property)
     }

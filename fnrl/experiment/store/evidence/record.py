@@ -1,20 +1,23 @@
 """Gathers the evidence of one piece of the user's code, and compares two records of it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
 from fnrl.engine.reproducible import reproducible
-from fnrl.experiment.store.evidence.data_files import digests_of, watching_files
+from fnrl.experiment.store.evidence.data_files import Input, alike, digests_of, watching_files
+from fnrl.experiment.store.evidence.first_values import Snapshot
 from fnrl.experiment.store.evidence.outputs import Row, are_close, undisturbed
 from fnrl.experiment.store.evidence.ownership import is_users
-from fnrl.experiment.store.evidence.walk import Place, Walk
+from fnrl.experiment.store.evidence.values import hashed
+from fnrl.experiment.store.evidence.walk import Walk
 
 Record = dict[str, Any]
-KEYS = ("digest", "files", "outputs", "inputs")
+MOST_PARTS = 200
+KEYS = ("digest", "parts", "files", "outputs", "inputs")
 FIXED, ACTED = "fixed", "actions"
 
 
@@ -38,39 +41,71 @@ class Evidence(NamedTuple):
 
     Attributes:
         digests: one for each, and then one for the user's classes among what the probe built.
+        parts: for each of those, short digests by name, to say what differs.
         behaviour: the files that they read and their outputs, as far as there are any.
     """
 
     digests: list[str]
+    parts: list[dict[str, str]]
     behaviour: Record
-    state: set[Place]
 
 
-def gathered(values: Sequence[Any], probe: Probe | None, state: Iterable[Place] = ()) -> Evidence:
-    """What running the code changes is its state, and no evidence."""
-    walk = before = _settled(values, set(state), ())
-    read, written, outputs = set[Path](), set[Path](), list[Row]()
+@contextmanager
+def noting_changes(*values: Any) -> Iterator[Walk]:
+    """Takes what changes in `values` meanwhile as the work of their code."""
+    walk = Walk(values, hashes_arrays=False)
+    snapshot = Snapshot(walk.holders.values())
+    try:
+        yield walk
+    finally:
+        snapshot.note_changes()
+
+
+@contextmanager
+def watching(*values: Any) -> Iterator[Iterable[Input]]:
+    """Notes changes, and gives what the code reads."""
+    with noting_changes(*values) as walk:
+        is_built_in = isinstance(values[0], str) and not walk.functions
+        with nullcontext(()) if is_built_in else watching_files(walk.named) as read:
+            yield read
+
+
+def gathered(values: Sequence[Any], probe: Probe | None) -> Evidence:
+    read, outputs, built = set[Input](), list[Row](), list[type]()
     if probe:
-        with watching_files() as (read, written):
+        with watching(*values) as seen:
             outputs = _run(probe)
-        if probe.may_vary and _differ(outputs, _run(probe), probe.inputs):
-            outputs, read = [], set()
-        roots = [*values, [*dict.fromkeys(filter(is_users, map(type, probe.built)))]]
-        walk = Walk(roots, before.state, probe.built)
-        changed = {place for place, x in before.held.items() if walk.held.get(place, x) != x}
-        if changed or walk.state != before.state:
-            walk = _settled(roots, walk.state | changed, probe.built)
-    written |= {path for path, time in before.files.items() if walk.files.get(path, time) != time}
-    files = digests_of(read.union(() if walk.writes_files else walk.files) - written)
+            if probe.may_vary and _differ(outputs, _run(probe), probe.inputs):
+                outputs = []
+        read, built = set(seen), [*dict.fromkeys(filter(is_users, map(type, probe.built)))]
+    walk = Walk([*values, built] if probe else values)
+    read |= walk.read
+    patterns = {pattern for syntax in walk.functions.values() for pattern in syntax.patterns}
+    files = digests_of(read, walk.named - walk.outputs, alike(read, patterns))
     record = {"files": files, "outputs": outputs, "inputs": outputs and probe and probe.inputs}
-    return Evidence(walk.digests, {key: x for key, x in record.items() if x}, walk.state)
+    parts = [
+        {name: hashed(*own)[:6] for name, own in islice(labelled.items(), MOST_PARTS)}
+        for labelled in walk.labelled
+    ]
+    return Evidence(walk.digests, parts, {key: x for key, x in record.items() if x})
 
 
 def is_edited(a: Record, b: Record) -> bool:
-    """Files and outputs count as far as both have them. A cache may spare the reading of a file."""
-    ours, theirs = a.get("files", {}), b.get("files", {})
-    has_other_files = any(theirs.get(name, x) != x for name, x in ours.items())
-    return a["digest"] != b["digest"] or has_other_files or has_other_outputs(a, b)
+    return a["digest"] != b["digest"] or any(_other_files(a, b)) or has_other_outputs(a, b)
+
+
+def what_differs(a: Record, b: Record) -> list[str]:
+    """The names of functions, values and files, as far as they are known."""
+    ours, theirs = a.get("parts", {}), b.get("parts", {})
+    names = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    names = (names or sorted(ours.keys() ^ theirs.keys())) if a["digest"] != b["digest"] else []
+    return names + _other_files(a, b) or ["its outputs"] * has_other_outputs(a, b)
+
+
+def _other_files(a: Record, b: Record) -> list[str]:
+    """As far as both have them. A name has a digest for each file that bears it."""
+    ours, theirs = ({n: set(x.split()) for n, x in own.get("files", {}).items()} for own in (a, b))
+    return [n for n, x in ours.items() if n in theirs and not (x <= theirs[n] or x >= theirs[n])]
 
 
 def has_other_outputs(a: Record, b: Record) -> bool:
@@ -94,10 +129,3 @@ def _run(probe: Probe) -> list[Row]:
         for row in probe.rows():
             rows.append(row)
     return rows
-
-
-def _settled(values: Sequence[Any], state: set[Place], built: Sequence[Any]) -> Walk:
-    """A pass may find that what it has counted already is state."""
-    while (walk := Walk(values, state, built)).state != state:
-        state = walk.state
-    return walk

@@ -1,13 +1,15 @@
 """The values behind the names that a function takes from outside, and behind their parts."""
 
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from fnrl.experiment.store.evidence.first_values import first_entries
 from fnrl.experiment.store.evidence.ownership import imported
 from fnrl.experiment.store.evidence.parts import parts_of
 from fnrl.experiment.store.evidence.syntax import Step, Syntax
+
+Scope = dict[str, tuple[Any, Hashable, Any]]  # the holder, the key and the value behind each name
 
 
 def holder_of(value: Any, step: Step, given: str) -> tuple[Any, Any] | None:
@@ -17,7 +19,7 @@ def holder_of(value: Any, step: Step, given: str) -> tuple[Any, Any] | None:
     if isinstance(value, ModuleType):
         return vars(value), parts.get(step.key)
     if isinstance(value, Mapping) and not step.is_attribute:
-        return value, value.get(step.key)
+        return value, parts.get(step.key)
     kinds = (value if isinstance(value, type) else type(value)).__mro__
     for holder in (value, *kinds) if step.is_attribute else ():
         own = parts if holder is value else parts_of(holder, given) or {}
@@ -31,24 +33,22 @@ def _cells(function: FunctionType) -> dict[str, CellType]:
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in _cells(function).items():
-        with suppress(ValueError):  # a variable that has no value yet
-            values[name] = cell.cell_contents
-    return values
+    return {n: x for n, cell in _cells(function).items() for x in first_entries(cell).values()}
 
 
-def scope_of(function: FunctionType, syntax: Syntax) -> dict[str, tuple[Any, Hashable, Any]]:
-    """The holder, the key and the value behind each name that it takes from outside."""
+def scope_of(function: FunctionType, syntax: Syntax) -> Scope:
+    """Of the names that it takes from outside."""
     names, cells = function.__globals__, _cells(function)
-    scope: dict[str, tuple[Any, Hashable, Any]] = {
-        name: (names, name, names[name])
+    first = first_entries(names)
+    scope: Scope = {
+        name: (names, name, first[name])
         for name in syntax.outer
-        if name in names and not name.startswith("__")
+        if name in first and not name.startswith("__")
     }
     scope |= {name: (cells[name], name, x) for name, x in closure_of(function).items()}
     for alias, (source, name) in syntax.imports.items():
         scope.pop(alias, None)
         if module := imported(source, name, names.get("__package__")):
-            scope[alias] = vars(module), name, getattr(module, name, None) if name else module
+            value = first_entries(vars(module)).get(name) if name else module
+            scope[alias] = vars(module), name, value
     return scope

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import re
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -11,14 +12,11 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from fnrl.core.secrets import WITHHELD, is_secret
+from fnrl.experiment.store.evidence.uses import ADDERS, Use, uses_in
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 CLASS = "__class__"
-_MUTATORS = {
-    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear"),
-}
-_WRITERS = {"write_text", "write_bytes", "save", "savez", "savetxt", "to_csv", "FileHandler"}
+_WRITERS = {"write_text", "write_bytes", "savez", "savetxt", "to_csv", "to_json", "FileHandler"}
 
 
 class Step(NamedTuple):
@@ -34,6 +32,10 @@ class Access(NamedTuple):
     name: str
     steps: tuple[Step, ...] = ()
 
+    def __str__(self) -> str:
+        steps = (f".{s.key}" if s.is_attribute else f"[{s.key!r}]" for s in self.steps)
+        return self.name + "".join(steps)
+
 
 @dataclass
 class Syntax:
@@ -43,8 +45,9 @@ class Syntax:
         text: without comments, docstrings, annotations, layout or secrets.
         has_source: if not, `text` is the bytecode, and `reads` has whole names alone.
         outer: the names that may be its module's or its closure's.
-        assigns: the places that it sets.
-        mutates: the containers that it changes in other ways.
+        writes: the places that it sets or adds to, with no use of what they held.
+        patterns: of `glob`, for the names of files that it builds as f-strings.
+        outputs: the files that it writes, by their text or their variables.
         imports: the module, and any name in it, behind each name that it imports.
     """
 
@@ -53,10 +56,11 @@ class Syntax:
     outer: set[str]
     strings: list[str]
     reads: list[Access] = field(default_factory=list)
-    assigns: list[Access] = field(default_factory=list)
-    mutates: list[Access] = field(default_factory=list)
+    writes: list[Access] = field(default_factory=list)
+    patterns: list[str] = field(default_factory=list)
+    outputs: list[str | Access] = field(default_factory=list)
     imports: dict[str, tuple[str, str | None]] = field(default_factory=dict)
-    writes_files: bool = False
+    uses: dict[str, list[Use]] = field(default_factory=dict)
 
 
 def syntax_of(function: FunctionType) -> Syntax:
@@ -77,6 +81,7 @@ def _syntax(code: CodeType, source: str) -> Syntax:
     is_current = _outline(code) in _outlines(source)
     syntax = Syntax(ast.unparse(node) + ("" if is_current else _bytecode(code)), True, outer, [])
     _Reader(syntax).visit(node)
+    syntax.uses = uses_in(node)
     return syntax
 
 
@@ -181,17 +186,17 @@ def _unless_secret(name: Any, node: ast.expr) -> ast.expr:
 
 class _Reader(ast.NodeVisitor):
     def __init__(self, syntax: Syntax) -> None:
-        self._syntax, self._declared = syntax, set[str]()
+        self._syntax = syntax
 
     def visit_Constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str):
             self._syntax.strings.append(node.value)
 
-    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> None:
-        self._declared.update(node.names)
-
-    def visit_Nonlocal(self, node: ast.Nonlocal) -> None:
-        self.visit_Global(node)
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> None:
+        text = "".join(str(x.value) if isinstance(x, ast.Constant) else "*" for x in node.values)
+        if re.fullmatch(r"[\w./*-]*\*[\w-]*\.\w+", text) and "**" not in text:
+            self._syntax.patterns.append(text.lstrip("./"))
+        self.generic_visit(node)
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -206,13 +211,27 @@ class _Reader(ast.NodeVisitor):
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Load):
             self._syntax.reads.append(Access(node.id))
-        elif node.id in self._declared:
-            self._syntax.assigns.append(Access(node.id))
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        match node.value:
+            case ast.Call(ast.Attribute(_, name) as method, given, keywords) if name in ADDERS:
+                if access := _access(method):
+                    self._syntax.writes.append(access)
+                    for part in (*given, *keywords):
+                        self.visit(part)
+                    return
+        self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> None:
-        if not isinstance(node.ctx, ast.Load):
-            self._changed(node, self._syntax.assigns)
-        if not self._read(node):
+        if isinstance(node.ctx, ast.Load):
+            if not self._read(node):
+                self.generic_visit(node)
+        elif access := _access(node):
+            self._syntax.writes.append(access)
+        elif isinstance(node, ast.Subscript) and (access := _access(node.value)):
+            self._syntax.writes.append(Access(access.name, (*access.steps, Step(..., False))))
+            self.visit(node.slice)
+        else:
             self.generic_visit(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> None:
@@ -223,15 +242,14 @@ class _Reader(ast.NodeVisitor):
         words = [str(x.value) for x in node.args if isinstance(x, ast.Constant)]
         modes = words + [getattr(k.value, "value", "") for k in node.keywords if k.arg == "mode"]
         is_writing = any(isinstance(m, str) and m.strip("bt+") in ("w", "a", "x") for m in modes)
-        syntax.writes_files |= name in _WRITERS or (name == "open" and is_writing)
+        if name in _WRITERS or (name == "open" and is_writing):
+            is_method = isinstance(node.func, ast.Attribute) and name.startswith(("write_", "open"))
+            syntax.outputs += _path_of(
+                getattr(node.func, "value", None) if is_method else next(iter(node.args), None)
+            )
         if name in ("import_module", "__import__") and words:
             syntax.imports[f"import {words[0]}"] = words[0], None
             syntax.reads.append(Access(f"import {words[0]}"))
-        if name in _MUTATORS and isinstance(node.func, ast.Attribute):
-            if name == "setdefault" and (access := _access(node)):
-                syntax.assigns.append(access)
-            else:
-                self._changed(node.func.value, syntax.mutates)
         for part in node.args[1:] if self._read(node) else ast.iter_child_nodes(node):
             self.visit(part)
 
@@ -240,12 +258,14 @@ class _Reader(ast.NodeVisitor):
             self._syntax.reads.append(access)
         return bool(access)
 
-    def _changed(self, node: ast.expr, kind: list[Access]) -> None:
-        """After `table[index] = ...`, all of `table` is state."""
-        while not (access := _access(node)) and isinstance(node, ast.Attribute | ast.Subscript):
-            node, kind = node.value, self._syntax.mutates
-        if access:
-            kind.append(access)
+
+def _path_of(node: ast.expr | None) -> list[str | Access]:
+    match node:
+        case ast.Constant(str(text)):
+            return [text]
+        case ast.BinOp(_, ast.Div(), name) | ast.Call(ast.Name("Path"), [name]):
+            return _path_of(name)
+    return [access] if node and (access := _access(node)) else []
 
 
 def _access(node: ast.expr) -> Access | None:
@@ -258,7 +278,7 @@ def _access(node: ast.expr) -> Access | None:
             step = Step(CLASS, True)
         case ast.Subscript(inner, ast.Constant(key)):
             step = Step(key, False)
-        case ast.Call(ast.Attribute(inner, "get" | "setdefault"), [ast.Constant(key), *_]):
+        case ast.Call(ast.Attribute(inner, "get"), [ast.Constant(key), *_]):
             step = Step(key, False)
         case _:
             return None
