@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fnrl.core.speaking import plain_spoken
-from fnrl.experiment.plan.continuation import continued
+from fnrl.experiment.plan.continuation import continued, running_code_of
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
 from fnrl.experiment.plan.rescoring import rescored
@@ -108,7 +108,8 @@ def train_sweep(
         kept_on_failure(store.scratch),
     ):
         plan = warm_started(continued(plan, store), store, offer)
-        run_plan(rescored(plan, store), store.directory, started)
+        with running_code_of(plan.sweep):
+            run_plan(rescored(plan, store), store.directory, started)
         run = Run([store.directory], store.scratch, plan.named)
     _warn_of_divergence(run)
     return run
