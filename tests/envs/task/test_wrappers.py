@@ -153,6 +153,18 @@ def test_logged_info_is_read_when_the_game_ends(outer):
         assert (set(table["episode.r"]), set(table["lives"])) == ({60}, {0})
 
 
+def test_a_video_shows_the_whole_game():
+    iio = pytest.importorskip("imageio.v3")
+
+    class Drawn(Game):
+        def render(self):
+            return np.full((16, 16, 3), 20 * self.time, np.uint8)
+
+    run = train(env=stacked(Drawn, EpisodicLifeEnv, clip), seeds=1)
+    frames = iio.imread(run.members[0].video("game.gif"))
+    assert frames[[0, -1], 0, 0, 0].tolist() == [0, 20 * 12]
+
+
 def test_a_seeded_reset_in_mid_game_starts_a_new_game():
     source = resolve(stacked(Game, EpisodicLifeEnv))
     env = source.wrapping.factory(source.make, "scored")()
