@@ -1,5 +1,6 @@
 """Every use of a private torch name, so that an upgrade has one place to check."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -134,3 +135,8 @@ def inductor_cache_hits() -> int:
     from torch._dynamo.utils import counters
 
     return counters["inductor"]["fxgraph_cache_hit"]
+
+
+def generator_head(generator: torch.Generator) -> Any:
+    """A view of the first bytes of a CPU generator, which have its seed and its place."""
+    return (ctypes.c_char * 256).from_address(generator._cdata)  # type: ignore[attr-defined]

@@ -5,12 +5,15 @@ import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from ctypes import string_at
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+from fnrl.core.torch_private import generator_head
 
 Result = TypeVar("Result")
 
@@ -24,17 +27,19 @@ class _Generator(NamedTuple):
     peek: Callable[[], Any]
 
 
-# `getstate` would add 50 us to each step, so the two Mersenne Twisters are read where they lie.
+# `getstate` would add 50 us to each step, so the Mersenne Twisters are read where they lie.
 _TWISTER_BYTES = 625 * 4  # 624 words, and the place among them
 _PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
 _PYTHONS_WORDS = (ctypes.c_char * _TWISTER_BYTES).from_address(id(_PYTHONS) + object.__basicsize__)
+_PYTHONS_PLACE = ctypes.c_uint64.from_buffer(_PYTHONS_WORDS)
+_TORCHS_PLACE = generator_head(torch.default_generator)
 
 
 def _peek_numpy() -> Any:
     bits = get_bit_generator()
     if type(bits) is not np.random.MT19937:
         return repr(bits.state)
-    return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    return string_at(bits.ctypes.state_address, _TWISTER_BYTES)
 
 
 def _peek_python() -> Any:
@@ -77,15 +82,15 @@ def noting_draws() -> Iterator[set[str]]:
         _noted.reset(token)
 
 
+def _peeks() -> dict[str, Any]:
+    return {name: generator.peek() for name, generator in _GENERATORS.items()}
+
+
 def watched(function: Callable[..., Result], *args: Any) -> tuple[Result, set[str]]:
     """Its result, and the names of the global generators that it used."""
     set_bit_generator(get_bit_generator())  # drops a spare normal value
-    before = [generator.peek() for generator in _GENERATORS.values()]
-    result = function(*args)
-    after = [generator.peek() for generator in _GENERATORS.values()]
-    if after == before:
-        return result, set()
-    return result, {name for name, a, b in zip(_GENERATORS, before, after, strict=True) if a != b}
+    before, result = _peeks(), function(*args)
+    return result, {name for name, peek in _peeks().items() if peek != before[name]}
 
 
 class Streams:
@@ -154,21 +159,44 @@ class DrawWatch:
         isolated: the generators from which they are isolated from the start.
     """
 
+    _bits: np.random.BitGenerator
+
     def __init__(
         self, envs: Sequence[Any], seeds: Callable[[], np.ndarray], isolated: Collection[str]
     ) -> None:
         self._envs, self._seeds, self._names = envs, seeds, set[str]()
+        self._glanced: Any = None
         if names := set(isolated if envs else ALL):
             self._isolate(names)
+        self.look()
 
-    def run(self, function: Callable[[], Result], again: Callable[[], Result]) -> Result:
-        if len(self._names) == len(ALL):
-            return function()
-        result, used = watched(function)
+    def look(self) -> None:
+        """Note how the generators stand. Do so whenever other code may have drawn from them."""
+        if self._glanced and get_bit_generator() is self._bits and not self.has_seen_a_draw():
+            return
+        set_bit_generator(bits := get_bit_generator())  # drops a spare normal value
+        is_twister = type(bits) is np.random.MT19937
+        place = bits.ctypes.state_address + _TWISTER_BYTES - 8 if is_twister else None
+        self._bits, self._numpys = bits, place and ctypes.c_uint64.from_address(place)
+        self._glanced, self._peeks = self._glance(), _peeks()
+
+    def has_seen_a_draw(self) -> bool:
+        """Since it last looked. This runs at every step."""
+        return len(self._names) < len(ALL) and self._glance() != self._glanced
+
+    def redo(self, again: Callable[[], object]) -> None:
+        """Isolate the environments from what they drew from, and do that call `again`."""
+        used = {name for name, peek in _peeks().items() if peek != self._peeks[name]}
+        self._glanced = None
         while used - self._names:
             self._isolate(used)
-            result, used = watched(again)
-        return result
+            _, used = watched(again)
+        self.look()
+
+    def _glance(self) -> Any:
+        """A twister's place and one of its words are enough to tell that it has moved."""
+        numpys = self._numpys.value if self._numpys is not None else _peek_numpy()
+        return numpys, _PYTHONS_PLACE.value, _PYTHONS.gauss_next, _TORCHS_PLACE.raw
 
     def _isolate(self, names: set[str]) -> None:
         if self._envs and not self._names:

@@ -124,7 +124,9 @@ class GymBatch:
         """
         raw = self._decode(neutral_if_not_finite(action))
         outcome, members = self.outcome, self._moving(active)
-        self._watch.run(partial(self._step_all, members, raw), partial(self._redo, members, True))
+        self._step_all(members, raw)
+        if self._watch.has_seen_a_draw():
+            self._watch.redo(partial(self._redo, members, True))
         self._encode_obs()
         outcome.next_obs[:] = self.obs
         if active is not None:
@@ -172,6 +174,7 @@ class GymBatch:
             self._maker.close()
             self._maker = Maker(self._maker.make)
             self._make_all()
+        self._watch.look()
         self._start(np.ones_like(self._terminated))
         self._log.mark()
         return self.obs
@@ -183,6 +186,7 @@ class GymBatch:
 
     def mark(self) -> None:
         self._log.mark()
+        self._watch.look()
         self._marked = self._episode.copy(), self.obs.copy(), self._rewards()
         self._marked_statistics = self._statistics.dump()
 
@@ -217,11 +221,15 @@ class GymBatch:
         self._log.load(arrays)
         self._paid = None
         kept = self._log.kept()
+        lost = kept != self._log.lengths()
 
-        def repeat() -> np.ndarray:
-            return np.stack([self._repeat_episodes(*pair) for pair in enumerate(kept)])
+        def repeat() -> None:
+            ended = [self._repeat_episodes(*pair) for pair in enumerate(kept)]
+            lost[:] = np.stack(ended) | (kept != self._log.lengths())
 
-        lost = self._watch.run(repeat, repeat) | (kept != self._log.lengths())
+        self._watch.look()
+        repeat()
+        self._watch.redo(repeat)
         self._encode_obs()
         if self._statistics.load(arrays):  # the replay scaled its rewards by other ones
             self._reward[:] = arrays["reward"]
@@ -291,15 +299,13 @@ class GymBatch:
     def _start(self, which: np.ndarray, lives: np.ndarray | None = None) -> None:
         """Begin the current episode of those in `which` `[M, E]`, and the next life in `lives`."""
         starting, living = _by_member(which), {} if lives is None else _by_member(lives)
-
-        def reset() -> None:
-            for member, indices in starting.items():
-                self._log.begin(member, indices)
-                self._reset_member(member, indices)
-            for member, indices in living.items():
-                self._reset_member(member, indices, after_life=True)
-
-        self._watch.run(reset, partial(self._redo, starting | living, False))
+        for member, indices in starting.items():
+            self._log.begin(member, indices)
+            self._reset_member(member, indices)
+        for member, indices in living.items():
+            self._reset_member(member, indices, after_life=True)
+        if self._watch.has_seen_a_draw():
+            self._watch.redo(partial(self._redo, starting | living, False))
         self._encode_obs()
         self._require_finite("observation", self.obs)
 
