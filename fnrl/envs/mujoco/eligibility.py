@@ -10,6 +10,7 @@ import numpy as np
 from fnrl.core.spaces import one_line
 from fnrl.envs.gymnasium.wrappers import wrappers_of
 from fnrl.envs.mujoco.tasks import TASKS
+from fnrl.envs.task.single import TrainedTask
 
 PACKAGE = "gymnasium.envs.mujoco."
 # Gymnasium applies these as it builds the model and resets it.
@@ -30,7 +31,7 @@ def obstacle(env: Any, by_id: bool) -> str | None:
     if not (cls.__module__.startswith(PACKAGE) and cls.__module__.endswith("_v5")):
         return "it is not one of Gymnasium's v5 tasks"
     for wrapper in wrappers_of(env):
-        if type(wrapper) not in PLAIN_WRAPPERS:
+        if type(wrapper) not in PLAIN_WRAPPERS and not isinstance(wrapper, TrainedTask):
             return f"it is wrapped in {type(wrapper).__name__}"
     if cls.__name__ not in TASKS:
         return f"fnrl has no batched form of {cls.__name__}"

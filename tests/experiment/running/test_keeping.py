@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,11 @@ def temporary(tmp_path, monkeypatch):
 
 
 def written(pattern):
-    return any(Path(os.environ["KEPT_UNDER"]).glob(f"*/{pattern}"))
+    """In a thread, since a directory that an environment lists would count as its data."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(
+            lambda: any(Path(os.environ["KEPT_UNDER"]).glob(f"*/{pattern}"))
+        ).result()
 
 
 class Fragile(Point):

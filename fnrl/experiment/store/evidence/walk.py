@@ -37,6 +37,14 @@ class Config(NamedTuple):
     passed: tuple[Any, int | str] | None = None
 
 
+def _only_set(cls: type) -> set[Hashable]:
+    """The class attributes that its methods set and never read, such as a last input."""
+    syntaxes = [syntax_of(x) for x in vars(cls).values() if isinstance(x, FunctionType)]
+    writes = (write for syntax in syntaxes for write in syntax.writes)
+    names = {w.steps[0].key for w in writes if w.name == cls.__name__ and len(w.steps) == 1}
+    return names.difference(*({*own.uses, *own.strings} for own in syntaxes))
+
+
 class Walk(ValueWalk):
     """One pass over all that some values lead to.
 
@@ -127,7 +135,8 @@ class Walk(ValueWalk):
             self._pieces[self._root].append(self._label(env_id, digest))
 
     def _class(self, cls: type) -> str:
-        parts = parts_of(cls, self._given) or {}
+        unread = _only_set(cls)
+        parts = {k: x for k, x in (parts_of(cls, self._given) or {}).items() if k not in unread}
         self._classes.append(cls)
         self.holders[id(cls)] = cls
         entries = vars(cls).get("__dataclass_fields__", {}).values()
