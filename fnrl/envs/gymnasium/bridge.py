@@ -221,15 +221,15 @@ class GymBatch:
         self._log.load(arrays)
         self._paid = None
         kept = self._log.kept()
-        lost = kept != self._log.lengths()
+        lost = np.zeros_like(self._terminated)
 
         def repeat() -> None:
-            ended = [self._repeat_episodes(*pair) for pair in enumerate(kept)]
-            lost[:] = np.stack(ended) | (kept != self._log.lengths())
+            lost[:] = [self._repeat_episodes(*pair) for pair in enumerate(kept)]
 
         self._watch.look()
         repeat()
         self._watch.redo(repeat)
+        lost |= kept != self._log.lengths()
         self._encode_obs()
         if self._statistics.load(arrays):  # the replay scaled its rewards by other ones
             self._reward[:] = arrays["reward"]

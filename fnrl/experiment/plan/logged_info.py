@@ -47,10 +47,10 @@ def checked_keys(keys: Any) -> tuple[str, ...]:
 def _logging(keys: tuple[str, ...], pilot: Pilot, source: EnvSource) -> EnvSource:
     """`source` with those keys logged. They are tried, if an episode ends within a second."""
     source = replace(source, logged=keys)
-    if keys and source.eval_env:
-        _logging(keys, pilot, source.eval_env)
     if not keys:
         return source
+    if source.eval_env:
+        _logging(keys, pilot, source.eval_env)
     steering = pilot(source.observation_space, source.action_space)
     tried, act = replace(source, form="scored").masked(steering.mask), steering.act
     if tried.tensor is not None:

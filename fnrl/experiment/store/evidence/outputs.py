@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import leaves
+from fnrl.envs.soundness.global_generators import generators_kept
 
 Row = list[float]  # for each tensor, a weighted mean and the mean of its magnitudes
 RELATIVE, ABSOLUTE = 1e-4, 1e-6
@@ -44,13 +45,8 @@ def are_close(a: Sequence[float], b: Sequence[float]) -> bool:
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Global generators start from a fixed seed, and are put back. Nothing warns."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+    with generators_kept(), warnings.catch_warnings(action="ignore"):
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+        yield
