@@ -12,9 +12,9 @@ from fnrl.data.replay import append
 from fnrl.engine.calls import make_call
 from fnrl.engine.eager import Eager
 from fnrl.envs.source import Tasks
-from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import resolve_sources
 from fnrl.training.trainer import make_trainer
+from fnrl.training.untrained_policy import trial_policy_for
 from tests.masked import Corridor, Panel
 
 ON_POLICY = {"hidden": (8,), "num_envs": 2, "rollout_steps": 8}
@@ -149,7 +149,7 @@ def run(members, seeds, env, compile, steps, device="cpu"):
 
 
 def new_trainer(members, seeds, env, call, device="cpu"):
-    sources = resolve_sources(env, None, pilot_for(members))
+    sources = resolve_sources(env, None, trial_policy_for(members))
     return make_trainer(members, seeds, sources, call, device)
 
 

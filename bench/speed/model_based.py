@@ -53,7 +53,8 @@ def seconds_by_phase(env: str, members: int, call: Call) -> dict[str, float]:
         "rollouts": fastest(
             lambda now: loop.roll_out(call, now, weights, keys, algo.rollout_length)
         ),
-        "SAC updates": fastest(lambda now: loop.practise(call, now)[0], TIMED_UPDATES) * updates,
+        "SAC updates": fastest(lambda now: loop.further_update(call, now)[0], TIMED_UPDATES)
+        * updates,
     }
     trainer.close()
     return seconds | {"all": sum(seconds.values())}

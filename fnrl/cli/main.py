@@ -18,8 +18,8 @@ from fnrl.cli import (
     train,
     tune,
 )
+from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError
-from fnrl.core.speaking import plain_spoken
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-            return plain_spoken(COMMANDS[arguments.command].run)(arguments)
+            return with_clean_errors(COMMANDS[arguments.command].run)(arguments)
         except FnrlError as error:
             print(f"fnrl: {error}", file=sys.stderr)
             return 2

@@ -21,8 +21,8 @@ from fnrl.core.spaces import observation_size, observation_spans, one_line
 from fnrl.core.tree import take
 from fnrl.data.samplers.hindsight import Span, Verdict
 from fnrl.envs.gymnasium.maker import Maker, failure
-from fnrl.envs.pilots import random_legal
 from fnrl.envs.source import EnvSource
+from fnrl.envs.trial_policies import random_legal
 
 NAMES = ("achieved_goal", "desired_goal")
 METHODS = ("compute_reward", "compute_terminated")

@@ -31,7 +31,6 @@ from fnrl.envs.images import find_images
 from fnrl.envs.masks.checks import CheckedBatch, CheckedTensorBatch
 from fnrl.envs.masks.reading import MaskedTensorEnv, make_masked, needs_entry, unwrapped_paths
 from fnrl.envs.mujoco.eligibility import is_mujoco, obstacle
-from fnrl.envs.pilots import Pilot, constant
 from fnrl.envs.soundness.batched import try_batched
 from fnrl.envs.soundness.bridged import try_bridged
 from fnrl.envs.soundness.findings import Findings
@@ -42,6 +41,7 @@ from fnrl.envs.task.atari import is_ale_vector, make_ale
 from fnrl.envs.task.forms import Form, Wrapping, read_wrapping
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
+from fnrl.envs.trial_policies import TrialPolicyFactory, constant
 from fnrl.envs.vector.batch import Batched, VectorBatch, make_vector
 
 Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
@@ -188,13 +188,13 @@ class Tasks:
 def resolve(
     env: Any,
     env_kwargs: Mapping[str, Any] | None = None,
-    pilot: Pilot = constant,
+    make_policy: TrialPolicyFactory = constant,
     max_envs: int | None = None,
 ) -> EnvSource:
     """Check an id, a factory, a class or a `TensorEnv`, and describe it.
 
     An id with no `env_kwargs` gives its tensor twin if it has one. Any other environment gets a
-    trial, which `pilot` steers, so that a mistake shows before any compilation.
+    trial, by the policy of `make_policy`, so that a mistake shows before any compilation.
     """
     if not isinstance(env_kwargs, Mapping | None):
         raise FnrlError(f"env_kwargs must be a dict, not a {type(env_kwargs).__name__}")
@@ -204,25 +204,27 @@ def resolve(
     with ExitStack() as stack:
         for watcher in watchers:
             stack.enter_context(watcher(env, kwargs))
-        return _from_any(env, kwargs, pilot, max_envs)
+        return _from_any(env, kwargs, make_policy, max_envs)
 
 
-def _from_any(env: Any, kwargs: dict[str, Any], pilot: Pilot, max_envs: int | None) -> EnvSource:
+def _from_any(
+    env: Any, kwargs: dict[str, Any], make_policy: TrialPolicyFactory, max_envs: int | None
+) -> EnvSource:
     if isinstance(env, str):
-        source = _from_id(env, kwargs, pilot, max_envs)
+        source = _from_id(env, kwargs, make_policy, max_envs)
     elif isinstance(env, TensorEnv):
-        source = _from_tensor(env, kwargs, pilot)
+        source = _from_tensor(env, kwargs, make_policy)
     elif isinstance(env, Batched):
         if max_envs is not None and max_envs < EVALUATED_AT_ONCE:
             raise FnrlError(f"a Batched environment needs max_envs of at least {EVALUATED_AT_ONCE}")
-        source = _from_batched(partial(env.make, **kwargs), pilot)
+        source = _from_batched(partial(env.make, **kwargs), make_policy)
     elif isinstance(env, gym.Env | VectorEnv):
         raise FnrlError(
             "env is an environment object, but every member needs its own; pass its id, its class "
             "or a factory such as `lambda: MyEnv()`"
         )
     elif callable(env):
-        source = _from_factory(partial(env, **kwargs), pilot, max_envs)
+        source = _from_factory(partial(env, **kwargs), make_policy, max_envs)
     else:
         raise FnrlError(
             f"env must be an id, a factory, a fnrl.Batched or a fnrl.TensorEnv, "
@@ -231,13 +233,17 @@ def _from_any(env: Any, kwargs: dict[str, Any], pilot: Pilot, max_envs: int | No
     return replace(source, kwargs=kwargs, origin=env)
 
 
-def _from_id(env_id: str, kwargs: dict[str, Any], pilot: Pilot, max_envs: int | None) -> EnvSource:
+def _from_id(
+    env_id: str, kwargs: dict[str, Any], make_policy: TrialPolicyFactory, max_envs: int | None
+) -> EnvSource:
     if env_id in OWN_TASKS:
-        return replace(_from_tensor(OWN_TASKS[env_id], kwargs, pilot), name=env_id, id=env_id)
+        return replace(_from_tensor(OWN_TASKS[env_id], kwargs, make_policy), name=env_id, id=env_id)
     spec = _look_up(env_id)
     make = partial(gym.make, _portable(spec), **kwargs)
     if kwargs or not _has_twin(spec):
-        return replace(_from_factory(make, pilot, max_envs, by_id=True), name=spec.id, id=env_id)
+        return replace(
+            _from_factory(make, make_policy, max_envs, by_id=True), name=spec.id, id=env_id
+        )
     twin = TWINS[spec.id]
     return replace(_describe_tensor(twin), name=spec.id, id=env_id, make=make)
 
@@ -281,12 +287,15 @@ def _portable(spec: EnvSpec) -> EnvSpec:
 
 
 def _from_factory(
-    make: Callable[[], Any], pilot: Pilot, max_envs: int | None, by_id: bool = False
+    make: Callable[[], Any],
+    make_policy: TrialPolicyFactory,
+    max_envs: int | None,
+    by_id: bool = False,
 ) -> EnvSource:
     with generators_kept(), closing(Maker(make)) as maker:
         env = maker.call(0)
         if isinstance(env, TensorEnv):
-            return _from_tensor(env, {}, pilot)
+            return _from_tensor(env, {}, make_policy)
         specs = _registered_specs(maker.adopt(env))
         make, wrapping = _read(maker)
         env = maker.made[0]
@@ -304,12 +313,12 @@ def _from_factory(
             source = replace(source, why_bridged=why)
         own = source.observation_space, source.action_space
         check_spaces(*own)
-        steering = pilot(*own)
-        is_wrapped = bool(steering.mask and steering.mask.is_added)
+        trial_policy = make_policy(*own)
+        is_wrapped = bool(trial_policy.mask and trial_policy.mask.is_added)
         supply = partial(make_masked, maker.hand_over) if is_wrapped else maker.hand_over
         if maker.draws:  # the trial must make its own, from its seeds
             maker.close()
-        subject = Subject(supply, source.vector_size or 1, own, source.max_steps, steering)
+        subject = Subject(supply, source.vector_size or 1, own, source.max_steps, trial_policy)
         with noting_draws() as draws:
             findings, obs, next_obs, dtypes = try_bridged(subject, max_envs)
     images = find_images(own[0], obs, next_obs, unwrapped_paths(dtypes) if is_wrapped else dtypes)
@@ -328,14 +337,14 @@ def _read(maker: Maker) -> tuple[Callable[..., Any], Wrapping]:
     return make, wrapping
 
 
-def _from_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> EnvSource:
+def _from_batched(make: Callable[[list[int]], Any], make_policy: TrialPolicyFactory) -> EnvSource:
     with closing(make_vector(make, [0])) as env:
         make = partial(make_ale, make) if is_ale_vector(env) else make
         wrapping = None if is_ale_vector(env) else read_wrapping(env)
     if wrapping is None:
         with closing(make_vector(make, [0])) as env:
             wrapping = read_wrapping(env)
-    trial, findings = try_batched(wrapping.factory(make, "tried"), pilot)
+    trial, findings = try_batched(wrapping.factory(make, "tried"), make_policy)
     return EnvSource(
         trial.name,
         *trial.spaces,
@@ -363,17 +372,19 @@ def _make_registered(specs: list[EnvSpec], make: Callable[[], Any]) -> Any:
     return make()
 
 
-def _from_tensor(env: TensorEnv, kwargs: dict[str, Any], pilot: Pilot) -> EnvSource:
+def _from_tensor(
+    env: TensorEnv, kwargs: dict[str, Any], make_policy: TrialPolicyFactory
+) -> EnvSource:
     source = _describe_tensor(env)
     if kwargs:
         raise FnrlError(f"{source.name} is already built, so it takes no env_kwargs")
-    steering = pilot(source.observation_space, source.action_space)
+    trial_policy = make_policy(source.observation_space, source.action_space)
     batch = TensorBatch(
-        MaskedTensorEnv(env) if steering.mask and steering.mask.is_added else env, 2
+        MaskedTensorEnv(env) if trial_policy.mask and trial_policy.mask.is_added else env, 2
     )
     try:
         with generators_kept():
-            findings, obs, next_obs = try_tensor(batch, steering, env.observation_space)
+            findings, obs, next_obs = try_tensor(batch, trial_policy, env.observation_space)
             first = take(batch.start(random.key(0)).state, 0)
             dtypes = given_dtypes(env.observation_space, env.observe(first))
     except FnrlError as error:

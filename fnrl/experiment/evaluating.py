@@ -15,7 +15,7 @@ from fnrl.envs.source import EnvSource
 from fnrl.experiment.member import Member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import Evaluator
-from fnrl.training.policy_pilot import pilot_for
+from fnrl.training.untrained_policy import trial_policy_for
 
 
 def evaluated(
@@ -40,7 +40,7 @@ def evaluated(
         with reproducible(options["dtype"]):
             trained = member._trained_with.algorithm(member._slot, algo)
             if place not in sources:
-                sources[place] = member._trained_with.source(task, env, pilot_for([trained]))
+                sources[place] = member._trained_with.source(task, env, trial_policy_for([trained]))
             if not shard.checkpoint:
                 continue
             acting, state = shard.agent(trained, task, shard.tensors("state."), stacked=True)

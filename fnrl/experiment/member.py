@@ -24,8 +24,8 @@ from fnrl.experiment.store.kept_policies import kept_policies
 from fnrl.experiment.store.parents import env_key, history, inherit, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.video import write_video
-from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.trainer import make_trainer
+from fnrl.training.untrained_policy import trial_policy_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,7 @@ class Member:
             device = "cpu"
         slots = [self._trained_with.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
         with reproducible(options["dtype"], device, options["tf32"]):
-            sources = self._trained_with.sources(env, pilot_for(slots[:1]), to_train=True)
+            sources = self._trained_with.sources(env, trial_policy_for(slots[:1]), to_train=True)
             call = make_call(options["compile"] if compile is None else compile, device)
             seeds = [seed for _, seed in shard.slots]
             trainer = make_trainer(slots, seeds, sources, call, device, self._target)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import Rule, count_rule
 from fnrl.core.spaces import one_line
-from fnrl.core.speaking import plain_spoken
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
 from fnrl.experiment.analysis.normalizing import Normalize
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
@@ -97,7 +97,7 @@ class Run:
     def _repr_html_(self) -> str:
         return summary_html(scoreboard(self), self._title())
 
-    @plain_spoken
+    @with_clean_errors
     def evaluate(
         self,
         episodes: int = 10,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fnrl.core.speaking import plain_spoken
+from fnrl.core.clean_errors import with_clean_errors
 from fnrl.experiment.plan.continuation import continued, running_code_of
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
@@ -23,7 +23,7 @@ from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import open_store
 
 
-@plain_spoken
+@with_clean_errors
 def train(
     algo: Any,
     env: Any,

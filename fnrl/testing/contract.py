@@ -20,9 +20,9 @@ from fnrl.nets.net import named_weights
 from fnrl.testing.examples import Inputs, example_inputs, suitable_examples
 from fnrl.training.ensemble import ensemble
 from fnrl.training.interventions import intervened
-from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import Sources, resolve_sources
 from fnrl.training.trainer import Trainer
+from fnrl.training.untrained_policy import trial_policy_for
 
 TOLERANCE = 1e-6  # between ways of running; their sums differ in order
 SAMPLED_ITERATIONS = 6
@@ -46,7 +46,7 @@ def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = T
         compile: False leaves out the compiled run.
     """
     with reproducible("float64"):
-        given = None if env is None else resolve_sources(env, None, pilot_for([algo]))
+        given = None if env is None else resolve_sources(env, None, trial_policy_for([algo]))
         examples = (
             [(given, example_inputs(algo, given, 2))] if given else suitable_examples(algo, 2)
         )

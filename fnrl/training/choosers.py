@@ -26,7 +26,7 @@ class Greedy:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Exploring:
     """`act` takes `num_envs` observations, so the episodes go to it in groups of that many."""
 
     algo: Algorithm
@@ -49,4 +49,4 @@ class Sampling:
         return tree_map(lambda x: x.flatten(0, 1)[: self.width], action), (carry, keys, step + 1)
 
 
-Chooser = Greedy | Sampling
+Chooser = Greedy | Exploring

@@ -18,7 +18,7 @@ from fnrl.engine.eager import vmapped
 from fnrl.envs.soundness.bounds import ChoiceWatch
 from fnrl.envs.source import EVALUATED_AT_ONCE, EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
-from fnrl.training.choosers import Chooser, Greedy, Sampling
+from fnrl.training.choosers import Chooser, Exploring, Greedy
 from fnrl.training.evaluation_envs import EvaluationEnvs, Table
 from fnrl.training.sources import seen_by
 
@@ -74,7 +74,7 @@ class Evaluator:
         self._width = (
             episodes if source.tensor else source.vector_size or min(episodes, EVALUATED_AT_ONCE)
         )
-        self._chooser = (Greedy if greedy else Sampling)(algo, self._width)
+        self._chooser = (Greedy if greedy else Exploring)(algo, self._width)
         self._player = source.tensor and _Player(self._chooser, source.tensor_batch(episodes))
         self._choices = ChoiceWatch(source.observation_space)
         self.envs = EvaluationEnvs(source, processes)

@@ -31,5 +31,5 @@ def working_bytes(algo: Algorithm, env: Sources) -> int:
         stage = loop.stage(warm_up // loop.iteration_steps * loop.iteration_steps)
         stage.learn(meter, trainer.current, rollouts.get(None, rollouts))
         if stage.further:
-            loop.practise(meter, trainer.current)
+            loop.further_update(meter, trainer.current)
     return meter.total

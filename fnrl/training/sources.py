@@ -17,8 +17,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.settings import added_value
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.eager import vmapped
-from fnrl.envs.pilots import Pilot, constant
 from fnrl.envs.source import EnvSource, Tasks, resolve
+from fnrl.envs.trial_policies import TrialPolicyFactory, constant
 
 Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-task algorithm
 
@@ -26,16 +26,16 @@ Sources = EnvSource | dict[str, EnvSource]  # a dict holds the tasks of a multi-
 def resolve_sources(
     env: Any,
     env_kwargs: Mapping[str, Any] | None = None,
-    pilot: Pilot = constant,
+    make_policy: TrialPolicyFactory = constant,
     max_envs: int | None = None,
 ) -> Sources:
     """What a user passes as one environment, or as `Tasks`, checked and described."""
     if isinstance(env, Tasks):
         return {
-            task: resolve(one, env_kwargs, pilot, max_envs)
+            task: resolve(one, env_kwargs, make_policy, max_envs)
             for task, one in sorted(env.envs.items())
         }
-    return resolve(env, env_kwargs, pilot, max_envs)
+    return resolve(env, env_kwargs, make_policy, max_envs)
 
 
 def by_task(env: Sources) -> dict[str | None, EnvSource]:

@@ -112,7 +112,7 @@ class Trainer:
         )
         self._is_stepped = any(isinstance(c, SteppedCollector) for c in self.collectors.values())
         self._stages: dict[Any, _Work] = {}
-        self._practice = self._work(self._practise)
+        self._further = self._work(self._further_update)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
         self._interventions = Interventions(self.algo, keys, loop.iteration_steps)
         self._backup = Backup(lambda loop: (loop.collectors, [r.added for r in _stored(loop)]))
@@ -182,7 +182,7 @@ class Trainer:
             if self.steps >= review:
                 self.freeze_diverged()
         self._log(work)
-        self._log(self._practice)
+        self._log(self._further)
         try:
             for collector in self.collectors.values():
                 collector.check(self.current)
@@ -250,8 +250,8 @@ class Trainer:
         self.steps += count * length
         work.starts += range(start, self.steps, length)
         if further := stage.further and stage.further(self.current):
-            self.current = self._practice.repeated.run(self.call, self.current, further)
-            self._practice.starts += [start] * further
+            self.current = self._further.repeated.run(self.call, self.current, further)
+            self._further.starts += [start] * further
 
     def _step_environments(self, work: _Work) -> None:
         """If that fails or is interrupted, go back to the last whole iteration, and raise."""
@@ -272,7 +272,7 @@ class Trainer:
             for ring, added in zip(self._stored_frames, before[1], strict=True):
                 ring.added.copy_(added)
             self._log(work)
-            self._log(self._practice)
+            self._log(self._further)
             taken = max(collector.taken for collector in self.collectors.values())
             self.broke_off_at = self.steps + taken * self.algo.num_envs
             raise
@@ -287,8 +287,8 @@ class Trainer:
         loop, metrics = learn(call, loop, rollouts.get(None, rollouts))
         return loop, (finished, metrics)
 
-    def _practise(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
-        loop, metrics = self.loop.practise(call, loop)
+    def _further_update(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
+        loop, metrics = self.loop.further_update(call, loop)
         return loop, ([], metrics)
 
     def _freeze(self, call: Call, loop: LoopState) -> tuple[LoopState, tuple[()]]:

@@ -87,7 +87,7 @@ def test_an_error_in_a_loss_has_a_traceback_of_the_users_code(compile):
         train(PPO.replace(policy_loss=mistaken_loss), compile=compile)
 
     frames = [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)]
-    assert frames[-3:] == ["train", "speaking", "mistaken_loss"]
+    assert frames[-3:] == ["train", "wrapper", "mistaken_loss"]
 
 
 @pytest.mark.slow

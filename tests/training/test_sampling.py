@@ -156,7 +156,7 @@ def test_priorities_are_the_errors_of_the_update_and_stay_out_of_the_log():
     trainer = trained(algo, "CartPole-v1", 8)
     batch, loop = batches(trainer), trainer.current
     error = algo.update(take(loop.state, 1), take(batch, 1), ())[1]["td_error"]
-    loop, [metrics] = trainer.loop.practise(trainer.call, loop)
+    loop, [metrics] = trainer.loop.further_update(trainer.call, loop)
     leaves = loop.samplers["prioritized"].tree[-1][1].flatten()
     assert_close(leaves[batch.extras["number"][1]], (error + 1e-6).sqrt())
     assert "td_error" not in metrics and "critic_loss" in metrics

@@ -16,7 +16,6 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from fnrl.core.errors import FnrlError
 from fnrl.envs.generators import watched
-from fnrl.envs.pilots import Pilot
 from fnrl.envs.soundness.bounds import keeps_to_space
 from fnrl.envs.soundness.bridged import try_bridged
 from fnrl.envs.soundness.causes import FOLLOWS, NEIGHBOURS, NOT_REPEATABLE, ROUNDS, SAME_DRAWS
@@ -34,6 +33,7 @@ from fnrl.envs.soundness.traces import (
     same_but_for_rounding,
 )
 from fnrl.envs.soundness.vector_plays import Play, play
+from fnrl.envs.trial_policies import TrialPolicyFactory
 
 KEYS, OTHER_KEYS = (0, 1), (2, 1, 3)
 WIDE = 10  # as in an evaluation, so any `max_envs` allows it
@@ -46,15 +46,17 @@ _ONE_GENERATOR = cost(
 )
 
 
-def try_batched(make: Callable[[list[int]], Any], pilot: Pilot) -> tuple[Play, Findings]:
+def try_batched(
+    make: Callable[[list[int]], Any], make_policy: TrialPolicyFactory
+) -> tuple[Play, Findings]:
     """The first play, and the findings."""
-    return _Trial(make, pilot).run()
+    return _Trial(make, make_policy).run()
 
 
 @dataclass(frozen=True)
 class _Trial:
     make: Callable[[list[int]], Any]
-    pilot: Pilot
+    make_policy: TrialPolicyFactory
 
     def run(self, to_an_end: bool = False) -> tuple[Play, Findings]:
         starts: list[dict[str, set[bytes]]] = []
@@ -194,7 +196,7 @@ class _Trial:
                 prepare(env)
             return env
 
-        return play(make, self.pilot, keys, steps, **how)
+        return play(make, self.make_policy, keys, steps, **how)
 
 
 def _is_enough(found: Play, seconds: float) -> bool:
@@ -225,7 +227,7 @@ def _alike(one: dict[str, set[bytes]], other: dict[str, set[bytes]]) -> set[str]
 def _one_of(found: Play) -> Subject | None:
     if not isinstance(base := found.env.unwrapped, SyncVectorEnv):
         return None
-    return Subject(base.env_fns[0], 1, found.spaces, None, found.steering)
+    return Subject(base.env_fns[0], 1, found.spaces, None, found.trial_policy)
 
 
 def _vary(rows: np.ndarray) -> bool:

@@ -17,10 +17,10 @@ from fnrl.envs.batch import episode_seed
 from fnrl.envs.codecs import random_action
 from fnrl.envs.gymnasium.bridge import GymBatch
 from fnrl.envs.gymnasium.vectors import local_envs
-from fnrl.envs.pilots import Steering
 from fnrl.envs.soundness.places import own_places
 from fnrl.envs.soundness.snapshots import GLOBAL_GENERATORS, fingerprint, generators
 from fnrl.envs.soundness.traces import MOST_STEPS, Trace, has_seen_an_end, has_seen_enough
+from fnrl.envs.trial_policies import TrialPolicy
 
 Guard = Callable[[], AbstractContextManager[Any]]
 Resetting = Callable[[Any, Callable[[], Any]], Any]  # takes an environment, and calls its reset
@@ -34,7 +34,7 @@ class Subject(NamedTuple):
     size: int
     spaces: tuple[Space, Space]
     max_steps: int | None
-    steering: Steering
+    trial_policy: TrialPolicy
 
     def drawn_actions(self) -> Any:
         drawn = random_action(self.spaces[1], (MOST_STEPS, 1, self.size), random.key(0))
@@ -53,7 +53,7 @@ class Instance:
     def __init__(
         self, subject: Subject, drawn: Any, key: int = 0, resetting: Resetting | None = None
     ) -> None:
-        self._steering, self._drawn, self._resetting = subject.steering, drawn, resetting
+        self._trial_policy, self._drawn, self._resetting = subject.trial_policy, drawn, resetting
         self._global_states: States = {}
         self.strayed: States = {}
         self._envs = GymBatch(partial(self._made, subject), torch.tensor([key]), subject.size)
@@ -102,9 +102,9 @@ class Instance:
     def step(self) -> bool:
         """False if there is no action to take."""
         number, envs = len(self.trace) - 1, self._envs
-        if self._steering.is_free and number:
+        if self._trial_policy.is_free and number:
             action = take(self._drawn, (number + self._shift) % MOST_STEPS)
-        elif (action := self._steering.act(torch.from_numpy(envs.obs))) is None:
+        elif (action := self._trial_policy.act(torch.from_numpy(envs.obs))) is None:
             return False
         outcome = envs.step(tree_map(np.asarray, action))
         self.episodes += int((outcome.terminated | outcome.truncated).any())

@@ -10,11 +10,11 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves, take, tree_map
 from fnrl.envs.codecs import action_decoder, random_action
-from fnrl.envs.pilots import Steering
 from fnrl.envs.soundness.bounds import keeps_to_space
 from fnrl.envs.soundness.findings import Finding, Findings, ending_of, flaw
 from fnrl.envs.soundness.traces import MOST_STEPS, PLAY_SECONDS
 from fnrl.envs.tensor.env import EnvState, TensorBatch, TensorEnv
+from fnrl.envs.trial_policies import TrialPolicy
 
 STEPS = 12
 _REMEDY = "keep all state in `state`, and draw only from `key`, by fnrl.random"
@@ -28,7 +28,7 @@ _PURE = Findings(
 
 
 def try_tensor(
-    batch: TensorBatch, steering: Steering, space: Any
+    batch: TensorBatch, trial_policy: TrialPolicy, space: Any
 ) -> tuple[Findings, Tensor, Tensor]:
     """The findings, and the observations before and after the first step."""
 
@@ -36,9 +36,9 @@ def try_tensor(
         found: list[tuple[EnvState, Any]] = [(batch.start(random.key(0)), ())]
         for step in range(STEPS):
             state, shape = found[-1][0], (batch.num_envs,)
-            if steering.is_free and step:
+            if trial_policy.is_free and step:
                 action = random_action(batch.env.action_space, shape, random.key(step))
-            elif (action := steering.act(state.obs)) is None:
+            elif (action := trial_policy.act(state.obs)) is None:
                 break
             found.append(batch.step(state, action))
         return found
@@ -50,7 +50,7 @@ def try_tensor(
             raise
         raise FnrlError(f"it draws from a generator of torch's; {_REMEDY}") from error
     first = played[0][0].obs
-    is_pure = _same(played, again) and _step_repeats(batch.env, steering.act(first))
+    is_pure = _same(played, again) and _step_repeats(batch.env, trial_policy.act(first))
     findings = (_PURE if is_pure else Findings(IMPURE))._replace(
         spaces=keeps_to_space(space, torch.stack([s.obs for s, _ in played]).numpy(force=True)),
         ending=ending_of(batch.env.max_steps, 0, STEPS),

@@ -16,8 +16,8 @@ from fnrl.core.spaces import Path
 from fnrl.core.tree import take, tree_map
 from fnrl.envs.codecs import random_action
 from fnrl.envs.masks.reading import needs_entry
-from fnrl.envs.pilots import Pilot, Steering
 from fnrl.envs.soundness.traces import MOST_STEPS, Trace
+from fnrl.envs.trial_policies import TrialPolicy, TrialPolicyFactory
 from fnrl.envs.vector.batch import VectorBatch
 
 Enough = Callable[["Play", float], bool]  # also takes the seconds since the first step
@@ -37,7 +37,7 @@ class Play(NamedTuple):
     name: str
     env: Any
     spaces: tuple[Space, Space]
-    steering: Steering
+    trial_policy: TrialPolicy
     max_steps: int | None
     dtypes: dict[Path, str]
     seen: list[np.ndarray]
@@ -59,17 +59,24 @@ class Play(NamedTuple):
 
 def play(
     make: Callable[[list[int]], Any],
-    pilot: Pilot,
+    make_policy: TrialPolicyFactory,
     keys: Sequence[int],
     steps: int | Enough,
     strays_from: float = math.inf,
 ) -> Play:
     """All act alike, but for the first environment from the step `strays_from` on."""
     with closing(VectorBatch(make, torch.tensor(keys), 1)) as envs:
-        library, steering, obs = envs.library, pilot(*envs.spaces), _rows(envs.observe())
-        if steering.mask and steering.mask.is_added:
+        library, trial_policy, obs = envs.library, make_policy(*envs.spaces), _rows(envs.observe())
+        if trial_policy.mask and trial_policy.mask.is_added:
             raise needs_entry(library.name)
-        about = library.name, library.env, envs.spaces, steering, library.time_limit(), envs.dtypes
+        about = (
+            library.name,
+            library.env,
+            envs.spaces,
+            trial_policy,
+            library.time_limit(),
+            envs.dtypes,
+        )
         found = Play(*about, [obs], [obs], [], [obs, obs])
         drawn, began = random_action(envs.spaces[1], (MOST_STEPS, 2, 1), random.key(0)), 0.0
         while not (
@@ -77,11 +84,11 @@ def play(
             if isinstance(steps, int)
             else found.steps and steps(found, time.monotonic() - began)
         ):
-            if steering.is_free and found.steps:
+            if trial_policy.is_free and found.steps:
                 which = [int(found.steps >= strays_from)] + [0] * (len(keys) - 1)
                 both = take(drawn, found.steps % MOST_STEPS)
                 action = tree_map(lambda x, which=which: x[which], both)
-            elif (action := steering.act(envs.observe())) is None:
+            elif (action := trial_policy.act(envs.observe())) is None:
                 break
             _step(envs, action, found)
             began = began or time.monotonic()  # the first may have had to warm up

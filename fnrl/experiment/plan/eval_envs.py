@@ -9,8 +9,8 @@ from fnrl.core.spaces import one_line
 from fnrl.envs.source import EnvSource
 from fnrl.envs.space_json import takes
 from fnrl.experiment.plan.sweep import Sweep
-from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import Sources, by_task, resolve_sources
+from fnrl.training.untrained_policy import trial_policy_for
 
 
 def with_eval_envs(sweep: Sweep, eval_env: Any, max_envs: int | None) -> Sweep:
@@ -18,11 +18,11 @@ def with_eval_envs(sweep: Sweep, eval_env: Any, max_envs: int | None) -> Sweep:
     if eval_env is None:
         return sweep
     by_env = eval_env if isinstance(eval_env, Mapping) else dict.fromkeys(sweep.envs, eval_env)
-    envs, pilot = dict(sweep.envs), pilot_for(c.algo for c in sweep.configurations)
+    envs, make_policy = dict(sweep.envs), trial_policy_for(c.algo for c in sweep.configurations)
     for name, other in by_env.items():
         if name not in envs:
             raise unknown("environment in eval_env:", str(name), envs)
-        envs[name] = scored_in(envs[name], resolve_sources(other, None, pilot, max_envs))
+        envs[name] = scored_in(envs[name], resolve_sources(other, None, make_policy, max_envs))
     return replace(sweep, envs=envs)
 
 

@@ -36,7 +36,7 @@ from fnrl.experiment.store.manifest import (
     current_versions,
     read_manifest,
 )
-from fnrl.training.policy_pilot import pilot_for
+from fnrl.training.untrained_policy import trial_policy_for
 
 EXECUTORS = ("local", "ray")
 MAX_STEPS = 10**12
@@ -112,7 +112,7 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
     needs = needs_of(replace(sweep, configurations=filled), steps, torch.device(options.device))
     for each in needs:
         each.instances.check(1, recorded["max_envs"], bool(recorded["eval_every"]))
-    describe = Describer(pilot_for(c.algo for c in filled))
+    describe = Describer(trial_policy_for(c.algo for c in filled))
     manifest = Manifest(
         versions=current_versions(),
         options=recorded,

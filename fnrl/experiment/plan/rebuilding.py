@@ -12,9 +12,9 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import WITHHELD, secrets_in
 from fnrl.core.settings import Rule
 from fnrl.data.frames import Image
-from fnrl.envs.pilots import Pilot, no_step
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
+from fnrl.envs.trial_policies import TrialPolicyFactory, no_step
 from fnrl.experiment.plan.eval_envs import scored_in
 from fnrl.experiment.plan.sweep import Configuration, Sweep
 from fnrl.experiment.store.descriptions import (
@@ -102,7 +102,7 @@ def _filled(value: Json, secrets: Mapping[str, Json], path: str) -> Json:
 
 
 def rebuild_source(
-    stored: Json, pilot: Pilot, max_envs: int | None, secrets: Mapping[str, Json]
+    stored: Json, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Mapping[str, Json]
 ) -> EnvSource:
     """A registered environment from its description. No module that it names is imported."""
     inexact = "registered" in stored and not are_scalars(stored["kwargs"])
@@ -111,15 +111,17 @@ def rebuild_source(
     module, _, name = stored["source"].rpartition(":")
     if module or (name not in gym.registry and name not in OWN_TASKS):
         raise _needs(f"the environment {stored['source']}", "env")
-    source = resolve(name, with_secrets(stored["kwargs"], secrets), pilot, max_envs)
+    source = resolve(name, with_secrets(stored["kwargs"], secrets), make_policy, max_envs)
     return replace(source, allow_flaws=stored["allow_flaws"])
 
 
 def rebuild_env(
-    stored: Json, pilot: Pilot, max_envs: int | None, secrets: Mapping[str, Json]
+    stored: Json, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Mapping[str, Json]
 ) -> Sources:
     """From `[task, environment]` pairs, without any `eval_env`."""
-    tasks = {task: rebuild_source(source, pilot, max_envs, secrets) for task, source in stored}
+    tasks = {
+        task: rebuild_source(source, make_policy, max_envs, secrets) for task, source in stored
+    }
     return tasks.get(None) or tasks
 
 

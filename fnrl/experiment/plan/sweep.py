@@ -19,7 +19,6 @@ from fnrl.core.settings import count_rule, setting_names, why_unused
 from fnrl.core.spaces import one_line
 from fnrl.experiment.plan.memory_limits import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
-from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import (
     Sources,
     by_task,
@@ -27,6 +26,7 @@ from fnrl.training.sources import (
     resolve_sources,
     with_flaws_allowed,
 )
+from fnrl.training.untrained_policy import trial_policy_for
 
 MAX_MEMBERS = 1_000_000
 MAX_NAME_LENGTH = 200
@@ -88,14 +88,14 @@ def make_sweep(
     refuse_idle_keys([pair for pairs in expanded.values() for pair in pairs])
     for each in {each.hidden: each for each in algos}.values():
         check_width(each)
-    pilot, max_envs = pilot_for(algos), MAX_ENVS.check("max_envs", max_envs)
+    make_policy, max_envs = trial_policy_for(algos), MAX_ENVS.check("max_envs", max_envs)
     if isinstance(env, Mapping):
         envs = {
-            name: resolve_sources(part, env_kwargs, pilot, max_envs)
+            name: resolve_sources(part, env_kwargs, make_policy, max_envs)
             for name, part in _named("env", env).items()
         }
     else:
-        only = resolve_sources(env, env_kwargs, pilot, max_envs)
+        only = resolve_sources(env, env_kwargs, make_policy, max_envs)
         envs = {"+".join(only) if isinstance(only, dict) else only.name: only}
     configurations = [
         Configuration(variant, env_name, point, _normalizing(changed, point, envs[env_name]))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.engine.reproducible import reproducible
-from fnrl.envs.pilots import Pilot, no_step
 from fnrl.envs.source import EnvSource, Tasks
 from fnrl.envs.space_json import space_from_json, takes
+from fnrl.envs.trial_policies import TrialPolicyFactory, no_step
 from fnrl.envs.vector.batch import Batched
 from fnrl.experiment.plan.rebuilding import (
     acts,
@@ -89,7 +89,9 @@ class TrainedWith:
         self._refuse("algo", differences(stored["variant"], *sides))
         return algo
 
-    def sources(self, given: Any, pilot: Pilot = no_step, *, to_train: bool = False) -> Sources:
+    def sources(
+        self, given: Any, make_policy: TrialPolicyFactory = no_step, *, to_train: bool = False
+    ) -> Sources:
         """The environment `given`, which must have the stored spaces, or else the run's own.
 
         Unless it is `to_train`, the run's own is the one in which it is scored.
@@ -104,11 +106,11 @@ class TrainedWith:
         trained = [*shard.envs.items()]
         own = trained if to_train else eval_envs_of(trained) or trained
         if given is None:
-            env = rebuild_env(own, pilot, most, secrets)
+            env = rebuild_env(own, make_policy, most, secrets)
         else:
             stored = own if _is(given, own) else trained if _is(given, trained) else None
             kwargs = _kwargs(given, stored, secrets) if stored else None
-            env = resolve_sources(given, kwargs, pilot, most)
+            env = resolve_sources(given, kwargs, make_policy, most)
         env = with_flaws_allowed(env) if self.allows_flaws else allowed_as_stored(env, trained)
         heed_findings(env)
         if to_train:
@@ -117,20 +119,24 @@ class TrainedWith:
             wanted = "one environment" if None in shard.envs else f"Tasks of {list(shard.envs)}"
             raise FnrlError(f"env must be {wanted}, as in training")
         for task, source in by_task(env).items():
-            self._check(source, shard.envs[task], pilot, to_train)
+            self._check(source, shard.envs[task], make_policy, to_train)
         return env
 
-    def source(self, task: str | None, given: Any, pilot: Pilot = no_step) -> EnvSource:
+    def source(
+        self, task: str | None, given: Any, make_policy: TrialPolicyFactory = no_step
+    ) -> EnvSource:
         """The one of `sources` in which `task` is played."""
-        return by_task(self.sources(given, pilot))[self._shard.task(task)]
+        return by_task(self.sources(given, make_policy))[self._shard.task(task)]
 
-    def _check(self, source: EnvSource, stored: Json, pilot: Pilot, to_train: bool) -> None:
+    def _check(
+        self, source: EnvSource, stored: Json, make_policy: TrialPolicyFactory, to_train: bool
+    ) -> None:
         upgrade.refuse_lost_statistics(stored, source, to_train)
         for name in ("observation_space", "action_space"):
             if not takes(space_from_json(stored[name]), getattr(source, name)):
                 raise FnrlError(f"{source.name} has another {name} than the run was trained on")
         if to_train:
-            sides = stored | {"eval_env": None}, Describer(pilot)(source)
+            sides = stored | {"eval_env": None}, Describer(make_policy)(source)
             self._refuse("env", env_differences(source.name, *sides))
 
     def _refuse(self, argument: str, changes: Iterable[str]) -> None:

@@ -16,9 +16,9 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.secrets import withheld
 from fnrl.core.user_code import is_fnrls
-from fnrl.envs.pilots import Pilot, constant
 from fnrl.envs.source import EnvSource, watchers
 from fnrl.envs.space_json import space_to_json
+from fnrl.envs.trial_policies import TrialPolicyFactory, constant
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.evidence import record
 from fnrl.experiment.store.evidence.algorithm_outputs import probe_of_class, probe_of_setting
@@ -58,9 +58,11 @@ def _entry(name: str, value: Any, digest: str, parts: Json, behaviour: Json = ()
 class Describer:
     """Turns values into JSON. Code becomes a name and evidence, gathered once for each object."""
 
-    def __init__(self, pilot: Pilot = constant, runs: Container[str] | None = None) -> None:
-        """`pilot` steers trajectories. `runs` has the only settings whose code it may run."""
-        self._pilot, self._runs = pilot, runs
+    def __init__(
+        self, make_policy: TrialPolicyFactory = constant, runs: Container[str] | None = None
+    ) -> None:
+        """`make_policy` plays trajectories. `runs` has the only settings whose code it may run."""
+        self._make_policy, self._runs = make_policy, runs
         self._code: dict[int, Code] = {}
         self._probed: dict[tuple[int, type, str], Code] = {}
 
@@ -146,7 +148,9 @@ class Describer:
         is_own = not source.id or registered or holds_code(Describer()(withheld(source.kwargs)))
         given = registered[0] if source.id and registered else source.origin
         values = [given, registered, source.kwargs, None if source.id else source.tensor]
-        evidence = record.gathered(values, probe_of_env(source, self._pilot) if is_own else None)
+        evidence = record.gathered(
+            values, probe_of_env(source, self._make_policy) if is_own else None
+        )
         if source.make:
             _evidence[source.make] = evidence
         return evidence

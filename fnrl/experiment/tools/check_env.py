@@ -20,12 +20,12 @@ from fnrl.core.tree import leaves, stack, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.outcome import Outcome
-from fnrl.envs.pilots import Steering, constant, no_step, random_legal
 from fnrl.envs.soundness.bounds import keeps_to_space
 from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings, ending_of
 from fnrl.envs.soundness.tensors import IMPURE
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.env import EnvState, TensorBatch
+from fnrl.envs.trial_policies import TrialPolicy, constant, no_step, random_legal
 from fnrl.experiment.plan.sweep import MAX_ENVS
 from fnrl.experiment.text import counted
 
@@ -74,8 +74,8 @@ def check_env(
     max_envs = MAX_ENVS.check("max_envs", max_envs)
     try:
         mask = _offered_mask(resolve(env, env_kwargs, no_step, max_envs))
-        pilot = partial(_steering, mask) if mask else constant
-        source = resolve(env, env_kwargs, pilot, max_envs).masked(mask)
+        make_policy = partial(_trial_policy, mask) if mask else constant
+        source = resolve(env, env_kwargs, make_policy, max_envs).masked(mask)
         name = source.name
         return _check_tensor(source) if source.tensor else _check_gymnasium(source)
     except FnrlError as error:
@@ -91,8 +91,8 @@ def _offered_mask(source: EnvSource) -> MaskSpan | None:
     return None
 
 
-def _steering(mask: MaskSpan, _: spaces.Space, action_space: spaces.Space) -> Steering:
-    return Steering(partial(random_legal, action_space, mask, key=random.key(0)), mask)
+def _trial_policy(mask: MaskSpan, _: spaces.Space, action_space: spaces.Space) -> TrialPolicy:
+    return TrialPolicy(partial(random_legal, action_space, mask, key=random.key(0)), mask)
 
 
 def _check_gymnasium(source: EnvSource) -> EnvCheck:

@@ -41,7 +41,7 @@ class Stage(NamedTuple):
     Attributes:
         learn: `learn(call, loop, rollout)`. A multi-task rollout is a dict by task.
         until: the step at which the stage ends.
-        further: how many times the loop's `practise` is to follow an iteration, if it ever is.
+        further: how many times `further_update` is to follow an iteration, if it ever is.
     """
 
     learn: Callable[[Call, LoopState, Any], Learned]
@@ -78,7 +78,7 @@ class Loop(ABC, Generic[A]):
     def stage(self, steps: int) -> Stage:
         """That of the iteration which starts at `steps`."""
 
-    def practise(self, call: Call, loop: LoopState) -> Learned:
+    def further_update(self, call: Call, loop: LoopState) -> Learned:
         """One more update, for a stage that has `further` ones."""
         raise NotImplementedError
 

@@ -59,6 +59,6 @@ class EpisodicLoop(ReplayLoop[OffPolicy]):
         updates = debt.updates + added * (state.experience.steps > algo.learning_starts)
         return Debt(episodes % algo.train_freq, steps * (rounds == 0), updates), ()
 
-    def practise(self, call: Call, loop: LoopState) -> Learned:
+    def further_update(self, call: Call, loop: LoopState) -> Learned:
         debt, owing = call.step(pay_one, loop.debt, where=loop.alive)
         return self.update_from_replay(call, loop._replace(debt=debt), owing)

@@ -129,7 +129,7 @@ class ReplayLoop(Loop[A]):
 
     def learn(self, call: Call, loop: LoopState, rollout: Transition) -> Learned:
         loop, observed = self.remember(call, loop, rollout)
-        loop, updated = self.practise(call, loop)
+        loop, updated = self.further_update(call, loop)
         return loop, observed + updated
 
     def remember(self, call: Call, loop: LoopState, rollout: Transition) -> Learned:
@@ -144,7 +144,7 @@ class ReplayLoop(Loop[A]):
             else loop
         )
 
-    def practise(self, call: Call, loop: LoopState) -> Learned:
+    def further_update(self, call: Call, loop: LoopState) -> Learned:
         return self.update_from_replay(call, loop, loop.alive)
 
     def update_from_replay(self, call: Call, loop: LoopState, where: Tensor) -> Learned:

@@ -103,7 +103,7 @@ class ModelBasedLoop(ReplayLoop[MBPOSettings]):
         loop, weights, weighed = self.weigh(call, loop, keys)
         loop, fitted = self.fit(call, loop, weights, keys)
         loop = self.roll_out(call, loop, weights, keys, rollout_length_at(self.algo, steps))
-        loop, updated = self.practise(call, loop) if self.updates_per_round else (loop, [])
+        loop, updated = self.further_update(call, loop) if self.updates_per_round else (loop, [])
         return loop, observed + weighed + fitted + updated
 
     def weigh(

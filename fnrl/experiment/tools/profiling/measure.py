@@ -22,8 +22,8 @@ from fnrl.experiment.plan.needs import available_memory, check_memory, measure
 from fnrl.experiment.tools.profiling.alone import Alone
 from fnrl.experiment.tools.profiling.result import Profile
 from fnrl.experiment.tools.profiling.shard import TimedShard
-from fnrl.training.policy_pilot import pilot_for
 from fnrl.training.sources import Sources, by_task, resolve_sources
+from fnrl.training.untrained_policy import trial_policy_for
 
 MAX_MEMBERS = 16_384
 
@@ -51,7 +51,7 @@ def profile(
     members = count_rule(1, MAX_MEMBERS).check("members", members)
     seconds = number_rule(0, 3600).check("seconds", seconds)
     place = checked_device(device, here=True)
-    sources = resolve_sources(env, env_kwargs, pilot_for([algo]))
+    sources = resolve_sources(env, env_kwargs, trial_policy_for([algo]))
     _check_room(algo, sources, members, place)
 
     with ExitStack() as stack:

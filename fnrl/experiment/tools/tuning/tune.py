@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.settings import count_rule
-from fnrl.core.speaking import plain_spoken
 from fnrl.experiment.plan.eval_envs import with_eval_envs
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
@@ -34,7 +34,7 @@ FIRST_SEED = 10_000  # far from the seeds that runs count from 0, so those stay 
 MAX_TRIALS = 10_000
 
 
-@plain_spoken
+@with_clean_errors
 def tune(
     algo: Any,
     env: Any,

@@ -1,4 +1,4 @@
-"""Pilots choose the actions of the trials that an environment gets before it is trained on."""
+"""The policies that act in the trial which an environment gets before it is trained on."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from fnrl.core.structured_actions import Structured, describe_any_actions
 from fnrl.envs.codecs import constant_action, random_action
 
 
-class Steering(NamedTuple):
+class TrialPolicy(NamedTuple):
     """`act` gives the actions for `obs` `[..., features]`, with `mask` in them; or None.
 
     If it `is_free`, no action is ruled out, so a trial may also take random ones.
@@ -24,15 +24,17 @@ class Steering(NamedTuple):
     is_free: bool = False
 
 
-Pilot = Callable[[Space, Space], Steering]  # of the observation space and the action space
+TrialPolicyFactory = Callable[
+    [Space, Space], TrialPolicy
+]  # of the observation space and the action space
 
 
-def constant(observation_space: Space, action_space: Space) -> Steering:
-    return Steering(lambda obs: constant_action(action_space, obs.shape[:-1]), is_free=True)
+def constant(observation_space: Space, action_space: Space) -> TrialPolicy:
+    return TrialPolicy(lambda obs: constant_action(action_space, obs.shape[:-1]), is_free=True)
 
 
-def no_step(observation_space: Space, action_space: Space) -> Steering:
-    return Steering(lambda obs: None)
+def no_step(observation_space: Space, action_space: Space) -> TrialPolicy:
+    return TrialPolicy(lambda obs: None)
 
 
 def random_legal(space: Space, mask: MaskSpan | None, obs: Tensor, key: Tensor) -> Any:

@@ -15,18 +15,18 @@ from fnrl.core.settings import added_value
 from fnrl.core.spaces import choice_counts
 from fnrl.core.tree import tree_map
 from fnrl.core.user_code import is_fnrls
-from fnrl.envs.pilots import Pilot, Steering, constant
+from fnrl.envs.trial_policies import TrialPolicy, TrialPolicyFactory, constant
 
 
-def pilot_for(algos: Iterable[Algorithm]) -> Pilot:
+def trial_policy_for(algos: Iterable[Algorithm]) -> TrialPolicyFactory:
     """The first with a mask, or else with code of the user's that could rule actions out."""
     single = [algo for algo in algos if not algo.multi_task]
     masked = [algo for algo in single if added_value(algo, "action_mask")]
     own = [a for a in single if a.actor_network or a.critic_network or not is_fnrls(type(a))]
-    return partial(_steering, (masked + own)[0]) if masked or own else constant
+    return partial(_trial_policy, (masked + own)[0]) if masked or own else constant
 
 
-def _steering(algo: Algorithm, observation_space: Space, action_space: Space) -> Steering:
+def _trial_policy(algo: Algorithm, observation_space: Space, action_space: Space) -> TrialPolicy:
     if not (mask := span_of(algo, observation_space, action_space)) and not choice_counts(
         action_space
     ):
@@ -44,4 +44,4 @@ def _steering(algo: Algorithm, observation_space: Space, action_space: Space) ->
         except Exception:  # the algorithm's own trial reports it
             return None
 
-    return Steering(act, mask)
+    return TrialPolicy(act, mask)

@@ -1,4 +1,4 @@
-"""How a long call speaks to its user: each warning once, and their own errors without ours."""
+"""For a long call: each warning is shown once, and the user's errors come without our frames."""
 
 import warnings
 from collections.abc import Callable
@@ -11,11 +11,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def plain_spoken(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def with_clean_errors(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """An error in the user's code keeps its type. Its traceback starts at their line."""
 
     @wraps(function)
-    def speaking(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         show, seen = warnings.showwarning, set()
 
         def show_once(message: Any, *others: Any, **named: Any) -> None:
@@ -38,4 +38,4 @@ def plain_spoken(function: Callable[Arguments, Result]) -> Callable[Arguments, R
         finally:
             warnings.showwarning = show
 
-    return speaking
+    return wrapper
