@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fnrl.experiment.member import Member
-from fnrl.experiment.plan.sweep import Named
+from fnrl.experiment.plan.sweep import GivenCode
 from fnrl.experiment.plan.trained_with import Names, TrainedWith
 from fnrl.experiment.store.descriptions import readable
 from fnrl.experiment.store.directory import Scratch
@@ -21,7 +21,7 @@ from fnrl.training.loop_state import NEVER
 
 
 def gathered(
-    runs: Mapping[Path, Manifest], scratch: Scratch | None, named: Named | None
+    runs: Mapping[Path, Manifest], scratch: Scratch | None, named: GivenCode | None
 ) -> tuple[list[Member], list[tuple[StoredShard, np.ndarray]], list[str]]:
     """The members in order; each shard with its slots' member indices, or -1; and any caveats."""
     configurations, indices, notes = joined(runs)
@@ -39,7 +39,7 @@ def gathered(
             ranks.setdefault((own[index], seed), len(ranks))
         for number in (number for number, slots in enumerate(manifest.shards) if slots):
             shard = StoredShard(directory, manifest, number, scratch)
-            trained_with = TrainedWith(shard, named or Named({}, {}), names)
+            trained_with = TrainedWith(shard, named or GivenCode({}, {}), names)
             scores, ends = shard.scores("final").mean(0).tolist(), shard.frozen_at.tolist()
             for slot, (index, seed) in manifest.residents(number).items():
                 key, target = (own[index], seed), manifest.terms[index].steps

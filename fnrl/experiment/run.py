@@ -24,7 +24,7 @@ from fnrl.experiment.gathering import gathered
 from fnrl.experiment.member import Member, as_candidate
 from fnrl.experiment.plan.logged_info import checked_keys
 from fnrl.experiment.plan.parent_matching import Offer
-from fnrl.experiment.plan.sweep import Named
+from fnrl.experiment.plan.sweep import GivenCode
 from fnrl.experiment.score_notes import score_notes
 from fnrl.experiment.store.checkpoints import PURPOSES
 from fnrl.experiment.store.directory import Scratch, as_directory
@@ -74,7 +74,10 @@ class Run:
     versions: dict[str, str]
 
     def __init__(
-        self, directories: list[Path], scratch: Scratch | None = None, named: Named | None = None
+        self,
+        directories: list[Path],
+        scratch: Scratch | None = None,
+        named: GivenCode | None = None,
     ) -> None:
         manifests = {directory: read_manifest(directory) for directory in directories}
         self._directories = [] if scratch else directories

@@ -15,7 +15,7 @@ from fnrl.core.user_code import is_fnrls
 from fnrl.experiment.plan.needs import needs_of
 from fnrl.experiment.plan.planning import Outdated, Plan, described
 from fnrl.experiment.plan.rebuilding import as_stored, require_secrets
-from fnrl.experiment.plan.sweep import MAX_MEMBERS, Named, Sweep, scheduled
+from fnrl.experiment.plan.sweep import MAX_MEMBERS, GivenCode, Sweep, scheduled
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.checkpoints import saved_shards
 from fnrl.experiment.store.configurations import HORIZON, Places, conflicts, located, merged
@@ -83,7 +83,7 @@ def continued(plan: Plan, store: Store) -> Plan:
     return replace(
         plan,
         manifest=manifest,
-        named=Named(algos, plan.sweep.envs),
+        named=GivenCode(algos, plan.sweep.envs),
         needs=dict(zip(indices, plan.needs.values(), strict=True)),
         first_new=len(stored.configurations),
         outdated=_outdated(was, manifest, store.directory),

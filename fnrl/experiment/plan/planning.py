@@ -20,7 +20,7 @@ from fnrl.experiment.plan.rebuilding import allowed_as_stored
 from fnrl.experiment.plan.sweep import (
     MAX_ENVS,
     Configuration,
-    Named,
+    GivenCode,
     Sweep,
     checked,
     scheduled,
@@ -70,7 +70,7 @@ class Plan:
     options: Options
     sweep: Sweep
     manifest: Manifest
-    named: Named
+    named: GivenCode
     needs: dict[int, Needs]
     first_new: int = 0
     outdated: dict[str, Outdated] = field(default_factory=dict)
@@ -120,7 +120,7 @@ def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
         configurations=described(filled, is_stored=options.dir is not None),
         terms=terms,
     )
-    named = Named({index: c.algo for index, c in enumerate(filled)}, sweep.envs)
+    named = GivenCode({index: c.algo for index, c in enumerate(filled)}, sweep.envs)
     return Plan(options, sweep, manifest, named, dict(enumerate(needs)))
 
 

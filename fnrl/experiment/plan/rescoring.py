@@ -9,7 +9,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.needs import needs_of
 from fnrl.experiment.plan.planning import Outdated, Plan
 from fnrl.experiment.plan.rebuilding import rebuild_sweep
-from fnrl.experiment.plan.sweep import Named, checked
+from fnrl.experiment.plan.sweep import GivenCode, checked
 from fnrl.experiment.store.checkpoints import PURPOSES
 from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Store
@@ -65,4 +65,4 @@ def _naming(plan: Plan, indices: list[int]) -> Plan:
             sweep = checked(rebuild_sweep(manifest, [index], envs, {}), False)
             (needs[index],) = needs_of(sweep, [manifest.terms[index].steps], device)
             algos[index], envs = sweep.configurations[0].algo, sweep.envs
-    return replace(plan, named=Named(algos, envs), needs=needs)
+    return replace(plan, named=GivenCode(algos, envs), needs=needs)

@@ -55,7 +55,7 @@ class Sweep:
     envs: dict[str, Sources]
 
 
-class Named(NamedTuple):
+class GivenCode(NamedTuple):
     """The code that a call has for a run: algorithms by configuration index, and environments."""
 
     algos: Mapping[int, Algorithm]

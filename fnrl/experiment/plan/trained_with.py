@@ -23,7 +23,7 @@ from fnrl.experiment.plan.rebuilding import (
     rebuild_env,
     with_secrets,
 )
-from fnrl.experiment.plan.sweep import Named, as_algorithm
+from fnrl.experiment.plan.sweep import GivenCode, as_algorithm
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.descriptions import (
     Describer,
@@ -63,7 +63,7 @@ class Names(NamedTuple):
 class TrainedWith:
     """Attributes: `accepts_edits` and `allows_flaws` are the options of `load`."""
 
-    def __init__(self, shard: StoredShard, named: Named, names: Names) -> None:
+    def __init__(self, shard: StoredShard, named: GivenCode, names: Names) -> None:
         """`named` has the objects themselves, as far as this process has passed them to `train`."""
         self._shard, self._named, self._names = shard, named, names
         self.accepts_edits = self.allows_flaws = False
