@@ -19,9 +19,9 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
     grid, points = loaded(config.get("grid") or None), loaded(config.get("points"))
     sweeps, steps = [], []
     for env_name, env in environments(config).items():
-        variants, owns = {}, {}
+        variants, by_variant = {}, {}
         for name, entry in config["algo"].items():
-            source, owns[name] = variant_entry(name, entry)
+            source, by_variant[name] = variant_entry(name, entry)
             preset = None if config.get("preset") is False else preset_for(source, env)
             steps += [preset.steps] if preset else []
             if preset and allows_presets(config, env_name):
@@ -29,12 +29,12 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
                 variants[name] = preset.algo
             else:
                 variants[name] = as_algorithm(loaded(source))
-        fixed = {name: settings | loaded(own) for name, own in owns.items()}
+        fixed = {name: settings | loaded(given) for name, given in by_variant.items()}
         how = config.get("env_kwargs"), fixed, config.get("max_envs")
         sweep = make_sweep(variants, {env_name: env}, grid, points, *how)
         check_known(settings, [c.algo for c in sweep.configurations])
-        for name, own in owns.items():
-            check_known(own, [c.algo for c in sweep.configurations if c.variant == name])
+        for name, given in by_variant.items():
+            check_known(given, [c.algo for c in sweep.configurations if c.variant == name])
         sweeps.append(sweep)
     order = list(config["algo"])
     configurations = [c for sweep in sweeps for c in sweep.configurations]
@@ -53,7 +53,7 @@ def environments(config: Config) -> dict[str, Any]:
     first = next(iter(envs.values()))
     presets = ((source, preset_for(source, first)) for source in sources)
     multi_task = all(
-        (own.algo if own else as_algorithm(loaded(s))).multi_task for s, own in presets
+        (preset.algo if preset else as_algorithm(loaded(s))).multi_task for s, preset in presets
     )
     if multi_task and not isinstance(first, Tasks):
         return {"+".join(envs): Tasks(envs)}

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="another one gives other start states")
     add("--sample", action="store_true", help="act as in training, and not greedily")
     add("--metric", default="return", help="a key of info, in place of the return")
-    flags.add_own_code(parser, "algo", "env")
+    flags.add_user_code(parser, "algo", "env")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,8 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     stored = load(arguments.dir, accept_edits=arguments.accept_edits, allow_flawed_env=allowed)
     how = {name: getattr(arguments, name) for name in ("episodes", "seed", "metric", "task")}
     env = WithSecrets(loaded(arguments.env), given_secrets(arguments.env_kwarg))
-    own = {"algo": loaded(arguments.algo), "env": env}
-    means = stored.evaluate(greedy=False if arguments.sample else None, **how, **own).mean(1)
+    code = {"algo": loaded(arguments.algo), "env": env}
+    means = stored.evaluate(greedy=False if arguments.sample else None, **how, **code).mean(1)
     rows = [(m.index, label(m.variant, m.point), m.env, m.seed) for m in stored.members]
     table = pd.DataFrame(rows, columns=["member", "configuration", "env", "seed"])
     sys.stdout.write(to_csv(table.assign(score=means)).decode())

@@ -25,7 +25,7 @@ def with_even_presets(config: Config, say: Callable[[str], None]) -> Config:
         "-" in s and not is_reference(s) for s in sources.values()
     )
     for env_name, env in envs.items():
-        before = {(variant, use) for variant, own, use in stored if own == env_name}
+        before = {(variant, use) for variant, place, use in stored if place == env_name}
         uses = before | {(name, _use(source, env)) for name, source in sources.items()}
         given, lacking = (
             sorted({n for n, use in uses if use == kind}) for kind in ("given", "none")
@@ -43,8 +43,10 @@ def with_even_presets(config: Config, say: Callable[[str], None]) -> Config:
 def _use(source: str, env: object) -> str:
     if preset_for(source, env):
         return "given"
-    is_own = is_reference(source) and follows_preset(as_algorithm(loaded(source)).settings(), env)
-    return "own" if is_own else "none"
+    is_copied = is_reference(source) and follows_preset(
+        as_algorithm(loaded(source)).settings(), env
+    )
+    return "own" if is_copied else "none"
 
 
 def _stored(config: Config) -> list[tuple[str, str, str]]:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--at", type=int, metavar="STEP", help="an earlier policy, kept by --keep-every")
     add("--episodes", type=int, default=1, metavar="N", help="of a video")
     add("--seed", type=int, default=0, metavar="N", help="of a video's first episode")
-    flags.add_own_code(parser, "algo", "env")
+    flags.add_user_code(parser, "algo", "env")
 
 
 def run(arguments: argparse.Namespace) -> int:

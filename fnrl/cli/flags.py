@@ -79,7 +79,7 @@ def add_normalize(parser: argparse.ArgumentParser) -> None:
     add("--normalize", action="append", default=[], metavar="ENV=LOW,HIGH", help=reference)
 
 
-def add_own_code(parser: argparse.ArgumentParser, *names: str) -> None:
+def add_user_code(parser: argparse.ArgumentParser, *names: str) -> None:
     """Those of "algo" and "env" that a stored run may need again."""
     for name in names:
         parser.add_argument(flag(name), metavar="my.py:name", help="if the run used your own")

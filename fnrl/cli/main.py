@@ -18,8 +18,9 @@ from fnrl.cli import (
     train,
     tune,
 )
+from fnrl.cli.flags import flag
 from fnrl.core.clean_errors import with_clean_errors
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, causes
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-            return with_clean_errors(COMMANDS[arguments.command].run)(arguments)
+            return with_clean_errors(_run)(arguments)
         except FnrlError as error:
             print(f"fnrl: {error}", file=sys.stderr)
             return 2
@@ -51,6 +52,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             if "user_line" in vars(error):  # before the traceback, which is of their code alone
                 print(f"fnrl: {vars(error)['user_line']}{error!r}", file=sys.stderr)
             raise
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        return COMMANDS[arguments.command].run(arguments)
+    except FnrlError as error:
+        for name in filter(None, (vars(each).get("unknown_setting") for each in causes(error))):
+            if (word := flag(name)) in arguments.flags:
+                raise FnrlError(f"{name} is not a setting of the algorithm; write {word}") from None
+        raise
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,7 +87,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
-        command.set_defaults(command=name)
+        command.set_defaults(command=name, flags=set(command._option_string_actions))
     for index in reversed(range(len(words))):
         for span in (slice(index, index + 1), slice(index, index + 2)):
             if "=".join(words[span]).lower() == train.INDUCTOR:

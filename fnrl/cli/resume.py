@@ -74,8 +74,8 @@ def _stored_sweep(
         for each, place in zip(part.configurations, stored_places(manifest, part), strict=True):
             if place is None or place in indices:  # one that was edited is refused later
                 terms = first if place is None else manifest.terms[place]
-                own = {key: getattr(terms, key) for key in ("steps", "seeds") if key not in given}
-                whole.configurations.append(replace(each, **own))
+                kept = {key: getattr(terms, key) for key in ("steps", "seeds") if key not in given}
+                whole.configurations.append(replace(each, **kept))
     for variant, what in lacking.items():
         why = f"was started from Python with {what}; to resume it, call fnrl.train again"
         if not whole.configurations:

@@ -92,7 +92,7 @@ def _scores(texts: dict[str, str], delimiter: str) -> list[float]:
             "that failed the worst score"
         )
     no_point, no_comma = (
-        [place for place in texts if own[place] is None] for own in (point, comma)
+        [place for place in texts if numbers[place] is None] for numbers in (point, comma)
     )
     if no_point and no_comma:
         raise FnrlError(

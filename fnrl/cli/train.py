@@ -27,19 +27,6 @@ from fnrl.experiment.plan.options import Options
 
 INDUCTOR = "--compile=inductor"
 RUNS = Path("runs")
-# Options that are easily written as settings. Later ones are left out, since a loss may have them.
-RESERVED = {
-    "steps",
-    "seeds",
-    "workers",
-    "executor",
-    "tensorboard",
-    "dir",
-    "eval_every",
-    "device",
-    "compile",
-    "init",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,8 +78,6 @@ def config_of(arguments: argparse.Namespace, *others: str) -> Config:
     words = [word for word in (arguments.algo, arguments.env) if word is not None]
     names = [word for word in words if not re.match(r"\w+=", word)]
     values = parse_assignments([word for word in words if word not in names] + arguments.settings)
-    for key in sorted(values.keys() & RESERVED):
-        raise FnrlError(f"{key} is not a setting of an algorithm; write {flags.flag(key)}")
     typed = {
         **flags.given_options(arguments, "preset", *others),
         **dict(zip(("algo", "env"), names, strict=False)),

@@ -45,7 +45,12 @@ TRAIN_ARGUMENTS = {
 
 def unknown_setting(name: str, valid: Collection[str], owner: str = "") -> FnrlError:
     """The error for a setting that `owner` lacks, with the name that it has here if it has one."""
-    kind = f"{owner} setting".lstrip()
+    error = _hinted(name, valid, f"{owner} setting".lstrip())
+    vars(error)["unknown_setting"] = name  # for the command line, which may have such a flag
+    return error
+
+
+def _hinted(name: str, valid: Collection[str], kind: str) -> FnrlError:
     if ours := [each for each in COUNTERPARTS.get(name, ()) if each in valid]:
         return FnrlError(f"unknown {kind} {name!r}; use {' and '.join(map(repr, ours))}")
     if argument := TRAIN_ARGUMENTS.get(name):

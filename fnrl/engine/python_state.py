@@ -56,10 +56,10 @@ class _Walk:
     def attributes(self, names: frozenset[str]) -> Iterator[Any]:
         """Those of `names` that the owner has, and its special methods, such as `__call__`."""
         classes = [cls for cls in type(self._owner).__mro__ if not _is_library_class(cls)]
-        for own in map(vars, (self._owner, *classes)):
-            for name in sorted(own):
-                if name in names or _is_special_method(name, own[name]):
-                    yield from self.value(own[name])
+        for namespace in map(vars, (self._owner, *classes)):
+            for name in sorted(namespace):
+                if name in names or _is_special_method(name, namespace[name]):
+                    yield from self.value(namespace[name])
 
     def value(self, value: Any) -> Iterator[Any]:
         value = _function_of(value)

@@ -102,8 +102,8 @@ class Repeated(Generic[State]):
             [(_, log)] = self.take_logs()
             tensors, structure = flatten(log)
             if not self._stacked:
-                own = [x.new_empty(x.shape) for x in tensors]
-                self._stacked = own, structure.unflatten(own)
+                buffers = [x.new_empty(x.shape) for x in tensors]
+                self._stacked = buffers, structure.unflatten(buffers)
         copy_each(self._stacked[0], tensors)
         return self._stacked[1]
 

@@ -125,12 +125,12 @@ class ByTorch(Convolution):
         return self._called("x", self.x, y, w)
 
     def _called(self, part: str, shape: Shape, a: View, b: View) -> View:
-        result, (own_a, own_b) = (
+        result, (laid_a, laid_b) = (
             _channels_last(shape, a),
             (_channels_last(v.shape, v) for v in (a, b)),
         )
         settings = part, (self.stride, self.padding, self.dilation), self.groups
-        copies = fill(own_a, Piece(own_a, a)), fill(own_b, Piece(own_b, b))
+        copies = fill(laid_a, Piece(laid_a, a)), fill(laid_b, Piece(laid_b, b))
         define(result, "torch", *copies, settings, 2 * math.prod(self._grid))
         return result
 
@@ -199,5 +199,5 @@ def _convolution_backward(
     if transposed:
         undone = _described(op, grad.shape, w.shape, x.shape, settings, groups)
         return undone.outputs(grad, w), undone.weight_gradient(grad, x), of_bias
-    own = _described(op, x.shape, w.shape, grad.shape, settings, groups)
-    return own.input_gradient(grad, w), own.weight_gradient(x, grad), of_bias
+    forward = _described(op, x.shape, w.shape, grad.shape, settings, groups)
+    return forward.input_gradient(grad, w), forward.weight_gradient(x, grad), of_bias

@@ -239,19 +239,19 @@ class Graph:
                 groups.append([inner])
         kept = [group[-1] for group in groups]
         sizes = [tuple(shape[d] for d in group) for group in groups]
-        own = tuple(map(math.prod, sizes))
+        merged = tuple(map(math.prod, sizes))
 
         def narrowed(arg: View) -> View:
             extra = arg.shape[len(shape) :]
             dims = [kept.index(d) if d in kept else None for d in range(len(shape))]
-            return arg.spread(own + extra, [*dims, *range(len(own), len(own + extra))])
+            return arg.spread(merged + extra, [*dims, *range(len(merged), len(merged + extra))])
 
         rank = len(shape)
         index = [
             combine(dense_strides(size), [axis(d, rank) for d in group], rank)
             for group, size in zip(groups, sizes, strict=True)
         ]
-        return self._shared(kind, op, own, dtype, tuple(map(narrowed, args))).at(shape, index)
+        return self._shared(kind, op, merged, dtype, tuple(map(narrowed, args))).at(shape, index)
 
     def constant(self, value: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> View:
         number = float(value) if dtype.is_floating_point else int(value)

@@ -134,7 +134,7 @@ class Layout:
                 last = len(node.place.shape) - 1
                 a, b = node.args
                 for view, dim in ((node.place, last), (a, last - 1), (b, last)):
-                    moving = [own for own, row in enumerate(view.index) if row[dim]]
+                    moving = [number for number, row in enumerate(view.index) if row[dim]]
                     self._place(view.node, moving[0] if moving else len(view.index) - 1)
                 self._images.add(node)
             elif node.kind == "torch":
@@ -186,9 +186,9 @@ class Layout:
         sources += [(piece.place, piece.value) for piece in node.pieces if not piece.indices]
         for place, value in sources:
             steps, dims = self.address(place), value.permutation()
-            for own, dim in enumerate(dims or ()):
+            for number, dim in enumerate(dims or ()):
                 if steps[dim] == 1 and value.shape[dim] >= self.lanes(node):
-                    self._place(value.node, own)
+                    self._place(value.node, number)
 
     def _place(self, node: Node, inner: int) -> None:
         """Make `inner` contiguous, unless the node has a layout already."""

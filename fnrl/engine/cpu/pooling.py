@@ -38,8 +38,8 @@ def _fixed(
         taps = [range(start, start + span, gap) for start in starts if start < size]
         found.append(
             [
-                Window([i for i in own if 0 <= i < size], sum(i < size + margin for i in own))
-                for own in taps
+                Window([i for i in tap if 0 <= i < size], sum(i < size + margin for i in tap))
+                for tap in taps
             ]
         )
     return found
@@ -53,7 +53,7 @@ def _for_each(values: Sequence[int] | int, count: int) -> list[int]:
 def _adaptive(sizes: Sequence[int], outputs: Sequence[int]) -> Windows:
     return [
         [
-            Window(own := [*range(i * size // count, -(-(i + 1) * size // count))], len(own))
+            Window(places := [*range(i * size // count, -(-(i + 1) * size // count))], len(places))
             for i in range(count)
         ]
         for size, count in zip(sizes, outputs, strict=True)
@@ -63,7 +63,7 @@ def _adaptive(sizes: Sequence[int], outputs: Sequence[int]) -> Windows:
 def _gathered(x: Tensor, dim: int, lists: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
     """`x[..., lists, ...]` with a new last axis, and that index. A short list repeats its end."""
     width = max(map(len, lists))
-    index = torch.tensor([[*own] + [own[-1]] * (width - len(own)) for own in lists])
+    index = torch.tensor([[*row] + [row[-1]] * (width - len(row)) for row in lists])
     return x.movedim(dim, -1)[..., index].movedim(-2, dim - 1), index
 
 
@@ -89,8 +89,8 @@ Shares = list[dict[int, float]]  # for each output along an axis: the weight of 
 
 def _mixed(x: Tensor, axes: Sequence[Shares]) -> Tensor:
     for dim, shares in enumerate(axes, -len(axes)):
-        values, index = _gathered(x, dim, [[*own] or [0] for own in shares])
-        weights = [[*own.values(), *[0.0] * (index.shape[1] - len(own))] for own in shares]
+        values, index = _gathered(x, dim, [[*row] or [0] for row in shares])
+        weights = [[*row.values(), *[0.0] * (index.shape[1] - len(row))] for row in shares]
         laid = torch.tensor(weights, dtype=x.dtype).view(len(shares), *[1] * (-1 - dim), -1)
         x = (values * laid).sum(-1)
     return x.contiguous()
@@ -105,14 +105,14 @@ def _shares(
         return 1 / (window.padded if with_padding else len(window.places))
 
     return [
-        [dict.fromkeys(window.places, share(window, dim)) for window in own]
-        for dim, own in enumerate(windows)
+        [dict.fromkeys(window.places, share(window, dim)) for window in along]
+        for dim, along in enumerate(windows)
     ]
 
 
 def _transposed(axes: Sequence[Shares], x: Tensor) -> list[Shares]:
     return [
-        [{out: own[i] for out, own in enumerate(shares) if i in own} for i in range(size)]
+        [{out: row[i] for out, row in enumerate(shares) if i in row} for i in range(size)]
         for shares, size in zip(axes, x.shape[-len(axes) :], strict=True)
     ]
 

@@ -61,11 +61,11 @@ def _solve(op: Op, a: View, b: View, upper: bool, left: bool, unit: bool) -> Vie
     rank, size = len(op.shape), a.shape[-1]
     if size < 2 or 0 in op.shape:
         return b if unit else op.map("{0} / {1}", b, a)
-    b, own = b.broadcast(op.shape), len(a.shape)
+    b, a_rank = b.broadcast(op.shape), len(a.shape)
     swap = [*range(rank - 2), rank - 1, rank - 2]
     rows = copy(b.permute(swap) if left else b)
-    matrix = copy(a if left else a.permute([*range(own - 2), own - 1, own - 2]))
-    matrix = matrix.spread((*rows.shape, size), [*range(rank - own, rank - 2), rank - 1, rank])
+    matrix = copy(a if left else a.permute([*range(a_rank - 2), a_rank - 1, a_rank - 2]))
+    matrix = matrix.spread((*rows.shape, size), [*range(rank - a_rank, rank - 2), rank - 1, rank])
     routine = f"substitute<{int(upper == left)}, {int(unit)}>"
     solved = op.graph.add("rows", routine, rows.shape, op.dtype, rows, matrix)
     return solved.permute(swap) if left else solved

@@ -79,9 +79,9 @@ def arguments(view: View) -> list[View]:
     for arg in view.node.args:
         extra = arg.shape[len(view.node.shape) :]
         pad, rank = (0,) * len(extra), len(view.shape) + len(extra)
-        own = [(*row[:-1], *pad, row[-1]) for row in view.index]
+        padded = [(*row[:-1], *pad, row[-1]) for row in view.index]
         more = [axis(d, rank) for d in range(len(view.shape), rank)]
-        laid.append(arg.at(view.shape + extra, own + more))
+        laid.append(arg.at(view.shape + extra, padded + more))
     return laid
 
 

@@ -14,7 +14,7 @@ from fnrl.envs.batch import HostOutputs
 from fnrl.envs.generators import ALL
 from fnrl.envs.gymnasium.action_log import kept_steps
 from fnrl.envs.gymnasium.bridge import GymBatch
-from fnrl.envs.gymnasium.parts import Here, Part, open_parts
+from fnrl.envs.gymnasium.parts import InlinePart, Part, open_parts
 from fnrl.envs.outcome import Outcome
 
 
@@ -43,7 +43,8 @@ class GymnasiumBatch:
             self._parts: list[Part] = open_parts(opening, keys.cpu(), processes, stack)
             obs = np.concatenate([part.receive() for part in self._parts])
             self._closing = stack.pop_all()
-        self._here = here = first.envs if isinstance(first := self._parts[0], Here) else None
+        first = self._parts[0]
+        self._here = here = first.envs if isinstance(first, InlinePart) else None
         self._outputs = (
             HostOutputs((here.obs, here.logged, *here.outcome), keys.device)
             if here

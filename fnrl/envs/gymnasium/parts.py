@@ -1,31 +1,29 @@
 """Some members' Gymnasium environments, here or in a process of their own, behind requests."""
 
-import os
 import pickle
 import signal
 import subprocess
-import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from itertools import pairwise
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor
 
+from fnrl.core.children import Child
 from fnrl.core.errors import FnrlError, blamed, slot_of
 from fnrl.core.signals import handle
 from fnrl.envs.gymnasium.bridge import GymBatch
 
 Opening = Callable[[Tensor], GymBatch]  # of the members' keys
 CLOSING_SECONDS = 10
-_SERVE = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 
 
-class Here:
+class InlinePart:
     """Answers each request at once. The first answer is the first observation."""
 
     def __init__(self, opening: Opening, keys: Tensor) -> None:
@@ -46,38 +44,30 @@ class Here:
         self.envs.close()
 
 
-class Elsewhere:
-    """A `Here` in a new interpreter, which ends when its connection closes."""
+class ChildPart(Child):
+    """An `InlinePart` in a new interpreter, which ends when its connection closes."""
 
     def __init__(self, members: slice) -> None:
-        self.members, self._owed = members, 0
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _SERVE, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"OMP_NUM_THREADS": "1"},
-            )
+        super().__init__(serve)
+        self.members, self._unread = members, 0
 
     def send(self, request: str, *args: Any) -> None:
-        self.send_bytes(pickle.dumps((request, *args)))
+        self.post(pickle.dumps((request, *args)))
 
-    def send_bytes(self, pickled: bytes) -> None:
-        while self._owed:  # an answer that another part's fault left unread
+    def post(self, pickled: bytes) -> None:
+        while self._unread:  # an answer that another part's fault left unread
             with suppress(FnrlError):
                 self.receive()
-        self._owed += 1
-        with suppress(ConnectionError):  # `receive` will report its death
-            self._connection.send_bytes(pickled)
+        self._unread += 1
+        super().post(pickled)
 
     def receive(self) -> Any:
-        self._owed -= 1
+        self._unread -= 1
         try:
-            messages, answer = pickle.loads(self._connection.recv_bytes())
+            messages, answer = pickle.loads(self.connection.recv_bytes())
         except (EOFError, ConnectionError):
             raise FnrlError(
-                f"a process that steps environments died with exit status {self._process.wait()}; "
+                f"a process that steps environments died with exit status {self.process.wait()}; "
                 "to see a crash in the environment, use device='cpu' and workers=1"
             ) from None
         for message in messages:
@@ -88,14 +78,14 @@ class Elsewhere:
         return answer
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(CLOSING_SECONDS)
-        self._process.kill()
-        self._process.wait()
+            self.process.wait(CLOSING_SECONDS)
+        self.process.kill()
+        self.process.wait()
 
 
-Part = Here | Elsewhere
+Part = InlinePart | ChildPart
 
 
 def open_parts(opening: Opening, keys: Tensor, processes: int, stack: ExitStack) -> list[Part]:
@@ -110,18 +100,18 @@ def open_parts(opening: Opening, keys: Tensor, processes: int, stack: ExitStack)
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         openings = []
     if not openings:
-        return [stack.enter_context(closing(Here(opening, keys)))]
-    parts = [stack.enter_context(closing(Elsewhere(span))) for span in spans]
+        return [stack.enter_context(closing(InlinePart(opening, keys)))]
+    parts = [stack.enter_context(closing(ChildPart(span))) for span in spans]
     for part, pickled in zip(parts, openings, strict=True):
-        part.send_bytes(pickled)
+        part.post(pickled)
     return [*parts]
 
 
-def serve(descriptor: str) -> None:
+def serve(connection: Connection) -> None:
     # The trainer needs these environments until it has saved, whoever else gets the signal.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         handle(number, lambda *_: None)
-    connection, part = Connection(int(descriptor)), None
+    part = None
     with ExitStack() as stack, suppress(EOFError, ConnectionError):
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         while True:
@@ -129,7 +119,7 @@ def serve(descriptor: str) -> None:
             try:
                 if part is None:
                     torch.set_default_dtype(request[0])
-                    part = stack.enter_context(closing(Here(*request[1:])))
+                    part = stack.enter_context(closing(InlinePart(*request[1:])))
                 else:
                     part.send(*request)
                 answer = part.receive()

@@ -124,18 +124,18 @@ def compare(
     table = board.within(board.final, env)
     table = table.assign(score=board.scaled(table, normalize))
     rows = [table[table["configuration"] == position] for position in chosen]
-    shared = [name for name in board.strata if all(name in set(own["stratum"]) for own in rows)]
+    shared = [name for name in board.strata if all(name in set(side["stratum"]) for side in rows)]
     if not shared:
         raise FnrlError(
             f"{labels[0]!r} and {labels[1]!r} have no environment in which both have scores"
             + ("; resume the run" if board.unscored(board.members).any() else "")
         )
-    scored = {name for own in rows for name in own["stratum"][~own["failed"]]}
+    scored = {name for side in rows for name in side["stratum"][~side["failed"]]}
     extremes = table.groupby("stratum")["score"].agg(["min", "max"]).dropna()
     envs = [name for name in shared if name in extremes.index and scored] or shared
     both = [
-        [own["score"].mask(own["failed"])[own["stratum"] == name].to_numpy() for name in envs]
-        for own in rows
+        [side["score"].mask(side["failed"])[side["stratum"] == name].to_numpy() for name in envs]
+        for side in rows
     ]
 
     notes = [
@@ -198,8 +198,8 @@ def _chosen(board: Scoreboard, candidates: Sequence[set[int]], env: str | None) 
     """Each side's best point, in the strata where they will be compared."""
     selection = board.within(board.selection, env)
     for side in candidates:
-        own = selection["stratum"][selection["configuration"].isin(side)]
-        selection = selection[selection["stratum"].isin(own)]
+        strata = selection["stratum"][selection["configuration"].isin(side)]
+        selection = selection[selection["stratum"].isin(strata)]
     ranking = board.ranking if len(selection) == len(board.selection) else board.rank(selection)
     return [next(position for position in ranking if position in side) for side in candidates]
 

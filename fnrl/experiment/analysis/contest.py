@@ -23,18 +23,18 @@ def are_even(steps: Any) -> bool:
 def unequal_steps(members: pd.DataFrame) -> str | None:
     """Who had how many, if they differ."""
     found = [
-        f"on {env}, {_by_value(own, own['budget'])}"
-        for env, own in members.groupby("env", sort=False)
-        if not are_even(own["budget"])
+        f"on {env}, {_by_value(entrants, entrants['budget'])}"
+        for env, entrants in members.groupby("env", sort=False)
+        if not are_even(entrants["budget"])
     ]
     return f"steps differ ({_listed(found, '; ')})" if found else None
 
 
 def unequal_treatment(members: pd.DataFrame) -> str | None:
     """The first inequality that comparing at other steps would not cure, with its remedy."""
-    for env, own in members.groupby("env", sort=False):
+    for env, entrants in members.groupby("env", sort=False):
         for rule in _RULES:
-            if cause := rule(own):
+            if cause := rule(entrants):
                 return f"on {env}, {cause}"
     return None
 
@@ -44,8 +44,8 @@ def absences(members: pd.DataFrame) -> list[str]:
     variants = members["variant"].unique()
     found = [
         f"{env} lacks {_listed(lacking)}"
-        for env, own in members.groupby("env", sort=False)["variant"].agg(set).items()
-        if (lacking := [variant for variant in variants if variant not in own])
+        for env, present in members.groupby("env", sort=False)["variant"].agg(set).items()
+        if (lacking := [variant for variant in variants if variant not in present])
     ]
     return [f"Environments differ: {_listed(found, '; ')}."] if found else []
 
@@ -60,14 +60,14 @@ def shared_steps(members: pd.DataFrame, evaluations: pd.DataFrame) -> pd.Series 
 
     ends, found = members["budget"].rename("step"), []
     scored = pd.concat([evaluations.set_index("member")["step"], ends])
-    for _, own in members.groupby("env", sort=False):
-        steps, rows = ends[own.index], scored[scored.index.isin(own.index)]
+    for _, entrants in members.groupby("env", sort=False):
+        steps, rows = ends[entrants.index], scored[scored.index.isin(entrants.index)]
         # Who diverges depends on how long each trained, which would favour the shorter.
-        if not are_even(steps) and (own["status"] == "diverged").any():
+        if not are_even(steps) and (entrants["status"] == "diverged").any():
             return None
         while not are_even(steps):
             rows = rows[rows <= TOLERANCE * steps.min()]
-            if len(steps := rows.groupby(level=0).max()) < len(own):
+            if len(steps := rows.groupby(level=0).max()) < len(entrants):
                 return None
         found.append(steps)
     return pd.concat(found)
@@ -76,7 +76,7 @@ def shared_steps(members: pd.DataFrame, evaluations: pd.DataFrame) -> pd.Series 
 def _tasks(members: pd.DataFrame) -> str | None:
     if members["setup"].nunique() < 2:
         return None
-    groups = [_labels(own) for _, own in members.groupby("setup")]
+    groups = [_labels(alike) for _, alike in members.groupby("setup")]
     return f"the environment or its scoring is not the same for {groups[0]} as for {groups[1]}"
 
 
@@ -119,7 +119,7 @@ _RULES: Sequence[Callable[[pd.DataFrame], str | None]] = (
 
 def _by_value(members: pd.DataFrame, values: pd.Series) -> str:
     """The lowest values and the highest, with who has them."""
-    groups = [f"{value:,.0f} for {_labels(own)}" for value, own in members.groupby(values)]
+    groups = [f"{value:,.0f} for {_labels(alike)}" for value, alike in members.groupby(values)]
     return "; ".join(
         groups if len(groups) <= _NAMED else [*groups[: _NAMED - 1], "...", groups[-1]]
     )

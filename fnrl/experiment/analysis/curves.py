@@ -59,22 +59,22 @@ def aggregate_curves(
     """The IQM over the strata that all those configurations have; the strata; and whether the
     curves are against steps. If the strata's steps differ, they are against a share of each one's.
     """
-    found = [own for own in _by_seed(board, metric) if own.configuration in positions]
-    present = {own.configuration for own in found}
+    found = [each for each in _by_seed(board, metric) if each.configuration in positions]
+    present = {each.configuration for each in found}
     strata = [
         stratum
         for stratum in board.strata_within(env)
-        if present and {own.configuration for own in found if own.stratum == stratum} == present
+        if present and {each.configuration for each in found if each.stratum == stratum} == present
     ]
     shares, lengths = np.linspace(0, 1, _WINDOWS + 1)[1:], []
     by_position: dict[int, list[np.ndarray]] = {position: [] for position in sorted(present)}
     for stratum in strata:
-        own = [each for each in found if each.stratum == stratum]
-        lengths.append(max(each.steps[-1] for each in own))
-        resampled = [_at(shares * lengths[-1], each) for each in own]
+        in_stratum = [each for each in found if each.stratum == stratum]
+        lengths.append(max(each.steps[-1] for each in in_stratum))
+        resampled = [_at(shares * lengths[-1], each) for each in in_stratum]
         pooled = normalized(np.concatenate(resampled, 1), stratum, normalize)
         cuts = np.cumsum([values.shape[1] for values in resampled])
-        for each, values in zip(own, np.split(pooled, cuts[:-1], 1), strict=True):
+        for each, values in zip(in_stratum, np.split(pooled, cuts[:-1], 1), strict=True):
             by_position[each.configuration].append(values)
     in_steps = bool(strata) and max(lengths) <= (1 + 1 / _WINDOWS) * min(lengths)
     x, curves = shares * max(lengths) if in_steps else shares, []
@@ -85,10 +85,10 @@ def aggregate_curves(
     return curves, strata, in_steps
 
 
-def _at(steps: np.ndarray, own: _Seeds) -> np.ndarray:
+def _at(steps: np.ndarray, curve: _Seeds) -> np.ndarray:
     """Interpolated, and NaN where the curve has not begun or is over by more than a window."""
-    values = np.stack([np.interp(steps, own.steps, seed) for seed in own.values.T], 1)
-    inside = (np.ceil(steps - 1e-6) >= own.steps[0]) & (steps <= own.steps[-1] + steps[0])
+    values = np.stack([np.interp(steps, curve.steps, seed) for seed in curve.values.T], 1)
+    inside = (np.ceil(steps - 1e-6) >= curve.steps[0]) & (steps <= curve.steps[-1] + steps[0])
     return np.where(inside[:, None], values, np.nan)
 
 
@@ -102,11 +102,11 @@ def _by_seed(board: Scoreboard, metric: str) -> Iterator[_Seeds]:
         hint = "; eval_return needs eval_every, and a value of info needs log_info"
         raise unknown("metric", str(metric), [RETURN, *board.logged, *names], hint)
     for stratum, members, rows in board.metric_rows(metric):
-        for position, own in rows.groupby(rows["member"].map(members["configuration"])):
-            steps = np.unique(own["step"])
+        for position, points in rows.groupby(rows["member"].map(members["configuration"])):
+            steps = np.unique(points["step"])
             ends = steps if len(steps) <= 2 * _WINDOWS else _window_ends(steps[-1])
             alike = members[members["configuration"] == position]
-            yield from _windowed(stratum, alike, own, own["value"], ends, metric)
+            yield from _windowed(stratum, alike, points, points["value"], ends, metric)
 
 
 def _window_ends(last: int) -> np.ndarray:
@@ -123,9 +123,9 @@ def _windowed(
 ) -> Iterator[_Seeds]:
     worst = worst_of(column) if metric.partition("/")[0] in (RETURN, EVAL_RETURN) else np.nan
     means, trained = _window_means(members, rows, column, ends, worst), members["steps"].to_numpy()
-    for position, own in members.groupby("configuration").indices.items():
-        values = means[own][~np.isnan(means[own, -1])].T
-        reached = np.arange(len(ends)) <= np.searchsorted(ends, trained[own].max())
+    for position, slots in members.groupby("configuration").indices.items():
+        values = means[slots][~np.isnan(means[slots, -1])].T
+        reached = np.arange(len(ends)) <= np.searchsorted(ends, trained[slots].max())
         drawn = reached & ~np.isnan(values).any(axis=1)
         if values.size and drawn.any():
             yield _Seeds(stratum, int(position), ends[drawn], values[drawn])

@@ -42,10 +42,10 @@ def draw_curves(
     strata = list(dict.fromkeys(curve.stratum for curve in curves))
     figure, panels = sheet.panels(strata or ["No training episode has ended yet"], legend)
     for stratum, axes in panels.items():
-        own = [curve for curve in curves if curve.stratum == stratum]
-        rest = [np.c_[c.steps, c.band.value] for c in own if c.configuration not in colors]
+        inside = [curve for curve in curves if curve.stratum == stratum]
+        rest = [np.c_[c.steps, c.band.value] for c in inside if c.configuration not in colors]
         axes.add_collection(LineCollection(rest, colors=GREY, lw=0.7, alpha=_alpha(len(rest))))
-        for curve in (curve for curve in own if curve.configuration in colors):
+        for curve in (curve for curve in inside if curve.configuration in colors):
             _draw_band(sheet, axes, curve.steps, curve.band, colors[curve.configuration])
         sheet.label(axes, "steps" if in_steps else "share of training", literal(quantity, 60))
         axes.autoscale_view()
@@ -117,11 +117,11 @@ def draw_sensitivity(
         values = {i: c.point[key] for i, c in enumerate(board.configurations) if key in c.point}
         rows = ranked[(ranked["stratum"] == stratum) & ranked["configuration"].isin(values)]
         rows = rows.assign(x=rows["configuration"].map(place_on_x_axis(axes, values)))
-        for variant, own in rows.groupby(rows["configuration"].map(variant_of)):
+        for variant, dots in rows.groupby(rows["configuration"].map(variant_of)):
             color, stroke = colors[variant], sheet.stroke
             size = 16 * stroke**2
-            axes.scatter(own["x"], own["iqm"], s=size, color=color, alpha=_alpha(len(own)), lw=0)
-            best = own.drop_duplicates("x").sort_values("x")
+            axes.scatter(dots["x"], dots["iqm"], s=size, color=color, alpha=_alpha(len(dots)), lw=0)
+            best = dots.drop_duplicates("x").sort_values("x")
             if len(best) <= _MAX_JOINED_VALUES:
                 axes.plot(best["x"], best["iqm"], "o-", color=color, lw=1.8 * stroke, ms=6 * stroke)
                 axes.vlines(best["x"], best["low"], best["high"], color=color, lw=1.4 * stroke)

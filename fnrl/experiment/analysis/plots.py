@@ -100,8 +100,8 @@ class Plots:
         scores, rows = self._scores(None), dict[str, dict[int, Any]]()
         for row in self.estimates.dropna(subset="iqm").itertuples():
             if row.configuration in self.colors:
-                own = Estimate(row.iqm, row.low, row.high), scores[row.configuration][row.stratum]
-                rows.setdefault(row.stratum, {})[row.configuration] = own
+                marks = Estimate(row.iqm, row.low, row.high), scores[row.configuration][row.stratum]
+                rows.setdefault(row.stratum, {})[row.configuration] = marks
         rows = {stratum: rows[stratum] for stratum in self._strata if stratum in rows}
         table = report_tables.labelled(self.board, self.estimates)
         return self._plot(figures.draw_scores, table, rows=rows, quantity=self._final(None))
@@ -110,17 +110,19 @@ class Plots:
         title, scores = self._common_scores()
         found = {position: iqm_estimate(strata) for position, strata in scores.items()}
         columns = ["configuration", "iqm", "low", "high"]
-        table = pd.DataFrame([(position, *own) for position, own in found.items()], columns=columns)
-        rows = {title: {position: (own, np.zeros(0)) for position, own in found.items()}}
+        table = pd.DataFrame([(position, *iqm) for position, iqm in found.items()], columns=columns)
+        rows = {title: {position: (iqm, np.zeros(0)) for position, iqm in found.items()}}
         how = {"rows": rows, "quantity": f"{self._final(self.scale)} (IQM)"}
         return self._plot(figures.draw_scores, report_tables.labelled(self.board, table), **how)
 
     def profiles(self) -> Plot:
         title, scores = self._common_scores()
-        pooled = np.concatenate([stratum for own in scores.values() for stratum in own])
+        pooled = np.concatenate([stratum for strata in scores.values() for stratum in strata])
         margin = 0.02 * (np.ptp(pooled) or 1)
         thresholds = np.linspace(pooled.min() - margin, pooled.max() + margin, _THRESHOLDS)
-        bands = {position: performance_profile(own, thresholds) for position, own in scores.items()}
+        bands = {
+            position: performance_profile(strata, thresholds) for position, strata in scores.items()
+        }
         table = report_tables.profiles(self.board, thresholds, bands)
         how = {"title": title, "thresholds": thresholds, "profiles": bands}
         return self._plot(figures.draw_profiles, table, quantity=self._final(self.scale), **how)
@@ -165,17 +167,21 @@ class Plots:
     def _scores(self, scale: Normalize) -> dict[int, dict[str, np.ndarray]]:
         scores = self.board.scores(self.board.within(self.board.final, self.env), scale)
         if not (
-            own := {position: scores[position] for position in self.colors if position in scores}
+            leading := {
+                position: scores[position] for position in self.colors if position in scores
+            }
         ):
             raise NothingToPlot("no member has a score yet; resume the run to its end")
-        return own
+        return leading
 
     def _common_scores(self) -> tuple[str, dict[int, list[np.ndarray]]]:
         """In the strata that all the leaders have, since an average over others would mislead."""
         scores = self._scores(self.scale)
-        if not (strata := [s for s in self._strata if all(s in own for own in scores.values())]):
+        if not (
+            strata := [s for s in self._strata if all(s in scored for scored in scores.values())]
+        ):
             raise NothingToPlot("no environment has scores of every variant; pass variants=")
-        return _title(strata), {i: [own[s] for s in strata] for i, own in scores.items()}
+        return _title(strata), {i: [scored[s] for s in strata] for i, scored in scores.items()}
 
 
 def _title(strata: Sequence[str]) -> str:

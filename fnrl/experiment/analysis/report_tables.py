@@ -48,7 +48,7 @@ def members(board: Scoreboard) -> pd.DataFrame:
     import pandas as pd
 
     settings = pd.DataFrame(
-        [{key: _cell(value) for key, value in own.items()} for own in board.settings],
+        [{key: _cell(value) for key, value in each.items()} for each in board.settings],
         dtype=object,  # keeps whole numbers whole where another variant lacks the setting
     )
     columns = ["configuration", "env", "seed", "status", "steps"]

@@ -135,8 +135,8 @@ def _without_labels(
 
 
 def _check_seeds(seeds: Iterable[Any], side: str) -> None:
-    own = [_seed(seed, side) for seed in seeds]
-    if len(set(own)) < len(own):
+    texts = [_seed(seed, side) for seed in seeds]
+    if len(set(texts)) < len(texts):
         raise FnrlError(f"{side} has a seed twice; keep the rows of one variant and one setting")
 
 

@@ -85,7 +85,7 @@ class Scoreboard:
             raise unknown("metric", str(metric), (RETURN, *logged), "; log_info records others")
         self.logged, self.metric = logged, metric
         positions: dict[VariantPoint, int] = {}
-        own = [
+        by_member = [
             positions.setdefault(
                 VariantPoint(label(variant, point), variant, point), len(positions)
             )
@@ -99,8 +99,8 @@ class Scoreboard:
         self.members = members.drop(columns=["point", "settings"]).set_index("member")
         diverged = self.members["status"] == "diverged"
         self.members = self.members.assign(
-            configuration=own,
-            label=[self.configurations[position].label for position in own],
+            configuration=by_member,
+            label=[self.configurations[position].label for position in by_member],
             budget=self.members["steps"].mask(diverged, self.members["offered"]),
         )
         self.variants: list[str] = list(self.members["variant"].unique())
@@ -141,9 +141,9 @@ class Scoreboard:
         for env, members in self.members.groupby("env", sort=False):
             rows = episodes[episodes["member"].isin(members.index)]
             tasks = rows.groupby("task", sort=False, dropna=False) if "task" in rows else None
-            for task, own in tasks or [(None, rows)]:
-                if len(own) and (column == RETURN or own[column].notna().any()):
-                    yield self._stratum_name(env, task), members, own
+            for task, of_task in tasks or [(None, rows)]:
+                if len(of_task) and (column == RETURN or of_task[column].notna().any()):
+                    yield self._stratum_name(env, task), members, of_task
 
     def metric_rows(self, name: str) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
         """Likewise member, step and `value`, where it is finite. A task's is named `name/task`."""
@@ -154,9 +154,9 @@ class Scoreboard:
         for env, members in self.members.groupby("env", sort=False):
             rows = table[table["member"].isin(members.index)]
             for column in (c for c in table if c == name or c.startswith(f"{name}/")):
-                own = rows[["member", "step"]].assign(value=rows[column].astype(float))
-                if len(own := own[np.isfinite(own["value"])]):
-                    yield self._stratum_name(env, column[len(name) + 1 :] or None), members, own
+                values = rows[["member", "step"]].assign(value=rows[column].astype(float))
+                if len(values := values[np.isfinite(values["value"])]):
+                    yield self._stratum_name(env, column[len(name) + 1 :] or None), members, values
 
     def _evaluation_rows(self, task: str) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
         """An evaluation with no score counts as the worst, as a final one does."""
@@ -164,16 +164,16 @@ class Scoreboard:
         rows = rows[rows["task"] == task] if task else rows
         counted = self._counted(rows.assign(status=""), RETURN)
         rows = rows.assign(stratum=counted["stratum"], value=counted["score"])
-        for (env, stratum), own in rows.dropna(subset="value").groupby(
+        for (env, stratum), values in rows.dropna(subset="value").groupby(
             ["env", "stratum"], sort=False
         ):
-            yield stratum, self.members[self.members["env"] == env], own
+            yield stratum, self.members[self.members["env"] == env], values
 
     def metric_names(self) -> list[str]:
         """The metrics of updates and evaluations, with and without any task."""
         columns = list(self.read_metrics())
-        own = columns[columns.index("step") + 1 :]
-        return list(dict.fromkeys(name for c in own for name in (c.partition("/")[0], c)))
+        metrics = columns[columns.index("step") + 1 :]
+        return list(dict.fromkeys(name for c in metrics for name in (c.partition("/")[0], c)))
 
     def scores(
         self, table: pd.DataFrame, normalize: Normalize = None

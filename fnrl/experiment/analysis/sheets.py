@@ -98,17 +98,17 @@ class Sheet:
         axes.set_axisbelow(True)
 
     def _users(self, titles: Sequence[str], legend: Mapping[str, str]) -> Any:
-        own = list(np.ravel(self.axes))
-        if len(own) < len(titles) or not all(isinstance(axes, Axes) for axes in own):
+        given = list(np.ravel(self.axes))
+        if len(given) < len(titles) or not all(isinstance(axes, Axes) for axes in given):
             raise FnrlError(
                 f"ax must be matplotlib Axes, one for each of {list(titles)!s:.200}; "
                 "for one environment alone, pass env="
             )
-        for axes, title in zip(own, titles, strict=False):
+        for axes, title in zip(given, titles, strict=False):
             axes.set_title(literal(title, 60))
         labels = [literal(label, 60) for label in legend]
-        _add_legend(own[0], labels, list(legend.values()), 2, fontsize="small")
-        return own[0].figure, dict(zip(titles, own, strict=False))
+        _add_legend(given[0], labels, list(legend.values()), 2, fontsize="small")
+        return given[0].figure, dict(zip(titles, given, strict=False))
 
 
 def finished(figure: Figure) -> Figure:

@@ -51,7 +51,9 @@ def of_values(a: Side, b: Side, low: Sequence[float], high: Sequence[float]) -> 
         for ours, theirs, sign in ((low, high, -1), (high, low, 1))
     )
     rows = zip(of_returns(known[0], known[1]), least, most, strict=True)
-    return Estimates(*(Estimate(own.value, lower.low, upper.high) for own, lower, upper in rows))
+    return Estimates(
+        *(Estimate(middle.value, lower.low, upper.high) for middle, lower, upper in rows)
+    )
 
 
 def _filled(side: Side, values: Sequence[float]) -> Side:

@@ -87,15 +87,15 @@ class Lines:
     def rows(self) -> list[tuple[str, str]]:
         """Each shown configuration's label, and its means over seeds."""
         tracker, busy, count = self.tracker, self.tracker.busy, len(self.labels)
-        own, failed = tracker.configurations[busy], tracker.diverged[busy]
-        diverged, means = np.bincount(own[failed], minlength=count), {}
+        groups, failed = tracker.configurations[busy], tracker.diverged[busy]
+        diverged, means = np.bincount(groups[failed], minlength=count), {}
         for name, values in {"return": tracker.returns, "eval": tracker.eval_returns}.items():
             known = np.isfinite(values[busy]) & ~failed
             totals, counts = (
-                np.bincount(own[known], x, count) for x in (values[busy][known], None)
+                np.bincount(groups[known], x, count) for x in (values[busy][known], None)
             )
             means[name] = np.divide(totals, counts, out=np.full(count, np.nan), where=counts > 0)
-        indices, rows = np.unique(own), []
+        indices, rows = np.unique(groups), []
         ranked = indices[np.argsort(-means["return"][indices], kind="stable")]
         for index in sorted(ranked[:SHOWN_CONFIGURATIONS]):
             parts = [f"{n} {m[index]:,.1f}" for n, m in means.items() if not np.isnan(m[index])]

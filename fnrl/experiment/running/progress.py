@@ -50,8 +50,10 @@ class Tracker:
         manifest = plan.manifest
         index = {member: number for number, member in enumerate(manifest.members())}
         residents = {shard: manifest.residents(shard) for shard in steps}
-        self._slots = {shard: list(own) for shard, own in residents.items()}
-        self._members = {n: [index[m] for m in own.values()] for n, own in residents.items()}
+        self._slots = {shard: list(by_slot) for shard, by_slot in residents.items()}
+        self._members = {
+            n: [index[m] for m in by_slot.values()] for n, by_slot in residents.items()
+        }
         self._residents, self._labels = residents, labels
         self._heard: dict[int, tuple[float, float]] = {}  # when, and the longest wait so far
         self._scored: dict[int, float] = {}
@@ -152,9 +154,9 @@ class Tracker:
                 f"for each; got {members!r:.80}"
             ) from None
         return {
-            shard: np.array(self._slots[shard])[own].tolist()
+            shard: np.array(self._slots[shard])[mask].tolist()
             for shard in self._stages
-            if (own := chosen[self._members[shard]]).any()
+            if (mask := chosen[self._members[shard]]).any()
         }
 
     def progress(self, stop: Callable[..., None]) -> Progress:

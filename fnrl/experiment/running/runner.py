@@ -15,9 +15,9 @@ from fnrl.experiment.running.executors.cores import usable_cores
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.job import Job
 from fnrl.experiment.running.keeping import has_room_to_resume
-from fnrl.experiment.running.parting import parted
 from fnrl.experiment.running.placement import choose_executor, laid_out
 from fnrl.experiment.running.progress import Tracker
+from fnrl.experiment.running.shard_copies import with_named_apart
 from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.supervisor import Supervisor
 from fnrl.experiment.running.tensorboard import tensorboard_slots
@@ -39,7 +39,7 @@ def run_plan(plan: Plan, directory: Path, started: LocalWorkers | None) -> None:
         check_disk(
             directory, plan.members(), plan.needs, (shard_directory(directory, n) for n in held)
         )
-    plan = parted(plan, directory)
+    plan = with_named_apart(plan, directory)
     with ExitStack() as stack:
         executor = stack.enter_context(closing(choose_executor(plan, started)))
         manifest, at_once = laid_out(plan, executor)

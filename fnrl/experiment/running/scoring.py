@@ -42,9 +42,9 @@ class Scoring:
         in_use = self._orders.instances.in_training(len(self._orders.seeds))
         (played,) = self._play(["periodic"], self._trainer.current.alive.cpu(), in_use)
         means, metrics = played.mean(2).float(), {}
-        for (task, evaluator), own in zip(self._evaluators.items(), means, strict=True):
+        for (task, evaluator), task_means in zip(self._evaluators.items(), means, strict=True):
             names = "return", *map(logs.info_column, evaluator.source.logged)
-            for name, values in zip(names, own.T, strict=True):
+            for name, values in zip(names, task_means.T, strict=True):
                 metrics[f"eval_{name}" + (f"/{task}" if task else "")] = values
         return metrics, means[..., 0].mean(0)
 

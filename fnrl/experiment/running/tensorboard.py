@@ -19,8 +19,8 @@ def tensorboard_slots(
         slots.setdefault(index, []).append(slot)
     names = {index: re.sub(r"[^\w=.+-]", "_", labels[index], flags=re.ASCII) for index in slots}
     return {
-        f"{index}-{names[index][:150]}/seeds-{shard[own[0]][1]}-{shard[own[-1]][1]}": own
-        for index, own in slots.items()
+        f"{index}-{names[index][:150]}/seeds-{shard[group[0]][1]}-{shard[group[-1]][1]}": group
+        for index, group in slots.items()
     }
 
 
@@ -28,11 +28,11 @@ class TensorBoardLogs:
     def __init__(self, run: Path, slots: Mapping[str, list[int]], start: int) -> None:
         """Whatever an earlier attempt logged after step `start` is hidden."""
         self._writers: list[tuple[Any, torch.Tensor]] = []
-        for name, own in slots.items():
+        for name, group in slots.items():
             from torch.utils.tensorboard import SummaryWriter
 
             writer = SummaryWriter(run / "tensorboard" / name, purge_step=start + 1, flush_secs=5)
-            self._writers.append((writer, torch.tensor(own)))
+            self._writers.append((writer, torch.tensor(group)))
 
     def add(self, log: Log) -> None:
         for writer, slots in self._writers:
@@ -40,9 +40,11 @@ class TensorBoardLogs:
                 for name, values in metrics.items():
                     writer.add_scalar(name, values[slots].nanmean(), step)
             for task, episodes in log.episodes.items():
-                if (own := torch.isin(episodes.slot, slots)).any():
+                if (ended := torch.isin(episodes.slot, slots)).any():
                     name = "return" + (f"/{task}" if task else "")
-                    writer.add_scalar(name, episodes.total[own].mean(), episodes.step[own].max())
+                    writer.add_scalar(
+                        name, episodes.total[ended].mean(), episodes.step[ended].max()
+                    )
 
     def close(self) -> None:
         for writer, _ in self._writers:

@@ -1,65 +1,14 @@
 """Single-threaded worker processes on this machine."""
 
-import os
-import signal
-import subprocess
-import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Pipe, wait
-from pathlib import Path
+from contextlib import contextmanager
+from multiprocessing.connection import wait
 
-from fnrl.experiment.running.executors.base import (
-    POLL_SECONDS,
-    RETRIES,
-    Task,
-    Tick,
-    kept_dying,
-    pack,
-)
+from fnrl.experiment.running.executors.base import POLL_SECONDS, RETRIES, Task, Tick, kept_dying
 from fnrl.experiment.running.executors.cores import usable_cores
-
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-
-
-class _Worker:
-    """A new interpreter, so the caller's script needs no `__main__` guard."""
-
-    def __init__(self, gpu: str | None) -> None:
-        self.gpu = gpu
-        self.connection, theirs = Pipe()
-        script = Path(__file__).with_name("worker.py")
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", script, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _ONE_THREAD | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
-                start_new_session=True,  # Ctrl-C is the caller's to handle
-            )
-
-    def start(self, task: Task) -> None:
-        message = pack(task)
-        with suppress(ConnectionError):  # `errors` will report its death
-            self.connection.send(message)
-
-    def has_news(self) -> bool:
-        return self.connection.poll() or self.process.poll() is not None
-
-    def errors(self) -> list[Exception] | None:
-        """None if it has died."""
-        with suppress(EOFError, ConnectionError):
-            return self.connection.recv() if self.connection.poll() else None
-        return None
-
-    def kill(self) -> int:
-        """End it and whatever it started. Gives its exit status."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.connection.close()
-        return self.process.wait()
+from fnrl.experiment.running.executors.worker import Worker
 
 
 class LocalWorkers:
@@ -68,8 +17,8 @@ class LocalWorkers:
     def __init__(self, gpus: Sequence[str] = ()) -> None:
         """Each worker sees only one of `gpus`: that which has the fewest."""
         self._gpus = gpus
-        self._idle: list[_Worker] = []
-        self._busy: dict[_Worker, int] = {}
+        self._idle: list[Worker] = []
+        self._busy: dict[Worker, int] = {}
 
     def capacity(self) -> int:
         return len(self._gpus) or usable_cores()
@@ -81,9 +30,9 @@ class LocalWorkers:
         while len(self._idle) < count:
             self._idle.append(self._new_worker())
 
-    def _new_worker(self) -> _Worker:
+    def _new_worker(self) -> Worker:
         users = Counter(worker.gpu for worker in (*self._idle, *self._busy))
-        return _Worker(min(self._gpus, key=users.__getitem__) if self._gpus else None)
+        return Worker(min(self._gpus, key=users.__getitem__) if self._gpus else None)
 
     def run(self, tasks: Sequence[Task], at_once: int, tick: Tick) -> Iterator[Exception]:
         waiting, deaths = deque(range(len(tasks))), Counter[int]()

@@ -104,19 +104,21 @@ class TimedShard:
     def _acting_seconds(self) -> float:
         """One member's acting step, timed apart from the tensor environment it is fused with."""
         times, trainer = [], self.trainer
-        for collector, own in zip(
+        for collector, collecting in zip(
             trainer.collectors.values(), trainer.current.collectors, strict=True
         ):
-            if own.env:
+            if collecting.env:
                 # Each step has its own observation, or the scan would run the network only once.
-                obs = torch.stack([own.env.obs] * ACTING_STEPS, 1)
+                obs = torch.stack([collecting.env.obs] * ACTING_STEPS, 1)
                 decide = partial(_decide, collector.actor)
                 for _ in ("compile", "measure"):
-                    carry, start = tree_map(torch.clone, own), now(self.device)
+                    carry, start = tree_map(torch.clone, collecting), now(self.device)
                     self.call.scan(decide, carry, obs, trainer.state)
                 times.append(now(self.device) - start)
         return sum(times) / (len(times) * ACTING_STEPS * self.members)
 
 
-def _decide(actor: Actor, own: Collecting, obs: Tensor, state: Any) -> tuple[Collecting, Any]:
-    return actor.decide(own, state, obs)
+def _decide(
+    actor: Actor, collecting: Collecting, obs: Tensor, state: Any
+) -> tuple[Collecting, Any]:
+    return actor.decide(collecting, state, obs)

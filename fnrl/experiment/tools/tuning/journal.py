@@ -72,7 +72,11 @@ class Journal:
     def grades(self) -> dict[int, Grade]:
         """Of the scored trials: how far each went, then its last score, then its failures."""
         pairs = enumerate(zip(self.trials, self.merits(), strict=True))
-        return {n: (len(own), t.has_score, own[-1], -t.failed) for n, (t, own) in pairs if own}
+        return {
+            n: (len(merits), t.has_score, merits[-1], -t.failed)
+            for n, (t, merits) in pairs
+            if merits
+        }
 
     def standings(self) -> list[int]:
         """The scored trials, best first. Of equal grades, the better at earlier rungs is first."""

@@ -15,11 +15,13 @@ def survivors(grades: Mapping[int, Grade], spared: Sequence[int]) -> list[int]:
 
     If more than a third share the lead, as when none has learned yet, all go on.
     """
-    ranked = sorted((own for number, own in grades.items() if number not in spared), reverse=True)
+    ranked = sorted(
+        (grade for number, grade in grades.items() if number not in spared), reverse=True
+    )
     kept = math.ceil(len(ranked) / THINNING)
     if kept == len(ranked) or ranked[kept] == ranked[0]:
         return sorted(grades)
-    return sorted(n for n, own in grades.items() if n in spared or own >= ranked[kept - 1])
+    return sorted(n for n, grade in grades.items() if n in spared or grade >= ranked[kept - 1])
 
 
 def too_early(run: Run, algos: Mapping[int, Algorithm], last: Mapping[str, int]) -> list[int]:
@@ -31,14 +33,14 @@ def too_early(run: Run, algos: Mapping[int, Algorithm], last: Mapping[str, int])
     is_episodic = any(algo.loop == "episodic" for algo in algos.values())
     episodes, found = run.episodes() if is_episodic else None, []
     for number, algo in algos.items():
-        own = members[
+        alive = members[
             (members["variant"] == trial_name(number)) & (members["status"] != "diverged")
         ]
-        own = own[own["env"].map(last) > warm_up(algo)]  # the others have nothing to wait for
-        waits = own["steps"] <= warm_up(algo)
+        alive = alive[alive["env"].map(last) > warm_up(algo)]  # the others have nothing to wait for
+        waits = alive["steps"] <= warm_up(algo)
         if episodes is not None and algo.loop == "episodic":
             ended = episodes["member"][episodes["step"] > warm_up(algo)].value_counts()
-            waits = ended.reindex(own.index, fill_value=0) < algo.settings()["train_freq"]
+            waits = ended.reindex(alive.index, fill_value=0) < algo.settings()["train_freq"]
         if waits.any():
             found.append(number)
     return found

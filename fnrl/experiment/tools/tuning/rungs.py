@@ -22,8 +22,8 @@ def rungs_of(space: Space, steps: Mapping[str, int]) -> list[dict[str, int]]:
     algos = [space.algo, *space.static_samples(_SAMPLES)]
     lengths = np.unique([iteration_steps(algo) for algo in algos])
     warm_ups = np.array([warm_up(algo) for algo in algos[1:] or algos])
-    by_env = {env: _rungs(own, lengths, warm_ups) for env, own in steps.items()}
-    rungs = [{env: own[rung] for env, own in by_env.items()} for rung in range(RUNGS)]
+    by_env = {env: _rungs(total, lengths, warm_ups) for env, total in steps.items()}
+    rungs = [{env: ladder[rung] for env, ladder in by_env.items()} for rung in range(RUNGS)]
     return [*(rung for rung, following in pairwise(rungs) if rung != following), rungs[-1]]
 
 

@@ -53,10 +53,10 @@ class Search:
 
     def _halve(self, batch: int, trials: int) -> None:
         journal = self.journal
-        own = [number for number, trial in enumerate(journal.trials) if trial.batch == batch]
-        going = own
-        for rung, steps in enumerate(journal.terms["rungs"] if own else ()):
-            if reached := [n for n in own if len(journal.trials[n].scores) > rung]:
+        numbers = [number for number, trial in enumerate(journal.trials) if trial.batch == batch]
+        going = numbers
+        for rung, steps in enumerate(journal.terms["rungs"] if numbers else ()):
+            if reached := [n for n in numbers if len(journal.trials[n].scores) > rung]:
                 going = reached
                 continue
             if rung:
@@ -69,7 +69,7 @@ class Search:
                 f"leads with {journal.merits()[best][-1]:.4g}"
             )
             self._say(
-                f"trials {own[0]} to {own[-1]} of {trials}: {len(going)} trained to "
+                f"trials {numbers[0]} to {numbers[-1]} of {trials}: {len(going)} trained to "
                 f"{steps_text(steps.values())} steps; "
                 + (lead if journal.trials[best].has_score else "none has a score")
             )
@@ -131,9 +131,9 @@ def _results(run: Run, numbers: Sequence[int]) -> Iterator[tuple[dict[str, float
     board = scoreboard(run)
     rows = pd.concat([board.final, board.selection], ignore_index=True)
     by_trial = rows.groupby(rows["member"].map(board.members["variant"]))
-    for own in (by_trial.get_group(trial_name(number)) for number in numbers):
+    for of_trial in (by_trial.get_group(trial_name(number)) for number in numbers):
         means = {
             str(name): None if part["failed"].all() else float(part["score"].mean())
-            for name, part in own.groupby("stratum")
+            for name, part in of_trial.groupby("stratum")
         }
-        yield means, int(own["member"][own["failed"]].nunique())
+        yield means, int(of_trial["member"][of_trial["failed"]].nunique())

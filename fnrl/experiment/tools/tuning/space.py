@@ -52,7 +52,7 @@ class Space:
                     for _ in range(_COMPANIONS)
                 )
                 if (first := next(errors)) and all(errors):
-                    raise FnrlError(f"in space: {first}")
+                    raise FnrlError(f"in space: {first}") from first
         draws = (space.random(generator) for _ in range(_COMPANIONS))
         points = [space.point(draw) for draw in draws if not space.objection(draw)]
         refuse_idle_keys([(point, algo.replace(**point)) for point in points])

@@ -72,10 +72,10 @@ class Study:
         for rank, number in enumerate(journal.standings(), start=1):
             steps = max(rungs[len(merits[number]) - 1].values())
             point = journal.point(number).items()
-            own = {f"{key}_setting" if key in _COLUMNS else key: value for key, value in point}
+            settings = {f"{key}_setting" if key in _COLUMNS else key: value for key, value in point}
             score = merits[number][-1] if journal.trials[number].has_score else np.nan
             values = number, rank, steps, score
-            rows.append(dict(zip(_COLUMNS, values, strict=True)) | own)
+            rows.append(dict(zip(_COLUMNS, values, strict=True)) | settings)
         return pd.DataFrame(rows)
 
     @property

@@ -123,7 +123,9 @@ def _terms(sweep: Sweep, space: Space, trials: int, options: Options) -> Json:
     if not isinstance(options.seeds, Iterable):
         seeds = [FIRST_SEED + seed for seed in seeds]
     manifest = make_plan(sweep, replace(options, seeds=seeds)).manifest
-    steps = {c.env: own.steps for c, own in zip(sweep.configurations, manifest.terms, strict=True)}
+    steps = {
+        c.env: each.steps for c, each in zip(sweep.configurations, manifest.terms, strict=True)
+    }
     described = {"algo": Describer()(space.algo), "space": space.described()}
     return described | {"seeds": seeds, "steps": steps, "rungs": rungs_of(space, steps)}
 
@@ -132,7 +134,9 @@ def _continued(directory: Path, terms: Json, command: Json) -> Journal:
     """A study that has scored nothing yet is replaced, so that a mistake can be put right."""
     stored = journals.read_journal(directory) if journals.holds_study(directory) else Journal(terms)
     # A study keeps its rungs. Before format 3, the last one was the only record of its steps.
-    sides = ({"steps": own["rungs"][-1]} | own | {"rungs": None} for own in (stored.terms, terms))
+    sides = (
+        {"steps": each["rungs"][-1]} | each | {"rungs": None} for each in (stored.terms, terms)
+    )
     if changes := "; ".join(islice(differences("", *sides), 8)):
         if any((directory / SEARCH).glob("shards/*/checkpoint-*.safetensors")):
             raise FnrlError(

@@ -1,4 +1,4 @@
-"""Parting the members that a call trains from those in their shards that it does not name."""
+"""Copies of shards, which set the members that a call trains apart from those that it leaves."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from fnrl.experiment.store.checkpoints import (
 )
 
 
-def parted(plan: Plan, directory: Path) -> Plan:
+def with_named_apart(plan: Plan, directory: Path) -> Plan:
     """Afterwards the call names all the members of each shard in which it has work.
 
     The named members go on in a copy of their shard. Both keep all their slots, so that no
