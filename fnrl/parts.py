@@ -1,7 +1,9 @@
 """The pieces that the built-in algorithms are made of, for writing your own."""
 
 from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
+from fnrl.algorithms.common.critic_heads import CriticHead
 from fnrl.algorithms.common.sampled_rows import ReplaySettings, discount, row_weights
+from fnrl.algorithms.learning import Past, descend, features
 from fnrl.algorithms.multistage import StageBatch
 from fnrl.core.call import Call
 from fnrl.core.losses import call_loss
@@ -29,12 +31,14 @@ __all__ = [
     "Algorithm",
     "Call",
     "Categorical",
+    "CriticHead",
     "Experience",
     "Gaussian",
     "Learner",
     "Net",
     "OffPolicy",
     "OnPolicy",
+    "Past",
     "Replay",
     "ReplaySettings",
     "Sampler",
@@ -46,8 +50,10 @@ __all__ = [
     "choice",
     "clipped_surrogate",
     "count",
+    "descend",
     "describe_actions",
     "discount",
+    "features",
     "flag",
     "gae",
     "gradient",

@@ -1,32 +1,74 @@
 """Deep deterministic policy gradients (Lillicrap et al. 2016)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.common import add_ons, critic_ensemble, deterministic, encoders, extra_loss
+from fnrl.algorithms.base import continuous_actions
 from fnrl.algorithms.common.action_noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from fnrl.algorithms.common.critics import bootstrapped
-from fnrl.algorithms.common.deterministic import (
-    DeterministicAddOns,
-    DeterministicSettings,
-    climb_critic,
-    move_targets,
-    new_state,
-    step_critics,
-)
-from fnrl.algorithms.common.deterministic import DeterministicState as State
-from fnrl.core.losses import Metrics
+from fnrl.algorithms.common.critics import MAX_CRITICS, ActorCritic, networks
+from fnrl.algorithms.common.sampled_rows import discount
+from fnrl.algorithms.learning import descend, features
+from fnrl.algorithms.state import Absent, Settings
+from fnrl.core import random
+from fnrl.core.call import Call
+from fnrl.core.losses import Metrics, call_loss
+from fnrl.core.settings import choice, count, positive, swept
+from fnrl.core.tree import tree_map
+from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
+from fnrl.kernels.targets import bootstrap
+from fnrl.nets.heads import Deterministic
+from fnrl.nets.net import Net
+from fnrl.optim.learner import Learner
+from fnrl.optim.polyak import polyak
 
-EXPLORERS = {"gaussian": GaussianNoise, "ou": OrnsteinUhlenbeckNoise}
+
+class DDPGState(NamedTuple):
+    actor: Learner
+    critics: tuple[Learner, ...]
+    actor_target: Net
+    targets: tuple[Net, ...]  # of the critics
+    settings: Settings
+    experience: Experience
+    updates: Tensor
+    exploration: Any = ()  # what exploration learns, if anything
+    encoder: Learner | Absent = ()
+    extra: Learner | Absent = ()
+
+
+class DDPGNoise(NamedTuple):
+    key: Tensor  # for the parts: Dropout, a subset of critics, an extra loss
+    next_action: Tensor | Absent = ()  # TD3's standard normal draws `[B, action size]`
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(DeterministicAddOns, DeterministicSettings):
+class DDPG(ActorCritic[DDPGState]):
     """A deterministic actor that climbs its critic, for continuous actions."""
+
+    _explorers: ClassVar[dict[str, type[GaussianNoise]]] = {
+        "gaussian": GaussianNoise,
+        "ou": OrnsteinUhlenbeckNoise,
+    }
+
+    critics: int = count(1, high=MAX_CRITICS)
+    actor_tau: float | None = swept(None, high=1.0)
+    """In place of `tau`, for the actor's target. None takes `tau`."""
+    critic_step_tau: float | None = swept(None, high=1.0)
+    """If set, the critics' targets also move by this after each step of the critics."""
+    train_freq_unit: str = choice("step", "episode")
+    """What `train_freq` counts: a "step" or an "episode"."""
+    exploration: str = choice(*_explorers)
+    """The noise on actions: "gaussian", or "ou" for Ornstein-Uhlenbeck."""
+    exploration_noise: float = swept(0.1)
+    """The scale of "gaussian" or "ou" noise, for actions in [-1, 1]."""
+    ou_theta: float = swept(0.15)
+    """How fast "ou" noise returns to zero."""
+    ou_dt: float = positive(0.01)
+    """The time step of "ou" noise."""
 
     @property
     def loop(self) -> str:  # type: ignore[override]
@@ -34,46 +76,125 @@ class DDPG(DeterministicAddOns, DeterministicSettings):
 
     @property
     def _explorer(self) -> GaussianNoise:
-        return EXPLORERS[self.exploration](self)
+        return self._explorers[self.exploration](self)
 
     def check_settings(self) -> None:
+        super().check_settings()
         self._explorer.check_settings()
-        deterministic.check_settings(self, critics=1)
 
-    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> State:
-        state = new_state(self, key, observation_space, action_space, critics=1)
-        return add_ons.started(self, state, key)
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> DDPGState:
+        size = continuous_actions(self, action_space).size
+        encoder, inputs = self.new_encoder(key, observation_space)
+        policy = Deterministic(self.body(self.actor_network, inputs, size), size)
+        actor = Net.init(policy, random.fold_in(key, "actor"))
+        critics = self.new_critics(key, inputs + size)
+        state = DDPGState(
+            actor=self.new_learner(actor),
+            critics=critics,
+            actor_target=tree_map(torch.clone, actor),
+            targets=tree_map(torch.clone, networks(critics)),
+            settings=self.setting_tensors(),
+            experience=self.new_experience(observation_space),
+            updates=torch.tensor(0),
+            encoder=encoder,
+            extra=self.new_extra(key, inputs, size),
+        )
+        return self._explorer.init(state, key, inputs)
 
-    def new_carry(self, state: State) -> Any:
+    def new_carry(self, state: DDPGState) -> Any:
         return self._explorer.new_carry(state)
 
-    def act_noise(self, state: State, key: Tensor) -> Any:
+    def noise_index(self, step: Tensor) -> Tensor:
+        return self._explorer.noise_index(step)
+
+    def act_noise(self, state: DDPGState, key: Tensor) -> Any:
         return self._explorer.noise(state, key)
 
-    def act(self, state: State, carry: Any, obs: Tensor, noise: Any) -> tuple[Tensor, Any, Metrics]:
+    def act(
+        self, state: DDPGState, carry: Any, obs: Tensor, noise: Any
+    ) -> tuple[Tensor, Any, Metrics]:
         return self._explorer.act(state, carry, obs, noise)
 
-    def greedy(self, state: State, obs: Tensor) -> Tensor:
-        return state.actor(encoders.perceived(state, obs))
+    def greedy(self, state: DDPGState, obs: Tensor) -> Tensor:
+        return state.actor(features(state, state.experience.normalize_obs(obs)))
 
-    run_update = deterministic.run_update
-    _extra_step = extra_loss.extra_step
-    _critic_step_and_due = deterministic.critic_step_and_due
+    def observe(self, state: DDPGState, rollout: Transition) -> tuple[DDPGState, Metrics]:
+        state, learned = self._explorer.learn(state, rollout)
+        state, _ = super().observe(state, rollout)
+        state, followed = self._explorer.follow(state)
+        return state, learned | followed
 
-    def critic_step(self, state: State, batch: Transition, noise: Any) -> tuple[State, Metrics]:
-        """Step the critic, then move its target by `critic_step_tau` if that is set."""
+    def update_noise(self, state: DDPGState, key: Tensor) -> DDPGNoise:
+        return DDPGNoise(random.fold_in(key, "update"))
+
+    def run_update(
+        self, call: Call, state: DDPGState, batch: Transition, noise: DDPGNoise
+    ) -> tuple[DDPGState, Metrics]:
+        """A critic step, and an actor step for the members whose turn it is."""
+        state, found = call.step(self._critic_step_and_due, state, batch, noise)
+        due, metrics = found
+        state, actor_metrics = call.step(self.actor_step, state, batch, noise, where=due)
+        return state, metrics | actor_metrics
+
+    def _critic_step_and_due(
+        self, state: DDPGState, batch: Transition, noise: DDPGNoise
+    ) -> tuple[DDPGState, tuple[Tensor, Metrics]]:
+        due = state.updates % self.policy_delay == 0
+        state, metrics = self.critic_step(state, batch, noise)
+        return state._replace(updates=state.updates + 1), (due, metrics)
+
+    def critic_step(
+        self, state: DDPGState, batch: Transition, noise: DDPGNoise
+    ) -> tuple[DDPGState, Metrics]:
+        """Step the critics towards `r + gamma Q'(s', mu'(s'))`."""
         batch = state.experience.normalize(batch)
-        return step_critics(self, state, batch, self._critic_target(state, batch))
 
-    def _critic_target(self, state: State, batch: Transition, noise: Any = ()) -> Tensor:
-        """`[B]`: `r + gamma Q'(s', mu'(s'))`, for a normalised batch."""
-        next_value = self._target_value(state, encoders.encoded(state, batch.next_obs))
-        return bootstrapped(self, state, batch, next_value)
+        def backup(next_q: Tensor) -> Tensor:
+            return bootstrap(batch.reward, next_q, batch.terminated, discount(self, state, batch))
 
-    def _target_value(self, state: State, obs: Tensor) -> Tensor:
-        return critic_ensemble.target_q(self, state, obs, state.actor_target(obs))
+        next_qs = self.next_qs(state, batch.next_obs, noise)
+        target = self.critic_head.target(next_qs, backup)  # by default, backup(min(next_qs))
 
-    def actor_step(self, state: State, obs: Tensor) -> tuple[State, Metrics]:
-        """Step the actor up the critic at `obs` `[B, features]`, then move both targets."""
-        state, metrics = climb_critic(self, state, encoders.perceived(state, obs))
-        return move_targets(state), metrics
+        def objective(state: DDPGState) -> tuple[Tensor, Metrics]:
+            seen = features(state, batch.obs)
+            qs = [critic(seen, batch.action) for critic in state.critics]
+            loss, metrics = self.critics_term(state, batch, qs, target)  # sum of mse(q, target)
+            extra, more = self.extra_term(state, batch, noise.key)
+            return loss + extra, metrics | more
+
+        state, metrics = descend(state, objective, self.critic_rates(state), noise.key)
+        if "critic_step_tau" in state.settings:
+            tau = state.settings["critic_step_tau"]
+            state = state._replace(targets=polyak(state.targets, networks(state.critics), tau))
+        return state, metrics
+
+    def next_qs(self, state: DDPGState, next_obs: Tensor, noise: DDPGNoise) -> list[Tensor]:
+        """Each target critic's output at `(s', a')`, for normalised `next_obs` `[B, size]`."""
+        ahead = features(state, next_obs)
+        action = self.next_action(state, ahead, noise)
+        return self.target_qs(state, state.targets, ahead, action, noise.key)
+
+    def next_action(self, state: DDPGState, ahead: Tensor, noise: DDPGNoise) -> Tensor:
+        """`a' = mu'(s')`."""
+        return state.actor_target(ahead)
+
+    def actor_step(
+        self, state: DDPGState, batch: Transition, noise: DDPGNoise
+    ) -> tuple[DDPGState, Metrics]:
+        """Step the actor up `Q(s, mu(s))` of the first critic, then move every target."""
+        batch, settings = state.experience.normalize(batch), state.settings
+        seen = features(state, batch.obs)
+
+        def objective(state: DDPGState) -> tuple[Tensor, Metrics]:
+            q = self.actor_value(state, seen, state.actor(seen), noise.key, usual="first")
+            loss, metrics = call_loss(self.actor_loss, settings, q)  # -mean(q)
+            extra, _ = self.extra_term(state, batch, noise.key)
+            return loss + extra, metrics | {"actor_loss": loss}
+
+        rates = {"actor": self.rate(state, "actor_lr")}
+        state, metrics = descend(state, objective, rates, noise.key)
+        actor_tau = settings["actor_tau" if "actor_tau" in settings else "tau"]
+        return state._replace(
+            actor_target=polyak(state.actor_target, state.actor.params, actor_tau),
+            targets=polyak(state.targets, networks(state.critics), settings["tau"]),
+        ), metrics

@@ -7,14 +7,14 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms import sac
-from fnrl.algorithms.base import Settings, continuous_actions
-from fnrl.algorithms.common import soft_actor
-from fnrl.algorithms.common.critics import Critics
+from fnrl.algorithms.base import continuous_actions
 from fnrl.algorithms.common.dynamics import Dynamics
+from fnrl.algorithms.common.soft_actor import policy_at, policy_noise
+from fnrl.algorithms.sac import SAC
+from fnrl.algorithms.state import Absent, Settings
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.settings import count, function, number, swept, warn_unused, widths
+from fnrl.core.settings import count, function, number, refuse_unsupported, swept, widths
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience
@@ -26,8 +26,29 @@ from fnrl.optim.learner import Learner
 FEWEST_ROWS = 20  # enough for the holdout to have one
 
 
+class ModelBasedState(NamedTuple):
+    """SAC's state, a dynamics model, and for TOM the dual Q network."""
+
+    actor: Learner
+    critics: tuple[Learner, ...]
+    targets: tuple[Net, ...]
+    temperature: Learner
+    settings: Settings
+    experience: Experience
+    updates: Tensor
+    model: Dynamics
+    dual: Learner | Absent = ()
+    encoder: Learner | Absent = ()
+    extra: Learner | Absent = ()
+
+
 @dataclass(frozen=True, kw_only=True)
-class MBPOSettings(sac.SACSettings):
+class MBPO(SAC):
+    """SAC that learns mostly from one-step or short rollouts of a learned dynamics model.
+
+    `update` is SAC's own. The loop refits the model and refills its buffer between updates.
+    """
+
     loop: ClassVar[str] = "model_based"
 
     lr: float = swept(3e-4)
@@ -36,102 +57,86 @@ class MBPOSettings(sac.SACSettings):
     learning_starts: int = count(5_000, low=FEWEST_ROWS)
     train_freq: int = count(4, high=2**20)
     gradient_steps: int = count(20, low=-1)
-    real_share: float = number(0.05, 0.0, 1.0)  # of each SAC batch; the rest is model data
+    real_share: float = number(0.05, 0.0, 1.0)
+    """The share of each batch that comes from replay. The rest comes from the model."""
 
-    model_interval: int = count(250)  # environment steps between fits
+    model_interval: int = count(250)
+    """The environment steps between fits of the model."""
     model_lr: float = swept(1e-3)
-    model_beta: float = swept(0.0, high=1.0)  # scales each output's loss by its variance^beta
+    """The model's learning rate, with plain Adam."""
+    model_beta: float = swept(0.0, high=1.0)
+    """Each output's loss is scaled by its variance to this power."""
     model_hidden: tuple[int, ...] = widths((200, 200, 200, 200))
+    """The hidden layers of each of the model's nets."""
     model_nets: int = count(7, high=256)
+    """The nets in the model's ensemble."""
     model_elites: int = count(5, high=256)
-    model_batch_size: int = count(256, high=2**16)  # rows for each net
-    model_batches: int = count(100, high=10_000)  # in an epoch
-    model_epochs: int = count(30, high=100_000)  # in a fit, at most
-    model_patience: int = count(6)  # epochs in a row with under 1% of progress that end a fit
+    """How many of them predict: those that did best on the held-out rows."""
+    model_batch_size: int = count(256, high=2**16)
+    """The rows for each net in one step of a fit."""
+    model_batches: int = count(100, high=10_000)
+    """The steps in an epoch of a fit."""
+    model_epochs: int = count(30, high=100_000)
+    """The most epochs in a fit."""
+    model_patience: int = count(6)
+    """A fit ends after this many epochs in a row with under 1% of progress."""
 
-    model_rollouts: int = count(100_000)  # started after each fit
+    model_rollouts: int = count(100_000)
+    """The rollouts that start in the model after each fit."""
     model_buffer_size: int = count(400_000)
+    """The rows of those rollouts that are kept."""
     rollout_length: int = count(1, high=1_000)
-    final_rollout_length: int | None = count(None, high=1_000)  # None: the length stays
-    rollout_ramp_start: int = count(20_000, low=0)  # the steps between which the length changes
+    """The steps of a rollout in the model."""
+    final_rollout_length: int | None = count(None, high=1_000)
+    """If set, the rollouts' length moves to this in a straight line."""
+    rollout_ramp_start: int = count(20_000, low=0)
+    """The step at which the length starts to move to `final_rollout_length`."""
     rollout_ramp_end: int = count(100_000)
-    # Of (obs, action, next_obs). None: the task's known rule, or else a learned one.
+    """The step at which the length reaches `final_rollout_length`."""
     termination: Termination | None = function()
+    """f(obs, action, next_obs) ends a rollout. None is the task's known rule, or a learned one."""
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        samplers = "n_step", "prioritized", "hindsight", "sampler"
+        refuse_unsupported(self, "since most of its rows come from a model", *samplers)
+        if self.model_elites > self.model_nets:
+            raise FnrlError(
+                f"model_elites is {self.model_elites}, but model_nets is {self.model_nets}; "
+                "choose at most as many elites as nets"
+            )
+        if self.rollout_ramp_end <= self.rollout_ramp_start:
+            raise FnrlError(
+                f"rollout_ramp_end ({self.rollout_ramp_end:,}) must be above "
+                f"rollout_ramp_start ({self.rollout_ramp_start:,})"
+            )
+
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> ModelBasedState:  # type: ignore[override]
+        agent = super().init(key, observation_space, action_space)
+        sizes = observation_size(observation_space), continuous_actions(self, action_space).size
+        if self.termination is not None:
+            _check_termination(self.termination, *sizes)
+        return ModelBasedState(**agent._asdict(), model=new_model(self, key, *sizes))
 
 
-class ModelBasedState(NamedTuple):
-    """SAC's state, a dynamics model, and for TOM the dual Q network."""
-
-    actor: Learner
-    critics: Critics
-    targets: tuple[Net, ...]
-    temperature: Learner
-    settings: Settings
-    experience: Experience
-    updates: Tensor
-    model: Dynamics
-    dual: Learner | tuple[()]
-
-
-def check_settings(algo: MBPOSettings) -> None:
-    sac.check_settings(algo)
-    if algo.model_elites > algo.model_nets:
-        raise FnrlError(
-            f"model_elites is {algo.model_elites}, but model_nets is {algo.model_nets}; "
-            "choose at most as many elites as nets"
-        )
-    if algo.final_rollout_length is None:
-        warn_unused(algo, "without final_rollout_length", "rollout_ramp_start", "rollout_ramp_end")
-    if algo.rollout_ramp_end <= algo.rollout_ramp_start:
-        raise FnrlError(
-            f"rollout_ramp_end ({algo.rollout_ramp_end:,}) must be above "
-            f"rollout_ramp_start ({algo.rollout_ramp_start:,})"
-        )
-
-
-def init(
-    algo: MBPOSettings, key: Tensor, observation_space: Space, action_space: Space
-) -> ModelBasedState:
-    agent = sac.init(algo, key, observation_space, action_space)
-    sizes = observation_size(observation_space), continuous_actions(algo, action_space).size
-    if algo.termination is not None:
-        _check_termination(algo.termination, *sizes)
-    return ModelBasedState(*agent, new_model(algo, key, *sizes), dual=())
-
-
-@dataclass(frozen=True, kw_only=True)
-class MBPO(MBPOSettings):
-    """SAC that learns mostly from one-step or short rollouts of a learned dynamics model.
-
-    `update` is SAC's own. The loop refits the model and refills its buffer between updates.
-    """
-
-    check_settings = check_settings
-    init = init
-    act_noise = soft_actor.act_noise
-    act = soft_actor.act
-    greedy = soft_actor.greedy
-    update_noise = sac.update_noise
-    run_update = sac.run_update
-    _gradient_step = sac.gradient_step
-
-
-def new_model(algo: MBPOSettings, key: Tensor, features: int, actions: int) -> Dynamics:
+def new_model(algo: MBPO, key: Tensor, features: int, actions: int) -> Dynamics:
     shape = algo.model_hidden, algo.model_nets, algo.model_elites
     return Dynamics.init(random.fold_in(key, "model"), features, actions, *shape)
 
 
-def rollout_length_at(algo: MBPOSettings, steps: int) -> int:
+def rollout_length_at(algo: MBPO, steps: int) -> int:
     """The length of the model's rollouts after `steps` environment steps, rounded down."""
+    if algo.final_rollout_length is None:
+        return algo.rollout_length
     ramp = algo.rollout_ramp_end - algo.rollout_ramp_start
     done = min(max(steps - algo.rollout_ramp_start, 0), ramp)
-    change = (algo.final_rollout_length or algo.rollout_length) - algo.rollout_length
+    change = algo.final_rollout_length - algo.rollout_length
     return algo.rollout_length + change * done // ramp
 
 
 def sample_action(state: ModelBasedState, obs: Tensor, key: Tensor) -> Tensor:
     """One draw from the policy for each row of `obs` `[B, features]`."""
-    return soft_actor.squashed_sample(state, obs, soft_actor.policy_noise(state, key, len(obs)))
+    return policy_at(state, obs).sample(policy_noise(state.actor, key, len(obs))).tanh()
 
 
 def imagine(
@@ -146,7 +151,7 @@ def imagine(
     return rows, reward.isfinite() & next_obs.isfinite().all(-1)
 
 
-def mixed_batch(algo: MBPOSettings, real: Ring, imagined: Ring, key: Tensor) -> Transition:
+def mixed_batch(algo: MBPO, real: Ring, imagined: Ring, key: Tensor) -> Transition:
     """`batch_size` rows: `real_share` of them from replay, then the model's."""
     real_rows = round(algo.real_share * algo.batch_size)
     sources = (real, real_rows), (imagined, algo.batch_size - real_rows)

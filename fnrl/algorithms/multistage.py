@@ -8,26 +8,27 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from fnrl.algorithms.base import OffPolicy, Settings
-from fnrl.algorithms.common import add_ons
-from fnrl.algorithms.common.add_ons import AddOnSettings
+from fnrl.algorithms.base import OffPolicy
 from fnrl.algorithms.common.stages import Stages
 from fnrl.algorithms.ddpg import DDPG
 from fnrl.algorithms.dqn import DQN
+from fnrl.algorithms.state import Settings
 from fnrl.core import random
 from fnrl.core.call import Call, Masked
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics
-from fnrl.core.settings import Rule, loss, refuse_unused
+from fnrl.core.settings import Rule, loss
 from fnrl.core.spaces import observation_size
 from fnrl.core.tree import Static, select
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.losses import mse
-from fnrl.kernels.targets import td_target
-from fnrl.nets.module import ModuleFactory
+from fnrl.kernels.targets import bootstrap
 
 UNITS: dict[str, type[DDPG | DQN]] = {"ddpg": DDPG, "dqn": DQN}
+_NOT_SHARED = {"actor_network", "encoder", "normalize_obs", "normalize_reward"}
+_NOT_SHARED |= {"intervention", "intervene_every"}
+SHARED = {entry.name for entry in fields(OffPolicy)} - _NOT_SHARED | {"critic_loss"}
 KINDS = Rule(
     "a list with 'ddpg' or 'dqn' for each stage",
     lambda value: (
@@ -46,7 +47,7 @@ def _from(kind: str, name: str) -> Any:
 
 
 class MultiStageState(NamedTuple):
-    units: tuple[Any, ...]  # a DDPG or DQN state for each stage
+    units: tuple[Any, ...]  # a DDPG or DQN state for each stage, without its settings
     stages: Stages
     settings: Settings
     experience: Experience
@@ -60,7 +61,7 @@ class StageBatch(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiStage(AddOnSettings, OffPolicy):
+class MultiStage(OffPolicy[MultiStageState]):
     """A step that finishes a stage bootstraps from the value of the stage that follows.
 
     An update takes a `StageBatch` for each stage. The units get normalised inputs from here.
@@ -68,26 +69,42 @@ class MultiStage(AddOnSettings, OffPolicy):
 
     loop: ClassVar[str] = "staged"
 
-    kinds: tuple[str, ...] | None = KINDS.field(None)  # None: the kind that suits the actions
-    critic_loss: Loss = loss(mse)  # of (q, target), in every unit
+    kinds: tuple[str, ...] | None = KINDS.field(None)
+    """For each stage, "ddpg" or "dqn". None is the kind that suits the actions."""
+    critic_loss: Loss = loss(mse)
+    """f(q, target) gives the loss of every unit's critic."""
 
     actor_lr: float | None = _from("ddpg", "actor_lr")
+    """The learning rate of a DDPG unit's actor. None takes `lr`."""
     critic_lr: float | None = _from("ddpg", "critic_lr")
+    """The learning rate of a DDPG unit's critic. None takes `lr`."""
     tau: float = _from("ddpg", "tau")
+    """How far a DDPG unit's targets move each time."""
     policy_delay: int = _from("ddpg", "policy_delay")
+    """A DDPG unit's critic steps for each step of its actor."""
     exploration: str = _from("ddpg", "exploration")
+    """The noise on a DDPG unit's actions: "gaussian", or "ou" for Ornstein-Uhlenbeck."""
     exploration_noise: float = _from("ddpg", "exploration_noise")
+    """The scale of a DDPG unit's noise, for actions in [-1, 1]."""
     ou_theta: float = _from("ddpg", "ou_theta")
+    """How fast "ou" noise returns to zero."""
     ou_dt: float = _from("ddpg", "ou_dt")
+    """The time step of "ou" noise."""
     actor_loss: Loss = _from("ddpg", "actor_loss")
-    actor_network: ModuleFactory | None = _from("ddpg", "actor_network")
+    """f(value) gives the loss of a DDPG unit's actor."""
 
     dqn_tau: float = _from("dqn", "tau")
+    """How far a DQN unit's target moves each time. 1 copies its Q network."""
     target_interval: int = _from("dqn", "target_interval")
+    """The updates between moves of a DQN unit's target."""
     double: bool = _from("dqn", "double")
+    """Double Q-learning in the DQN units."""
     epsilon_start: float = _from("dqn", "epsilon_start")
+    """A DQN unit's first chance of a uniform action."""
     epsilon_end: float = _from("dqn", "epsilon_end")
+    """A DQN unit's last chance of a uniform action."""
     epsilon_fraction: float = _from("dqn", "epsilon_fraction")
+    """The share of `schedule_steps` over which that chance moves from first to last."""
 
     def check_settings(self) -> None:
         if self.batch_size > self.buffer_size:
@@ -95,28 +112,30 @@ class MultiStage(AddOnSettings, OffPolicy):
                 f"a unit waits for batch_size {self.batch_size} rows, but buffer_size is "
                 f"{self.buffer_size}; raise buffer_size"
             )
-        if self.kinds is not None:
-            self._refuse_absent_kinds(self.kinds)
-        add_ons.check_settings(self)
-        _ = self._by_kind  # the units check their own settings
 
     def _units(self, state: MultiStageState) -> list[tuple[Any, Any]]:
-        """For each stage: its algorithm, and that algorithm's state."""
-        algos = (self._by_kind[kind] for kind in state.stages.kinds)
-        return list(zip(algos, state.units, strict=True))
+        """For each stage: its algorithm, and that algorithm's state with the member's settings."""
+        pairs = []
+        for kind, unit in zip(state.stages.kinds, state.units, strict=True):
+            settings = state.settings
+            if kind == "dqn":
+                settings = {name: x for name, x in settings.items() if name != "dqn_tau"}
+                settings["tau"] = state.settings["dqn_tau"]
+            pairs.append((getattr(self, f"_{kind}"), unit._replace(settings=settings)))
+        return pairs
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> MultiStageState:
         stages = Stages.of(observation_space, action_space, self.kinds)
-        self._refuse_absent_kinds(stages.kinds)
         features = observation_size(observation_space)
         seen = spaces.Box(-torch.inf, torch.inf, (features - len(stages.kinds),))
-        units = tuple(
-            self._by_kind[kind].init(random.fold_in(key, i), seen, stages.part(i, action_space))
+        units = (
+            getattr(self, f"_{kind}").init(
+                random.fold_in(key, i), seen, stages.part(i, action_space)
+            )
             for i, kind in enumerate(stages.kinds)
         )
-        experience = self.new_experience(features)
-        state = MultiStageState(units, stages, self.setting_tensors(), experience)
-        return add_ons.started(self, state, key)
+        bare = tuple(unit._replace(settings={}) for unit in units)
+        return MultiStageState(bare, stages, self.setting_tensors(), self.new_experience(features))
 
     def new_carry(self, state: MultiStageState) -> tuple[Any, ...]:
         return tuple(algo.new_carry(unit) for algo, unit in self._units(state))
@@ -147,8 +166,15 @@ class MultiStage(AddOnSettings, OffPolicy):
         self, state: MultiStageState, rollout: Transition
     ) -> tuple[MultiStageState, Metrics]:
         """Every unit counts every step, so all follow the run's schedules."""
-        units = tuple(algo.observe(unit, rollout)[0] for algo, unit in self._units(state))
+        observed = (algo.observe(unit, rollout)[0] for algo, unit in self._units(state))
+        units = tuple(unit._replace(settings={}) for unit in observed)
         return super().observe(state._replace(units=units), rollout)
+
+    def update_noise(self, state: MultiStageState, key: Tensor) -> tuple[Any, ...]:
+        return tuple(
+            algo.update_noise(unit, random.fold_in(key, stage))
+            for stage, (algo, unit) in enumerate(self._units(state))
+        )
 
     def run_update(
         self, call: Call, state: MultiStageState, batch: tuple[StageBatch, ...], noise: Any
@@ -156,14 +182,15 @@ class MultiStage(AddOnSettings, OffPolicy):
         """The last stage goes first, so that each sees the targets that later ones just moved."""
         metrics: Metrics = {}
         for stage, (algo, unit) in reversed(list(enumerate(self._units(state)))):
-            rows = call(self._hand_over, state, Static(stage), batch[stage].rows)
-            unit, own = algo.run_update(Masked(call, batch[stage].ready), unit, rows, ())
-            state = state._replace(units=(*state.units[:stage], unit, *state.units[stage + 1 :]))
-            metrics |= {f"stage{stage}_{name}": value for name, value in own.items()}
+            rows = call(self._hand_over, state, Static(stage), batch[stage].rows, noise)
+            unit, more = algo.run_update(Masked(call, batch[stage].ready), unit, rows, noise[stage])
+            units = *state.units[:stage], unit._replace(settings={}), *state.units[stage + 1 :]
+            state = state._replace(units=units)
+            metrics |= {f"stage{stage}_{name}": value for name, value in more.items()}
         return state, metrics
 
     def _hand_over(
-        self, state: MultiStageState, stage: Static[int], rows: Transition
+        self, state: MultiStageState, stage: Static[int], rows: Transition, noise: Any
     ) -> Transition:
         """A stage's rows as its unit learns from them: as if the stage were the whole episode.
 
@@ -175,11 +202,12 @@ class MultiStage(AddOnSettings, OffPolicy):
         for later, (algo, unit) in enumerate(self._units(state)):
             if later > stage.value:
                 entered = stages.is_in(later, rows.next_obs)
-                later_value = torch.where(entered, algo._target_value(unit, next_obs), later_value)
+                [value] = algo.next_qs(unit, next_obs, noise[later])
+                later_value = torch.where(entered, value, later_value)
         return scaled._replace(
             obs=stages.without_stage(scaled.obs),
             action=stages.part(stage.value, rows.action),
-            reward=td_target(scaled.reward, later_value, rows.terminated, state.settings["gamma"]),
+            reward=bootstrap(scaled.reward, later_value, rows.terminated, state.settings["gamma"]),
             next_obs=next_obs,
             terminated=rows.terminated | ~stages.is_in(stage.value, rows.next_obs),
         )
@@ -187,23 +215,18 @@ class MultiStage(AddOnSettings, OffPolicy):
     def _seen(self, state: MultiStageState, obs: Tensor) -> Tensor:
         return state.stages.without_stage(state.experience.normalize_obs(obs))
 
-    def _own_names(self, kind: str) -> dict[str, str]:
-        """The settings of one kind alone: from their names here to their names in the unit."""
-        marks = {entry.name: entry.metadata.get("unit", ("", "")) for entry in fields(self)}
-        return {name: there for name, (owner, there) in marks.items() if owner == kind}
-
-    def _refuse_absent_kinds(self, kinds: tuple[str, ...]) -> None:
-        for kind in UNITS.keys() - set(kinds):
-            refuse_unused(self, f"when no stage is {kind.upper()}", *self._own_names(kind))
+    @cached_property
+    def _ddpg(self) -> DDPG:
+        return DDPG(**self._unit_settings("ddpg"), actor_network=self.actor_network)
 
     @cached_property
-    def _by_kind(self) -> dict[str, DDPG | DQN]:
-        shared = {entry.name for entry in fields(OffPolicy)} | {"critic_loss"}
-        shared -= {"actor_network", "normalize_obs", "normalize_reward"}
-        return {
-            kind: cls(
-                **{name: getattr(self, name) for name in shared},
-                **{there: getattr(self, name) for name, there in self._own_names(kind).items()},
-            )
-            for kind, cls in UNITS.items()
-        }
+    def _dqn(self) -> DQN:
+        return DQN(**self._unit_settings("dqn"))
+
+    def _unit_settings(self, kind: str) -> dict[str, Any]:
+        """By their names in a unit of that kind."""
+        names = {name: name for name in SHARED}
+        for entry in fields(self):
+            owner, there = entry.metadata.get("unit", (None, None))
+            names |= {there: entry.name} if owner == kind else {}
+        return {there: getattr(self, name) for there, name in names.items()}

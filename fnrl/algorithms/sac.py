@@ -2,182 +2,179 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings, continuous_actions
-from fnrl.algorithms.common import add_ons, critic_ensemble, encoders, extra_loss, soft_actor
-from fnrl.algorithms.common.critic_ensemble import EnsembleSettings
-from fnrl.algorithms.common.critics import (
-    Critics,
-    Regression,
-    bootstrapped,
-    fit_critics,
-    networks,
-    new_critics,
-)
-from fnrl.algorithms.common.encoders import EncoderSettings
-from fnrl.algorithms.common.extra_loss import ExtraLossSettings
-from fnrl.algorithms.common.sampled_rows import ReplaySettings, check_replay_settings
+from fnrl.algorithms.base import continuous_actions
+from fnrl.algorithms.common.critics import networks
+from fnrl.algorithms.common.sampled_rows import discount
+from fnrl.algorithms.common.soft_actor import SoftActorCritic, policy_noise
+from fnrl.algorithms.learning import descend, features
+from fnrl.algorithms.state import Absent, Settings
 from fnrl.core import random
 from fnrl.core.call import Call
-from fnrl.core.losses import Metrics
-from fnrl.core.settings import added, added_value, choice, count, positive, refuse_unused, swept
+from fnrl.core.losses import Metrics, call_loss
+from fnrl.core.settings import choice, positive, swept
 from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
-from fnrl.kernels.targets import soft_value
-from fnrl.nets.heads import check_log_std_range
+from fnrl.kernels.targets import bootstrap, soft_value
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
 from fnrl.optim.polyak import periodic, polyak
 
 
-@dataclass(frozen=True, kw_only=True)
-class SACSettings(soft_actor.SoftSettings):
-    alpha: float = positive(1.0)  # the first temperature
-    alpha_lr: float | None = swept(None)  # None: `lr`; 0 keeps the temperature fixed
-    alpha_form: str = choice("log", "raw")  # Adam steps log alpha, or alpha
-    alpha_min: float = swept(1e-4)  # the floor of the raw form
-    target_entropy: float | None = swept(None, low=-math.inf)  # None: minus the action size
-
-
 class SACState(NamedTuple):
     actor: Learner
-    critics: Critics
+    critics: tuple[Learner, ...]
     targets: tuple[Net, ...]
     temperature: Learner  # of log alpha, or of alpha itself in the raw form
     settings: Settings
     experience: Experience
     updates: Tensor
+    encoder: Learner | Absent = ()
+    extra: Learner | Absent = ()
 
 
 class SACNoise(NamedTuple):
-    """Standard normal draws `[B, action size]`: for the critics' target, and for the actor."""
+    """Standard normal draws `[B, action size]` for the target and for the actor, and a key."""
 
     next_action: Tensor
     action: Tensor
-
-
-# MBPO and TOM learn by SAC too, so its methods are functions that all three take.
-
-
-def check_settings(algo: SACSettings) -> None:
-    check_log_std_range(algo.log_std_min, algo.log_std_max)
-    if algo.alpha_form == "log":
-        refuse_unused(algo, "unless alpha_form is 'raw'", "alpha_min")
-    add_ons.check_settings(algo)
-    critic_ensemble.check_settings(algo, usual=2)
-    check_replay_settings(algo)
-
-
-def init(algo: SACSettings, key: Tensor, observation_space: Space, action_space: Space) -> SACState:
-    actions = continuous_actions(algo, action_space)
-    encoder, features = encoders.new_shared(algo, key, observation_space)
-    critics = new_critics(algo, key, features + actions.size, critic_ensemble.number(algo, 2))
-    temperature = math.log(algo.alpha) if algo.alpha_form == "log" else algo.alpha
-    state = SACState(
-        actor=soft_actor.new_actor(algo, key, features, actions),
-        critics=critics,
-        targets=tree_map(torch.clone, networks(critics)),
-        temperature=Learner.of(torch.tensor(temperature)),
-        settings={"target_entropy": torch.tensor(-1.0 * actions.size)} | algo.setting_tensors(),
-        experience=encoders.new_experience(algo, observation_space),
-        updates=torch.tensor(0),
-    )
-    critic_ensemble.check_state(algo, state)
-    state = encoders.with_shared(state, encoder)
-    state = extra_loss.with_network(algo, state, key, features, actions.size)
-    return add_ons.started(algo, state, key)
-
-
-def update_noise(algo: SACSettings, state: Any, key: Tensor) -> SACNoise:
-    keys = (random.fold_in(key, i) for i in range(2))
-    return SACNoise(*(soft_actor.policy_noise(state, each, algo.batch_size) for each in keys))
-
-
-def run_update(
-    algo: Any, call: Call, state: Any, batch: Transition, noise: SACNoise
-) -> tuple[Any, Metrics]:
-    state, extra_metrics = extra_loss.before_update(algo, call, state, batch)
-    if (added_value(algo, "policy_delay") or 1) == 1:
-        state, metrics = call.step(algo._gradient_step, state, batch, noise)
-        return state, extra_metrics | metrics
-    state, (obs, due, metrics) = call.step(algo._critic_step, state, batch, noise.next_action)
-    state, actor_metrics = call.step(algo._actor_step, state, obs, noise.action, where=due)
-    return state, extra_metrics | metrics | actor_metrics
-
-
-def gradient_step(
-    algo: SACSettings, state: SACState, batch: Transition, noise: SACNoise
-) -> tuple[SACState, Metrics]:
-    state, (obs, _, metrics) = critic_step(algo, state, batch, noise.next_action)
-    state, actor_metrics = actor_step(algo, state, obs, noise.action)
-    return state, metrics | actor_metrics
-
-
-def critic_step(
-    algo: SACSettings, state: SACState, batch: Transition, noise: Tensor
-) -> tuple[SACState, tuple[Tensor, Tensor, Metrics]]:
-    """Step the critics and their targets. Also gives the actor's `obs`, and whether it is due."""
-    batch, alpha = state.experience.normalize(batch), _alpha(algo, state.temperature)
-    tau = periodic(state.settings["tau"], state.updates, algo.target_interval)
-    due = state.updates % (added_value(algo, "policy_delay") or 1) == 0
-
-    next_obs = encoders.encoded(state, batch.next_obs)
-    next_action, next_log_prob = state.actor(next_obs).tanh_sample(noise)
-    next_q = critic_ensemble.target_q(algo, state, next_obs, next_action)
-    target = bootstrapped(algo, state, batch, soft_value(next_q, next_log_prob, alpha))
-    regression = Regression.of(algo, state, batch, target)
-    state, batch, encoder_metrics = encoders.learn_from_critics(state, batch, regression)
-    critics, metrics = fit_critics(state.critics, batch, regression)
-    targets = polyak(state.targets, networks(critics), tau)
-    state = state._replace(critics=critics, targets=targets, updates=state.updates + 1)
-    return state, (batch.obs, due, metrics | encoder_metrics)
-
-
-def actor_step(
-    algo: SACSettings, state: SACState, obs: Tensor, noise: Tensor
-) -> tuple[SACState, Metrics]:
-    """Step the actor and then the temperature, at normalised and encoded `obs` `[B, features]`."""
-    alpha = _alpha(algo, state.temperature)
-    actor, _, metrics = soft_actor.improve_actor(algo, state, obs, noise, alpha)
-    temperature, alpha_metrics = _tune_temperature(algo, state, metrics["entropy"])
-    return state._replace(actor=actor, temperature=temperature), metrics | alpha_metrics
-
-
-def _alpha(algo: SACSettings, temperature: Learner) -> Tensor:
-    return temperature.params.exp() if algo.alpha_form == "log" else temperature.params
-
-
-def _tune_temperature(
-    algo: SACSettings, state: SACState, entropy: Tensor
-) -> tuple[Learner, Metrics]:
-    """Step `z` on `z (entropy - target_entropy)`, whose gradient is that difference."""
-    surplus = entropy - state.settings["target_entropy"]
-    tuned, _ = state.temperature.step(surplus, algo.rate(state, "alpha_lr"))
-    if algo.alpha_form == "raw":
-        tuned = tuned._replace(params=tuned.params.maximum(state.settings["alpha_min"]))
-    return tuned, {"alpha_loss": state.temperature.params * surplus, "alpha": _alpha(algo, tuned)}
+    key: Tensor  # for the parts: Dropout, a subset of critics, an extra loss
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(EncoderSettings, ExtraLossSettings, EnsembleSettings, ReplaySettings, SACSettings):
+class SAC(SoftActorCritic[SACState]):
     """Maximum-entropy learning with twin critics, for continuous actions."""
 
-    policy_delay: int | None = added(count(None))  # critic steps for each actor step; None: 1
+    alpha: float = positive(1.0)
+    """The first temperature: the weight of the policy's entropy."""
+    alpha_lr: float | None = swept(None)
+    """The temperature's learning rate. None takes `lr`, and 0 keeps the temperature fixed."""
+    alpha_form: str = choice("log", "raw")
+    """Whether Adam steps the temperature's "log", or its "raw" value."""
+    alpha_min: float = swept(1e-4)
+    """The temperature's floor, if `alpha_form` is "raw"."""
+    target_entropy: float | None = swept(None, low=-math.inf)
+    """The entropy that the temperature aims for. None is minus the action's size."""
 
-    check_settings = check_settings
-    init = init
-    act_noise = soft_actor.act_noise
-    act = soft_actor.act
-    greedy = soft_actor.greedy
-    update_noise = update_noise
-    run_update = run_update
-    _extra_step = extra_loss.extra_step
-    _gradient_step = gradient_step
-    _critic_step = critic_step
-    _actor_step = actor_step
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACState:
+        actions = continuous_actions(self, action_space)
+        encoder, inputs = self.new_encoder(key, observation_space)
+        critics = self.new_critics(key, inputs + actions.size)
+        temperature = math.log(self.alpha) if self.alpha_form == "log" else self.alpha
+        return SACState(
+            actor=self.new_actor(key, inputs, actions),
+            critics=critics,
+            targets=tree_map(torch.clone, networks(critics)),
+            temperature=Learner.of(torch.tensor(temperature), "adam"),
+            settings={"target_entropy": torch.tensor(-1.0 * actions.size)} | self.setting_tensors(),
+            experience=self.new_experience(observation_space),
+            updates=torch.tensor(0),
+            encoder=encoder,
+            extra=self.new_extra(key, inputs, actions.size),
+        )
+
+    def update_noise(self, state: SACState, key: Tensor) -> SACNoise:
+        return SACNoise(
+            next_action=policy_noise(state.actor, random.fold_in(key, 0), self.batch_size),
+            action=policy_noise(state.actor, random.fold_in(key, 1), self.batch_size),
+            key=random.fold_in(key, "update"),
+        )
+
+    def run_update(
+        self, call: Call, state: SACState, batch: Transition, noise: SACNoise
+    ) -> tuple[SACState, Metrics]:
+        if self.policy_delay == 1:  # one phase is quicker than two
+            return call.step(self._both_steps, state, batch, noise)
+        state, found = call.step(self._critic_step_and_due, state, batch, noise)
+        seen, due, metrics = found
+        state, actor_metrics = call.step(self.actor_step, state, batch, seen, noise, where=due)
+        return state, metrics | actor_metrics
+
+    def _both_steps(
+        self, state: SACState, batch: Transition, noise: SACNoise
+    ) -> tuple[SACState, Metrics]:
+        state, (seen, _, metrics) = self._critic_step_and_due(state, batch, noise)
+        state, actor_metrics = self.actor_step(state, batch, seen, noise)
+        return state, metrics | actor_metrics
+
+    def _critic_step_and_due(
+        self, state: SACState, batch: Transition, noise: SACNoise
+    ) -> tuple[SACState, tuple[Tensor, Tensor, Metrics]]:
+        """Also gives the features of `batch.obs`, and whether the actor's step is due."""
+        due = state.updates % self.policy_delay == 0
+        state, metrics = self.critic_step(state, batch, noise)
+        seen = metrics.pop("features")
+        return state._replace(updates=state.updates + 1), (seen, due, metrics)
+
+    def critic_step(
+        self, state: SACState, batch: Transition, noise: SACNoise
+    ) -> tuple[SACState, Metrics]:
+        """Step the critics towards `r + gamma (min Q'(s', a') - alpha log pi(a' | s'))`.
+
+        The metric `features` is for the actor's step, which then need not encode `s` again.
+        """
+        batch, alpha = state.experience.normalize(batch), self.temperature(state)
+        ahead = features(state, batch.next_obs)
+        next_action, next_log_prob = state.actor(ahead).tanh_sample(noise.next_action)
+
+        def backup(next_q: Tensor) -> Tensor:
+            next_value = soft_value(next_q, next_log_prob, alpha)
+            gamma = discount(self, state, batch)  # gamma^n, for a row of n steps
+            return bootstrap(batch.reward, next_value, batch.terminated, gamma)
+
+        next_qs = self.target_qs(state, state.targets, ahead, next_action, noise.key)
+        target = self.critic_head.target(next_qs, backup)  # by default, backup(min(next_qs))
+
+        def objective(state: SACState) -> tuple[Tensor, Metrics]:
+            seen = features(state, batch.obs)
+            qs = [critic(seen, batch.action) for critic in state.critics]
+            loss, metrics = self.critics_term(state, batch, qs, target)  # sum of mse(q, target)
+            extra, more = self.extra_term(state, batch, noise.key)
+            return loss + extra, metrics | more | {"features": seen}
+
+        state, metrics = descend(state, objective, self.critic_rates(state), noise.key)
+        tau = periodic(state.settings["tau"], state.updates, self.target_interval)
+        return state._replace(targets=polyak(state.targets, networks(state.critics), tau)), metrics
+
+    def actor_step(
+        self, state: SACState, batch: Transition, seen: Tensor, noise: SACNoise
+    ) -> tuple[SACState, Metrics]:
+        """Step the actor up `min Q(s, a) - alpha log pi(a | s)`, and then the temperature."""
+        batch, alpha = state.experience.normalize(batch), self.temperature(state)
+
+        def objective(state: SACState) -> tuple[Tensor, Metrics]:
+            action, log_prob = state.actor(seen).tanh_sample(noise.action)
+            q = self.actor_value(state, seen, action, noise.key, usual="min")
+            value = soft_value(q, log_prob, alpha)
+            loss, metrics = call_loss(self.actor_loss, state.settings, value)  # -mean(value)
+            extra, _ = self.extra_term(state, batch, noise.key)
+            return loss + extra, metrics | {"actor_loss": loss, "entropy": -log_prob.mean()}
+
+        rates = {"actor": self.rate(state, "actor_lr")}
+        state, metrics = descend(state, objective, rates, noise.key)
+        state, alpha_metrics = self.temperature_step(state, metrics["entropy"])
+        return state, metrics | alpha_metrics
+
+    def temperature_step(self, state: SACState, entropy: Tensor) -> tuple[SACState, Metrics]:
+        """Step `z` down `z (entropy - target_entropy)`, where `z` is log alpha or alpha."""
+
+        def objective(state: SACState) -> tuple[Tensor, Metrics]:
+            loss = state.temperature.params * (entropy - state.settings["target_entropy"])
+            return loss, {"alpha_loss": loss}
+
+        state, metrics = descend(state, objective, {"temperature": self.rate(state, "alpha_lr")})
+        if self.alpha_form == "raw":
+            floored = state.temperature.params.maximum(state.settings["alpha_min"])
+            state = state._replace(temperature=state.temperature._replace(params=floored))
+        return state, metrics | {"alpha": self.temperature(state)}
+
+    def temperature(self, state: SACState) -> Tensor:
+        """alpha."""
+        z = state.temperature.params
+        return z.exp() if self.alpha_form == "log" else z

@@ -7,102 +7,119 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings, continuous_actions
-from fnrl.algorithms.common import add_ons, soft_actor
-from fnrl.algorithms.common.critics import Critics, Regression, fit_critics, new_critics
+from fnrl.algorithms.base import continuous_actions
+from fnrl.algorithms.common.sampled_rows import discount
+from fnrl.algorithms.common.soft_actor import SoftActorCritic, policy_noise
+from fnrl.algorithms.learning import descend, features
+from fnrl.algorithms.state import Absent, Settings
 from fnrl.core import random
 from fnrl.core.call import Call
-from fnrl.core.losses import Metrics
-from fnrl.core.settings import swept
-from fnrl.core.spaces import observation_size
+from fnrl.core.losses import Metrics, call_loss
+from fnrl.core.settings import refuse_unsupported, swept
 from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.losses import mse
-from fnrl.kernels.targets import td_target
-from fnrl.nets.heads import Scalar, check_log_std_range
+from fnrl.kernels.targets import bootstrap, soft_value
+from fnrl.nets.heads import Scalar
 from fnrl.nets.net import Net
-from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.learner import Learner
 from fnrl.optim.polyak import periodic, polyak
 
 
 class SACVState(NamedTuple):
     actor: Learner
-    critics: Critics
+    critics: tuple[Learner, ...]
     value: Learner
     value_target: Net
     settings: Settings
     experience: Experience
     updates: Tensor
+    encoder: Learner | Absent = ()
+    extra: Learner | Absent = ()
+
+
+class SACVNoise(NamedTuple):
+    action: Tensor  # standard normal draws `[B, action size]`
+    key: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACV(soft_actor.SoftSettings):
+class SACV(SoftActorCritic[SACVState]):
     """The first form of SAC: twin critics bootstrap from a network of the soft state value."""
 
-    alpha: float = swept(0.2)  # the temperature
-    value_lr: float | None = swept(None)  # None: `lr`
+    alpha: float = swept(0.2)
+    """The temperature: the weight of the policy's entropy."""
+    value_lr: float | None = swept(None)
+    """The value network's learning rate. None takes `lr`."""
 
     def check_settings(self) -> None:
-        check_log_std_range(self.log_std_min, self.log_std_max)
-        add_ons.check_settings(self)
+        super().check_settings()
+        refuse_unsupported(self, "since its target is one value", "critic_head", "critic_subset")
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> SACVState:
-        features = observation_size(observation_space)
         actions = continuous_actions(self, action_space)
-        architecture = Scalar(self.body(self.critic_network, features, 1))
+        encoder, inputs = self.new_encoder(key, observation_space)
+        architecture = Scalar(self.body(self.critic_network, inputs, 1))
         value = Net.init(architecture, random.fold_in(key, "value"))
-        state = SACVState(
-            actor=soft_actor.new_actor(self, key, features, actions),
-            critics=new_critics(self, key, features + actions.size, 2),
-            value=Learner.of(value),
+        return SACVState(
+            actor=self.new_actor(key, inputs, actions),
+            critics=self.new_critics(key, inputs + actions.size),
+            value=self.new_learner(value),
             value_target=tree_map(torch.clone, value),
             settings=self.setting_tensors(),
-            experience=self.new_experience(features),
+            experience=self.new_experience(observation_space),
             updates=torch.tensor(0),
+            encoder=encoder,
+            extra=self.new_extra(key, inputs, actions.size),
         )
-        return add_ons.started(self, state, key)
 
-    act_noise = soft_actor.act_noise
-    act = soft_actor.act
-    greedy = soft_actor.greedy
-
-    def update_noise(self, state: SACVState, key: Tensor) -> Tensor:
-        """`[batch_size, action size]`: standard normal draws for the actor's sample."""
-        return soft_actor.policy_noise(state, key, self.batch_size)
+    def update_noise(self, state: SACVState, key: Tensor) -> SACVNoise:
+        normal = policy_noise(state.actor, key, self.batch_size)
+        return SACVNoise(normal, random.fold_in(key, "update"))
 
     def run_update(
-        self, call: Call, state: SACVState, batch: Transition, noise: Tensor
+        self, call: Call, state: SACVState, batch: Transition, noise: SACVNoise
     ) -> tuple[SACVState, Metrics]:
-        return call.step(self._gradient_step, state, batch, noise)
+        return call.step(self._steps, state, batch, noise)
 
-    def _gradient_step(
-        self, state: SACVState, batch: Transition, noise: Tensor
+    def _steps(
+        self, state: SACVState, batch: Transition, noise: SACVNoise
     ) -> tuple[SACVState, Metrics]:
         """Step the critics, the actor, the value network and its target, in that order."""
-        batch, settings = state.experience.normalize(batch), state.settings
+        batch, settings, key = state.experience.normalize(batch), state.settings, noise.key
+        next_value = state.value_target(features(state, batch.next_obs))
+        target = bootstrap(batch.reward, next_value, batch.terminated, discount(self, state, batch))
+
+        def critics_objective(state: SACVState) -> tuple[Tensor, Metrics]:
+            seen = features(state, batch.obs)
+            qs = [critic(seen, batch.action) for critic in state.critics]
+            loss, metrics = self.critics_term(state, batch, qs, target)
+            extra, more = self.extra_term(state, batch, key)
+            return loss + extra, metrics | more | {"features": seen}
+
+        state, metrics = descend(state, critics_objective, self.critic_rates(state), key)
+        seen = metrics.pop("features")
+
+        def actor_objective(state: SACVState) -> tuple[Tensor, Metrics]:
+            action, log_prob = state.actor(seen).tanh_sample(noise.action)
+            q = self.actor_value(state, seen, action, key, usual="min")
+            soft = soft_value(q, log_prob, settings["alpha"])
+            loss, metrics = call_loss(self.actor_loss, settings, soft)
+            metrics |= {"actor_loss": loss, "entropy": -log_prob.mean(), "soft": soft}
+            return loss + self.extra_term(state, batch, key)[0], metrics
+
+        rates = {"actor": self.rate(state, "actor_lr")}
+        state, actor_metrics = descend(state, actor_objective, rates, key)
+        soft = actor_metrics.pop("soft")
+
+        def value_objective(state: SACVState) -> tuple[Tensor, Metrics]:
+            loss = mse(state.value(seen), soft)
+            return loss + self.extra_term(state, batch, key)[0], {"value_loss": loss}
+
+        rates = {"value": self.rate(state, "value_lr")}
+        state, value_metrics = descend(state, value_objective, rates, key)
         tau = periodic(settings["tau"], state.updates, self.target_interval)
-
-        next_value = state.value_target(batch.next_obs)
-        target = td_target(batch.reward, next_value, batch.terminated, settings["gamma"])
-        critics, metrics = fit_critics(
-            state.critics, batch, Regression.of(self, state, batch, target)
-        )
-        state = state._replace(critics=critics, updates=state.updates + 1)
-
-        actor, soft, actor_metrics = soft_actor.improve_actor(
-            self, state, batch.obs, noise, settings["alpha"]
-        )
-        value, value_metrics = self._fit_value(state, batch.obs, soft)
-        value_target = polyak(state.value_target, value.params, tau)
-        state = state._replace(actor=actor, value=value, value_target=value_target)
+        value_target = polyak(state.value_target, state.value.params, tau)
+        state = state._replace(value_target=value_target, updates=state.updates + 1)
         return state, metrics | actor_metrics | value_metrics
-
-    def _fit_value(self, state: SACVState, obs: Tensor, soft: Tensor) -> tuple[Learner, Metrics]:
-        grads, error, _ = gradient(
-            lambda value: (mse(value(obs), soft), ()), state.value.params, state.value.key
-        )
-        value, norm = state.value.step(
-            grads, self.rate(state, "value_lr"), state.settings.get("max_grad_norm")
-        )
-        return value, {"value_loss": error, "value_grad_norm": norm}

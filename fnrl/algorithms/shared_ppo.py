@@ -8,29 +8,23 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fnrl.algorithms import ppo
-from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import add_ons
-from fnrl.algorithms.common.policy_gradient import (
-    Rows,
-    actor_and_critic,
-    likeliest_action,
-    rows_with_advantages,
-    sampled_action,
-)
+from fnrl.algorithms.learning import descend
+from fnrl.algorithms.ppo import PPO, minibatches, rows_at, within_target_kl
+from fnrl.algorithms.state import Absent, Settings
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import MAX_WIDTH, added_value, choice, count, swept, widths
+from fnrl.core.settings import MAX_WIDTH, choice, count, refuse_unsupported, swept, widths
 from fnrl.core.spaces import describe_actions, observation_size
-from fnrl.core.tree import take
+from fnrl.core.tree import stack
 from fnrl.data.normalizers import Experience
+from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Categorical, Gaussian, sampling_noise
 from fnrl.nets.mlp import ACTIVATIONS
+from fnrl.nets.net import Net
 from fnrl.nets.shared import Block, Parts, apply_parts, init_parts
-from fnrl.optim.clipping import clip_by_norm
-from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.learner import Learner
 
 MAX_TASKS = 32  # the blocks, and so the graph, grow with the square of this
 RATES = {"first": "lr_first", "shared": "lr_shared", "private": "lr_rest", "top": "lr_rest"}
@@ -53,10 +47,11 @@ class SharedPPOState(NamedTuple):
     critic: Learners
     settings: Settings
     experience: Experiences
+    memory: Absent = ()  # PPO's methods ask for it
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedPPO(ppo.PPOSettings):
+class SharedPPO(PPO):
     """Each step minimises the sum of the tasks' PPO losses. Their spaces may differ.
 
     Spaces, rollouts and noise are dicts by task. `for_task(name)` acts in one of them.
@@ -65,22 +60,26 @@ class SharedPPO(ppo.PPOSettings):
     multi_task: ClassVar[bool] = True
 
     activation: str = choice("elu", *ACTIVATIONS)
-    first_width: int = count(64, high=MAX_WIDTH)  # of each task's own first layer
-    heads: int = count(2, high=256)  # parallel MLPs in a block
-    head_widths: tuple[int, ...] = widths((32, 16))  # the layers of one of those
-    hidden: tuple[int, ...] = widths((64,))  # between the blocks and each task's output
+    first_width: int = count(64, high=MAX_WIDTH)
+    """The width of each task's own first layer."""
+    heads: int = count(2, high=256)
+    """The parallel MLPs in a block."""
+    head_widths: tuple[int, ...] = widths((32, 16))
+    """The layers of one of those MLPs."""
+    hidden: tuple[int, ...] = widths((64,))
+    """The layers between the blocks and each task's output."""
     lr_first: float | None = swept(None)
+    """The learning rate of the first layers. None takes `lr`."""
     lr_shared: float | None = swept(None)
+    """The learning rate of the blocks that two tasks share. None takes `lr`."""
     lr_rest: float | None = swept(None)
+    """The learning rate of the other layers. None takes `lr`."""
 
     def check_settings(self) -> None:
-        ppo.check_ppo_settings(self)
-        for name in ("actor_network", "critic_network"):
-            if getattr(self, name) is not None:
-                raise FnrlError(
-                    f"SharedPPO builds its own networks, so it takes no {name}; "
-                    "size them with first_width, heads, head_widths and hidden"
-                )
+        super().check_settings()
+        reason = "since first_width, heads, head_widths and hidden make its networks"
+        networks = "actor_network", "critic_network", "encoder", "memory", "action_mask"
+        refuse_unsupported(self, reason, *networks)
         if not self.head_widths:
             raise FnrlError("head_widths is empty; give it at least one layer, such as [32, 16]")
 
@@ -92,22 +91,23 @@ class SharedPPO(ppo.PPOSettings):
         for task in tasks:
             describe_actions(action_space[task])  # refuses structured ones
             task_key = random.fold_in(random.fold_in(key, "top"), task)
-            actors[task], critics[task] = actor_and_critic(
-                self, task_key, len(tasks) * block.outputs, action_space[task]
+            actors[task], critics[task] = self.new_actor_and_critic(
+                task_key, len(tasks) * block.outputs, action_space[task]
             )
-        state = SharedPPOState(
-            actor=_learners(init_parts(random.fold_in(key, "actor"), features, block, actors)),
-            critic=_learners(init_parts(random.fold_in(key, "critic"), features, block, critics)),
+
+        def learners(role: str, tops: dict[str, Net]) -> Learners:
+            parts = init_parts(random.fold_in(key, role), features, block, tops)
+            return {part: self.new_learner(nets) for part, nets in parts.items()}
+
+        return SharedPPOState(
+            actor=learners("actor", actors),
+            critic=learners("critic", critics),
             settings=self.setting_tensors(),
             experience=Experiences({task: self.new_experience(n) for task, n in features.items()}),
         )
-        return add_ons.started(self, state, key)
 
     def for_task(self, task: str | None) -> "SharedPPO":
-        settings = {
-            entry.name: (added_value if "added" in entry.metadata else getattr)(self, entry.name)
-            for entry in fields(SharedPPO)
-        }
+        settings = {entry.name: getattr(self, entry.name) for entry in fields(SharedPPO)}
         return SharedPPO(**settings) if task is None else _InTask(**settings, task=task)
 
     def _acting_task(self, state: SharedPPOState) -> str:
@@ -124,16 +124,18 @@ class SharedPPO(ppo.PPOSettings):
     def act(
         self, state: SharedPPOState, carry: Any, obs: Tensor, noise: Tensor
     ) -> tuple[Tensor, Any, Metrics]:
-        action, extras = sampled_action(self._policy(state, obs), noise, self.squash)
+        action, extras = self.sampled_action(*self._policy(state, obs), noise)
         return action, carry, extras
 
     def greedy(self, state: SharedPPOState, obs: Tensor) -> Tensor:
-        return likeliest_action(self._policy(state, obs), self.squash)
+        top, policy = self._policy(state, obs)
+        return self.as_action(top, policy, policy.mode())
 
-    def _policy(self, state: SharedPPOState, obs: Tensor) -> Categorical | Gaussian:
-        task = self._acting_task(state)
+    def _policy(self, state: SharedPPOState, obs: Tensor) -> tuple[Net, Categorical | Gaussian]:
+        """The acting task's last network, and its output."""
+        task, parts = self._acting_task(state), _parts(state.actor)
         obs = state.experience.tasks[task].normalize_obs(obs)
-        return apply_parts(_parts(state.actor), task, obs)
+        return parts["top"][task], apply_parts(parts, task, obs)
 
     def observe(self, state: SharedPPOState, rollout: Any) -> tuple[SharedPPOState, Metrics]:
         tasks = {
@@ -143,65 +145,58 @@ class SharedPPO(ppo.PPOSettings):
         return state._replace(experience=Experiences(tasks)), {}
 
     def update_noise(self, state: SharedPPOState, key: Tensor) -> dict[str, Tensor]:
-        return {
-            task: ppo.minibatches(self, random.fold_in(key, task))
-            for task in state.experience.tasks
-        }
+        tasks = state.experience.tasks
+        return {task: minibatches(self, random.fold_in(key, task)) for task in tasks}
 
     def run_update(
         self, call: Call, state: SharedPPOState, batch: Any, noise: Any
     ) -> tuple[SharedPPOState, Metrics]:
-        rows, going, rollout_metrics = call(self._prepare, state, batch)
-        (state, _), metrics = call.scan(self._minibatch_step, (state, going), noise, rows)
+        rollouts, going, rollout_metrics = call(self._prepare_tasks, state, batch)
+        (state, _), metrics = call.scan(self._joint_step, (state, going), noise, rollouts)
         return state, rollout_metrics | metrics
 
-    def _prepare(
-        self, state: SharedPPOState, rollout: Any
-    ) -> tuple[dict[str, Rows], Tensor, Metrics]:
-        """Each task's rows to learn from, and the flag that `target_kl` clears."""
-        rows, metrics = {}, {}
+    def _prepare_tasks(
+        self, state: SharedPPOState, batch: dict[str, Transition]
+    ) -> tuple[dict[str, Transition], Tensor, Metrics]:
+        """Each task's normalised rollout with its estimates, and the flag for `target_kl`."""
+        rollouts, metrics = {}, {}
         for task, experience in state.experience.tasks.items():
             critic = partial(apply_parts, _parts(state.critic), task)
-            rows[task], metrics[task] = rows_with_advantages(
-                critic,
-                experience.normalize(rollout[task]),
-                state.settings,
-                self.normalize_advantage,
-            )
-        return rows, torch.ones_like(state.settings["lr"], dtype=torch.bool), _labelled(metrics)
+            rollout = experience.normalize(batch[task])
+            values = critic(rollout.obs), critic(rollout.next_obs)
+            estimates, metrics[task] = self.advantages(rollout, *values, state.settings)
+            rollouts[task] = rollout._replace(extras=rollout.extras | estimates)
+        going = torch.ones_like(state.experience.steps, dtype=torch.bool)
+        return rollouts, going, _labelled(metrics)
 
-    def _minibatch_step(
-        self, carry: tuple[SharedPPOState, Tensor], index: dict[str, Tensor], rows: dict[str, Rows]
+    def _joint_step(
+        self,
+        carry: tuple[SharedPPOState, Tensor],
+        index: dict[str, Tensor],
+        rollouts: dict[str, Transition],
     ) -> tuple[tuple[SharedPPOState, Tensor], Metrics]:
-        state, going = carry
+        """Each network's parts are clipped as one, and each part moves at its own rate."""
+        before, going = carry
 
-        def summed(nets: tuple[Parts, Parts]) -> tuple[Tensor, dict[str, Metrics]]:
-            losses, by_task = [], {}
-            for task in sorted(rows):
-                batch = take(rows[task], index[task])
-                policy, value = (apply_parts(parts, task, batch.obs) for parts in nets)
-                loss, by_task[task] = ppo.objective(self, policy, value, batch, state.settings)
-                losses.append(loss)
-            return torch.stack(losses).sum(), by_task
+        def objective(state: SharedPPOState) -> tuple[Tensor, Metrics]:
+            by_task = {}
+            for task in sorted(rollouts):
+                batch = rows_at(rollouts[task], index[task])
+                policy = apply_parts(_parts(state.actor), task, batch.obs)
+                value = apply_parts(_parts(state.critic), task, batch.obs)
+                _, by_task[task] = self.clipped_objective(
+                    policy, value, batch.extras, state.settings
+                )
+            each = stack(list(by_task.values()))
+            total = each["loss"].sum()
+            return total, _labelled(by_task) | {
+                "loss": total,
+                "approx_kl": each["approx_kl"].amax(),
+            }
 
-        grads, total, by_task = gradient(summed, (_parts(state.actor), _parts(state.critic)))
-        largest_kl = torch.stack([own["approx_kl"] for own in by_task.values()]).amax()
-        metrics = _labelled(by_task) | {"loss": total, "approx_kl": largest_kl}
-        actor, metrics["actor_grad_norm"] = self._step(state, state.actor, grads[0])
-        critic, metrics["critic_grad_norm"] = self._step(state, state.critic, grads[1])
-        moved = state._replace(actor=actor, critic=critic)
-        return ppo.within_target_kl(state, moved, going, metrics)
-
-    def _step(
-        self, state: SharedPPOState, learners: Learners, grads: Parts
-    ) -> tuple[Learners, Tensor]:
-        """Clip all the parts' gradients as one, and then move each part at its own rate."""
-        grads, norm = clip_by_norm(grads, state.settings.get("max_grad_norm"))
-        moved = {
-            part: learner.step(grads[part], self.rate(state, RATES[part]))[0]
-            for part, learner in learners.items()
-        }
-        return moved, norm
+        rates = {part: self.rate(before, RATES[part]) for part in before.actor}
+        state, metrics = descend(before, objective, {"actor": rates, "critic": rates})
+        return within_target_kl(before, state, going, metrics)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,13 +218,9 @@ def _task_names(observation_space: Any, action_space: Any) -> list[str]:
     return sorted(action_space)
 
 
-def _learners(parts: Parts) -> Learners:
-    return {part: Learner.of(nets) for part, nets in parts.items()}
-
-
 def _parts(learners: Learners) -> Parts:
     return {part: learner.params for part, learner in learners.items()}
 
 
 def _labelled(by_task: dict[str, Metrics]) -> Metrics:
-    return {f"{task}/{name}": x for task, own in by_task.items() for name, x in own.items()}
+    return {f"{task}/{name}": x for task, each in by_task.items() for name, x in each.items()}

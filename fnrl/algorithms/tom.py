@@ -10,13 +10,13 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms import mbpo, sac
-from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import soft_actor
+from fnrl.algorithms.learning import fit
+from fnrl.algorithms.mbpo import MBPO, ModelBasedState
+from fnrl.algorithms.state import Settings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import choice, count, positive, swept, warn_unused, widths
-from fnrl.core.tree import take, tree_map
+from fnrl.core.settings import choice, count, positive, swept, widths
+from fnrl.core.tree import take
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
 from fnrl.kernels.divergences import DIVERGENCES, bellman_residual, dual_loss
@@ -24,49 +24,50 @@ from fnrl.kernels.likelihoods import discriminator_loss
 from fnrl.nets.heads import Scalar
 from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Net
-from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.clipping import squared_norm
+from fnrl.optim.learner import Learner
 
 
 @dataclass(frozen=True, kw_only=True)
-class TOM(mbpo.MBPOSettings):
+class TOM(MBPO):
     """MBPO that fits its model, and starts its rollouts, where the current policy goes."""
 
     divergence: str = choice(*DIVERGENCES)
-    max_weight: float = positive(10.0)  # the clip on weights in the model's fit
-    uniform_share: float = swept(0.0, high=1.0)  # w becomes (1 - share) w + share; 1 is MBPO
-    recent_rows: int = count(1_000)  # the newest rows, which stand for the policy's own
-    occupancy_reward: str = choice("discriminator", "recent")  # a logit, or 1 on recent rows
-    weighting_batch_size: int = count(256, high=2**16)  # of the discriminator and the dual Q
+    """The divergence between the occupancies that the weights minimise."""
+    max_weight: float = positive(10.0)
+    """Weights are clipped to this in the model's fit."""
+    uniform_share: float = swept(0.0, high=1.0)
+    """A weight w becomes (1 - share) w + share. 1 is MBPO."""
+    recent_rows: int = count(1_000)
+    """The newest rows, which stand for the policy's own."""
+    occupancy_reward: str = choice("discriminator", "recent")
+    """A row's reward is the logit of a "discriminator", or 1 if the row is "recent"."""
+    weighting_batch_size: int = count(256, high=2**16)
+    """The rows in one step of the discriminator or the dual Q."""
 
     discriminator_hidden: tuple[int, ...] = widths((256, 256))
+    """The discriminator's hidden layers."""
     discriminator_lr: float = swept(3e-4)
-    discriminator_steps: int = count(400, high=10**6)  # in each fit, from fresh weights
+    """The discriminator's learning rate, with plain Adam."""
+    discriminator_steps: int = count(400, high=10**6)
+    """The discriminator's steps in each fit, from fresh weights."""
     replay_label: float = swept(0.1, high=1.0)
+    """The label that the discriminator learns for rows of replay."""
     penalty_coef: float = swept(10.0)
+    """The weight of the discriminator's gradient penalty."""
 
     dual_hidden: tuple[int, ...] = widths((256, 256))
+    """The dual Q's hidden layers."""
     dual_lr: float = swept(3e-4)
+    """The dual Q's learning rate, with plain Adam."""
     dual_weight_decay: float = swept(1e-4)
-    dual_steps: int = count(1_000, high=10**6)  # in each fit
+    """The dual Q's loss gains half of this times the squared norm of its weights."""
+    dual_steps: int = count(1_000, high=10**6)
+    """The dual Q's steps in each fit."""
 
-    def check_settings(self) -> None:
-        mbpo.check_settings(self)
-        if self.occupancy_reward == "recent":
-            own = [f"discriminator_{name}" for name in ("hidden", "lr", "steps")]
-            warn_unused(self, "without a discriminator", *own, "replay_label", "penalty_coef")
-
-    def init(
-        self, key: Tensor, observation_space: Space, action_space: Space
-    ) -> mbpo.ModelBasedState:
-        state = mbpo.init(self, key, observation_space, action_space)
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> ModelBasedState:  # type: ignore[override]
+        state = super().init(key, observation_space, action_space)
         return state._replace(dual=Occupancy(self).new_dual(key, len(state.model.inputs.mean)))
-
-    act_noise = soft_actor.act_noise
-    act = soft_actor.act
-    greedy = soft_actor.greedy
-    update_noise = sac.update_noise
-    run_update = sac.run_update
-    _gradient_step = sac.gradient_step
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Occupancy:
     def new_dual(self, key: Tensor, inputs: int) -> Learner:
         """A Q network over `concat(obs, action)`, which has `inputs` entries."""
         body = MLP((inputs, *self.algo.dual_hidden, 1), "relu")
-        return Learner.of(Net.init(Scalar(body), random.fold_in(key, "dual")))
+        return Learner.of(Net.init(Scalar(body), random.fold_in(key, "dual")), "adam")
 
     def new_discriminator(self, ring: Ring, key: Tensor) -> Learner:
         inputs = 2 * ring.rows.obs.shape[-1] + ring.rows.action.shape[-1]
@@ -127,11 +128,11 @@ class Occupancy:
             residual = dual_residual(q, rows, next_action, settings)
             divergence = DIVERGENCES[self.algo.divergence]
             initial, conjugate = dual_loss(q(*start), residual, settings["gamma"], divergence)
-            return initial + conjugate, {"start_loss": initial, "conjugate_loss": conjugate}
+            loss, decay = initial + conjugate, settings["dual_weight_decay"] * squared_norm(q) / 2
+            metrics = {"start_loss": initial, "conjugate_loss": conjugate, "dual_loss": loss}
+            return loss + decay, metrics
 
-        grads, loss, metrics = gradient(objective, dual.params)
-        grads = tree_map(lambda g, p: g + settings["dual_weight_decay"] * p, grads, dual.params)
-        return dual.step(grads, settings["dual_lr"])[0], metrics | {"dual_loss": loss}
+        return fit(dual, objective, settings["dual_lr"], settings={})
 
     def weights(self, residual: Tensor, uniform_share: Tensor) -> Tensor:
         """`[..., N]` weights, from the residuals of all `N` rows and a share `[...]`."""
@@ -144,12 +145,12 @@ def fit_discriminator(
 ) -> tuple[Learner, Metrics]:
     """One Adam step on `[B, n]` rows of each kind, and `[B]` shares for the gradient penalty."""
 
-    def objective(net: Net) -> tuple[Tensor, tuple[()]]:
+    def objective(net: Net) -> tuple[Tensor, Metrics]:
         label, coef = settings["replay_label"], settings["penalty_coef"]
-        return discriminator_loss(net, recent, replay, mix, label, coef), ()
+        loss = discriminator_loss(net, recent, replay, mix, label, coef)
+        return loss, {"discriminator_loss": loss}
 
-    grads, loss, _ = gradient(objective, discriminator.params)
-    return discriminator.step(grads, settings["discriminator_lr"])[0], {"discriminator_loss": loss}
+    return fit(discriminator, objective, settings["discriminator_lr"], settings={})
 
 
 def dual_residual(q: Net, rows: Transition, next_action: Tensor, settings: Settings) -> Tensor:

@@ -7,25 +7,19 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
-from fnrl.algorithms.common import action_masks, add_ons, encoders, optimizer_settings
-from fnrl.algorithms.common.action_masks import MaskSettings
-from fnrl.algorithms.common.encoders import EncoderSettings
-from fnrl.algorithms.common.policy_gradient import (
-    PolicySettings,
-    Rows,
-    actor_and_critic,
-    check_policy_settings,
-    likeliest_action,
-    rows_with_advantages,
-    sampled_action,
-)
+from fnrl.algorithms.base import encoder_of
+from fnrl.algorithms.common import action_masks
+from fnrl.algorithms.common.policy_gradient import PolicyGradient
+from fnrl.algorithms.encoders import one_for_each
+from fnrl.algorithms.learning import descend
+from fnrl.algorithms.state import Settings
+from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.flat import dot, ravel, unravel
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import choice, count, flag, positive, swept, warn_unused
-from fnrl.core.tree import select
+from fnrl.core.settings import choice, count, flag, positive, swept
+from fnrl.core.tree import select, tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Policy, sampling_noise
@@ -40,7 +34,7 @@ from fnrl.nets.module import learned_weights, moded_layer
 from fnrl.nets.net import Net
 from fnrl.optim.clipping import squared_norm
 from fnrl.optim.lbfgs import LBFGSState, lbfgs_init, lbfgs_update
-from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.learner import gradient
 
 
 class TRPOState(NamedTuple):
@@ -48,6 +42,16 @@ class TRPOState(NamedTuple):
     critic: Any  # a `Learner` for Adam; a `Net` for L-BFGS, which starts afresh in each update
     settings: Settings
     experience: Experience
+
+
+class Rows(NamedTuple):
+    """A normalised rollout that is ready to learn from. Every field leads with `[N]`."""
+
+    obs: Tensor
+    sample: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    returns: Tensor
 
 
 class Origin(NamedTuple):
@@ -58,7 +62,7 @@ class Origin(NamedTuple):
     gradient: Tensor
 
 
-class Trial(NamedTuple):
+class Candidate(NamedTuple):
     """A share of the full step, and what it gives."""
 
     step_fraction: Tensor
@@ -70,11 +74,11 @@ class Search(NamedTuple):
     """A line search: the share to try next, and the trial that it has accepted, at first none."""
 
     fraction: Tensor
-    accepted: Trial
+    accepted: Candidate
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(MaskSettings, EncoderSettings, PolicySettings):
+class TRPO(PolicyGradient[TRPOState]):
     """One natural-gradient step a rollout, bounded by a KL divergence. For any actions.
 
     `lr`, `lr_schedule` and `max_grad_norm` belong to the critic's Adam. Each network has an
@@ -84,59 +88,67 @@ class TRPO(MaskSettings, EncoderSettings, PolicySettings):
     lr: float = swept(1e-2)
     rollout_steps: int = count(256, high=2**20)
     max_kl: float = positive(0.01)
+    """The trust region: the mean KL divergence that one step may reach."""
     damping: float = swept(0.1)
+    """Added to the diagonal of the Fisher matrix."""
     cg_iters: int = count(10, high=1000)
-    cg_tol: float = swept(1e-10)  # of the squared residual
-    max_backtracks: int = count(10, high=100)  # trials in a line search, the full step included
+    """The iterations of conjugate gradients that solve for the natural gradient."""
+    cg_tol: float = swept(1e-10)
+    """The squared residual at which those iterations stop."""
+    max_backtracks: int = count(10, high=100)
+    """The trials in a line search, the full step included."""
     backtrack_coef: float = swept(0.5, high=1.0)
-    accept_ratio: float = swept(0.1, high=1.0)  # of the gain that the gradient predicts
-    check_kl: bool = flag(True)  # a trial must also stay within `max_kl`
+    """Each trial's step is this share of the one before."""
+    accept_ratio: float = swept(0.1, high=1.0)
+    """A trial must gain this share of what the gradient predicts."""
+    check_kl: bool = flag(True)
+    """A trial must also stay within `max_kl`."""
     critic_fit: str = choice("adam", "lbfgs")
-    critic_iters: int = count(10, high=10_000)  # Adam steps or L-BFGS trials, on the whole rollout
-    l2: float = swept(1e-3)  # on the critic's weights and biases
-
-    def check_settings(self) -> None:
-        check_policy_settings(self)
-        if self.critic_fit == "lbfgs":
-            own = "lr", "lr_schedule", "max_grad_norm", *optimizer_settings.NAMES
-            warn_unused(self, "when critic_fit is 'lbfgs'", *own)
+    """The critic is fitted by "adam", which is the `optimizer` at `lr`, or by "lbfgs"."""
+    critic_iters: int = count(10, high=10_000)
+    """The critic's steps, or its trials of L-BFGS, each on the whole rollout."""
+    l2: float = swept(1e-3)
+    """The weight of the squared norm of the critic's weights and biases, in its loss."""
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> TRPOState:
-        wrap, inputs = encoders.one_for_each(self, observation_space)
+        wrap, inputs = one_for_each(encoder_of(self, observation_space), observation_space)
         mask = action_masks.span_of(self, observation_space, action_space)
-        actor, critic = actor_and_critic(self, key, inputs, action_space, wrap, mask)
+        actor, critic = self.new_actor_and_critic(key, inputs, action_space, mask, wrap)
         if layer := moded_layer(actor if self.critic_fit == "adam" else (actor, critic)):
             raise FnrlError(
                 f"{layer} would change the function that a line search tries, so TRPO takes it "
                 "only in critic_network with critic_fit='adam'; use LayerNorm, or PPO"
             )
-        state = TRPOState(
+        return TRPOState(
             actor=actor,
-            critic=Learner.of(critic) if self.critic_fit == "adam" else critic,
+            critic=self.new_learner(critic) if self.critic_fit == "adam" else critic,
             settings=self.setting_tensors(),
-            experience=encoders.new_experience(self, observation_space, mask),
+            experience=self.new_experience(observation_space, mask),
         )
-        return add_ons.started(self, state, key)
 
-    def act_noise(self, state: Any, key: Tensor) -> Tensor:
-        return sampling_noise(key, self.num_envs, state.actor.architecture.actions)
+    def act_noise(self, state: TRPOState, key: Tensor) -> Tensor:
+        return sampling_noise(key, self.num_envs, state.actor.architecture.actions)  # type: ignore[attr-defined]
 
     def act(
         self, state: TRPOState, carry: Any, obs: Tensor, noise: Tensor
     ) -> tuple[Any, Any, Metrics]:
         policy = state.actor(state.experience.normalize_obs(obs))
-        action, extras = sampled_action(policy, noise, self.squash, state.actor)
+        action, extras = self.sampled_action(state.actor, policy, noise)
         return action, carry, extras
 
     def greedy(self, state: TRPOState, obs: Tensor) -> Any:
         policy = state.actor(state.experience.normalize_obs(obs))
-        return likeliest_action(policy, self.squash, state.actor)
+        return self.as_action(state.actor, policy, policy.mode())
+
+    def update_noise(self, state: TRPOState, key: Tensor) -> Tensor:
+        """A key for each step of the critic."""
+        return random.bits(key, (self.critic_iters,))
 
     def run_update(
-        self, call: Call, state: TRPOState, batch: Transition, noise: Any
+        self, call: Call, state: TRPOState, batch: Transition, noise: Tensor
     ) -> tuple[TRPOState, Metrics]:
         rows, origin, solver, metrics = call(self._prepare, state, batch)
-        state, critic_metrics = self._fit_critic(call, state, rows)
+        state, critic_metrics = self._fit_critic(call, state, rows, noise)
         solver, _ = call.scan(self._cg_step, solver, self.cg_iters, state, rows.obs)
         full_step, search, going, step_metrics = call(self._propose, state, origin, solver)
         for _ in range(self.max_backtracks):
@@ -150,9 +162,11 @@ class TRPO(MaskSettings, EncoderSettings, PolicySettings):
         self, state: TRPOState, rollout: Transition
     ) -> tuple[Rows, Origin, ConjugateGradient, Metrics]:
         rollout = state.experience.normalize(rollout)
-        rows, metrics = rows_with_advantages(
-            state.critic, rollout, state.settings, self.normalize_advantage
-        )
+        value, next_value = state.critic(rollout.obs), state.critic(rollout.next_obs)
+        estimates, metrics = self.advantages(rollout, value, next_value, state.settings)
+        stored = rollout.extras | estimates
+        rows = Rows(rollout.obs, *(stored[name] for name in Rows._fields[1:]))
+        rows = tree_map(lambda x: x.flatten(0, 1), rows)
         grads, value, policy = gradient(lambda actor: _gain(actor, rows), state.actor)
         origin = Origin(policy, value, ravel(grads))
         metrics |= {
@@ -162,22 +176,21 @@ class TRPO(MaskSettings, EncoderSettings, PolicySettings):
         }
         return rows, origin, ConjugateGradient.start(origin.gradient), metrics
 
-    def _fit_critic(self, call: Call, state: TRPOState, rows: Rows) -> tuple[TRPOState, Metrics]:
+    def _fit_critic(
+        self, call: Call, state: TRPOState, rows: Rows, keys: Tensor
+    ) -> tuple[TRPOState, Metrics]:
         if self.critic_fit == "adam":
-            return call.scan(self._adam_step, state, self.critic_iters, rows)
+            return call.scan(self._critic_step, state, keys, rows)
         fit = call(_start_lbfgs, state.critic)
         fit, metrics = call.scan(self._lbfgs_step, fit, self.critic_iters + 1, state, rows)
         return call.step(_take_critic, state, fit.point)[0], metrics
 
-    def _adam_step(self, state: TRPOState, rows: Rows) -> tuple[TRPOState, Metrics]:
-        grads, loss, _ = gradient(
-            lambda net: (_critic_loss(net, rows, state.settings["l2"]), ()),
-            state.critic.params,
-            state.critic.key,
-        )
-        max_norm = state.settings.get("max_grad_norm")
-        critic, norm = state.critic.step(grads, self.rate(state), max_norm)
-        return state._replace(critic=critic), {"value_loss": loss, "critic_grad_norm": norm}
+    def _critic_step(self, state: TRPOState, key: Tensor, rows: Rows) -> tuple[TRPOState, Metrics]:
+        def objective(state: TRPOState) -> tuple[Tensor, Metrics]:
+            loss = _critic_loss(state.critic.params, rows, state.settings["l2"])
+            return loss, {"value_loss": loss}
+
+        return descend(state, objective, {"critic": self.rate(state)}, key)
 
     def _lbfgs_step(
         self, fit: LBFGSState, state: TRPOState, rows: Rows
@@ -209,7 +222,7 @@ class TRPO(MaskSettings, EncoderSettings, PolicySettings):
         """The full step `[P]`, a search along it, and whether there is a step to search."""
         size = step_size(solver.curvature(origin.gradient), state.settings["max_kl"])
         zero = torch.zeros_like(size)
-        search = Search(torch.ones_like(size), Trial(zero, origin.surrogate, zero))
+        search = Search(torch.ones_like(size), Candidate(zero, origin.surrogate, zero))
         metrics = {"step_size": size, "cg_residual": squared_norm(solver.residual)}
         return size * solver.solution, search, size > 0, metrics
 
@@ -224,11 +237,11 @@ class TRPO(MaskSettings, EncoderSettings, PolicySettings):
         good = (ratio > settings["accept_ratio"]) & ratio.isfinite()
         if self.check_kl:
             good = good & (kl <= settings["max_kl"])
-        accepted = select(good, Trial(search.fraction, value, kl), search.accepted)
+        accepted = select(good, Candidate(search.fraction, value, kl), search.accepted)
         return Search(search.fraction * settings["backtrack_coef"], accepted), ~good
 
     def _move_actor(
-        self, state: TRPOState, full_step: Tensor, trial: Trial
+        self, state: TRPOState, full_step: Tensor, trial: Candidate
     ) -> tuple[TRPOState, Metrics]:
         failed = trial.step_fraction == 0
         actor = select(failed, state.actor, _moved(state.actor, trial.step_fraction * full_step))

@@ -5,18 +5,17 @@ never causes a compilation. Every other setting is static, and changes the graph
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, replace
 from functools import cache
-from inspect import getattr_static, ismemberdescriptor, signature
+from inspect import get_annotations, getattr_static, ismemberdescriptor, signature
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.losses import declarable, declared_settings, refuse_lost_defaults, settings_taken
+from fnrl.core.losses import declarable, declared_settings, refuse_lost_defaults
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.user_code import is_fnrls
 
@@ -83,6 +82,12 @@ def positive(default: float | None) -> Any:
     return rule._replace(swept=True).field(default)
 
 
+def below_one(default: float) -> Any:
+    """A swept setting from 0 to below 1."""
+    rule = Rule("a number from 0 to below 1", lambda x: _is_number(x) and 0 <= x < 1, float)
+    return rule._replace(swept=True).field(default)
+
+
 def number(default: float | None, low: float = -math.inf, high: float = math.inf) -> Any:
     """A static number."""
     return number_rule(low, high).field(default)
@@ -100,8 +105,11 @@ def flag(default: bool) -> Any:
     )
 
 
-def choice(default: str, *others: str, or_function: bool = False) -> Any:
-    """One of some names, in any letter case; or, if `or_function`, the user's own function."""
+def choice(default: str, *others: str, or_function: bool = False, optional: bool = False) -> Any:
+    """One of some names, in any letter case; or, if `or_function`, the user's own function.
+
+    An `optional` one may be None, and that is then its default.
+    """
     options = (default, *(other for other in others if other != default))
 
     def accepts(value: Any) -> bool:
@@ -110,7 +118,8 @@ def choice(default: str, *others: str, or_function: bool = False) -> Any:
         )
 
     expects = "one of " + ", ".join(options) + (", or a function" if or_function else "")
-    return Rule(expects, accepts, lambda v: v.lower() if isinstance(v, str) else v).field(default)
+    rule = Rule(expects, accepts, lambda value: value.lower() if isinstance(value, str) else value)
+    return rule.field(None if optional else default)
 
 
 def widths(default: tuple[int, ...]) -> Any:
@@ -143,39 +152,7 @@ def function_of(*inputs: str) -> Any:
     return Rule(f"a function of ({', '.join(inputs)})", callable, loss_inputs=inputs).field(None)
 
 
-def added(setting: Any) -> Any:
-    """A setting that a built-in class gained after its release. None means what it did before.
-
-    It gives way to a user's field, method or loss keyword of the same name, so built-in code
-    reads it by `added_value`. It has no `repr`, which is part of the hash of a user's subclass.
-    """
-    rule = setting.metadata["rule"]._replace(optional=True)
-    return field(default=None, repr=False, metadata={"rule": rule, "added": True})
-
-
-def added_value(algo: Any, name: str) -> Any:
-    kind: Any = type(algo)
-    return getattr(algo, name) if name in _added_names(kind)[0] else None
-
-
-@cache
-def _added_names(cls: Any) -> tuple[set[str], set[str]]:
-    """The `added` settings that `cls` has, and those whose names it uses for something else."""
-    bases = [base for base in cls.__mro__ if is_fnrls(base) and is_dataclass(base)]
-    names = {entry.name for base in bases for entry in fields(base) if "added" in entry.metadata}
-    own = [vars(base) for base in cls.__mro__ if not is_fnrls(base)]
-    taken = {name for name in names if any(name in each for each in own)}
-    taken |= {entry.name for entry in fields(cls) if "added" not in entry.metadata} & names
-    return names - taken, taken
-
-
-def _setting_fields(cls: Any, base: Any = None) -> list[Field[Any]]:
-    """The fields of `cls`, or of one of its bases, less those that have given way."""
-    taken = _added_names(cls)[1]
-    return [f for f in fields(base or cls) if not ("added" in f.metadata and f.name in taken)]
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Configurable:
     """A frozen dataclass whose fields are checked settings. A plain field is static."""
 
@@ -183,6 +160,7 @@ class Configurable:
     _loss_settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
+        cls._rules()
         names = [entry.name for entry in fields(cls)]
         for name in settings:
             if name not in names:
@@ -190,16 +168,12 @@ class Configurable:
         return super().__new__(cls)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        """`__init__` sets every field, which must not fail on a user's property of that name."""
+        """`dataclass` writes a `repr` of every field for a class that has none of its own."""
         super().__init_subclass__(**keywords)
-        for entry in fields(cls):
-            own = getattr_static(cls, entry.name, None)
-            if "added" in entry.metadata and isinstance(own, property) and not own.fset:
-                setattr(cls, entry.name, own.setter(lambda *_: None))
+        bases = (vars(base) for base in cls.__mro__ if issubclass(base, Configurable))
+        cls.__repr__ = next(each["__repr__"] for each in bases if "__repr__" in each)  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
-        for entry in set(fields(self)) - set(_setting_fields(type(self))):
-            vars(self).pop(entry.name, None)  # it would hide the user's method
         for name, rule in self._rules().items():
             object.__setattr__(self, name, rule.check(name, getattr(self, name)))
         declared = self._declared_by_losses()
@@ -207,17 +181,25 @@ class Configurable:
         object.__setattr__(self, "_loss_settings", tuple(sorted({**declared, **given}.items())))
         self.check_settings()
 
+    def __repr__(self) -> str:
+        """The settings that differ from their defaults."""
+        shown = {entry.name: entry.repr for entry in fields(self)}
+        changed = {n: f"{n}={_shown(value)}" for n, value in changed_settings(self).items()}
+        given = ", ".join(text for name, text in changed.items() if shown.get(name))
+        declared = ", ".join(text for name, text in changed.items() if name not in shown)
+        return f"{type(self).__name__}({given})" + (f".replace({declared})" if declared else "")
+
     def check_settings(self) -> None:
         """Refuse combinations of settings. Each one is already known to be valid alone."""
 
     def settings(self) -> dict[str, Any]:
         """Every setting by name, including those that the losses declare."""
-        own = {entry.name: getattr(self, entry.name) for entry in _setting_fields(type(self))}
-        declared = dict(own.pop("_loss_settings"))
-        return own | declared
+        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        declared = dict(values.pop("_loss_settings"))
+        return values | declared
 
     def swept_settings(self) -> dict[str, float]:
-        return self._own_swept() | dict(self._loss_settings)
+        return self._swept_fields() | dict(self._loss_settings)
 
     def static_settings(self) -> dict[str, Any]:
         """Members can be trained in one batched call when these are equal."""
@@ -226,11 +208,7 @@ class Configurable:
 
     def replace(self, **settings: Any) -> Self:
         """A copy with other values, for any of `settings()`."""
-        kind: Any = type(self)
-        names = {entry.name for entry in _setting_fields(kind)}
-        if later := _added_names(kind)[0] & settings.keys():  # a loss may declare one of them
-            for _, function, inputs in self._functions(settings):
-                names -= later & declarable(function, inputs).keys()
+        names = {entry.name for entry in fields(self)}
         others = {name: settings.pop(name) for name in list(settings) if name not in names}
         changed = replace(self, _loss_settings=(*self._loss_settings, *others.items()), **settings)
         for name in others:
@@ -242,24 +220,17 @@ class Configurable:
     @cache
     def _rules(cls) -> dict[str, Rule]:
         """A field that a subclass gives a plain default keeps the rule that it inherits."""
-        defaults = {entry.name: entry.default for entry in _setting_fields(cls)}
-        for name in dir(cls):
-            value = getattr_static(cls, name, None)
-            # `in` tries equality too, which a class that has been sent to a worker needs.
-            replaced = defaults.get(name, MISSING) is not MISSING and value not in [defaults[name]]
-            if (replaced and not ismemberdescriptor(value)) or isinstance(value, Field):
-                raise FnrlError(
-                    f"{cls.__name__}.{name} would be ignored; give it a type annotation, and "
-                    "decorate the class with @dataclass(frozen=True, kw_only=True)"
-                )
-        return {
-            entry.name: entry.metadata["rule"]
-            for base in filter(is_dataclass, reversed(cls.__mro__))
-            for entry in _setting_fields(cls, base)
-            if "rule" in entry.metadata
-        }
+        _refuse_hidden_settings(cls)
+        rules: dict[str, Rule] = {}
+        for base in filter(is_dataclass, reversed(cls.__mro__)):
+            for entry in fields(base):
+                if entry.name in rules and entry.name in get_annotations(base):
+                    _refuse_clash(base, entry, rules[entry.name])
+                if "rule" in entry.metadata:
+                    rules[entry.name] = entry.metadata["rule"]
+        return rules
 
-    def _own_swept(self) -> dict[str, float]:
+    def _swept_fields(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name, rule in self._rules().items() if rule.swept}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -271,51 +242,80 @@ class Configurable:
                 yield name, rule.function(value), rule.loss_inputs
 
     def _declared_by_losses(self) -> dict[str, float]:
-        own = self._own_swept()
-        losses = list(self._functions({}))
+        existing, losses = self._swept_fields(), list(self._functions({}))
         declared: dict[str, float] = {}
         for each in losses:
-            declared |= declared_settings(*each, own)
-        for entry in fields(self):
-            gives_way = "added" in entry.metadata and added_value(self, entry.name) is None
-            if entry.name in declared and not gives_way:
-                raise FnrlError(
-                    f"a loss declares {entry.name!r}, which is a static or unset setting of "
-                    f"{type(self).__name__}; rename the parameter"
-                )
-        defaults = {entry.name: entry.default for entry in fields(self) if entry.name in own}
-        for each in losses:
-            refuse_lost_defaults(*each, defaults | declared)
+            declared |= declared_settings(*each, existing)
+        for name in declared.keys() & {entry.name for entry in fields(self)}:
+            raise FnrlError(
+                f"a loss declares {name!r}, which is a static or unset setting of "
+                f"{type(self).__name__}; rename the parameter"
+            )
+        defaults = {entry.name: entry.default for entry in fields(self) if entry.name in existing}
+        for name, loss, inputs in losses:
+            if not is_fnrls(loss):
+                refuse_lost_defaults(name, loss, inputs, defaults | declared)
         return declared
+
+
+def _refuse_hidden_settings(cls: Any) -> None:
+    """A class attribute or a method that has a setting's name would never be seen."""
+    defaults = {entry.name: entry.default for entry in fields(cls)}
+    for name in dir(cls):
+        value = getattr_static(cls, name, None)
+        # `in` tries equality too, which a class that has been sent to a worker needs.
+        replaced = defaults.get(name, MISSING) is not MISSING and value not in [defaults[name]]
+        if (replaced and not ismemberdescriptor(value)) or isinstance(value, Field):
+            if hasattr(value, "__get__"):
+                raise FnrlError(f"{cls.__name__}.{name} has the name of a setting; rename it")
+            raise FnrlError(
+                f"{cls.__name__}.{name} would be ignored; give it a type annotation, and "
+                "decorate the class with @dataclass(frozen=True, kw_only=True)"
+            )
+
+
+def _refuse_clash(cls: Any, entry: Field[Any], inherited: Rule) -> None:
+    """A field that is declared again must still be the setting that it was."""
+    fits = entry.default is MISSING or entry.default is None or inherited.accepts(entry.default)
+    if not fits or entry.metadata.get("rule", inherited).swept != inherited.swept:
+        kind = "swept" if inherited.swept else "static"
+        raise FnrlError(
+            f"{cls.__name__}.{entry.name} clashes with the {kind} setting of that name, which is "
+            f"{inherited.expects}; rename the field"
+        )
+
+
+def _shown(value: Any) -> str:
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def changed_settings(algo: Configurable) -> dict[str, Any]:
+    """Those of `settings()` that differ from their defaults."""
+    defaults, rules = algo._declared_by_losses(), algo._rules()
+    for entry in fields(algo):
+        default: Any = entry.default
+        if entry.default_factory is not MISSING:
+            default = entry.default_factory()
+        is_checked = entry.name in rules and default is not MISSING
+        defaults[entry.name] = (
+            rules[entry.name].check(entry.name, default) if is_checked else default
+        )
+    return {n: x for n, x in algo.settings().items() if not _is_same(x, defaults[n])}
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    """A plain field may hold an array, whose `==` is no bool."""
+    return value is default or (type(value) is type(default) and (value == default) is True)
 
 
 def setting_names(algo: Configurable, changes: dict[str, Any]) -> set[str]:
     """Those that `algo` would have after `changes`, which may bring functions that declare more."""
-    kind: Any = type(algo)
-    names = {entry.name for entry in _setting_fields(kind)} - {"_loss_settings"}
+    names = {entry.name for entry in fields(algo)} - {"_loss_settings"}
     return names.union(*(declarable(f, inputs) for _, f, inputs in algo._functions(changes)))
 
 
-def refuse_unused(algo: Configurable, reason: str, *names: str) -> None:
-    """Raise if one of `names` is not at its default. `reason` follows "has no effect"."""
+def refuse_unsupported(algo: Configurable, reason: str, *names: str) -> None:
+    """Raise if one of `names` is not at its default. `reason` follows "takes no <name>"."""
     for entry in fields(algo):
         if entry.name in names and getattr(algo, entry.name) != entry.default:
-            raise FnrlError(f"{entry.name} has no effect {reason}; leave it at its default")
-
-
-def warn_unused(algo: Configurable, reason: str, *names: str) -> None:
-    """The same as a warning, unless a user's class or function may have a use for the setting."""
-    if not is_fnrls(type(algo)):
-        return
-    taken = set().union(*(settings_taken(f, len(inputs)) for _, f, inputs in algo._functions({})))
-    for entry in fields(algo):
-        if entry.name in {*names} - taken and getattr(algo, entry.name) != entry.default:
-            warnings.warn(f"{entry.name} has no effect {reason}", RuntimeWarning, stacklevel=1)
-
-
-def why_unused(algo: Configurable, name: str) -> str | None:
-    """What `warn_unused` says of that setting, as far as the other settings decide it."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        algo.check_settings()
-    messages = (str(each.message) for each in caught or ())
-    return next((text for text in messages if text.startswith(f"{name} has no effect")), None)
+            raise FnrlError(f"{type(algo).__name__} takes no {entry.name} {reason}; drop it")

@@ -24,6 +24,16 @@ def register_torch_node(cls: type, split: Callable[..., Any], join: Callable[...
     _pytree.register_pytree_node(cls, split, join)
 
 
+def transform_level() -> int | None:
+    """How many `torch.func` transforms are running, if any is."""
+    return torch._C._functorch.maybe_current_level()
+
+
+def outside_transform(tensor: Tensor, level: int) -> Tensor:
+    """`tensor` as it is outside the `torch.func.grad` at `level`, which sees it as a constant."""
+    return torch._C._functorch._unwrap_for_grad(tensor, level)
+
+
 class DispatchMode(TorchDispatchMode):
     """Sees every aten operator, beneath autograd and `vmap`."""
 

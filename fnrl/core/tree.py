@@ -51,9 +51,9 @@ class Static(Generic[H]):
     value: H
 
 
-def flatten(tree: Any) -> tuple[list[Tensor], Structure]:
+def flatten(tree: Any, is_leaf: IsLeaf | None = None) -> tuple[list[Tensor], Structure]:
     """The leaves, with dict keys in sorted order, and what `structure.unflatten` rebuilds from."""
-    return optree.tree_flatten(tree, namespace=NAMESPACE)
+    return optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
 
 
 def nodes(tree: Any) -> list[Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from fnrl.core.gradients import stop_gradient
 from fnrl.core.shapes import same_shape
 
 LOG_VARIANCE_RANGE = (-10.0, 0.5)
@@ -28,7 +29,7 @@ def gaussian_loss(
     """
     same_shape(mean=mean, log_variance=log_variance, target=target)
     error = mean - target
-    scale = (beta * log_variance).exp().detach()
+    scale = stop_gradient((beta * log_variance).exp())
     return scale * (error * error * (-log_variance).exp() + log_variance)
 
 

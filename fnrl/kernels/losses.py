@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fnrl.core.gradients import stop_gradient
 from fnrl.core.shapes import same_shape
 
 
@@ -14,9 +15,10 @@ def mse(prediction: Tensor, target: Tensor) -> Tensor:
 
 
 def scale_gradient(x: Tensor, weight: Tensor) -> Tensor:
-    """`x` itself, through which each row's gradient flows back multiplied by `weight`."""
-    same_shape(x=x, weight=weight)
-    return x.detach() + weight * (x - x.detach())
+    """`x` `[B, ...]` itself, through which each row's gradient flows back times `weight` `[B]`."""
+    same_shape(x=x.reshape(len(x), -1)[:, 0], weight=weight)
+    constant = stop_gradient(x)
+    return constant + weight.reshape(-1, *[1] * (x.ndim - 1)) * (x - constant)
 
 
 def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:

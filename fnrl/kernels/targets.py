@@ -3,15 +3,23 @@
 import torch
 from torch import Tensor
 
+from fnrl.core.gradients import stop_gradient
 from fnrl.core.shapes import same_shape
+
+
+def bootstrap(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: Tensor | float
+) -> Tensor:
+    """`r + gamma V(s')`, or `r` where the step terminated. Tensors are `[B]`."""
+    same_shape(reward=reward, next_value=next_value, terminated=terminated)
+    return reward + gamma * torch.where(terminated, 0.0, next_value)
 
 
 def td_target(
     reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: Tensor | float
 ) -> Tensor:
     """`r + gamma V(s')`, or `r` where the step terminated, as a constant. Tensors are `[B]`."""
-    same_shape(reward=reward, next_value=next_value, terminated=terminated)
-    return (reward + gamma * torch.where(terminated, 0.0, next_value)).detach()
+    return stop_gradient(bootstrap(reward, next_value, terminated, gamma))
 
 
 def twin_value(first: Tensor, second: Tensor) -> Tensor:

@@ -26,6 +26,20 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Reshaped:
+    """A network whose outputs have the last axes `shape`."""
+
+    body: Architecture
+    shape: tuple[int, ...]
+
+    def init(self, key: Tensor) -> Weights:
+        return self.body.init(key)
+
+    def apply(self, weights: Weights, x: Tensor) -> Tensor:
+        return self.body.apply(weights, x).unflatten(-1, self.shape)
+
+
+@dataclass(frozen=True)
 class Deterministic:
     """A policy that gives `tanh(body(x))`: an action of `size` entries."""
 

@@ -11,7 +11,7 @@ from fnrl.nets.net import Weights
 
 
 @dataclass(frozen=True)
-class Blind:
+class MaskHidden:
     """The body does not see an added mask."""
 
     body: Any
@@ -25,10 +25,10 @@ class Blind:
 
 
 def unmasked(architecture: Any) -> Any:
-    return architecture.body if isinstance(architecture, Blind) else architecture
+    return architecture.body if isinstance(architecture, MaskHidden) else architecture
 
 
-class Legal(Blind):
+class IllegalMasked(MaskHidden):
     """The body's first outputs are logits or values. Those of illegal choices become `-inf`."""
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class Legal(Blind):
         return masked if size == out.shape[-1] else torch.cat([masked, out[..., size:]], -1)
 
 
-class Passing(Blind):
+class MaskAppended(MaskHidden):
     """An encoder, with the mask added to its outputs."""
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:

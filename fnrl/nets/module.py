@@ -1,7 +1,6 @@
 """A user's `nn.Module` as an architecture, through `torch.func.functional_call`."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -118,6 +117,8 @@ class FromModule:
 class AnyModule(FromModule):
     """A module that takes and gives anything, so it gets no trial. `apply` takes its arguments."""
 
+    takes_arguments = True
+
     def apply(self, weights: Weights, x: Any) -> Any:
         return calls.call_in_mode(self.template.module, weights, *x)
 
@@ -158,17 +159,16 @@ def learned_weights(net: Net) -> Weights:
     return {name: weight for name, weight in net.weights.items() if name not in fixed}
 
 
-def warn_of_shared_modules(state: Any) -> None:
-    """Each network gets a copy of a module that two factories both return."""
+def refuse_shared_modules(state: Any) -> None:
+    """Each network would train a copy of a module that two factories both return."""
     bodies = (body for net in named_nets(state).values() for body in modules_in(net.architecture))
     modules = {id(body): body.template.module for body in bodies}
     trained = [p for module in modules.values() for p in module.parameters() if p.requires_grad]
     if len(set(trained)) < len(trained):
-        warnings.warn(
-            "actor_network and critic_network hold the same module, but each trains a copy of its "
-            "own; to share layers, pass a function that builds them as encoder=",
-            RuntimeWarning,
-            stacklevel=1,
+        raise FnrlError(
+            "actor_network and critic_network hold the same module, but each would train a copy "
+            "of it; to share layers, pass a function that builds them as encoder=, and for two "
+            "copies use copy.deepcopy"
         )
 
 

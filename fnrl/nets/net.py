@@ -33,7 +33,9 @@ class Net:
 
     def __call__(self, *inputs: Tensor) -> Any:
         """Apply the network to the inputs, joined along their last axis."""
-        x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
+        x: Any = inputs
+        if not getattr(self.architecture, "takes_arguments", False):
+            x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
         return self.architecture.apply(self.weights, x)
 
 

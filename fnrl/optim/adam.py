@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fnrl.core.gradients import safe_sqrt
 from fnrl.core.tree import flatten, leaves
 
 Params = TypeVar("Params")
@@ -34,6 +35,7 @@ def adam_update(
     grads: Params,
     state: AdamState,
     lr: Tensor | float,
+    *,
     adam_beta1: Tensor | float = BETA1,
     adam_beta2: Tensor | float = BETA2,
     adam_eps: Tensor | float = EPSILON,
@@ -54,7 +56,8 @@ def adam_update(
     first = tuple(b1 * m + (1 - b1) * g for m, g in zip(state.first, gradients, strict=True))
     second = tuple(b2 * v + (1 - b2) * g * g for v, g in zip(state.second, gradients, strict=True))
     moved = [
-        p - size * m / (v.sqrt() + floor) for p, m, v in zip(tensors, first, second, strict=True)
+        p - size * m / (safe_sqrt(v) + floor)
+        for p, m, v in zip(tensors, first, second, strict=True)
     ]
     return structure.unflatten(moved), AdamState(steps, first, second)  # type: ignore[return-value]
 

@@ -1,23 +1,25 @@
 """Parameters together with their optimiser, and the gradient that moves them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fnrl.core import random
-from fnrl.core.tree import flatten, tree_map
+from fnrl.core.errors import FnrlError
+from fnrl.core.gradients import in_loss
+from fnrl.core.losses import call_with_settings, declarable, settings_taken
+from fnrl.core.tree import flatten, leaves, named_leaves, node, tree_map
 from fnrl.nets.modes import training
-from fnrl.nets.module import moded_layer
-from fnrl.nets.net import Net
-from fnrl.optim.adam import adam_init, adam_update
+from fnrl.nets.module import fixed_names
+from fnrl.nets.net import Net, Weights, named_nets
 from fnrl.optim.clipping import clip_by_norm
-from fnrl.optim.equipped import Equipped
-from fnrl.optim.optimizers import as_optimizer
+from fnrl.optim.optimizers import DEFAULT, UPDATE_INPUTS, Optimizer, as_optimizer
 
 Params = TypeVar("Params")
 Aux = TypeVar("Aux")
+Scalar = Tensor | float
 
 
 def gradient(
@@ -31,7 +33,7 @@ def gradient(
     tensors, structure = flatten(params)
 
     def on_leaves(flat: list[Tensor]) -> tuple[Tensor, tuple[Aux, dict[int, Tensor]]]:
-        with training(flat, key) as mode:
+        with in_loss(), training(flat, key) as mode:
             value, aux = loss(structure.unflatten(flat))  # type: ignore[arg-type]
         return value, (aux, {i: x - mode.moved[x] for i, x in enumerate(flat) if x in mode.moved})
 
@@ -39,38 +41,56 @@ def gradient(
     return structure.unflatten([moves.get(i, g) for i, g in enumerate(grads)]), value, aux  # type: ignore[return-value]
 
 
+@node("optimizer")
+@dataclass(frozen=True)
+class OptimizerState:
+    """All that a step needs.
+
+    Attributes:
+        steps: those taken so far.
+        inner: the optimiser's own state.
+        settings: the values of the optimiser's keywords, and any `weight_decay`.
+    """
+
+    steps: Tensor
+    inner: Any
+    settings: dict[str, Tensor]
+    optimizer: Optimizer
+
+
 class Learner(NamedTuple):
-    """Any pytree of parameters, with its optimiser's state, in which `steps` counts the steps."""
+    """Any pytree of parameters, with its optimiser's state."""
 
     params: Any
-    adam: Any  # an `AdamState`, or an `Equipped`
+    adam: OptimizerState
 
     @classmethod
-    def of(cls, params: Any, optimizer: Any = None) -> "Learner":
-        """`optimizer` is a name, or a pure init and update pair. None is Adam."""
-        if optimizer is None and not moded_layer(params):
-            return cls(params, adam_init(params))
-        return cls(params, Equipped.start(params, as_optimizer(optimizer), {}))
+    def of(
+        cls, params: Any, optimizer: Any = DEFAULT, settings: Mapping[str, Tensor] | None = None
+    ) -> "Learner":
+        """`optimizer` is a name, or a pure init and update pair; by default Adam.
+
+        It takes its keywords and `weight_decay` from `settings`, where those have them.
+        """
+        optimizer, like = as_optimizer(optimizer or DEFAULT), leaves(params)[0]
+        defaults = declarable(optimizer.update, UPDATE_INPUTS)
+        values = {name: like.new_full((), value) for name, value in defaults.items()}
+        values |= tree_map(torch.clone, optimizer_settings(optimizer, settings or {}))
+        weights, steps = learned(params, params), like.new_zeros((), dtype=torch.int64)
+        inner = optimizer.init(weights) if weights else ()
+        return cls(params, OptimizerState(steps, inner, values, optimizer))
 
     def __call__(self, *inputs: Tensor) -> Any:
         """Apply the network that `params` is."""
         return self.params(*inputs)
 
-    @property
-    def key(self) -> Any:
-        """For `gradient`: new at each step, if a built-in algorithm has random parts; or None."""
-        stream = getattr(self.adam, "stream", ())
-        return random.fold_in(stream, 0) if isinstance(stream, Tensor) else None
-
     def step(
-        self, grads: Any, lr: Tensor | float, max_grad_norm: Tensor | float | None = None
+        self, grads: Any, lr: Scalar, max_grad_norm: Scalar | None = None
     ) -> tuple["Learner", Tensor]:
         """The learner after one clipped step, and the gradient's norm before clipping."""
-        if isinstance(self.adam, Equipped):
-            params, state, norm = self.adam.step(self.params, grads, lr, max_grad_norm)
-            return Learner(params, state), norm
-        grads, norm = clip_by_norm(grads, max_grad_norm)
-        return Learner(*adam_update(self.params, grads, self.adam, lr)), norm
+        clipping: Any = {} if max_grad_norm is None else {"max_grad_norm": max_grad_norm}
+        [moved], norm = step_together([self], [grads], [lr], clipping)
+        return moved, norm
 
     def reset(self, key: Tensor) -> "Learner":
         """With its network drawn anew from `key`, and an optimiser that has taken no step."""
@@ -78,15 +98,77 @@ class Learner(NamedTuple):
 
 
 def restarted(learner: Learner, params: Any) -> Learner:
-    """Other `params`, with the same kind of optimiser in its first state."""
-    is_equipped = isinstance(learner.adam, Equipped)
-    return Learner(params, learner.adam.restarted(params) if is_equipped else adam_init(params))
+    """Other `params`, with the same optimiser in its first state."""
+    return Learner.of(params, learner.adam.optimizer, learner.adam.settings)
 
 
-def map_learners(function: Callable[..., Any], tree: Params, *others: Any) -> Params:
+def step_together(
+    learners: list[Learner], grads: list[Any], rates: list[Any], settings: Mapping[str, Tensor]
+) -> tuple[list[Learner], Tensor]:
+    """Clip the learners' gradients as one, to any `max_grad_norm`, and step each.
+
+    `settings` take the place of those that their optimisers began with.
+    """
+    slopes = [learned(learner.params, g) for learner, g in zip(learners, grads, strict=True)]
+    if leaves(slopes):
+        slopes, norm = clip_by_norm(slopes, settings.get("max_grad_norm"))
+    else:  # every weight is frozen
+        norm = leaves(grads)[0].new_zeros(())
+    each = zip(learners, grads, slopes, rates, strict=True)
+    return [_stepped(*arguments, settings) for arguments in each], norm
+
+
+def _stepped(
+    learner: Learner, grads: Any, slopes: Weights, lr: Scalar, settings: Mapping[str, Tensor]
+) -> Learner:
+    """Decay by `1 - lr weight_decay` (Loshchilov and Hutter 2019), and step down `slopes`.
+
+    A buffer moves by the whole of what `gradient` put in its place.
+    """
+    params, state = learner
+    optimizer, weights, inner = state.optimizer, learned(params, params), state.inner
+    if weights:
+        values = state.settings | optimizer_settings(optimizer, settings)
+        if "weight_decay" in values or optimizer.weight_decay:
+            keep = 1 - lr * values.get("weight_decay", optimizer.weight_decay)
+            weights = tree_map(lambda p: p * keep, weights)
+        result = call_with_settings(optimizer.update, values, weights, slopes, inner, lr)
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if not is_pair or flatten(result[0])[1] != flatten(weights)[1]:
+            raise FnrlError("an optimizer's update must return (params, state)")
+        weights, inner = result
+    triples = zip(weight_names(params), leaves(params), leaves(grads), strict=True)
+    moved = [weights[name] if name in weights else p - g for name, p, g in triples]
+    state = replace(state, steps=state.steps + 1, inner=inner)
+    return Learner(flatten(params)[1].unflatten(moved), state)
+
+
+def optimizer_settings(optimizer: Optimizer, settings: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of `settings` that a step of `optimizer` reads."""
+    names = settings_taken(optimizer.update, len(UPDATE_INPUTS)) | {"weight_decay"}
+    return {name: settings[name] for name in sorted(names) if name in settings}
+
+
+def learned(params: Any, tree: Any) -> Weights:
+    """By name, the leaves of `tree` whose like in `params` are neither buffers nor frozen."""
+    nets = named_nets(params).values()
+    fixed = {net.weights[name] for net in nets for name in fixed_names(net.architecture)}
+    triples = zip(weight_names(params), leaves(params), leaves(tree), strict=True)
+    return {name: leaf for name, weight, leaf in triples if weight not in fixed}
+
+
+def weight_names(params: Any) -> list[str]:
+    return [path.removeprefix("weights.") for path in named_leaves(params)]
+
+
+def is_learner(part: object) -> bool:
+    return isinstance(part, Learner)
+
+
+def map_learners(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """`tree_map` over the learners in `tree`. Its other leaves stay."""
 
     def each(part: Any, *beside: Any) -> Any:
-        return function(part, *beside) if isinstance(part, Learner) else part
+        return function(part, *beside) if is_learner(part) else part
 
-    return tree_map(each, tree, *others, is_leaf=lambda part: isinstance(part, Learner))
+    return tree_map(each, tree, *others, is_leaf=is_learner)

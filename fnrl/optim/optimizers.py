@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnrl.core.gradients import safe_sqrt
 from fnrl.core.settings import Rule
 from fnrl.core.tree import tree_map
 from fnrl.nets.net import Weights
@@ -42,7 +43,9 @@ def rmsprop_update(
 ) -> tuple[Weights, Weights]:
     """`v = alpha v + (1 - alpha) g^2`, `params -= lr g / (sqrt(v) + eps)` (Hinton 2012)."""
     state = tree_map(lambda v, g: rmsprop_alpha * v + (1 - rmsprop_alpha) * g * g, state, grads)
-    moved = tree_map(lambda p, g, v: p - lr * g / (v.sqrt() + rmsprop_eps), params, grads, state)
+    moved = tree_map(
+        lambda p, g, v: p - lr * g / (safe_sqrt(v) + rmsprop_eps), params, grads, state
+    )
     return moved, state
 
 
@@ -60,6 +63,7 @@ OPTIMIZERS = {
     "rmsprop": Optimizer(_zeros, rmsprop_update),
     "sgd": Optimizer(_zeros, sgd_update),
 }
+DEFAULT = Optimizer(adam_init, adam_update)  # equal to "adam", but shows that none was chosen
 
 
 def _pair(value: Any) -> tuple[Any, ...]:
@@ -81,8 +85,8 @@ def _kept(value: Any) -> str | Optimizer:
 
 
 def as_optimizer(value: Any) -> Optimizer:
-    """From a name, a pair, or an object with `init` and `update`. None is Adam."""
-    kept = RULE.check("optimizer", "adam" if value is None else value)
+    """From a name, a pair, or an object with `init` and `update`."""
+    kept = RULE.check("optimizer", value)
     return OPTIMIZERS[kept] if isinstance(kept, str) else kept
 
 

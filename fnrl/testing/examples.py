@@ -11,11 +11,10 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
-from fnrl.algorithms.common.sampled_rows import TD_ERROR, has_sampler
+from fnrl.algorithms.common.sampled_rows import TD_ERROR, has_hindsight, has_sampler
 from fnrl.algorithms.multistage import MultiStage, StageBatch
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.settings import added_value
 from fnrl.core.tree import stack, take, tree_map
 from fnrl.data.replay import empty_rings
 from fnrl.engine.eager import Eager, vmapped
@@ -93,8 +92,8 @@ def suitable_examples(algo: Algorithm, members: int) -> list[tuple[Sources, list
 
     It has goals for hindsight, and an image for the CNN or for an algorithm that fails without one.
     """
-    kind, parts = (NoiseGoals, GOALS) if added_value(algo, "hindsight") else (NoiseEnv, ())
-    forms = [parts, (*parts, IMAGE)][added_value(algo, "encoder") == "cnn" :]
+    kind, parts = (NoiseGoals, GOALS) if has_hindsight(algo) else (NoiseEnv, ())
+    forms = [parts, (*parts, IMAGE)][algo.encoder == "cnn" :]
     actions = {"continuous": spaces.Box(-1, 1, (2,)), "discrete": spaces.Discrete(FEATURES)}
     if algo.multi_task:
         tasks = {name: resolve(kind(space, forms[0])) for name, space in actions.items()}

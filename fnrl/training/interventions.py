@@ -13,7 +13,6 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import call_with_settings
-from fnrl.core.settings import added_value
 from fnrl.core.tree import flatten, named_leaves, take, tree_map
 from fnrl.training.loop_state import NEVER, LoopState
 
@@ -33,9 +32,8 @@ class Interventions:
     iteration_steps: int
 
     def next_after(self, steps: int) -> int:
-        if added_value(self.algo, "intervention") is None:
+        if self.algo.intervention is None or not (period := self.algo.intervene_every):
             return NEVER
-        period = added_value(self.algo, "intervene_every")
         return (steps // period + 1) * period
 
     def made_if_due(self, loop: LoopState, steps: int) -> LoopState:
@@ -44,15 +42,15 @@ class Interventions:
         keys = random.fold_in(random.fold_in(self.keys.cpu(), "intervention"), steps)
         state = tree_map(torch.clone, loop.state)  # eager phases may leave members sharing memory
         for member in loop.alive.nonzero().flatten().tolist():
-            own = take(state, member)
-            given = tree_map(lambda x: x.to("cpu", copy=True), own)
-            tree_map(Tensor.copy_, own, intervened(self.algo, given, keys[member]))
+            kept = take(state, member)
+            given = tree_map(lambda x: x.to("cpu", copy=True), kept)
+            tree_map(Tensor.copy_, kept, intervened(self.algo, given, keys[member]))
         return loop._replace(state=state)
 
 
 def intervened(algo: Algorithm, state: Any, key: Tensor) -> Any:
     """One member's state after the algorithm's intervention, if it has one."""
-    if (intervention := added_value(algo, "intervention")) is None:
+    if (intervention := algo.intervention) is None:
         return state
     before, structure = _forms(state), flatten(state)[1]
     with torch.random.fork_rng(devices=[]):

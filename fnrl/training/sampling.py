@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy
-from fnrl.algorithms.common.sampled_rows import TD_ERROR
+from fnrl.algorithms.common.sampled_rows import TD_ERROR, ReplaySettings
 from fnrl.core import random
 from fnrl.core.call import Call, Scattering
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import added_value
 from fnrl.core.tree import Static, leaves, tree_map
 from fnrl.data.replay import Put, Ring
 from fnrl.data.samplers.base import DISCOUNT, NUMBER, WEIGHT, Replay, Sampler, overrides
 from fnrl.data.samplers.hindsight import Hindsight, Relabelled, Verdict, rewarded
 from fnrl.data.samplers.n_step import NStep
-from fnrl.data.samplers.priorities import EXPONENTS, Prioritized
+from fnrl.data.samplers.priorities import Prioritized
 from fnrl.data.transition import Transition
 from fnrl.envs.goals import PythonGoals, goals_of
 from fnrl.envs.source import EnvSource
@@ -30,14 +29,15 @@ Samplers = dict[str, Sampler]
 def samplers_of(algo: OffPolicy, env: EnvSource) -> Samplers:
     """By the setting that asks for each, in the order in which they work on a batch."""
     samplers: Samplers = {}
-    if added_value(algo, "prioritized"):
-        swept = tuple(name for name in EXPONENTS if added_value(algo, name) is not None)
-        samplers["prioritized"] = Prioritized(algo.buffer_size, swept)
-    if (own := added_value(algo, "sampler")) is not None:
-        samplers["sampler"] = own
-    if (steps := added_value(algo, "n_step") or 1) > 1:
+    if not isinstance(algo, ReplaySettings):
+        return samplers
+    if algo.prioritized:
+        samplers["prioritized"] = Prioritized(algo.buffer_size)
+    if algo.sampler is not None:
+        samplers["sampler"] = algo.sampler
+    if (steps := algo.n_step) > 1:
         samplers["n_step"] = NStep(steps)
-    if ratio := added_value(algo, "hindsight"):
+    if ratio := algo.hindsight:
         longest = min(algo.buffer_size, env.max_steps or algo.buffer_size)
         samplers["hindsight"] = Hindsight(ratio, goals_of(env), algo.num_envs, steps, longest)
     return samplers

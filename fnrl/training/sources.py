@@ -14,7 +14,6 @@ from fnrl.algorithms.common.action_masks import span_of
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.settings import added_value
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.eager import vmapped
 from fnrl.envs.source import EnvSource, Tasks, resolve
@@ -90,8 +89,8 @@ def first_states(
     for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
         (algo, *_), own = zip(*group, strict=True)
         built_in = type(algo) in ALGORITHMS.values()
-        later = (added_value(algo, name) for name in ("encoder", "extra_network", "memory"))
-        modules = algo.actor_network, algo.critic_network, *later
+        networks = "actor_network", "critic_network", "encoder", "extra_network", "memory"
+        modules = (getattr(algo, name, None) for name in networks)
         if batched and built_in and not any(map(callable, modules)):
             parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))
         else:

@@ -9,9 +9,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, memory_for
-from fnrl.algorithms.common.action_masks import span_of
+from fnrl.algorithms.common.action_masks import has_mask, span_of
 from fnrl.core import random
-from fnrl.core.settings import added_value
 from fnrl.core.spaces import choice_counts
 from fnrl.core.tree import tree_map
 from fnrl.core.user_code import is_fnrls
@@ -21,7 +20,7 @@ from fnrl.envs.trial_policies import TrialPolicy, TrialPolicyFactory, constant
 def trial_policy_for(algos: Iterable[Algorithm]) -> TrialPolicyFactory:
     """The first with a mask, or else with code of the user's that could rule actions out."""
     single = [algo for algo in algos if not algo.multi_task]
-    masked = [algo for algo in single if added_value(algo, "action_mask")]
+    masked = [algo for algo in single if has_mask(algo)]
     own = [a for a in single if a.actor_network or a.critic_network or not is_fnrls(type(a))]
     return partial(_trial_policy, (masked + own)[0]) if masked or own else constant
 

@@ -4,35 +4,38 @@ Without it a span is None, and each function here changes nothing.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from gymnasium import Space
 
 from fnrl.core.masks import MaskSpan
-from fnrl.core.settings import added, added_value, flag
-from fnrl.nets.masking import Blind, Legal
+from fnrl.core.settings import flag
+from fnrl.nets.masking import IllegalMasked, MaskHidden
 from fnrl.nets.net import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskSettings:
-    action_mask: bool | None = added(flag(False))
+    action_mask: bool = flag(False)
+    """Take only the discrete actions that the environment's mask allows."""
 
 
-def span_of(algo: Any, observation_space: Space, action_space: Space) -> MaskSpan | None:
-    is_on = added_value(algo, "action_mask")
-    return MaskSpan.of(observation_space, action_space) if is_on else None
+def has_mask(algo: object) -> bool:
+    return isinstance(algo, MaskSettings) and algo.action_mask
 
 
-def legal(body: Architecture, mask: MaskSpan | None) -> Architecture:
-    return Legal(body, mask) if mask else body
+def span_of(algo: object, observation_space: Space, action_space: Space) -> MaskSpan | None:
+    return MaskSpan.of(observation_space, action_space) if has_mask(algo) else None
 
 
-def blind(body: Architecture, mask: MaskSpan | None) -> Architecture:
-    return Blind(body, mask) if mask and mask.is_added else body
+def only_legal(body: Architecture, mask: MaskSpan | None) -> Architecture:
+    return IllegalMasked(body, mask) if mask else body
 
 
-def after_encoder(mask: MaskSpan | None, encoder: Any, outputs: int) -> MaskSpan | None:
+def without_mask(body: Architecture, mask: MaskSpan | None) -> Architecture:
+    return MaskHidden(body, mask) if mask and mask.is_added else body
+
+
+def after_encoder(mask: MaskSpan | None, encoder: object, outputs: int) -> MaskSpan | None:
     """Its place in the features, if there is an encoder."""
     return mask._replace(start=outputs, is_added=True) if mask and encoder else mask
 

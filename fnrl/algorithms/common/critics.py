@@ -1,94 +1,160 @@
-"""What the off-policy algorithms share: Q networks and their regression step."""
+"""The off-policy algorithms' Q networks: their settings, their values and their loss."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import Algorithm, Settings
-from fnrl.algorithms.common.sampled_rows import TD_ERROR, discount, row_weights
+from fnrl.algorithms.base import OffPolicy
+from fnrl.algorithms.common import critic_heads
+from fnrl.algorithms.common.critic_heads import CriticHead
+from fnrl.algorithms.common.sampled_rows import TD_ERROR, ReplaySettings, row_weights
+from fnrl.algorithms.state import S, State
 from fnrl.core import random
-from fnrl.core.losses import Loss, Metrics, call_loss
-from fnrl.core.tree import stack
+from fnrl.core.errors import FnrlError
+from fnrl.core.losses import Loss, Metrics, call_loss, call_with_settings
+from fnrl.core.settings import choice, count, function_of, loss, swept
+from fnrl.core.tree import stack, take
 from fnrl.data.transition import Transition
-from fnrl.kernels.losses import scale_gradient
-from fnrl.kernels.targets import td_target, twin_value
-from fnrl.nets.heads import Scalar
+from fnrl.kernels.losses import mse, scale_gradient, soft_policy_loss
+from fnrl.kernels.targets import twin_value
+from fnrl.nets.heads import Reshaped, Scalar
+from fnrl.nets.modes import training
+from fnrl.nets.module import moded_layer
 from fnrl.nets.net import Net
-from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.learner import Learner
 
-Critics = tuple[Learner, ...]
-
-
-def new_critics(algo: Algorithm, key: Tensor, inputs: int, number: int) -> Critics:
-    """Independent Q networks over `concat(obs, action)`, which has `inputs` entries."""
-    architecture = Scalar(algo.body(algo.critic_network, inputs, 1))
-    key = random.fold_in(key, "critic")
-    return tuple(Learner.of(Net.init(architecture, random.fold_in(key, i))) for i in range(number))
+MAX_CRITICS = 64  # each one is a part of the compiled code
 
 
-def networks(critics: Critics) -> tuple[Net, ...]:
-    return tuple(critic.params for critic in critics)
+@dataclass(frozen=True, kw_only=True)
+class CriticSettings(ReplaySettings):
+    critic_loss: Loss = loss(mse)
+    """f(q, target) gives the loss of a critic whose output is one number."""
+    critic_head: CriticHead = critic_heads.RULE.field(CriticHead())
+    """What a critic gives for an action, and how that is learned. By default, its value."""
 
 
-def lowest_q(critics: tuple[Net, ...], obs: Tensor, action: Tensor) -> Tensor:
-    """`[B]`: the smallest of the critics' values."""
-    return reduce(twin_value, (critic(obs, action) for critic in critics))
+def critic_term(
+    algo: CriticSettings, state: State, batch: Transition, output: Tensor, target: Tensor
+) -> tuple[Tensor, Metrics]:
+    """One critic's loss, for its `output` `[B, ...]`. A sampler's weights scale its gradient."""
+    head, weight = algo.critic_head, row_weights(algo, batch)
+    errors = {} if weight is None else {TD_ERROR: head.error(output, target)}
+    value, metrics = head.loss(
+        output if weight is None else scale_gradient(output, weight),
+        target,
+        lambda *tensors: call_loss(algo.critic_loss, state.settings, *tensors),
+    )
+    return value, metrics | errors | {"critic_loss": value, "mean_q": head.value(output).mean()}
 
 
-def bootstrapped(algo: Any, state: Any, batch: Transition, next_value: Tensor) -> Tensor:
-    """`[B]`: `r + discount next_value`, for normalised rows that may span several steps."""
-    return td_target(batch.reward, next_value, batch.terminated, discount(algo, state, batch))
+class WithCritics(State, Protocol):
+    @property
+    def critics(self) -> tuple[Learner, ...]: ...
 
 
-class Regression(NamedTuple):
-    """What critics are to learn from one batch. `target` and any `weight` are `[B]`."""
+@dataclass(frozen=True, kw_only=True)
+class ActorCritic(CriticSettings, OffPolicy[S]):
+    """An actor that climbs any number of critics `Q(s, a)`."""
 
-    target: Tensor
-    weight: Tensor | None
-    loss: Loss
-    lr: Tensor
-    settings: Settings
+    actor_lr: float | None = swept(None)
+    """The actor's learning rate. None takes `lr`."""
+    critic_lr: float | None = swept(None)
+    """The learning rate of the critics and the encoder. None takes `lr`."""
+    tau: float = swept(0.005, high=1.0)
+    """How far a target network moves towards its learner each time."""
+    policy_delay: int = count(1)
+    """The critics' steps for each step of the actor."""
+    actor_loss: Loss = loss(soft_policy_loss, inputs=1)
+    """f(value) gives the actor's loss, from its actions' values less any entropy cost."""
 
-    @classmethod
-    def of(
-        cls, algo: Any, state: Any, batch: Transition, target: Tensor, rate: str = "critic_lr"
-    ) -> "Regression":
-        lr = algo.rate(state, rate)
-        return cls(target, row_weights(algo, batch), algo.critic_loss, lr, state.settings)
+    critics: int = count(2, high=MAX_CRITICS)
+    """How many critics there are. Each adds to the time to compile."""
+    critic_subset: int | None = count(None, high=MAX_CRITICS)
+    """Each target uses this many of several critics, drawn anew. None uses all."""
+    combine_targets: Callable[..., Tensor] | None = function_of("values", "key")
+    """f(values [critics, B], key) gives a target's value [B]. None takes the smallest."""
+    actor_q: str | None = choice("min", "mean", "first", optional=True)
+    """Of several critics the actor climbs the "min", the "mean" or the "first". None is "mean"
+    with a `critic_subset`, and else "min" in SAC and "first" in DDPG and TD3."""
+    target_mode: str = choice("eval", "train")
+    """With "train", a critic's Dropout and BatchNorm stay in training mode outside its own loss."""
 
-    def error(self, q: Tensor) -> tuple[Tensor, Metrics]:
-        """The loss of `q` `[B]`. Its gradient is weighted by row, whatever the loss is."""
-        if self.weight is not None:
-            q = scale_gradient(q, self.weight)
-        return call_loss(self.loss, self.settings, q, self.target)
+    def check_settings(self) -> None:
+        if (self.critic_subset or 0) > self.critics:
+            raise FnrlError(
+                f"critic_subset is {self.critic_subset}, but critics is {self.critics}; "
+                "raise critics"
+            )
+        if self.combine_targets and self.critic_head.shape:
+            raise FnrlError("combine_targets takes single values; drop it, or the critic_head")
+
+    def new_critics(self, key: Tensor, inputs: int) -> tuple[Learner, ...]:
+        """Independent Q networks over `concat(features, action)`, which has `inputs` entries."""
+        shape = self.critic_head.shape
+        body = self.body(self.critic_network, inputs, math.prod(shape))
+        architecture = Reshaped(body, shape) if shape else Scalar(body)
+        keys = (random.fold_in(random.fold_in(key, "critic"), i) for i in range(self.critics))
+        return tuple(self.new_learner(Net.init(architecture, each)) for each in keys)
+
+    def critic_rates(self, state: S) -> dict[str, Tensor]:
+        """For `descend`. An encoder learns from the critics alone (Yarats et al. 2021)."""
+        lr = self.rate(state, "critic_lr")
+        extra = {"extra": self.rate(state)} if getattr(state, "extra", ()) else {}
+        return {"critics": lr, "encoder": lr} | extra
+
+    def target_qs(
+        self, state: State, targets: Sequence[Net], seen: Tensor, action: Tensor, key: Tensor
+    ) -> list[Tensor]:
+        """The output `[B, ...]` of each target critic; or of a subset, or their combination."""
+        if len(targets) > 1 and self.critic_subset:  # as in REDQ (Chen et al. 2021)
+            order = random.permutations(random.fold_in(key, "subset"), 1, len(targets))[0]
+            chosen = take(stack(targets), order[: self.critic_subset])
+            targets = [take(chosen, place) for place in range(self.critic_subset)]
+        with self._mode(targets, key, "target"):
+            outputs = [target(seen, action) for target in targets]
+        if self.combine_targets is None:
+            return outputs
+        values, key = torch.stack(outputs), random.fold_in(key, "combine")
+        value = call_with_settings(self.combine_targets, state.settings, values, key)
+        if not isinstance(value, Tensor) or value.shape != values.shape[1:]:
+            got = f"shape {[*value.shape]}" if isinstance(value, Tensor) else type(value).__name__
+            raise FnrlError(f"combine_targets must map values [critics, B] to [B]; it gave {got}")
+        return [value]
+
+    def critics_term(
+        self, state: State, batch: Transition, outputs: Sequence[Tensor], target: Tensor
+    ) -> tuple[Tensor, Metrics]:
+        """The sum of the critics' losses. A metric has an entry for each, but for the TD error."""
+        terms = [critic_term(self, state, batch, output, target) for output in outputs]
+        metrics = stack([each for _, each in terms])
+        if TD_ERROR in metrics:
+            metrics[TD_ERROR] = metrics[TD_ERROR].mean(0)
+        return reduce(torch.add, (value for value, _ in terms)), metrics
+
+    def actor_value(
+        self, state: WithCritics, seen: Tensor, action: Tensor, key: Tensor, usual: str
+    ) -> Tensor:
+        """`[B]`: the value that the actor climbs. `usual` is what an unset `actor_q` means."""
+        how = "first"
+        if len(state.critics) > 1:
+            how = self.actor_q or ("mean" if self.critic_subset else usual)
+        critics = networks(state.critics)[: 1 if how == "first" else None]
+        with self._mode(critics, key, "actor"):
+            values = [self.critic_head.value(critic(seen, action)) for critic in critics]
+        return torch.stack(values).mean(0) if how == "mean" else reduce(twin_value, values)
+
+    def _mode(self, critics: Sequence[Net], key: Tensor, use: str) -> AbstractContextManager[Any]:
+        if moded_layer(critics) and self.target_mode == "train":
+            return training(critics, random.fold_in(key, use))
+        return nullcontext()
 
 
-def fit_critic(
-    critic: Learner, predict: Callable[[Net], Tensor], regression: Regression
-) -> tuple[Learner, Metrics]:
-    """Step a critic so that `predict(network)` `[B]` moves towards the target."""
-
-    def objective(network: Net) -> tuple[Tensor, Metrics]:
-        q = predict(network)
-        value, metrics = regression.error(q)
-        if regression.weight is not None:
-            metrics = metrics | {TD_ERROR: (q - regression.target).abs()}
-        return value, metrics | {"critic_loss": value, "mean_q": q.mean()}
-
-    grads, _, metrics = gradient(objective, critic.params, critic.key)
-    critic, norm = critic.step(grads, regression.lr, regression.settings.get("max_grad_norm"))
-    return critic, metrics | {"critic_grad_norm": norm}
-
-
-def fit_critics(
-    critics: Critics, batch: Transition, regression: Regression
-) -> tuple[Critics, Metrics]:
-    """Step each critic. Each metric has one entry for each, except for their mean TD errors."""
-    steps = [fit_critic(each, lambda q: q(batch.obs, batch.action), regression) for each in critics]
-    fitted, each = zip(*steps, strict=True)
-    metrics = stack(each)
-    if regression.weight is not None:
-        metrics[TD_ERROR] = metrics[TD_ERROR].mean(0)
-    return fitted, metrics
+def networks(learners: Sequence[Learner]) -> tuple[Net, ...]:
+    return tuple(learner.params for learner in learners)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
+from fnrl.algorithms.state import Settings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
 from fnrl.core.tree import Static, stack, take, tree_map

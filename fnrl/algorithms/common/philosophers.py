@@ -1,31 +1,33 @@
-"""Philosophers: a queue of spare critics that imitate PPO's critic, and take its place in turn.
-
-With none, each function here changes nothing. `state` is PPO's.
-"""
+"""Philosophers: a queue of spare critics that imitate PPO's critic, and take its place in turn."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from fnrl.algorithms.learning import Past, features, fit
+from fnrl.algorithms.state import Absent, WithCritic
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Metrics
-from fnrl.core.settings import count, swept, warn_unused
+from fnrl.core.settings import count, swept
 from fnrl.core.tree import Static, select, stack, take, tree_map
 from fnrl.kernels.losses import mse
 from fnrl.nets.masking import unmasked
 from fnrl.nets.net import Net
-from fnrl.optim.learner import Learner, gradient, restarted
+from fnrl.optim.learner import Learner, restarted
 
 
 @dataclass(frozen=True, kw_only=True)
 class PhilosopherSettings:
     philosophers: int = count(0, low=0, high=100)
+    """Spare critics that imitate the critic, and take its place in turn."""
     lr_philosopher: float | None = swept(None)
-    swap_every: int = count(100)  # updates between promotions of the oldest
+    """The learning rate of the `philosophers`. None takes `lr`."""
+    swap_every: int = count(100)
+    """The updates between promotions of the oldest of the `philosophers`."""
 
 
 class Philosophers(NamedTuple):
@@ -34,21 +36,16 @@ class Philosophers(NamedTuple):
     queue: Learner
     updates: Tensor
 
-    @classmethod
-    def of(cls, nets: list[Net]) -> "Philosophers":
-        return cls(stack([Learner.of(net) for net in nets]), torch.tensor(0))
+
+class WithPhilosophers(WithCritic, Protocol):
+    @property
+    def philosophers(self) -> Any: ...
 
 
-class PhilosopherNoise(NamedTuple):
-    """An update's randomness when there are philosophers. `newcomer` is used only by a swap."""
-
-    minibatches: Tensor
-    newcomer: Net
+P = TypeVar("P", bound=WithPhilosophers)
 
 
 def check_settings(algo: Any) -> None:
-    if not algo.philosophers:
-        warn_unused(algo, "with no philosophers", "lr_philosopher", "swap_every")
     if algo.philosophers and algo.critic_network is not None:
         raise FnrlError(
             "philosophers start new critics inside a compiled update, which cannot build a "
@@ -56,51 +53,49 @@ def check_settings(algo: Any) -> None:
         )
 
 
-def new_queue(algo: PhilosopherSettings, key: Tensor, critic: Net) -> Philosophers | tuple[()]:
+def new_queue(algo: Any, key: Tensor, critic: Net) -> Philosophers | Absent:
+    if not algo.philosophers:
+        return ()
     keys = random.bits(random.fold_in(key, "philosophers"), (algo.philosophers,))
-    return Philosophers.of([newcomer(critic, each) for each in keys]) if len(keys) else ()
+    queue = stack([algo.new_learner(_untrained(critic, each)) for each in keys])
+    return Philosophers(queue, torch.tensor(0))
 
 
 def newcomer(critic: Net, key: Tensor) -> Net:
-    """An untrained MLP like `critic`. It starts uniform, since orthogonal weights need a QR."""
+    """A part of an update's noise, which only a swap uses."""
+    return _untrained(critic, random.fold_in(key, "newcomer"))
+
+
+def _untrained(critic: Net, key: Tensor) -> Net:
+    """An MLP like `critic`. It starts uniform, since orthogonal weights need a QR."""
     head: Any = critic.architecture
     return replace(critic, weights=replace(unmasked(head.body), output_gain=None).init(key))
 
 
-def with_newcomer(minibatches: Tensor, state: Any, key: Tensor) -> Tensor | PhilosopherNoise:
-    if not state.philosophers:
-        return minibatches
-    fresh = newcomer(state.critic.params, random.fold_in(key, "newcomer"))
-    return PhilosopherNoise(minibatches, fresh)
+def imitate(
+    algo: Any, state: WithPhilosophers, obs: Tensor, past: Past, metrics: Metrics
+) -> tuple[Philosophers, Metrics]:
+    """One step each down `mse(P(obs), V(obs))`. The sum of those joins the metrics' loss."""
+    seen = features(state, obs, past).critic
+    value, lr = state.critic(seen), algo.rate(state, "lr_philosopher")
+
+    def objective(net: Net) -> tuple[Tensor, Metrics]:
+        loss = mse(net(seen), value)
+        return loss, {"loss": loss}
+
+    step = torch.func.vmap(lambda learner: fit(learner, objective, lr, state.settings))
+    queue, each = step(state.philosophers.queue)
+    loss = each["loss"].sum()
+    metrics = metrics | {"philosopher_loss": loss, "loss": metrics["loss"] + loss}
+    return state.philosophers._replace(queue=queue), metrics
 
 
-def split_noise(noise: Tensor | PhilosopherNoise) -> tuple[Tensor, Net | None]:
-    return noise if isinstance(noise, PhilosopherNoise) else (noise, None)
+def end_update(algo: PhilosopherSettings, call: Call, state: P, fresh: Any) -> tuple[P, Metrics]:
+    return call.step(rotate, state, fresh, Static(algo.swap_every))
 
 
-def imitate(algo: Any, state: Any, obs: Tensor, metrics: Metrics) -> tuple[Any, Metrics]:
-    """One Adam step each on `mse(P(obs), V(obs))`. The sum of those joins the metrics' loss."""
-    if not state.philosophers:
-        return (), metrics
-    value, lr = state.critic(obs), algo.rate(state, "lr_philosopher")
-
-    def step(learner: Learner) -> tuple[Learner, Tensor]:
-        grads, loss, _ = gradient(lambda net: (mse(net(obs), value), ()), learner.params)
-        return learner.step(grads, lr, state.settings.get("max_grad_norm"))[0], loss
-
-    queue, losses = torch.func.vmap(step)(state.philosophers.queue)
-    own = {"philosopher_loss": losses.sum(), "loss": metrics["loss"] + losses.sum()}
-    return state.philosophers._replace(queue=queue), metrics | own
-
-
-def end_update(
-    algo: PhilosopherSettings, call: Call, state: Any, fresh: Net | None
-) -> tuple[Any, Metrics]:
-    return call.step(rotate, state, fresh, Static(algo.swap_every)) if fresh else (state, {})
-
-
-def rotate(state: Any, fresh: Net, every: Static[int]) -> tuple[Any, Metrics]:
-    """After each `every`-th update the oldest becomes the critic, with its Adam state.
+def rotate(state: P, fresh: Net, every: Static[int]) -> tuple[P, Metrics]:
+    """After each `every`-th update the oldest becomes the critic, with its optimiser's state.
 
     `fresh` then joins the back.
     """
@@ -112,4 +107,4 @@ def rotate(state: Any, fresh: Net, every: Static[int]) -> tuple[Any, Metrics]:
         philosophers=Philosophers(select(due, shifted, queue), updates),
         critic=select(due, take(queue, 0), state.critic),
     )
-    return state, {"swapped": due.to(state.settings["lr"].dtype)}
+    return state, {"swapped": due.to(torch.get_default_dtype())}

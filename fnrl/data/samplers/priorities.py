@@ -15,7 +15,6 @@ from fnrl.data.samplers.base import WEIGHT, Replay, Sampler
 from fnrl.data.transition import Transition
 
 FLOOR = 1e-6
-EXPONENTS = {"priority_alpha": 0.6, "priority_beta": 0.4}
 
 
 class Priorities(NamedTuple):
@@ -25,16 +24,11 @@ class Priorities(NamedTuple):
 
 @dataclass(frozen=True)
 class Prioritized(Sampler):
-    """Beta rises linearly to 1 over `schedule_steps`.
-
-    Attributes:
-        swept: those of `EXPONENTS` that the member's settings give.
-    """
+    """Beta rises linearly to 1 over `schedule_steps`."""
 
     _ignores_nan: ClassVar[bool] = True
 
     buffer_size: int
-    swept: tuple[str, ...] = ()
 
     def init(self, capacity: int) -> Priorities:
         return Priorities(sum_tree.empty_tree(capacity, self.buffer_size), torch.tensor(1.0))
@@ -50,7 +44,7 @@ class Prioritized(Sampler):
         size = replay.newest - replay.oldest + 1
         place, priority = sum_tree.draw(state.tree, key, len(batch.reward), size)
         rows = replay.read(replay._number_at(place))
-        beta = 1 - (1 - self._exponent(replay, "priority_beta")) * replay.remaining
+        beta = 1 - (1 - replay.settings["priority_beta"]) * replay.remaining
         weight = _power(priority * (size / sum_tree.total(state.tree)), -beta)
         return rows._replace(extras=rows.extras | {WEIGHT: weight})
 
@@ -58,7 +52,7 @@ class Prioritized(Sampler):
         self, state: Priorities, replay: Replay, number: Tensor, td_error: Tensor
     ) -> Priorities:
         """A row keeps its priority if its error is not finite."""
-        priority = _power(td_error.abs() + FLOOR, self._exponent(replay, "priority_alpha"))
+        priority = _power(td_error.abs() + FLOOR, replay.settings["priority_alpha"])
         # A row that was drawn twice is written once, or a GPU would keep either value.
         order = (number * random.GOLDEN).argsort(stable=True)  # spread keys sort in linear time
         place = replay.place(number[order])
@@ -66,9 +60,6 @@ class Prioritized(Sampler):
         priority, written = priority[order], is_last & td_error[order].isfinite()
         tree = sum_tree.with_values(state.tree, place, priority, written, replay._put)
         return Priorities(tree, state.highest.maximum(torch.where(written, priority, 0.0).amax()))
-
-    def _exponent(self, replay: Replay, name: str) -> Tensor | float:
-        return replay.settings[name] if name in self.swept else EXPONENTS[name]
 
 
 def _power(base: Tensor, exponent: Tensor | float) -> Tensor:

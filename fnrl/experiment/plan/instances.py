@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.common.sampled_rows import has_hindsight
 from fnrl.core.errors import FnrlError
-from fnrl.core.settings import added_value
 from fnrl.envs.source import EVALUATED_AT_ONCE
 from fnrl.experiment.text import counted
 from fnrl.training.sources import Sources, by_task
@@ -55,6 +55,6 @@ def instances_of(algo: Algorithm, env: Sources) -> Instances:
     return Instances(
         training=algo.num_envs * len(own),
         scoring=EVALUATED_AT_ONCE * any(source.stepping == "batched" for source in own),
-        judging=int(bool(own and added_value(algo, "hindsight"))),
+        judging=int(bool(own and has_hindsight(algo))),
         least_scoring=max((source.vector_size or 1 for source in own), default=0),
     )

@@ -19,7 +19,7 @@ from fnrl.experiment.plan.memory_limits import host_memory
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.manifest import Shard
 from fnrl.experiment.text import size_text
-from fnrl.nets.module import warn_of_shared_modules
+from fnrl.nets.module import refuse_shared_modules
 from fnrl.training.footprint import working_bytes
 from fnrl.training.interventions import intervened
 from fnrl.training.loop_table import loop_of
@@ -80,7 +80,7 @@ def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> 
         if "allocate memory" not in str(error):
             raise
         raise FnrlError("one member's networks do not fit in memory; make them smaller") from None
-    warn_of_shared_modules(state)
+    refuse_shared_modules(state)
     intervened(algo, state, random.key(0))  # a trial, so that a mistake in it shows at once
     features = sum(seen_by(algo, source).features for source in sources)
     loop, on_cpu = loop_of(algo, env), device.type == "cpu"

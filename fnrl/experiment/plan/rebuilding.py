@@ -1,6 +1,5 @@
 """What a stored run's descriptions give back without the user's code."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 
@@ -10,7 +9,6 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import WITHHELD, secrets_in
-from fnrl.core.settings import Rule
 from fnrl.data.frames import Image
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
@@ -38,7 +36,7 @@ class NeedsCode(FnrlError):
 def acts(setting: str) -> bool:
     """Whether a policy depends on the function in this setting."""
     is_network = setting.endswith("network") and setting != "extra_network"
-    return is_network or setting in ("encoder", "memory")
+    return is_network or setting in ("encoder", "memory", "critic_head")
 
 
 def are_scalars(kwargs: Json) -> bool:
@@ -59,23 +57,14 @@ def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
         if entry.name not in stored["settings"]:
             continue
         value = stored["settings"][entry.name]
-        if "added" in entry.metadata and not _is_own(entry.metadata["rule"], value):
-            continue
         is_needed = to_train or acts(entry.name)
         if not is_code(value):
             settings[entry.name] = readable(value)
         elif any(differences("", value, Describer()(entry.default))) and is_needed:
             raise _needs(f"{entry.name}={value['code']}", "algo")
-    with warnings.catch_warnings(action="ignore"):  # a setting may serve a function that is absent
-        algo = cls(**settings)
-        swept = {n: stored["settings"].get(n, x) for n, x in algo.swept_settings().items()}
-        return algo.replace(**swept)
-
-
-def _is_own(rule: Rule, value: Json) -> bool:
-    """Whether a stored value is that of an added setting, not unset nor a loss's keyword."""
-    may_be = rule.swept or not isinstance(value, float)
-    return is_code(value) or (may_be and rule.accepts(readable(value)))
+    algo = cls(**settings)
+    swept = {n: stored["settings"].get(n, x) for n, x in algo.swept_settings().items()}
+    return algo.replace(**swept)
 
 
 def with_secrets(stored: Json, secrets: Mapping[str, Json]) -> Json:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from inspect import isfunction
 from itertools import product
@@ -15,7 +15,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import algorithm_class
 from fnrl.core.errors import FnrlError
 from fnrl.core.setting_hints import unknown_setting
-from fnrl.core.settings import count_rule, setting_names, why_unused
+from fnrl.core.settings import count_rule, setting_names
 from fnrl.core.spaces import one_line
 from fnrl.experiment.plan.memory_limits import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
@@ -85,7 +85,6 @@ def make_sweep(
     used = {key for pairs in expanded.values() for point, _ in pairs for key in point}
     algos = [each for pairs in expanded.values() for _, each in pairs]
     check_known((key for point in settings for key in point), algos, used)
-    refuse_idle_keys([pair for pairs in expanded.values() for pair in pairs])
     for each in {each.hidden: each for each in algos}.values():
         check_width(each)
     make_policy, max_envs = trial_policy_for(algos), MAX_ENVS.check("max_envs", max_envs)
@@ -103,15 +102,6 @@ def make_sweep(
         for point, changed in expanded[variant]
     ]
     return Sweep(configurations, envs)
-
-
-def refuse_idle_keys(points: Sequence[tuple[Mapping[str, Any], Algorithm]]) -> None:
-    """A sweep of a setting that no algorithm reads would seem to show that it does not matter."""
-    for key in {key: None for point, _ in points for key in point}:
-        algos = [algo for point, algo in points if key in point]
-        moved = [x for x in algos if x.settings()[key] != getattr(type(x), key, None)]
-        if len(algos) > 1 and moved and all(why_unused(algo, key) for algo in moved):
-            raise FnrlError(f"{why_unused(moved[0], key)}, so there is nothing to sweep; drop it")
 
 
 def _normalizing(algo: Algorithm, point: Mapping[str, Any], env: Sources) -> Algorithm:

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fnrl.algorithms.base import OnPolicy
-from fnrl.algorithms.common import encoders
-from fnrl.algorithms.common.encoded_rollouts import FRAMES
+from fnrl.algorithms.common.kept_values import FRAMES
 from fnrl.algorithms.ppo import PPO
 from fnrl.core.call import Call
 from fnrl.data.frames import forget_frames, with_flat_observations
@@ -47,10 +46,10 @@ class OnPolicyLoop(Loop[OnPolicy]):
         return self._without_frames(call, loop), observed + updated
 
     def _batch(self, call: Call, loop: LoopState, rollout: Any) -> Any:
-        """PPO with an encoder looks frames up itself, a minibatch at a time."""
+        """With an encoder, PPO's update looks frames up itself, a minibatch at a time."""
         if not loop.frames:
             return rollout
-        if type(self.algo) is PPO and encoders.weights_of(loop.state):
+        if type(self.algo).run_update is PPO.run_update and loop.state.encoder:
             return rollout._replace(extras=rollout.extras | {FRAMES: loop.frames})
         return call(with_flat_observations, rollout, loop.frames)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
 from fnrl.algorithms.common.dynamics import (
     Dynamics,
     choose_elites,
@@ -13,7 +12,8 @@ from fnrl.algorithms.common.dynamics import (
     score_rows,
     set_inputs,
 )
-from fnrl.algorithms.mbpo import MBPOSettings
+from fnrl.algorithms.mbpo import MBPO
+from fnrl.algorithms.state import Settings
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
 from fnrl.core.tree import Static, tree_map
@@ -45,7 +45,7 @@ class Patience:
 
 
 def fit_model(
-    algo: MBPOSettings,
+    algo: MBPO,
     call: Call,
     model: Dynamics,
     replay: Ring,

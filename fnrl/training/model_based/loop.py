@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnrl.algorithms.mbpo import (
-    MBPOSettings,
+    MBPO,
     imagine,
     mixed_batch,
     rollout_length_at,
@@ -47,7 +47,7 @@ def store_starts(
 
 
 @dataclass(frozen=True)
-class ModelBasedLoop(ReplayLoop[MBPOSettings]):
+class ModelBasedLoop(ReplayLoop[MBPO]):
     """Buffers: `replay` of real rows, `model` of imagined ones, and for TOM episodes' `starts`.
 
     Attributes:
@@ -59,7 +59,7 @@ class ModelBasedLoop(ReplayLoop[MBPOSettings]):
     occupancy: Occupancy | None = None
 
     @classmethod
-    def of(cls, algo: MBPOSettings, env: Sources) -> Self:
+    def of(cls, algo: MBPO, env: Sources) -> Self:
         assert isinstance(env, EnvSource)
         rule = algo.termination or (None if env.kwargs else termination_for(env.id))
         return cls(algo, rule, Occupancy(algo) if isinstance(algo, TOM) else None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
+from fnrl.algorithms.state import Settings
 from fnrl.algorithms.tom import Occupancy, dual_residual
 from fnrl.core import random
 from fnrl.core.call import Call

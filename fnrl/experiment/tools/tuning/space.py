@@ -12,7 +12,6 @@ import numpy as np
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
-from fnrl.experiment.plan.sweep import refuse_idle_keys
 from fnrl.experiment.store.descriptions import Describer, Json
 
 MAX_SETTINGS, MAX_CHOICES = 100, 10_000
@@ -53,9 +52,6 @@ class Space:
                 )
                 if (first := next(errors)) and all(errors):
                     raise FnrlError(f"in space: {first}") from first
-        draws = (space.random(generator) for _ in range(_COMPANIONS))
-        points = [space.point(draw) for draw in draws if not space.objection(draw)]
-        refuse_idle_keys([(point, algo.replace(**point)) for point in points])
         return space
 
     def point(self, draw: Draw) -> dict[str, Any]:

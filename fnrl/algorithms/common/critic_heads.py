@@ -1,0 +1,45 @@
+"""What a critic's output is: its shape, its value, its target and its loss."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from torch import Tensor
+
+from fnrl.core.losses import Metrics
+from fnrl.core.settings import Rule
+from fnrl.kernels.targets import twin_value
+
+Backup = Callable[[Tensor], Tensor]  # from values `[B]` of the next step to their targets `[B]`
+CriticLoss = Callable[[Tensor, Tensor], tuple[Tensor, Metrics]]
+
+
+@dataclass(frozen=True)
+class CriticHead:
+    """One number for each action: its expected return. Another head replaces these methods."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the output for one observation and one action."""
+        return ()
+
+    def value(self, output: Tensor) -> Tensor:
+        """`[...]`: the expected return, from an output `[..., *shape]`."""
+        return output
+
+    def target(self, next_outputs: Sequence[Tensor], backup: Backup) -> Tensor:
+        """What the critics learn, from each target critic's output `[B, *shape]`."""
+        return backup(reduce(twin_value, next_outputs))
+
+    def loss(
+        self, output: Tensor, target: Tensor, critic_loss: CriticLoss
+    ) -> tuple[Tensor, Metrics]:
+        """One critic's loss `[]`, and any metrics. `critic_loss` calls that setting."""
+        return critic_loss(output, target)
+
+    def error(self, output: Tensor, target: Tensor) -> Tensor:
+        """`[B]`: how wrong each row is, for prioritised replay."""
+        return (self.value(output) - self.value(target)).abs()
+
+
+RULE = Rule("an instance of fnrl.parts.CriticHead", lambda value: isinstance(value, CriticHead))

@@ -1,0 +1,60 @@
+"""The `nets` of `extra_loss(nets, batch, key)`: a state's networks, which all take observations."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from fnrl.algorithms.learning import OPTIONAL
+from fnrl.algorithms.state import State
+from fnrl.core.tree import under
+from fnrl.nets.encoder import Encoded
+from fnrl.nets.masking import MaskAppended
+from fnrl.nets.net import Net, Weights
+from fnrl.optim.learner import Learner, is_learner
+
+
+@dataclass(frozen=True)
+class _AfterEncoder:
+    encoder: Learner
+    net: Net
+
+    @property
+    def weights(self) -> Weights:
+        return self.net.weights
+
+    def __call__(self, obs: Tensor, *others: Tensor) -> Any:
+        return self.net(self.encoder(obs), *others)
+
+
+def networks_of(state: State) -> SimpleNamespace:
+    """Each learner's network, by its field. With no encoder, `encoder` gives its input back."""
+    encoder: Any = getattr(state, "encoder", ())
+    extra: Any = getattr(state, "extra", ())
+
+    def network(learner: Learner) -> Any:
+        is_encoded = encoder and isinstance(learner.params, Net)
+        return _AfterEncoder(encoder, learner.params) if is_encoded else learner.params
+
+    nets: dict[str, Any] = {"actor": None, "critic": None}
+    for name in set(getattr(state, "_fields", ())) - set(OPTIONAL):
+        if is_learner(part := getattr(state, name)):
+            nets[name] = network(part)
+        elif type(part) is tuple and part and all(map(is_learner, part)):
+            nets[name] = tuple(map(network, part))
+    nets["critic"] = nets.setdefault("critics", (nets["critic"],))[0]
+    nets["encoder"] = encoder.params if encoder else _encoder_within(nets["critic"])
+    return SimpleNamespace(**nets, extra=extra.params if extra else None)
+
+
+def _encoder_within(critic: Net | None) -> Any:
+    """DQN's encoder is a part of its Q network."""
+    outer = critic.architecture if isinstance(critic, Net) else None
+    mask = getattr(outer, "mask", None)
+    while hasattr(outer, "body") and not isinstance(outer, Encoded):
+        outer = outer.body  # type: ignore[union-attr]
+    if critic is None or not isinstance(outer, Encoded):
+        return lambda obs: obs
+    encoder = MaskAppended(outer.encoder, mask) if mask else outer.encoder
+    return Net(under("encoder", critic.weights), encoder)

@@ -1,0 +1,158 @@
+"""The two functions through which the parts enter an update: `features` and `descend`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from fnrl.algorithms.state import Absent, S, Settings, State
+from fnrl.core import random
+from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.losses import Metrics
+from fnrl.core.tree import flatten, named_leaves
+from fnrl.nets.module import moded_layer
+from fnrl.nets.net import named_nets
+from fnrl.optim.learner import Learner, gradient, is_learner, map_learners, step_together
+
+OPTIONAL = ("encoder", "extra", "memory")  # fields that a state may lack
+
+
+class Past(NamedTuple):
+    """What the actor and the critic remember, `[B, memory]` each. An absent one is not run.
+
+    With `ended` `[T, B]`, the observations are `B` sequences of `T` steps, flattened.
+    """
+
+    actor: Tensor | Absent = ()
+    critic: Tensor | Absent = ()
+    ended: Tensor | Absent = ()
+
+
+class Features(NamedTuple):
+    """What the actor and the critic take, and what they remember after a single step."""
+
+    actor: Tensor
+    critic: Tensor
+    past: Past
+
+
+@overload
+def features(state: State, obs: Tensor) -> Tensor: ...
+@overload
+def features(state: State, obs: Tensor, past: Past) -> Features: ...
+def features(state: State, obs: Tensor, past: Past | None = None) -> Tensor | Features:
+    """What the networks take, for normalised `obs` `[..., size]`: the encoder's output, or `obs`.
+
+    Given a `past`, each network also gets the output of its memory, if the state has one.
+    """
+    encoder, memory = getattr(state, "encoder", ()), getattr(state, "memory", ())
+    seen = encoder(obs) if encoder else obs
+    if past is None:
+        return seen
+    return memory.recall(seen, past) if memory else Features(seen, seen, past)
+
+
+def descend(
+    state: S,
+    objective: Callable[[S], tuple[Tensor, Metrics]],
+    rates: Mapping[str, Any],
+    key: Tensor | None = None,
+) -> tuple[S, Metrics]:
+    """Step the learners that `rates` names down `loss, metrics = objective(state)`.
+
+    Those networks are in training mode, and their random layers draw from `key`. Everything else
+    is a constant. Each network is clipped by itself to `max_grad_norm`, decayed, and stepped by
+    its optimiser. A learner that holds no network, such as a temperature, gets a plain step.
+
+    Args:
+        rates: a learning rate for each field of `state` that is to move. A field holds one
+            `Learner` or several, and an absent one is skipped. If a rate is a dict, its field is
+            one network in parts, each with a rate of its own.
+
+    Returns:
+        The state, and the metrics with each network's `<name>_grad_norm` before clipping.
+    """
+    parts = {name: part for name in rates if (part := _learners_in(state, name))}
+    if not parts:
+        raise FnrlError(f"descend has nothing to step, since the state lacks {[*rates]}")
+
+    def loss(params: dict[str, Any]) -> tuple[Tensor, Metrics]:
+        return _checked(objective(state._replace(**map_learners(_with_params, parts, params))))
+
+    key = layers_key(key, next(iter(parts))) if key is not None and moded_layer(parts) else None
+    grads, _, metrics = gradient(loss, map_learners(lambda each: each.params, parts), key)
+    for name, part in parts.items():
+        parts[name], norms = _step(name, part, grads[name], rates[name], state.settings)
+        metrics = metrics | norms
+    return state._replace(**parts), metrics
+
+
+def layers_key(key: Tensor, first: str) -> Tensor:
+    """What random layers draw from. So two steps that share a key still differ in their masks."""
+    return random.fold_in(key, f"layers of {first}")
+
+
+def fit(
+    learner: Learner,
+    objective: Callable[[Any], tuple[Tensor, Metrics]],
+    lr: Tensor,
+    settings: Settings,
+    key: Tensor | None = None,
+) -> tuple[Learner, Metrics]:
+    """`descend` for a learner that is no field of a state. `objective` takes its parameters."""
+    alone: Any = _Alone(learner, settings)
+    moved, metrics = descend(alone, lambda it: objective(it.net.params), {"net": lr}, key)
+    return moved.net, {name: x for name, x in metrics.items() if name != "net_grad_norm"}
+
+
+class _Alone(NamedTuple):
+    net: Learner
+    settings: Settings
+
+
+def _step(name: str, part: Any, grads: Any, rate: Any, settings: Settings) -> tuple[Any, Metrics]:
+    """One field after its step, and its gradients' norms."""
+    paths, structure = named_leaves(part, is_learner), flatten(part, is_learner)[1]
+    learners = list(paths.values())
+    grads = structure.flatten_up_to(grads)
+    if isinstance(rate, Mapping):
+        moved, norm = step_together(learners, grads, [rate[path] for path in paths], settings)
+        return structure.unflatten(moved), {f"{name}_grad_norm": norm}
+    moved, norms = [], {}
+    for path, learner, slope in zip(paths, learners, grads, strict=True):
+        if named_nets(learner.params):
+            [learner], norms[path] = step_together([learner], [slope], [rate], settings)
+        else:
+            learner, _ = learner.step(slope, rate)
+        moved.append(learner)
+    return structure.unflatten(moved), _named_norms(name, norms)
+
+
+def _named_norms(name: str, norms: Metrics) -> Metrics:
+    """`actor_grad_norm`; `critic_grad_norm` `[N]` for `critics`; `actor_memory_grad_norm`."""
+    if norms and all(map(str.isdigit, norms)):
+        return {f"{name.removesuffix('s')}_grad_norm": torch.stack([*norms.values()])}
+    return {f"{path}_{name}_grad_norm".lstrip("_"): norm for path, norm in norms.items()}
+
+
+def _learners_in(state: State, name: str) -> Any:
+    if not hasattr(state, name) and name not in OPTIONAL:
+        raise unknown("field of the state", name, getattr(state, "_fields", ()))
+    part = getattr(state, name, ())
+    if not all(map(is_learner, flatten(part, is_learner)[0])):
+        raise FnrlError(
+            f"descend steps learners, but state.{name} holds something else; "
+            "build it with self.new_learner(params)"
+        )
+    return part
+
+
+def _with_params(learner: Learner, params: Any) -> Learner:
+    return learner._replace(params=params)
+
+
+def _checked(result: Any) -> tuple[Tensor, Metrics]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise FnrlError("an objective must return (loss, metrics), where metrics is a dict")
+    return result
