@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fnrl.cli.loading import anchored, short_name
-from fnrl.cli.values import parse_seeds, split_commas
+from fnrl.cli.values import map_values, parse_seeds, split_commas
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.plan.options import WRITTEN
 
@@ -93,8 +93,4 @@ def _by_name(key: str, value: Any) -> dict[str, Any]:
 
 def _with_none(value: Any) -> Any:
     """TOML has no null, so it is written "none"."""
-    if isinstance(value, dict):
-        return {key: _with_none(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_with_none(part) for part in value]
-    return None if isinstance(value, str) and value.lower() == "none" else value
+    return map_values(lambda x: None if isinstance(x, str) and x.lower() == "none" else x, value)

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fnrl.cli.values import map_values
 from fnrl.core.errors import FnrlError, unknown
 
 
@@ -25,33 +26,28 @@ def short_name(text: str) -> str:
 
 def anchored(value: Any, base: Path) -> Any:
     """`value` with the file of every reference in it made absolute, starting from `base`."""
-    if isinstance(value, dict):
-        return {key: anchored(part, base) for key, part in value.items()}
-    if isinstance(value, list):
-        return [anchored(part, base) for part in value]
-    if not is_reference(value):
-        return value
-    file, _, name = value.rpartition(":")
-    return f"{(base / Path(file).expanduser()).resolve()}:{name}"
+    return map_values(lambda x: "{}:{}".format(*_split(x, base)) if is_reference(x) else x, value)
 
 
 def loaded(value: Any) -> Any:
     """`value` with every reference in it replaced by its object."""
-    if isinstance(value, dict):
-        return {key: loaded(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return [loaded(part) for part in value]
-    if not is_reference(value):
-        return value
-    file, _, name = value.rpartition(":")
-    names = vars(_module(Path(file).expanduser().resolve()))
+    return map_values(lambda x: _object(*_split(x, Path())) if is_reference(x) else x, value)
+
+
+def _split(reference: str, base: Path) -> tuple[Path, str]:
+    file, _, name = reference.rpartition(":")
+    return (base / Path(file).expanduser()).resolve(), name
+
+
+def _object(path: Path, name: str) -> Any:
+    names = vars(_module(path))
     if name in names:
         return names[name]
     from gymnasium import registry
 
     if name in registry:
         return name
-    raise unknown(f"name in {Path(file).name}:", name, (n for n in names if n[0] != "_"))
+    raise unknown(f"name in {path.name}:", name, (n for n in names if n[0] != "_"))
 
 
 def _module(path: Path) -> ModuleType:

@@ -2,7 +2,7 @@
 
 import re
 from argparse import ArgumentTypeError
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,15 @@ from fnrl.core.secrets import is_secret
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 _CLOSING = {"[": "]", "(": ")"}
 _SPAN, _LONGEST_SPAN = re.compile(r"(\d+)-(\d+)"), 1_000_000
+
+
+def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """Through dicts and lists. `tree_map` would load torch."""
+    if isinstance(value, dict):
+        return {key: map_values(function, part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [map_values(function, part) for part in value]
+    return function(value)
 
 
 def split_commas(text: str) -> list[str]:

@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.experiment.analysis import contest, sides, statistics
+from fnrl.experiment.analysis import contest, sides
 from fnrl.experiment.analysis.normalizing import Normalize, normalized
 from fnrl.experiment.analysis.score_tables import by_env, folded
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import Estimate
+from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, seed_warnings
 from fnrl.experiment.text import aligned, counted, html_table, setting_text, steps_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Point = Mapping[str, Any]
-
-SEEDS_FOR_A_VERDICT = statistics.FEWEST_SEEDS
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +55,7 @@ class Comparison:
     @property
     def winner(self) -> str | None:
         """`a` or `b` if both the difference's and the probability's intervals favour it."""
-        if self.obstacle or self.seeds < SEEDS_FOR_A_VERDICT:
+        if self.obstacle or self.seeds < FEWEST_SEEDS:
             return None
         if self.difference.low > 0 and self.probability_of_improvement.low > 0.5:
             return self.a
@@ -70,8 +68,8 @@ class Comparison:
         """The conclusion, in one sentence."""
         if self.obstacle:
             return f"No verdict: {self.obstacle}."
-        if self.seeds < SEEDS_FOR_A_VERDICT:
-            return f"No verdict: that needs at least {SEEDS_FOR_A_VERDICT} seeds."
+        if self.seeds < FEWEST_SEEDS:
+            return f"No verdict: that needs at least {FEWEST_SEEDS} seeds."
         if self.winner is None:
             return f"No clear difference between {self.a} and {self.b}{self._when}."
         how = "is better" if self.metric == RETURN else f"has a higher {self.metric}"
@@ -157,8 +155,11 @@ def compare(
         estimates = sides.of_returns(both[0], both[1], extremes["min"][envs].tolist())
     else:
         estimates = sides.of_values(*both, *(extremes[end][envs].tolist() for end in extremes))
-    result = _compared(labels, envs, [*both[0], *both[1]], estimates, notes)
-    result = replace(result, metric=board.metric, obstacle=obstacle, steps=steps)
+    seeds = min(map(len, both[0] + both[1]))
+    caveats, (a, b) = (*notes, *seed_warnings(seeds)), labels
+    result = Comparison(
+        a, b, tuple(envs), seeds, *estimates, caveats, board.metric, obstacle, steps
+    )
     missing = sum(int(np.isnan(scores).sum()) for side in both for scores in side)
     if board.metric == RETURN or not missing or result.obstacle or result.winner:
         return result
@@ -234,11 +235,11 @@ def compare_scores(
     pooled = {env: np.concatenate([ours[env], theirs[env]]) for env in ours}
     pairs = [np.split(normalized(x, env, normalize), [len(ours[env])]) for env, x in pooled.items()]
     side_a, side_b = zip(*pairs, strict=True)
-    estimates, notes = sides.of_returns(side_a, side_b), _scale_notes(normalize, list(ours))
-    comparison = _compared(names, list(ours), [*side_a, *side_b], estimates, notes)
-    for message in statistics.seed_warnings(comparison.seeds):
+    seeds = min(map(len, side_a + side_b))
+    for message in seed_warnings(seeds):
         warnings.warn(message, stacklevel=2)
-    return comparison
+    notes = (*_scale_notes(normalize, list(ours)), *seed_warnings(seeds))
+    return Comparison(*names, tuple(ours), seeds, *sides.of_returns(side_a, side_b), notes)
 
 
 def _scale_notes(normalize: Normalize, envs: Sequence[str]) -> list[str]:
@@ -246,18 +247,6 @@ def _scale_notes(normalize: Normalize, envs: Sequence[str]) -> list[str]:
         return ["Scores are normalised in each environment."]
     pooled = "The IQMs pool raw scores; if the environments' scales differ, set normalize."
     return [pooled] if len(envs) > 1 else []
-
-
-def _compared(
-    labels: Sequence[str],
-    envs: Sequence[str],
-    strata: sides.Side,
-    estimates: sides.Estimates,
-    notes: Sequence[str],
-) -> Comparison:
-    (a, b), seeds = labels, min(map(len, strata))
-    notes = (*notes, *statistics.seed_warnings(seeds))
-    return Comparison(a, b, tuple(envs), seeds, *estimates, notes)
 
 
 def _candidates(

@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+from fnrl.experiment.text import listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,13 +28,13 @@ def unequal_steps(members: pd.DataFrame) -> str | None:
         for env, entrants in members.groupby("env", sort=False)
         if not are_even(entrants["budget"])
     ]
-    return f"steps differ ({_listed(found, '; ')})" if found else None
+    return f"steps differ ({listed(found, _NAMED, '; ')})" if found else None
 
 
 def unequal_treatment(members: pd.DataFrame) -> str | None:
     """The first inequality that comparing at other steps would not cure, with its remedy."""
     for env, entrants in members.groupby("env", sort=False):
-        for rule in _RULES:
+        for rule in (_tasks, _presets, _parents, _horizons):
             if cause := rule(entrants):
                 return f"on {env}, {cause}"
     return None
@@ -43,11 +44,11 @@ def absences(members: pd.DataFrame) -> list[str]:
     """A sentence on the variants that lack an environment, if any does."""
     variants = members["variant"].unique()
     found = [
-        f"{env} lacks {_listed(lacking)}"
+        f"{env} lacks {listed(lacking, _NAMED)}"
         for env, present in members.groupby("env", sort=False)["variant"].agg(set).items()
         if (lacking := [variant for variant in variants if variant not in present])
     ]
-    return [f"Environments differ: {_listed(found, '; ')}."] if found else []
+    return [f"Environments differ: {listed(found, _NAMED, '; ')}."] if found else []
 
 
 def shared_steps(members: pd.DataFrame, evaluations: pd.DataFrame) -> pd.Series | None:
@@ -109,14 +110,6 @@ def _parents(members: pd.DataFrame) -> str | None:
     return f"the steps that init brought from it differ ({_by_value(members, inherited)})"
 
 
-_RULES: Sequence[Callable[[pd.DataFrame], str | None]] = (
-    _tasks,
-    _presets,
-    _parents,
-    _horizons,
-)
-
-
 def _by_value(members: pd.DataFrame, values: pd.Series) -> str:
     """The lowest values and the highest, with who has them."""
     groups = [f"{value:,.0f} for {_labels(alike)}" for value, alike in members.groupby(values)]
@@ -126,9 +119,4 @@ def _by_value(members: pd.DataFrame, values: pd.Series) -> str:
 
 
 def _labels(members: pd.DataFrame) -> str:
-    return _listed(list(members["label"].unique()))
-
-
-def _listed(names: Sequence[str], separator: str = ", ") -> str:
-    more = len(names) - _NAMED
-    return separator.join(names[:_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return listed(members["label"].unique(), _NAMED)

@@ -1,19 +1,15 @@
 """Learning curves: training episodes or a metric, as an IQM curve for each configuration."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fnrl.core.errors import unknown
 from fnrl.experiment.analysis.normalizing import Normalize, normalized
 from fnrl.experiment.analysis.scoreboard import EVAL_RETURN, RETURN, Scoreboard, worst_of
 from fnrl.experiment.analysis.statistics import Band, iqm, iqm_band
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _WINDOWS = 50
 _RESAMPLES = 500
@@ -138,8 +134,6 @@ def _window_means(
 
     `worst` stands for what is not finite. If it is NaN, such values are left out.
     """
-    import pandas as pd
-
     window = np.searchsorted(ends, rows["step"].to_numpy())
     cell = members.index.get_indexer(rows["member"]) * len(ends) + window
     size, values = len(members) * len(ends), column.to_numpy(dtype=float)

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis import report_tables
-from fnrl.experiment.analysis.comparison import SEEDS_FOR_A_VERDICT, Comparison, compare
+from fnrl.experiment.analysis.comparison import Comparison, compare
 from fnrl.experiment.analysis.latex import latex_table
 from fnrl.experiment.analysis.normalizing import Normalize, scale_name
 from fnrl.experiment.analysis.pages import write_page
 from fnrl.experiment.analysis.plots import NothingToPlot, Plot, Plots
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import Estimate, seed_warnings
+from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, seed_warnings
 from fnrl.experiment.analysis.summary import run_notes
-from fnrl.experiment.text import setting_text
+from fnrl.experiment.text import listed, setting_text
 
 _ROWS_ON_THE_PAGE = 30
 _VARIANTS_COMPARED = 5
@@ -44,8 +44,8 @@ def write_report(
     } | {name: found[name].table for name in found.keys() - {"final_scores", "sensitivity"}}
     if comparisons := _comparisons(board, scale):
         tables["comparisons"] = report_tables.comparisons(comparisons)
-    listed = board.leaders(_ROWS_ON_THE_PAGE)
-    ranked = estimates[estimates["configuration"].isin(listed)].sort_values("iqm", ascending=False)
+    shown = board.leaders(_ROWS_ON_THE_PAGE)
+    ranked = estimates[estimates["configuration"].isin(shown)].sort_values("iqm", ascending=False)
     return write_page(
         directory,
         "report.html",
@@ -63,9 +63,9 @@ def write_report(
         scale=_scale_text(scale),
         more_curves=more,
         estimates=list(ranked.itertuples()),
-        listed=len(listed),
+        listed=len(shown),
         comparisons=comparisons,
-        seeds_for_a_verdict=SEEDS_FOR_A_VERDICT,
+        seeds_for_a_verdict=FEWEST_SEEDS,
         failed=list(board.members[board.members["status"] == "diverged"].itertuples()),
         max_rows=_ROWS_ON_THE_PAGE,
         settings=_settings(board),
@@ -141,11 +141,6 @@ def _settings(board: Scoreboard) -> dict[str, dict[str, str]]:
         for key, value in settings.items():
             values.setdefault(key, {}).setdefault(variant, {})[setting_text(value)] = None
     return {
-        key: {variant: _shortened(list(texts)) for variant, texts in values[key].items()}
+        key: {variant: listed([*texts], _VALUES_LISTED) for variant, texts in values[key].items()}
         for key in sorted(values)
     }
-
-
-def _shortened(texts: Sequence[str]) -> str:
-    more = len(texts) - _VALUES_LISTED
-    return ", ".join(texts[:_VALUES_LISTED]) + (f" and {more} more" if more > 0 else "")

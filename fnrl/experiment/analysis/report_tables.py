@@ -1,20 +1,16 @@
 """The tables of a report, and their CSV form."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fnrl.experiment.analysis.comparison import Comparison
 from fnrl.experiment.analysis.curves import Curve
 from fnrl.experiment.analysis.scoreboard import Scoreboard
 from fnrl.experiment.analysis.statistics import Band
 from fnrl.experiment.text import setting_text
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def to_csv(table: pd.DataFrame) -> bytes:
@@ -45,8 +41,6 @@ def scores(board: Scoreboard) -> pd.DataFrame:
 
 def members(board: Scoreboard) -> pd.DataFrame:
     """Each member's status, steps and settings."""
-    import pandas as pd
-
     settings = pd.DataFrame(
         [{key: _cell(value) for key, value in each.items()} for each in board.settings],
         dtype=object,  # keeps whole numbers whole where another variant lacks the setting
@@ -58,8 +52,6 @@ def members(board: Scoreboard) -> pd.DataFrame:
 
 def curves(board: Scoreboard, curves: Sequence[Curve]) -> pd.DataFrame:
     """The points of the learning curves."""
-    import pandas as pd
-
     rows = [
         (curve.configuration, curve.stratum, *point)
         for curve in curves
@@ -71,8 +63,6 @@ def curves(board: Scoreboard, curves: Sequence[Curve]) -> pd.DataFrame:
 
 def profiles(board: Scoreboard, thresholds: np.ndarray, bands: Mapping[int, Band]) -> pd.DataFrame:
     """The points of the performance profiles."""
-    import pandas as pd
-
     rows = [
         (position, *point)
         for position, band in bands.items()
@@ -84,8 +74,6 @@ def profiles(board: Scoreboard, thresholds: np.ndarray, bands: Mapping[int, Band
 
 def comparisons(comparisons: Sequence[Comparison]) -> pd.DataFrame:
     """One row for each pair of variants."""
-    import pandas as pd
-
     estimates = ["iqm_a", "iqm_b", "difference", "probability_of_improvement"]
     rows = [
         (

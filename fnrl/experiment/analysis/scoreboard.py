@@ -15,7 +15,7 @@ from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis.contest import absences
 from fnrl.experiment.analysis.normalizing import Normalize, normalized
 from fnrl.experiment.analysis.statistics import iqm, iqm_band
-from fnrl.experiment.text import label
+from fnrl.experiment.text import label, listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -318,12 +318,9 @@ class Scoreboard:
         ]
 
     def _name(self, members: pd.DataFrame, limit: int) -> str:
-        names = []
-        for m in members.head(limit).itertuples():
-            env = f", {m.env}" if self._has_several_envs else ""
-            names.append(f"#{m.Index} ({m.label}{env}, seed {m.seed})")
-        more = len(members) - len(names)
-        return ", ".join(names) + (f" and {more} more" if more else "")
+        envs = ", " + members["env"] if self._has_several_envs else [""] * len(members)
+        rows = zip(members.index, members["label"], envs, members["seed"], strict=True)
+        return listed([f"#{n} ({name}{env}, seed {seed})" for n, name, env, seed in rows], limit)
 
     @cached_property
     def _has_several_envs(self) -> bool:

@@ -1,9 +1,7 @@
 """Opens one shard and trains it to the end, in whichever process runs it."""
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -22,11 +20,8 @@ from fnrl.training.trainer import make_trainer
 LOCK_SECONDS = 200  # for the worker of a killed run to notice, or an NFS lease of 90 s to run out
 
 
-@dataclass(frozen=True, kw_only=True)
 class Job(Orders):
     """Calling it again after a crash goes on from the last checkpoint."""
-
-    is_temporary: bool = False  # whether the run has no `dir`
 
     def __call__(self, on_report: Callable[[], None] | None = None) -> None:
         """In a worker there is no `on_report`, and warnings go to the caller by a status file."""
@@ -37,14 +32,14 @@ class Job(Orders):
             return
         if self.shard or self.device != "cpu":
             release_memory()
-        status_files.post(self.shard, Status("starting", 0, [], [], []))
+        status_files.post(self.shard, Status("starting"))
         with self._locked(), nullcontext() if on_report else status_files.forwarding_warnings():
             try:
                 self._train(status_files, on_report or (lambda: None))
             except Exception as error:
                 if not is_out_of_memory(error):
                     with suppress(FnrlError):  # so that it does not pass for stalled
-                        status_files.post(self.shard, Status("failed", 0, [], [], []))
+                        status_files.post(self.shard, Status("failed"))
                     raise
                 self._ask_to_be_split(status_files)
 
@@ -56,7 +51,7 @@ class Job(Orders):
                 self.members, self.seeds, self.env, call, self.device, self.steps, self.processes
             )
             stack.enter_context(closing(trainer))
-            training = ShardTraining(self, trainer, status_files, on_report, self.is_temporary)
+            training = ShardTraining(self, trainer, status_files, on_report)
             stack.enter_context(closing(training)).run()
 
     def _ask_to_be_split(self, status_files: StatusFiles) -> None:
@@ -72,8 +67,7 @@ class Job(Orders):
                 f"one member alone runs out of memory on {self.device}; lower hidden, batch_size, "
                 "num_envs or buffer_size"
             )
-        nothing = [math.nan] * width
-        status_files.post(self.shard, Status("too wide", 0, nothing, nothing, [False] * width))
+        status_files.post(self.shard, Status("too wide"))
 
     def _locked(self) -> Any:
         try:

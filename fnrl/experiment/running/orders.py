@@ -23,6 +23,7 @@ class Orders:
         processes: how many step its Gymnasium environments.
         names: of the members, by slot.
         max_envs: this shard's share.
+        is_temporary: whether the run has no `dir`.
     """
 
     run: Path
@@ -47,6 +48,7 @@ class Orders:
     names: dict[int, str]
     instances: Instances
     max_envs: int | None
+    is_temporary: bool
 
     @property
     def directory(self) -> Path:

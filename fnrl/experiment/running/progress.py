@@ -75,13 +75,13 @@ class Tracker:
         was_working = self._stages[shard] in ("training", "evaluating")
         self._heard[shard] = now, max(longest, now - then) if was_working else longest
         members, self._stages[shard] = self._members[shard], status.stage
-        if status.stage in ("starting", "failed"):
+        if status.stage in ("starting", "failed", "too wide"):
             return
         self._scored[shard] = status.scored
         self.steps[members] = status.steps
         for name in ("returns", "eval_returns", "diverged"):
             getattr(self, name)[members] = np.array(getattr(status, name))[self._slots[shard]]
-        if self._first is None and status.stage not in ("compiling", "too wide"):
+        if self._first is None and status.stage != "compiling":
             self._first = time.monotonic(), self.fraction
 
     @property

@@ -36,9 +36,8 @@ class ShardTraining:
         trainer: Trainer,
         status_files: StatusFiles,
         on_report: Callable[[], None],
-        is_temporary: bool,
     ) -> None:
-        self.orders, self.trainer, self.is_temporary = orders, trainer, is_temporary
+        self.orders, self.trainer = orders, trainer
         self.status_files, self.on_report = status_files, on_report
         self.saver = Saver(orders.directory, trainer, orders.checkpoint_seconds is not None)
         self.require_replay()
@@ -128,7 +127,7 @@ class ShardTraining:
 
     def finish(self) -> None:
         """A result also has the last part-window's metrics, which an extension goes on with."""
-        if self.is_temporary and not self.must_save():
+        if self.orders.is_temporary and not self.must_save():
             self.saver.drop_rows()  # scoring needs none
         checkpoint = self.save()
         if checkpoint and not self.must_save():

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -25,10 +25,10 @@ class Status(NamedTuple):
     """A shard's latest word. The lists have one entry a slot, NaN where there is no value yet."""
 
     stage: Stage
-    steps: int
-    returns: list[float]
-    eval_returns: list[float]
-    diverged: list[bool]
+    steps: int = 0
+    returns: Sequence[float] = ()
+    eval_returns: Sequence[float] = ()
+    diverged: Sequence[bool] = ()
     scored: float = 0.0  # the share of an evaluation's episodes
 
 

@@ -20,15 +20,11 @@ _SAMPLES = 500
 def rungs_of(space: Space, steps: Mapping[str, int]) -> list[dict[str, int]]:
     """Each environment's steps at each rung. There are fewer rungs if iterations are long."""
     algos = [space.algo, *space.static_samples(_SAMPLES)]
-    lengths = np.unique([iteration_steps(algo) for algo in algos])
+    lengths = np.unique([LOOPS[algo.loop](algo).iteration_steps for algo in algos])
     warm_ups = np.array([warm_up(algo) for algo in algos[1:] or algos])
     by_env = {env: _rungs(total, lengths, warm_ups) for env, total in steps.items()}
     rungs = [{env: ladder[rung] for env, ladder in by_env.items()} for rung in range(RUNGS)]
     return [*(rung for rung, following in pairwise(rungs) if rung != following), rungs[-1]]
-
-
-def iteration_steps(algo: Algorithm) -> int:
-    return LOOPS[algo.loop](algo).iteration_steps
 
 
 def warm_up(algo: Algorithm) -> int:

@@ -109,11 +109,10 @@ def _axis(algo: Algorithm, key: str, given: Any) -> Range | list[Any]:
             raise FnrlError(f"space[{key!r}] has a choice twice; remove one")
         return list(given)
     is_range = isinstance(given, tuple) and len(given) in (2, 3)
-    if not is_range or not all(isinstance(x, Real) and type(x) is not bool for x in given[:2]):
+    is_range = is_range and all(isinstance(x, Real) and type(x) is not bool for x in given[:2])
+    if not is_range or any(str(scale).lower() != "log" for scale in given[2:]):
         raise FnrlError(f"space[{key!r}] must be {_FORMS}; got {one_line(given):.80}")
     low, high, *scale = given
-    if scale and str(scale[0]).lower() != "log":
-        raise FnrlError(f"space[{key!r}] must be {_FORMS}; got {one_line(given):.80}")
     if not ((0 if scale else -math.inf) < low < high < math.inf):
         raise FnrlError(f"space[{key!r}] needs finite bounds with {'0 < ' * len(scale)}low < high")
     is_whole = low == int(low) and high == int(high) and not _is_swept(algo, key, low)

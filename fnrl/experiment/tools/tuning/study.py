@@ -1,7 +1,8 @@
 """`Study`: the trials of `fnrl.tune`, and the confirmation of their winner."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fnrl.experiment.analysis.comparison import Comparison, compare
 from fnrl.experiment.analysis.importance import importance
 from fnrl.experiment.run import Run, scoreboard
 from fnrl.experiment.store.configurations import HORIZON
-from fnrl.experiment.text import counted, html_table, label
+from fnrl.experiment.text import counted, html_table, label, listed
 from fnrl.experiment.tools.tuning.journal import (
     SEARCH,
     Journal,
@@ -27,6 +28,7 @@ _COLUMNS = ("trial", "rank", "steps", "score")
 _NAMED = 20
 
 
+@dataclass(eq=False, repr=False)
 class Study:
     """What `tune` returns. Print it for the result.
 
@@ -37,22 +39,12 @@ class Study:
         dir: where it is stored, or None.
     """
 
+    _journal: Journal
+    _winner: int
     best: Algorithm
     confirmation: Run
     search: Run
     dir: Path | None
-
-    def __init__(
-        self,
-        journal: Journal,
-        winner: int,
-        best: Any,
-        confirmation: Run,
-        search: Run,
-        dir: Path | None,
-    ) -> None:
-        self._journal, self._winner, self.best, self.dir = journal, winner, best, dir
-        self.confirmation, self.search = confirmation, search
 
     @property
     def comparison(self) -> Comparison:
@@ -125,7 +117,7 @@ class Study:
         grades, failed = journal.grades(), [n for n, t in enumerate(journal.trials) if t.failed]
         ties = list(grades.values()).count(grades[winner]) - 1
         tied = f", tied with {counted(ties, 'other trial')}" if ties else ""
-        named = ", ".join(map(str, failed[:_NAMED])) + " and more" * (len(failed) > _NAMED)
+        named = listed([*map(str, failed)], _NAMED)
         return {
             "Winner": label(f"trial {winner},", journal.point(winner)) + tied,
             "Search": f"{len(journal.trials):,} trials of {seeds} seeds, in {spent:,} steps, "
@@ -141,5 +133,6 @@ def load_study(directory: Path) -> Study:
     ends = {number: (len(merits[number]), merits[number][-1]) for number in standings}
     for winner in (number for number in standings if ends[number] == ends[standings[0]]):
         if (place := confirmation_directory(directory, winner)).is_dir():
-            return Study(journal, winner, None, Run([place]), Run([directory / SEARCH]), directory)
+            runs = Run([place]), Run([directory / SEARCH])
+            return Study(journal, winner, cast(Algorithm, None), *runs, directory)
     raise FnrlError(f"the study in {directory} has no result yet; resume it")
