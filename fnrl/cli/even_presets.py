@@ -55,4 +55,4 @@ def _stored(config: Config) -> list[tuple[str, str, str]]:
         return []
     manifest = read_manifest(directory)
     pairs = zip(manifest.configurations, stored_uses(manifest), strict=True)
-    return [(c["variant"], c["env"], use) for c, use in pairs]
+    return [(c.variant, c.env, use) for c, use in pairs]

@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
     if holds_study(directory := as_directory(arguments.dir)):
         return tune.resume(directory, arguments)
     manifest, given = read_manifest(directory), flags.given_options(arguments)
-    torch.set_default_dtype(getattr(torch, manifest.options["dtype"]))
-    torch.backends.cuda.matmul.allow_tf32 = manifest.options["tf32"]
+    torch.set_default_dtype(getattr(torch, manifest.options.dtype))
+    torch.backends.cuda.matmul.allow_tf32 = manifest.options.tf32
     sweep = _stored_sweep(manifest, given, arguments.env_kwarg, launching.speaker(arguments.quiet))
-    launching.launch(sweep, Options.among(manifest.options | given), None)
+    launching.launch(sweep, Options.among(vars(manifest.options) | given), None)
     return 0
 
 
@@ -55,26 +55,27 @@ def _stored_sweep(
     from fnrl.experiment.plan.sweep import Sweep
 
     groups: dict[tuple[str, str], list[int]] = {}
-    for index, (c, terms) in enumerate(zip(manifest.configurations, manifest.terms, strict=True)):
-        origin = (repr(terms.command), "") if terms.command else (c["env"], c["variant"])
+    for index, c in enumerate(manifest.configurations):
+        command = manifest.requests[index].command
+        origin = (repr(command), "") if command else (c.env, c.variant)
         groups.setdefault(origin, []).append(index)
     whole, lacking = Sweep([], {}), {}
-    capped = {"max_envs": (manifest.options | given)["max_envs"]}
+    capped = {"max_envs": (vars(manifest.options) | given)["max_envs"]}
     for indices in groups.values():
-        first = manifest.terms[indices[0]]
+        first = manifest.requests[indices[0]]
         try:
             if first.command:
                 part = _built(with_secrets(first.command, secrets) | capped, say)
             else:
                 part = rebuild_sweep(manifest, indices, {}, given_secrets(secrets))
         except NeedsCode as error:
-            lacking[manifest.configurations[indices[0]]["variant"]] = error.what
+            lacking[manifest.configurations[indices[0]].variant] = error.what
             continue
         whole.envs.update(part.envs)
         for each, place in zip(part.configurations, stored_places(manifest, part), strict=True):
             if place is None or place in indices:  # one that was edited is refused later
-                terms = first if place is None else manifest.terms[place]
-                kept = {key: getattr(terms, key) for key in ("steps", "seeds") if key not in given}
+                request = first if place is None else manifest.requests[place]
+                kept = {k: getattr(request, k) for k in ("steps", "seeds") if k not in given}
                 whole.configurations.append(replace(each, **kept))
     for variant, what in lacking.items():
         why = f"was started from Python with {what}; to resume it, call fnrl.train again"

@@ -37,7 +37,7 @@ def evaluated(
     for shard, indices in shards:
         present, options = indices >= 0, shard.manifest.options
         member, place = members[indices[present][0]], (shard.directory.parent, shard.env_name)
-        with reproducible(options["dtype"]):
+        with reproducible(options.dtype):
             trained = member._trained_with.algorithm(member._slot, algo)
             if place not in sources:
                 sources[place] = member._trained_with.source(task, env, trial_policy_for([trained]))
@@ -50,11 +50,11 @@ def evaluated(
                 replace(sources[place], logged=logged),
                 episodes,
                 make_call(False),
-                greedy=options["eval_greedy"] if greedy is None else greedy,
-                max_steps=options["eval_max_steps"],
+                greedy=options.eval_greedy if greedy is None else greedy,
+                max_steps=options.eval_max_steps,
             )
             with closing(evaluator):
-                evaluator.envs.most = options["max_envs"]
+                evaluator.envs.most = options.max_envs
                 played = evaluator.play(state, seeds, purpose, torch.from_numpy(wanted))
             results[indices[present]] = played[present, :, -1]
     return results

@@ -8,16 +8,19 @@ import numpy as np
 
 from fnrl.experiment.member import Member
 from fnrl.experiment.plan.sweep import GivenCode
-from fnrl.experiment.plan.trained_with import Names, TrainedWith
-from fnrl.experiment.store.descriptions import readable
+from fnrl.experiment.plan.trained_with import RunNames, TrainedWith
 from fnrl.experiment.store.directory import Scratch
+from fnrl.experiment.store.identity import (
+    readable,
+)
 from fnrl.experiment.store.joining import joined
 from fnrl.experiment.store.labels import readable_points
 from fnrl.experiment.store.manifest import Manifest, in_order
 from fnrl.experiment.store.outdated import has_outdated_scores, returns_outdated_until
-from fnrl.experiment.store.parents import SHOWN, parents_by_member
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.loop_state import NEVER
+
+_OF_A_PARENT = ("dir", "variant", "env", "point", "seed", "steps")
 
 
 def gathered(
@@ -26,23 +29,23 @@ def gathered(
     """The members in order; each shard with its slots' member indices, or -1; and any caveats."""
     configurations, indices, notes = joined(runs)
     points, order = readable_points(configurations), np.argsort(in_order(configurations))
-    settings = [readable(c["settings"]) | p for c, p in zip(configurations, points, strict=True)]
-    variants, envs = ({c[axis] for c in configurations} for axis in ("variant", "env"))
+    settings = [readable(c.settings) | p for c, p in zip(configurations, points, strict=True)]
+    variants, envs = {c.variant for c in configurations}, {c.env for c in configurations}
     found: dict[tuple[int, int], dict[str, Any]] = {}  # by configuration and seed
     ranks: dict[tuple[int, int], int] = {}
     repeats = 0
-    for (directory, manifest), own in zip(runs.items(), indices, strict=True):
-        names = Names(variants, envs, [configurations[index]["variant"] for index in own])
-        parents, members = parents_by_member(manifest), manifest.members()
-        repeats += sum((own[index], seed) in ranks for index, seed in members)
+    for (directory, manifest), places in zip(runs.items(), indices, strict=True):
+        names = RunNames(variants, envs, [configurations[index].variant for index in places])
+        parents, members = manifest.parents_by_member, manifest.members()
+        repeats += sum((places[index], seed) in ranks for index, seed in members)
         for index, seed in members:
-            ranks.setdefault((own[index], seed), len(ranks))
+            ranks.setdefault((places[index], seed), len(ranks))
         for number in (number for number, slots in enumerate(manifest.shards) if slots):
             shard = StoredShard(directory, manifest, number, scratch)
             trained_with = TrainedWith(shard, named or GivenCode({}, {}), names)
             scores, ends = shard.scores("final").mean(0).tolist(), shard.frozen_at.tolist()
             for slot, (index, seed) in manifest.residents(number).items():
-                key, target = (own[index], seed), manifest.terms[index].steps
+                key, target = (places[index], seed), manifest.requests[index].steps
                 if key in found and _progress(found[key]["_shard"]) >= _progress(shard):
                     continue
                 ending = "finished" if shard.steps >= target and shard.result else "stopped"
@@ -51,13 +54,13 @@ def gathered(
                 found[key] = {
                     "variant": names.variant_of[index],
                     "env": shard.env_name,
-                    "point": dict(points[own[index]]),
+                    "point": dict(points[places[index]]),
                     "seed": seed,
                     "status": ending if ends[slot] == NEVER else frozen,
                     "steps": min(shard.steps, ends[slot]),
                     "score": scores[slot],
-                    "settings": dict(settings[own[index]]),
-                    "parent": parent and {name: readable(parent[name]) for name in SHOWN},
+                    "settings": dict(settings[places[index]]),
+                    "parent": parent and {name: getattr(parent, name) for name in _OF_A_PARENT},
                     "_dir": None if scratch else directory,
                     "_shard": shard,
                     "_trained_with": trained_with,

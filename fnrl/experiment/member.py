@@ -20,8 +20,12 @@ from fnrl.experiment.plan.trained_with import TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
 from fnrl.experiment.store.files import read_tensors
+from fnrl.experiment.store.identity import (
+    Origin,
+    Stage,
+)
 from fnrl.experiment.store.kept_policies import kept_policies
-from fnrl.experiment.store.parents import env_key, history, inherit, parents_by_member
+from fnrl.experiment.store.parents import env_key, inherit
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.video import write_video
 from fnrl.training.trainer import make_trainer
@@ -73,7 +77,7 @@ class Member:
         """Its greedy policy, on the CPU. A multi-task member needs the `task`."""
         shard, task = self._shard, self._shard.task(task)
         algo = self._trained_with.algorithm(self._slot, algo)
-        with reproducible(shard.manifest.options["dtype"]):
+        with reproducible(shard.manifest.options.dtype):
             algo, state = shard.agent(algo, task, self._tensors(), stacked=False)
             return Policy(algo, state, *shard.spaces[task])
 
@@ -122,7 +126,7 @@ class Member:
         shard, options = self._shard, self._shard.manifest.options
         if not self.steps:
             raise FnrlError("this member has not trained yet; resume the run")
-        device = options["device"]
+        device = options.device
         if device == "cuda" and not torch.cuda.is_available():
             if compile is not False:
                 raise FnrlError(
@@ -131,9 +135,9 @@ class Member:
                 )
             device = "cpu"
         slots = [self._trained_with.algorithm(self._slot, algo, to_train=True)] * len(shard.slots)
-        with reproducible(options["dtype"], device, options["tf32"]):
+        with reproducible(options.dtype, device, options.tf32):
             sources = self._trained_with.sources(env, trial_policy_for(slots[:1]), to_train=True)
-            call = make_call(options["compile"] if compile is None else compile, device)
+            call = make_call(options.compile if compile is None else compile, device)
             seeds = [seed for _, seed in shard.slots]
             trainer = make_trainer(slots, seeds, sources, call, device, self._target)
             with closing(trainer):
@@ -143,7 +147,7 @@ class Member:
                     )
                     if checkpoint := next(earlier, None):
                         restore(trainer, checkpoint)
-                parent = parents_by_member(shard.manifest).get(shard.slots[self._slot])
+                parent = shard.manifest.parents_by_member.get(shard.slots[self._slot])
                 if parent and not trainer.steps:
                     heirs = {self._slot: (slots[self._slot], parent)}
                     inherit(shard.directory.parents[1], trainer.state, heirs)
@@ -171,12 +175,12 @@ class Member:
 
 
 def as_candidate(member: Member) -> Candidate:
-    record = {"dir": member._dir and str(member._dir)} | {
-        key: getattr(member, key) for key in ("variant", "env", "point", "seed", "steps")
-    }
-    manifest = member._shard.manifest
-    earlier = parents_by_member(manifest).get(member._shard.slots[member._slot])
-    last = [member.env, env_key(manifest, member.env), member.steps]
-    record["history"] = [*(history(earlier) if earlier else ()), last]
+    shard, place = member._shard, str(member._dir) if member._dir else None
+    earlier = shard.manifest.parents_by_member.get(shard.slots[member._slot])
+    last = Stage(member.env, env_key(shard.manifest, member.env), member.steps)
+    history = [*(earlier.history if earlier else ()), last]
+    origin = Origin(
+        place, member.variant, member.env, member.point, member.seed, member.steps, history
+    )
     diverged = member.status == "diverged"
-    return Candidate(record, member.index, diverged, member._shard, member._slot, member._retrained)
+    return Candidate(origin, member.index, diverged, shard, member._slot, member._retrained)

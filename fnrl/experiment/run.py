@@ -84,7 +84,7 @@ class Run:
         self.dir = directories[0] if len(self._directories) == 1 else None
         versions = [manifest.versions for manifest in manifests.values()]
         self.versions = {
-            key: ", ".join(dict.fromkeys(own[key] for own in versions if key in own))
+            key: ", ".join(dict.fromkeys(each[key] for each in versions if key in each))
             for key in versions[0]
         }
         self.members, self._shards, self._notes = gathered(manifests, scratch, named)

@@ -7,7 +7,10 @@ import numpy as np
 import torch
 
 from fnrl.experiment.store import logs
-from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.identity import (
+    EnvRecord,
+    OptionsRecord,
+)
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import episode_cap
 
@@ -27,9 +30,9 @@ def score_notes(shards: Sequence[tuple[StoredShard, np.ndarray]]) -> list[str]:
             slots = np.flatnonzero((members >= 0) & ~shard.diverged.numpy())
             scores = shard.scores("final")[number].numpy()[slots]
             if np.isnan(scores).any():
-                limit = (env["eval_env"] or env)["max_steps"]
+                limit = (env.eval_env or env).max_steps
                 notes.append(_on_cap(name, shard.manifest.options, limit))
-            if shard.manifest.options["eval_greedy"] and not env["eval_env"]:
+            if shard.manifest.options.eval_greedy and not env.eval_env:
                 far_below[name] += int((scores < _floors(shard, number)[slots]).sum())
     notes += [
         f"In {name}, {count:,} of the greedy scores are far below those members' last training "
@@ -41,29 +44,29 @@ def score_notes(shards: Sequence[tuple[StoredShard, np.ndarray]]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _on_environment(name: str, env: Json) -> Iterator[str]:
-    if env["shaping"] is None and not env["twin"] and env["stepping"] != "mujoco.batch":
+def _on_environment(name: str, env: EnvRecord) -> Iterator[str]:
+    if env.shaping is None and not env.twin and env.stepping != "mujoco.batch":
         yield (
             f"An earlier fnrl scored {name}, by the rewards and endings that trained it. If "
             "anything shapes those, resume the run to get the task's own returns."
         )
-    if scored := env["eval_env"]:
+    if scored := env.eval_env:
         yield f"Scores in {name} come from its eval_env."
-    if shaping := (scored or env)["shaping"]:
+    if shaping := (scored or env).shaping:
         yield (
             f"Scores in {name} are the task's own returns. They leave out what these do to "
             f"rewards and endings: {', '.join(shaping)}."
         )
 
 
-def _on_cap(name: str, options: Json, time_limit: int | None) -> str:
-    cap = options["eval_max_steps"] or episode_cap(time_limit)
+def _on_cap(name: str, options: OptionsRecord, time_limit: int | None) -> str:
+    cap = options.eval_max_steps or episode_cap(time_limit)
     sampling = " A greedy policy may loop where a random one would not; see eval_greedy=False."
     return (
         f"A member has no score in {name} if an episode's return is not finite, or if the episode "
         f"has not ended after {cap:,} steps. For that, give the task a "
         "TimeLimit, or raise eval_max_steps."
-    ) + sampling * options["eval_greedy"]
+    ) + sampling * options.eval_greedy
 
 
 def _floors(shard: StoredShard, task: int) -> np.ndarray:

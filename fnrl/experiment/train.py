@@ -19,8 +19,10 @@ from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.keeping import kept_on_failure
 from fnrl.experiment.running.progress import Progress
 from fnrl.experiment.running.runner import run_plan
-from fnrl.experiment.store.descriptions import Json
-from fnrl.experiment.store.directory import open_store
+from fnrl.experiment.store.directory import open_store, stored_in
+from fnrl.experiment.store.identity import (
+    Command,
+)
 
 
 @with_clean_errors
@@ -93,7 +95,10 @@ def train(
 
 
 def train_sweep(
-    sweep: Sweep, options: Options, command: Json = None, started: LocalWorkers | None = None
+    sweep: Sweep,
+    options: Options,
+    command: Command | None = None,
+    started: LocalWorkers | None = None,
 ) -> Run:
     """Plan, open the store, run, and return the results.
 
@@ -101,7 +106,7 @@ def train_sweep(
         command: what `fnrl resume` needs to build the sweep again.
         started: workers that the command line has started already.
     """
-    plan = make_plan(sweep, options, command)
+    plan = make_plan(sweep, options, command, stored_in(options.dir))
     offer = None if options.init is None else offered(options.init)
     with (
         open_store(options.dir, has_init=offer is not None) as store,

@@ -95,8 +95,8 @@ def test_a_format_1_run_gains_a_variant():
         {"new": PPO if env == "CartPole-v1" else SAC},
         env,
         dir="run",
-        eval_every=old._shards[0][0].manifest.options["eval_every"],
-        compile=old._shards[0][0].manifest.options["compile"],
+        eval_every=old._shards[0][0].manifest.options.eval_every,
+        compile=old._shards[0][0].manifest.options.compile,
     )
     assert before.items() <= files("run").items()
     assert [m.score for m in run.members[:-2]] == [m.score for m in old.members]

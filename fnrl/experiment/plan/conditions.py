@@ -6,11 +6,14 @@ from pathlib import Path
 import pandas as pd
 
 from fnrl.experiment.plan.preset_use import stored_uses
-from fnrl.experiment.store.configurations import HORIZON
-from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.identity import (
+    HORIZON,
+    ConfigurationRecord,
+    Value,
+)
 from fnrl.experiment.store.joining import env_changes
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.experiment.store.parents import env_key, history, parents_by_member
+from fnrl.experiment.store.parents import env_key
 from fnrl.experiment.store.tables import Placed
 
 _COLUMNS = ("offered", "horizon", "scheduled", "preset", "inherited", "setup", "greedy")
@@ -29,34 +32,32 @@ def conditions(shards: Placed) -> pd.DataFrame:
     - `greedy`: its `eval_greedy`.
     """
     manifests = {shard.directory.parent: shard.manifest for shard, _ in shards}
-    parents = {place: parents_by_member(manifest) for place, manifest in manifests.items()}
     shared = {place: _by_configuration(manifest) for place, manifest in manifests.items()}
     setups, rows = dict(_setups(manifests)), []
     for shard, members in shards:
         place, options = shard.directory.parent, shard.manifest.options
-        scoring = setups[place, shard.env_name], options["eval_greedy"]
+        scoring = setups[place, shard.env_name], options.eval_greedy
         here = env_key(shard.manifest, shard.env_name)
         for member, (index, seed) in zip(members.tolist(), shard.slots, strict=True):
-            parent = parents[place].get((index, seed))
-            earlier = history(parent) if parent else ()
+            parent = shard.manifest.parents_by_member.get((index, seed))
+            earlier = parent.history if parent else ()
             inherited = sum(n for env, key, n in earlier if env == shard.env_name or key == here)
             rows.append((member, shard.steps, *shared[place][index], inherited, *scoring))
     table = pd.DataFrame(rows, columns=["member", *_COLUMNS]).astype({"horizon": float})
     return table[table["member"] >= 0].set_index("member")
 
 
-def _by_configuration(manifest: Manifest) -> list[tuple[float | None, bool, str]]:
+def _by_configuration(manifest: Manifest) -> list[tuple[Value, bool, str]]:
     return [
-        (None if HORIZON in c["point"] else c["settings"][HORIZON], _is_scheduled(c), use)
+        (None if HORIZON in c.point else c.settings[HORIZON], _is_scheduled(c), use)
         for c, use in zip(manifest.configurations, stored_uses(manifest), strict=True)
     ]
 
 
-def _is_scheduled(configuration: Json) -> bool:
+def _is_scheduled(c: ConfigurationRecord) -> bool:
     """A class of the user's may be."""
-    settings, is_built_in = configuration["settings"], isinstance(configuration["algorithm"], str)
-    is_steady = settings["lr_schedule"] == "constant"
-    return not (is_built_in and is_steady) or any(map(settings.get, _READ_THE_HORIZON))
+    is_steady = isinstance(c.algorithm, str) and c.settings["lr_schedule"] == "constant"
+    return not is_steady or any(map(c.settings.get, _READ_THE_HORIZON))
 
 
 def _setups(manifests: dict[Path, Manifest]) -> Iterator[tuple[tuple[Path, str], int]]:

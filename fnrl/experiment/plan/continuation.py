@@ -18,11 +18,16 @@ from fnrl.experiment.plan.rebuilding import as_stored, require_secrets
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, GivenCode, Sweep, scheduled
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.checkpoints import saved_shards
-from fnrl.experiment.store.configurations import HORIZON, Places, conflicts, located, merged
-from fnrl.experiment.store.descriptions import Edit, Json, differences, env_differences, stepping_of
+from fnrl.experiment.store.configurations import Places, conflicts, located, merged
+from fnrl.experiment.store.differences import Edit, differences, task_differences
 from fnrl.experiment.store.directory import Store
 from fnrl.experiment.store.evidence.record import has_other_outputs, noting_changes
-from fnrl.experiment.store.manifest import Manifest, Terms
+from fnrl.experiment.store.identity import (
+    HORIZON,
+    ConfigurationRecord,
+    Request,
+)
+from fnrl.experiment.store.manifest import Manifest
 from fnrl.optim import schedules
 from fnrl.training.evaluation import EVAL_MAX_STEPS
 from fnrl.training.sources import by_task
@@ -42,8 +47,8 @@ def continued(plan: Plan, store: Store) -> Plan:
         return plan
     plan, saved = _with_stored_envs(plan, stored), saved_shards(store.directory)
     stored, was = stored.loosened(saved), stored
-    anew = {key: own for key in CHANGEABLE if (own := plan.manifest.options[key])}
-    stored = replace(stored, options=stored.options | anew)
+    anew = {key: x for key in CHANGEABLE if (x := getattr(plan.manifest.options, key))}
+    stored = replace(stored, options=replace(stored.options, **anew))
     given, asked = plan.manifest, _as_asked(plan)
     places = _places(stored, asked)
     if any(changes := _changes(stored, given, asked, places)):
@@ -53,19 +58,19 @@ def continued(plan: Plan, store: Store) -> Plan:
     edits = _accepted_edits(store.directory, *changes, plan.options.accept_env_edits)
 
     configurations, indices = merged(stored.configurations, given.configurations, places)
-    for index, own in zip(indices, given.configurations, strict=True):
-        configurations[index] = upgrade.with_evidence(configurations[index], own)
-    terms, algos = list(stored.terms), {}
-    for c, index, new in zip(plan.sweep.configurations, indices, given.terms, strict=True):
-        if index == len(terms):
-            terms.append(new)
-        old = terms[index]
+    for index, brought in zip(indices, given.configurations, strict=True):
+        configurations[index] = upgrade.with_evidence(configurations[index], brought)
+    requests, algos = list(stored.requests), {}
+    for c, index, new in zip(plan.sweep.configurations, indices, given.requests, strict=True):
+        if index == len(requests):
+            requests.append(new)
+        old = requests[index]
         algos[index] = scheduled(c.algo, old.schedule_steps)
         if new.steps > old.steps:
             _refuse_spent_rate(c.variant, algos[index], old.steps)
         seeds = old.seeds if old.seeds == new.seeds else list(dict.fromkeys(old.seeds + new.seeds))
-        terms[index] = Terms(new.steps, old.schedule_steps, seeds, new.command or old.command)
-    if (size := sum(len(own.seeds) for own in terms)) > MAX_MEMBERS:
+        requests[index] = Request(new.steps, old.schedule_steps, seeds, new.command or old.command)
+    if (size := sum(len(request.seeds) for request in requests)) > MAX_MEMBERS:
         raise FnrlError(
             f"{store.directory} would hold {size:,} members, and the limit is {MAX_MEMBERS:,}; "
             "train the new ones in another directory, and load the two together"
@@ -76,7 +81,7 @@ def continued(plan: Plan, store: Store) -> Plan:
     manifest = replace(
         stored,
         configurations=configurations,
-        terms=terms,
+        requests=requests,
         environments=stored.environments | given.environments,
         env_edits=stored.env_edits + edits,
     )
@@ -99,31 +104,27 @@ def running_code_of(sweep: Sweep) -> AbstractContextManager[object]:
     return noting_changes([(source.origin, source.kwargs) for source in sources], *code.values())
 
 
-def _as_asked(plan: Plan) -> list[Json]:
+def _as_asked(plan: Plan) -> list[ConfigurationRecord]:
     """Its configurations, without the horizons that it has filled in."""
     pairs = zip(plan.manifest.configurations, plan.sweep.configurations, strict=True)
-    return [
-        own | {"settings": own["settings"] | {HORIZON: c.algo.schedule_steps}} for own, c in pairs
-    ]
+    return [replace(x, settings={**x.settings, HORIZON: c.algo.schedule_steps}) for x, c in pairs]
 
 
 def _outdated(was: Manifest, now: Manifest, directory: Path) -> dict[str, Outdated]:
-    found, caps = {}, [own.options["eval_max_steps"] for own in (was, now)]
+    found, old_cap, cap = {}, was.options.eval_max_steps, now.options.eval_max_steps
     for name in was.environments.keys() & now.environments.keys():
-        levels, tasks = [], dict(now.environments[name])
-        for old, new in (
-            (own, tasks[task]) for task, own in was.environments[name] if task in tasks
-        ):
-            if caps[0] != caps[1]:
-                limit = (old["eval_env"] or old)["max_steps"] or 0
-                is_raised = caps[1] >= (caps[0] or max(limit, EVAL_MAX_STEPS))
+        levels, before, after = [], was.environments[name], now.environments[name]
+        for old, new in ((before[task], after[task]) for task in before.keys() & after.keys()):
+            if cap and cap != old_cap:
+                limit = (old.eval_env or old).max_steps or 0
+                is_raised = cap >= (old_cap or max(limit, EVAL_MAX_STEPS))
                 levels.append(Outdated.UNENDED if is_raised else Outdated.SCORES)
             if upgrade.doubts_about_scores(old, new) or was.edits_to(name) != now.edits_to(name):
                 levels.append(Outdated.SCORES)
             if upgrade.logged_a_training_signal(old, new):
                 upgrade.refuse_a_search(directory)
                 levels.append(Outdated.RETURNS)
-            if has_other_outputs(old.get("behaviour", {}), new.get("behaviour", {})):
+            if old.behaviour and new.behaviour and has_other_outputs(old.behaviour, new.behaviour):
                 levels.append(Outdated.RETURNS)
         if levels:
             found[name] = max(levels)
@@ -135,27 +136,27 @@ def stored_places(stored: Manifest, sweep: Sweep) -> Places:
     return _places(stored, described(sweep.configurations))
 
 
-def _places(stored: Manifest, asked: Sequence[Json]) -> Places:
-    return located(stored.configurations, asked, [terms.schedule_steps for terms in stored.terms])
+def _places(stored: Manifest, asked: Sequence[ConfigurationRecord]) -> Places:
+    return located(stored.configurations, asked, [r.schedule_steps for r in stored.requests])
 
 
 def _with_stored_envs(plan: Plan, stored: Manifest) -> Plan:
     """Stepped and framed as they were when they joined the run."""
     given = plan.manifest
     for name, env in plan.sweep.envs.items():
-        for task, own in stored.environments.get(name, ()):
+        for task, old in stored.environments.get(name, {}).items():
             if source := by_task(env).get(task):
-                upgrade.refuse_lost_statistics(own, source)
-                require_secrets(own["kwargs"], dict(secrets_in(source.kwargs)))
-    envs = {n: as_stored(env, stored.environments.get(n, ())) for n, env in plan.sweep.envs.items()}
+                upgrade.refuse_lost_statistics(old, source)
+                require_secrets(old.kwargs, dict(secrets_in(source.kwargs)))
+    envs = {n: as_stored(env, stored.environments.get(n, {})) for n, env in plan.sweep.envs.items()}
     environments = {
-        name: [[task, own | stepping_of(by_task(envs[name])[task])] for task, own in tasks]
+        name: {task: x.stepped_like(by_task(envs[name])[task]) for task, x in tasks.items()}
         for name, tasks in given.environments.items()
     }
     plan = replace(plan, sweep=replace(plan.sweep, envs=envs))
     if environments == given.environments:
         return plan
-    steps, device = [terms.steps for terms in given.terms], torch.device(plan.options.device)
+    steps, device = [r.steps for r in given.requests], torch.device(plan.options.device)
     pairs = zip(plan.sweep.configurations, plan.named.algos.values(), strict=True)
     filled = Sweep([replace(c, algo=algo) for c, algo in pairs], envs)
     needs = dict(enumerate(needs_of(filled, steps, device)))  # they depend on its frames
@@ -164,40 +165,37 @@ def _with_stored_envs(plan: Plan, stored: Manifest) -> Plan:
 
 def _correctable(stored: Manifest, given: Manifest, saved: set[int]) -> set[int]:
     """The configurations that have saved nothing, if the call brings their code again."""
-    variants = {c["variant"] for c in given.configurations}
+    variants = {c.variant for c in given.configurations}
     edited = {name for name in given.environments if any(_env_changes(stored, given, name))}
     kept = {index for n, shard in enumerate(stored.shards) if n in saved for index, _ in shard}
     return {
         index
         for index, c in enumerate(stored.configurations)
-        if index not in kept and (c["variant"] in variants or c["env"] in edited)
+        if index not in kept and (c.variant in variants or c.env in edited)
     }
 
 
 def _changes(
-    stored: Manifest, given: Manifest, asked: Sequence[Json], places: Places
+    stored: Manifest, given: Manifest, asked: Sequence[ConfigurationRecord], places: Places
 ) -> tuple[list[str], list[str]]:
     """Those in environments, and the others."""
     in_envs = [
         change for name in given.environments for change in _env_changes(stored, given, name)
     ]
-    kept = {key: stored.options[key] for key in CHANGEABLE}
-    others = list(differences("", stored.options, given.options | kept))
-    for new, place in zip(given.terms, places, strict=True):
-        old = new if place is None else stored.terms[place]
+    unread = dict.fromkeys(CHANGEABLE)
+    others = list(differences("", vars(stored.options) | unread, vars(given.options) | unread))
+    for new, place in zip(given.requests, places, strict=True):
+        old = new if place is None else stored.requests[place]
         if new.steps < old.steps:
             others.append(f"steps: {old.steps} -> {new.steps}")
         if old.seeds != new.seeds and (dropped := sorted(set(old.seeds) - set(new.seeds))):
             others.append(f"seeds: {len(dropped)} left out, from seed {dropped[0]}")
-    return in_envs, others + [c for _, own in conflicts(stored, asked, places) for c in own]
+    return in_envs, others + [c for _, found in conflicts(stored, asked, places) for c in found]
 
 
 def _env_changes(stored: Manifest, given: Manifest, name: str) -> Iterator[str]:
     if name in stored.environments:
-        old, new = (dict(manifest.environments[name]) for manifest in (stored, given))
-        yield from differences(f"{name}.tasks", list(old), list(new))
-        for task in (task for task in old if task in new):
-            yield from env_differences(task or name, old[task], new[task])
+        yield from task_differences(name, stored.environments[name], given.environments[name])
 
 
 def _accepted_edits(

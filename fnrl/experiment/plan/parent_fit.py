@@ -7,22 +7,25 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.envs.space_json import space_from_json
-from fnrl.experiment.store.descriptions import Json, differences
-from fnrl.experiment.store.learned import Name, held_by
+from fnrl.experiment.store.differences import differences
+from fnrl.experiment.store.identity import (
+    EnvRecords,
+    Values,
+)
+from fnrl.experiment.store.learned import TensorName, held_by
 
-Learned = Mapping[Name, Tensor]  # with a leading axis of members
-Envs = Mapping[str | None, Json]  # by task
+Learned = Mapping[TensorName, Tensor]  # with a leading axis of members
 
 SHOWN_PARTS = 6
 COMPUTING = ("activation", "squash", "actor_network", "critic_network", "encoder")
 FIRST_VALUES = {
-    "alpha": Name("temperature"),
-    "log_std_init": Name("actor", "log_std"),
-    "sde_log_std_init": Name("exploration.log_std"),
+    "alpha": TensorName("temperature"),
+    "log_std_init": TensorName("actor", "log_std"),
+    "sde_log_std_init": TensorName("exploration.log_std"),
 }
 
 
-def check_tensors(old: Learned, new: Learned, old_envs: Envs, new_envs: Envs) -> None:
+def check_tensors(old: Learned, new: Learned, old_envs: EnvRecords, new_envs: EnvRecords) -> None:
     """A part may be on one side only, unless the other networks read through it."""
     spaces = next(_space_changes(old_envs, new_envs), None)
     mismatch = next(_mismatches(old, new), None)
@@ -33,7 +36,7 @@ def check_tensors(old: Learned, new: Learned, old_envs: Envs, new_envs: Envs) ->
         raise FnrlError("; ".join(mismatch))
 
 
-def check_settings(old: Json, new: Json) -> None:
+def check_settings(old: Values, new: Values) -> None:
     was, now = old.get("alpha_form"), new.get("alpha_form")
     if was and now and was != now:
         raise FnrlError(
@@ -42,7 +45,9 @@ def check_settings(old: Json, new: Json) -> None:
         )
 
 
-def remarks(old: Learned, new: Learned, old_settings: Json, new_settings: Json) -> Iterator[str]:
+def remarks(
+    old: Learned, new: Learned, old_settings: Values, new_settings: Values
+) -> Iterator[str]:
     """What a user should know of a start that fits."""
     held = held_by(new_settings)
     copied = (old.keys() & new.keys()) - held
@@ -77,20 +82,20 @@ def _mismatches(old: Learned, new: Learned) -> Iterator[tuple[str, str]]:
         yield f"the parent has none of {_parts(new)}", "use the parent's algorithm"
 
 
-def _space_changes(old: Envs, new: Envs) -> Iterator[str]:
+def _space_changes(old: EnvRecords, new: EnvRecords) -> Iterator[str]:
     if old.keys() != new.keys():
         was, now = ("no tasks" if None in e else f"the tasks {list(e)}" for e in (old, new))
         yield f"the parent has {was} and this run has {now}"
         return
     for task in old:
         for key in ("observation_space", "action_space"):
-            if old[task][key] != new[task][key]:
-                was, now = (one_line(space_from_json(e[task][key])) for e in (old, new))
+            if getattr(old[task], key) != getattr(new[task], key):
+                was, now = (one_line(space_from_json(getattr(e[task], key))) for e in (old, new))
                 place = f"{task}'s" if task else "the"
                 yield f"{place} {key} is {was:.200} in the parent and {now:.200} here"
 
 
-def _parts(names: Iterable[Name]) -> str:
+def _parts(names: Iterable[TensorName]) -> str:
     parts = sorted({name.part for name in names})
     more = len(parts) - SHOWN_PARTS
     return ", ".join(parts[:SHOWN_PARTS]) + (f" and {more} more" if more > 0 else "")

@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.identity import (
+    ConfigurationRecord,
+    Origin,
+    Shard,
+)
 from fnrl.experiment.store.labels import readable_points
-from fnrl.experiment.store.manifest import Manifest, Shard
+from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.text import label
 
@@ -20,11 +24,11 @@ class Candidate:
     """A member that may become a parent.
 
     Attributes:
-        record: what its children give as their `parent`.
+        origin: what its children give as their `parent`.
         retrained: its state, if that comes from a replay and not from its shard.
     """
 
-    record: Json
+    origin: Origin
     index: int
     diverged: bool
     shard: StoredShard
@@ -32,7 +36,7 @@ class Candidate:
     retrained: Mapping[str, Tensor] | None
 
     @property
-    def configuration(self) -> Json:
+    def configuration(self) -> ConfigurationRecord:
         return self.shard.manifest.configurations[self.shard.slots[self.slot][0]]
 
 
@@ -43,18 +47,13 @@ class Offer(NamedTuple):
     by_seed: bool
 
 
-def parent_label(record: Json) -> str:
-    """Such as `ppo lr=0.001 on CartPole-v1, seed 3`."""
-    return f"{label(record['variant'], record['point'])} on {record['env']}, seed {record['seed']}"
-
-
 def matched(offer: Offer, manifest: Manifest, members: Shard) -> dict[tuple[int, int], Candidate]:
     """The parent for each of `members`."""
     if not offer.by_seed:
         return dict.fromkeys(members, offer.candidates[0])
     by_seed = defaultdict(list)
     for candidate in offer.candidates:
-        by_seed[candidate.record["seed"]].append(candidate)
+        by_seed[candidate.origin.seed].append(candidate)
     if missing := [seed for _, seed in members if seed not in by_seed]:
         raise FnrlError(
             f"init has no member with seed {missing[0]}; choose seeds among its own, "
@@ -62,25 +61,25 @@ def matched(offer: Offer, manifest: Manifest, members: Shard) -> dict[tuple[int,
             "or DIR:best"
         )
     points, kinds = readable_points(manifest.configurations), {}
-    for seed, own in by_seed.items():  # seeds that have the same candidates share the search
-        kinds[seed] = repr([_axes(candidate.record) for candidate in own])
+    for seed, candidates in by_seed.items():  # seeds that have the same candidates share the search
+        kinds[seed] = repr([_axes(candidate.origin) for candidate in candidates])
     places: dict[tuple[int, str], int] = {}
     for index, seed in members:
         if (index, kinds[seed]) not in places:
-            child = manifest.configurations[index] | {"point": points[index]}
+            child = replace(manifest.configurations[index], point=points[index])
             places[index, kinds[seed]] = _place(child, by_seed[seed], offer)
     return {(index, seed): by_seed[seed][places[index, kinds[seed]]] for index, seed in members}
 
 
-def _axes(record: Json) -> Json:
-    return {"variant": record["variant"], "env": record["env"]} | {
-        f"grid value of {key}": value for key, value in record["point"].items()
+def _axes(record: Origin | ConfigurationRecord) -> dict[str, object]:
+    return {"variant": record.variant, "env": record.env} | {
+        f"grid value of {key}": value for key, value in record.point.items()
     }
 
 
-def _place(child: Json, candidates: Sequence[Candidate], offer: Offer) -> int:
+def _place(child: ConfigurationRecord, candidates: Sequence[Candidate], offer: Offer) -> int:
     """Of the one that agrees with `child` wherever they differ among themselves."""
-    wanted, left = _axes(child), dict(enumerate(_axes(c.record) for c in candidates))
+    wanted, left = _axes(child), dict(enumerate(_axes(c.origin) for c in candidates))
     cause = "more than one fits"
     for axis in dict.fromkeys(axis for axes in left.values() for axis in axes):
         first = next(iter(left.values())).get(axis)
@@ -94,8 +93,8 @@ def _place(child: Json, candidates: Sequence[Candidate], offer: Offer) -> int:
     example = candidates[0]
     alike = [c.index for c in offer.candidates if c.configuration is example.configuration]
     raise FnrlError(
-        f"init has {len(candidates):,} members with seed {example.record['seed']}, and for "
-        f"{label(child['variant'], child['point'])} on {child['env']} {cause}; pass one member, or "
+        f"init has {len(candidates):,} members with seed {example.origin.seed}, and for "
+        f"{label(child.variant, child.point)} on {child.env} {cause}; pass one member, or "
         f"one for each seed, such as run.members[{min(alike)}:{max(alike) + 1}] or "
         f"DIR:{min(alike)}-{max(alike)}"
     )

@@ -26,16 +26,16 @@ from fnrl.experiment.plan.sweep import (
     scheduled,
     seed_list,
 )
-from fnrl.experiment.store.descriptions import Describer, Json
-from fnrl.experiment.store.directory import as_directory
-from fnrl.experiment.store.manifest import (
-    NAME,
-    Manifest,
+from fnrl.experiment.store.descriptions import Describer
+from fnrl.experiment.store.identity import (
+    Command,
+    ConfigurationRecord,
+    OptionsRecord,
+    Request,
     Shard,
-    Terms,
-    current_versions,
-    read_manifest,
 )
+from fnrl.experiment.store.manifest import Manifest, current_versions
+from fnrl.training.sources import by_task
 from fnrl.training.untrained_policy import trial_policy_for
 
 EXECUTORS = ("local", "ray")
@@ -83,63 +83,64 @@ class Plan:
         """Those whose members are all named. A named configuration stands in for a vacant slot."""
         found = {}
         for number, shard in enumerate(self.manifest.shards):
-            own = {slot: index for slot, (index, _) in self.manifest.residents(number).items()}
-            if own and all(index in self.named.algos for index in own.values()):
-                first = next(iter(own.values()))
-                found[number] = [(own.get(slot, first), s) for slot, (_, s) in enumerate(shard)]
+            at = {slot: index for slot, (index, _) in self.manifest.residents(number).items()}
+            if at and all(index in self.named.algos for index in at.values()):
+                first = next(iter(at.values()))
+                found[number] = [(at.get(slot, first), s) for slot, (_, s) in enumerate(shard)]
         return found
 
 
-def make_plan(sweep: Sweep, options: Options, command: Json = None) -> Plan:
-    """The plan of a new run. `command` is what `fnrl resume` needs to build the sweep again."""
+def make_plan(
+    sweep: Sweep, options: Options, command: Command | None = None, stored: Manifest | None = None
+) -> Plan:
+    """The plan of a new run. An environment keeps any flaws that the `stored` run allowed it."""
     steps = [
         _steps(options.steps if c.steps is None else c.steps, c.env) for c in sweep.configurations
     ]
     seeds = seed_list(options.seeds, len(steps))
-    terms = [
-        Terms(own, own, seeds if c.seeds is None else c.seeds, command)
-        for c, own in zip(sweep.configurations, steps, strict=True)
+    requests = [
+        Request(count, count, seeds if c.seeds is None else c.seeds, command)
+        for c, count in zip(sweep.configurations, steps, strict=True)
     ]
     _check_running(options, len(steps))
     recorded = _recorded(options)
-    sweep = with_eval_envs(sweep, options.eval_env, recorded["max_envs"])
-    sweep = checked(_allowed_as_before(sweep, options.dir), options.allow_flawed_env)
+    sweep = with_eval_envs(sweep, options.eval_env, recorded.max_envs)
+    before = stored.environments if stored else {}
+    envs = {name: allowed_as_stored(env, before.get(name, {})) for name, env in sweep.envs.items()}
+    sweep = checked(replace(sweep, envs=envs), options.allow_flawed_env)
     sweep = with_logged_info(sweep, options.log_info)
     filled = [
-        replace(c, algo=scheduled(c.algo, own))
-        for c, own in zip(sweep.configurations, steps, strict=True)
+        replace(c, algo=scheduled(c.algo, count))
+        for c, count in zip(sweep.configurations, steps, strict=True)
     ]
     needs = needs_of(replace(sweep, configurations=filled), steps, torch.device(options.device))
     for each in needs:
-        each.instances.check(1, recorded["max_envs"], bool(recorded["eval_every"]))
+        each.instances.check(1, recorded.max_envs, bool(recorded.eval_every))
     describe = Describer(trial_policy_for(c.algo for c in filled))
     manifest = Manifest(
         versions=current_versions(),
         options=recorded,
-        environments={name: describe.sources(env) for name, env in sweep.envs.items()},
+        environments={
+            name: {task: describe.environment(x) for task, x in by_task(env).items()}
+            for name, env in sweep.envs.items()
+        },
         configurations=described(filled, is_stored=options.dir is not None),
-        terms=terms,
+        requests=requests,
     )
     named = GivenCode({index: c.algo for index, c in enumerate(filled)}, sweep.envs)
     return Plan(options, sweep, manifest, named, dict(enumerate(needs)))
 
 
-def described(configurations: Sequence[Configuration], is_stored: bool = True) -> list[Json]:
+def described(
+    configurations: Sequence[Configuration], is_stored: bool = True
+) -> list[ConfigurationRecord]:
     """Only if the run `is_stored` is their code run on fixed inputs, which a debugger would see."""
-    describe, found = Describer(runs=None if is_stored else ()), []
-    for c in configurations:
-        algo = describe(c.algo)
-        found.append({"variant": c.variant, "env": c.env, "point": describe(c.point), **algo})
-    return found
-
-
-def _allowed_as_before(sweep: Sweep, dir: Any) -> Sweep:
-    """A run that was allowed a flawed environment stays so."""
-    if dir is None or not (as_directory(dir) / NAME).is_file():
-        return sweep
-    stored = read_manifest(as_directory(dir)).environments
-    envs = {name: allowed_as_stored(env, stored.get(name, ())) for name, env in sweep.envs.items()}
-    return replace(sweep, envs=envs)
+    describe = Describer(runs=None if is_stored else ())
+    algos = [describe.algorithm(c.algo) for c in configurations]
+    return [
+        ConfigurationRecord(c.variant, c.env, describe.values(c.point), a.algorithm, a.settings)
+        for c, a in zip(configurations, algos, strict=True)
+    ]
 
 
 def _steps(steps: Any, env: str) -> int:
@@ -173,20 +174,20 @@ def _check_running(options: Options, configurations: int) -> None:
         )
 
 
-def _recorded(options: Options) -> dict[str, Json]:
+def _recorded(options: Options) -> OptionsRecord:
     """The options that a run stores, checked."""
     here = options.executor == "local"
     device = checked_device(options.device, here)
     check_compile(options.compile, device if here else None)
     period = count_rule(1, MAX_STEPS)._replace(optional=True)
-    return {
-        "device": device.type,
-        "compile": options.compile,
-        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "tf32": device.type == "cuda" and tf32_is_asked_for(),
-        "eval_every": period.check("eval_every", options.eval_every),
-        "eval_greedy": _YES_OR_NO.check("eval_greedy", options.eval_greedy),
-        "eval_max_steps": period.check("eval_max_steps", options.eval_max_steps),
-        "keep_every": period.check("keep_every", options.keep_every),
-        "max_envs": MAX_ENVS.check("max_envs", options.max_envs),
-    }
+    return OptionsRecord(
+        device=device.type,
+        compile=options.compile,
+        dtype=str(torch.get_default_dtype()).removeprefix("torch."),
+        tf32=device.type == "cuda" and tf32_is_asked_for(),
+        eval_every=period.check("eval_every", options.eval_every),
+        eval_greedy=_YES_OR_NO.check("eval_greedy", options.eval_greedy),
+        eval_max_steps=period.check("eval_max_steps", options.eval_max_steps),
+        keep_every=period.check("keep_every", options.keep_every),
+        max_envs=MAX_ENVS.check("max_envs", options.max_envs),
+    )

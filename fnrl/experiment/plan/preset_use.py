@@ -4,13 +4,18 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from fnrl.algorithms.presets import tuned_settings
-from fnrl.experiment.store.descriptions import Json, readable
+from fnrl.experiment.store.identity import (
+    Command,
+    ConfigurationRecord,
+    Value,
+    readable,
+)
 from fnrl.experiment.store.manifest import Manifest
 
 PresetUse = Literal["given", "own", "none"]
 
 
-def allows_presets(command: Json, env: str) -> bool:
+def allows_presets(command: Command, env: str) -> bool:
     """Its `preset` is true, false, or the names of the environments in which they are used."""
     choice = command.get("preset", True)
     return env in choice if isinstance(choice, list) else choice
@@ -18,19 +23,21 @@ def allows_presets(command: Json, env: str) -> bool:
 
 def stored_uses(manifest: Manifest) -> list[PresetUse]:
     """For each configuration."""
-    ids = {name: tasks[0][1]["source"] for name, tasks in manifest.environments.items()}
-    pairs = zip(manifest.configurations, manifest.terms, strict=True)
-    return [_stored_use(c, terms.command, ids[c["env"]]) for c, terms in pairs]
+    ids = {name: next(iter(tasks.values())).source for name, tasks in manifest.environments.items()}
+    pairs = zip(manifest.configurations, manifest.requests, strict=True)
+    return [_stored_use(c, request.command, ids[c.env]) for c, request in pairs]
 
 
-def _stored_use(configuration: Json, command: Json, env_id: Json) -> PresetUse:
+def _stored_use(
+    configuration: ConfigurationRecord, command: Command | None, env_id: Value
+) -> PresetUse:
     """`command` is the command line that last named the configuration, if any did."""
-    settings, held = readable(configuration["settings"]), set(configuration["point"])
+    settings, held = readable(configuration.settings), set(configuration.point)
     if command:
-        entry = command["algo"].get(variant := configuration["variant"], "")
+        entry = command["algo"].get(variant := configuration.variant, "")
         source = entry.get("algo", variant) if isinstance(entry, dict) else entry
         has_one = source.lower() in _tuned(env_id)
-        if has_one and allows_presets(command, configuration["env"]):
+        if has_one and allows_presets(command, configuration.env):
             return "given"
         if not _is_file(source):
             return "none"

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 import gymnasium as gym
 
@@ -11,22 +12,29 @@ from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import WITHHELD, secrets_in
 from fnrl.core.settings import Rule
-from fnrl.data.frames import Image
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.envs.trial_policies import TrialPolicyFactory, no_step
 from fnrl.experiment.plan.eval_envs import scored_in
 from fnrl.experiment.plan.sweep import Configuration, Sweep
-from fnrl.experiment.store.descriptions import (
-    Describer,
+from fnrl.experiment.store.descriptions import Describer
+from fnrl.experiment.store.differences import differences
+from fnrl.experiment.store.identity import (
+    AlgorithmRecord,
+    Code,
+    ConfigurationRecord,
+    EnvRecord,
+    EnvRecords,
     Json,
-    differences,
+    Value,
+    Values,
     holds_code,
-    is_code,
     readable,
 )
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.training.sources import Sources, by_task, with_flaws_allowed
+
+Secrets = Mapping[str, Any]  # by path
 
 
 class NeedsCode(FnrlError):
@@ -41,50 +49,52 @@ def acts(setting: str) -> bool:
     return is_network or setting in ("encoder", "memory")
 
 
-def are_scalars(kwargs: Json) -> bool:
+def are_scalars(kwargs: Values) -> bool:
     """Then they are stored exactly. A stored list may have been a tuple, and a key a number."""
-    return not any(isinstance(value, list | dict) for value in kwargs.values())
+    return not any(
+        isinstance(value, list | dict | Code | AlgorithmRecord) for value in kwargs.values()
+    )
 
 
-def rebuild_algorithm(stored: Json, *, to_train: bool) -> Algorithm:
+def rebuild_algorithm(stored: ConfigurationRecord, *, to_train: bool) -> Algorithm:
     """A built-in algorithm from its description.
 
     To act, it needs none of the user's functions but the networks; defaults stand in for the rest.
     """
-    name = stored["algorithm"]
-    if is_code(name) or name not in ALGORITHMS:
+    name = stored.algorithm
+    if isinstance(name, Code) or name not in ALGORITHMS:
         raise _needs(f"the algorithm class {readable(name)}", "algo")
     cls, settings = ALGORITHMS[name], {}
     for entry in fields(cls):
-        if entry.name not in stored["settings"]:
+        if entry.name not in stored.settings:
             continue
-        value = stored["settings"][entry.name]
+        value = stored.settings[entry.name]
         if "added" in entry.metadata and not _is_own(entry.metadata["rule"], value):
             continue
         is_needed = to_train or acts(entry.name)
-        if not is_code(value):
+        if not isinstance(value, Code):
             settings[entry.name] = readable(value)
         elif any(differences("", value, Describer()(entry.default))) and is_needed:
-            raise _needs(f"{entry.name}={value['code']}", "algo")
+            raise _needs(f"{entry.name}={value.name}", "algo")
     with warnings.catch_warnings(action="ignore"):  # a setting may serve a function that is absent
         algo = cls(**settings)
-        swept = {n: stored["settings"].get(n, x) for n, x in algo.swept_settings().items()}
+        swept = {n: stored.settings.get(n, x) for n, x in algo.swept_settings().items()}
         return algo.replace(**swept)
 
 
 def _is_own(rule: Rule, value: Json) -> bool:
     """Whether a stored value is that of an added setting, not unset nor a loss's keyword."""
     may_be = rule.swept or not isinstance(value, float)
-    return is_code(value) or (may_be and rule.accepts(readable(value)))
+    return isinstance(value, Code) or (may_be and rule.accepts(readable(value)))
 
 
-def with_secrets(stored: Json, secrets: Mapping[str, Json]) -> Json:
+def with_secrets(stored: Values, secrets: Secrets) -> dict[str, Any]:
     """Stored `env_kwargs`, with the `secrets` that were withheld from them, by path."""
     require_secrets(stored, secrets)
     return _filled(stored, secrets, "")
 
 
-def require_secrets(stored: Json, secrets: Mapping[str, Json]) -> None:
+def require_secrets(stored: Values, secrets: Secrets) -> None:
     if lacking := [path for path, _ in secrets_in(stored) if path not in secrets]:
         raise FnrlError(
             f"a run never stores a secret, so give {', '.join(lacking)} again: on the command "
@@ -93,7 +103,7 @@ def require_secrets(stored: Json, secrets: Mapping[str, Json]) -> None:
         )
 
 
-def _filled(value: Json, secrets: Mapping[str, Json], path: str) -> Json:
+def _filled(value: Value, secrets: Secrets, path: str) -> Any:
     if isinstance(value, dict):
         return {key: _filled(part, secrets, f"{path}{key}.") for key, part in value.items()}
     if isinstance(value, list):
@@ -102,65 +112,65 @@ def _filled(value: Json, secrets: Mapping[str, Json], path: str) -> Json:
 
 
 def rebuild_source(
-    stored: Json, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Mapping[str, Json]
+    stored: EnvRecord, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Secrets
 ) -> EnvSource:
     """A registered environment from its description. No module that it names is imported."""
-    inexact = "registered" in stored and not are_scalars(stored["kwargs"])
-    if is_code(stored["source"]) or holds_code(stored["kwargs"]) or inexact:
-        raise _needs(f"the environment {readable(stored['source'])}", "env")
-    module, _, name = stored["source"].rpartition(":")
+    inexact = stored.registered and not are_scalars(stored.kwargs)
+    if isinstance(stored.source, Code) or holds_code(stored.kwargs) or inexact:
+        raise _needs(f"the environment {readable(stored.source)}", "env")
+    module, _, name = stored.source.rpartition(":")
     if module or (name not in gym.registry and name not in OWN_TASKS):
-        raise _needs(f"the environment {stored['source']}", "env")
-    source = resolve(name, with_secrets(stored["kwargs"], secrets), make_policy, max_envs)
-    return replace(source, allow_flaws=stored["allow_flaws"])
+        raise _needs(f"the environment {stored.source}", "env")
+    source = resolve(name, with_secrets(stored.kwargs, secrets), make_policy, max_envs)
+    return replace(source, allow_flaws=stored.allow_flaws)
 
 
 def rebuild_env(
-    stored: Json, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Mapping[str, Json]
+    stored: EnvRecords, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Secrets
 ) -> Sources:
-    """From `[task, environment]` pairs, without any `eval_env`."""
-    tasks = {
-        task: rebuild_source(source, make_policy, max_envs, secrets) for task, source in stored
-    }
-    return tasks.get(None) or tasks
+    """Without any `eval_env`."""
+    return of_tasks(
+        {t: rebuild_source(x, make_policy, max_envs, secrets) for t, x in stored.items()}
+    )
 
 
-def eval_envs_of(stored: Json) -> Json:
-    """The `[task, environment]` pairs of the `eval_env` of those pairs, if they have one."""
-    return [[task, own["eval_env"]] for task, own in stored if own["eval_env"]]
+def eval_envs_of(stored: EnvRecords) -> EnvRecords:
+    return {task: x.eval_env for task, x in stored.items() if x.eval_env}
 
 
-def allowed_as_stored(env: Sources, stored: Json) -> Sources:
-    """`env`, allowed its flaws if the `stored` `[task, environment]` pairs were."""
-    return with_flaws_allowed(env) if any(own["allow_flaws"] for _, own in stored) else env
+def allowed_as_stored(env: Sources, stored: EnvRecords) -> Sources:
+    """`env`, allowed its flaws if the `stored` one was."""
+    return with_flaws_allowed(env) if any(x.allow_flaws for x in stored.values()) else env
 
 
-def as_stored(env: Sources, stored: Json) -> Sources:
-    """`env`, stepped, framed and logged as the `stored` `[task, environment]` pairs say."""
+def as_stored(env: Sources, stored: EnvRecords) -> Sources:
+    """`env`, stepped, framed and logged as the `stored` one is."""
     sources = by_task(env)
-    for task, own in stored:
-        if source := sources.get(task):
-            if (source.stepping, own["stepping"]) == ("mujoco.batch", "gymnasium"):
-                source = replace(source, stepping="gymnasium", why_bridged="the run began there")
-            images = tuple(Image(*i) for i in own["images"])
-            sources[task] = replace(
-                source, images=images, logged=source.logged or (*own["logged"],)
-            )
-    return sources.get(None) or sources  # type: ignore[return-value]
+    for task in sources.keys() & stored.keys():
+        source, old = sources[task], stored[task]
+        if (source.stepping, old.stepping) == ("mujoco.batch", "gymnasium"):
+            source = replace(source, stepping="gymnasium", why_bridged="the run began there")
+        sources[task] = replace(source, images=old.images, logged=source.logged or old.logged)
+    return of_tasks(sources)
+
+
+def of_tasks(sources: dict[Any, EnvSource]) -> Sources:
+    """The inverse of `by_task`."""
+    return sources.get(None) or sources
 
 
 def rebuild_sweep(
     manifest: Manifest,
     indices: Iterable[int],
     envs: Mapping[str, Sources],
-    secrets: Mapping[str, Json],
+    secrets: Secrets,
 ) -> Sweep:
     """Of configurations that use only built-in algorithms, and `envs` or registered ones."""
-    sweep, most = Sweep([], dict(envs)), manifest.options["max_envs"]
+    sweep, most = Sweep([], dict(envs)), manifest.options.max_envs
     for stored in (manifest.configurations[index] for index in indices):
-        algo, name = rebuild_algorithm(stored, to_train=True), stored["env"]
-        point = {key: algo.settings()[key] for key in stored["point"]}
-        sweep.configurations.append(Configuration(stored["variant"], name, point, algo))
+        algo, name = rebuild_algorithm(stored, to_train=True), stored.env
+        point = {key: algo.settings()[key] for key in stored.point}
+        sweep.configurations.append(Configuration(stored.variant, name, point, algo))
         if name not in sweep.envs:
             tasks = manifest.environments[name]
             env = as_stored(rebuild_env(tasks, no_step, most, secrets), tasks)

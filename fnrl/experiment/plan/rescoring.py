@@ -11,8 +11,10 @@ from fnrl.experiment.plan.planning import Outdated, Plan
 from fnrl.experiment.plan.rebuilding import rebuild_sweep
 from fnrl.experiment.plan.sweep import GivenCode, checked
 from fnrl.experiment.store.checkpoints import PURPOSES
-from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Store
+from fnrl.experiment.store.identity import (
+    ConfigurationRecord,
+)
 from fnrl.experiment.store.outdated import set_aside_returns, set_aside_scores
 from fnrl.experiment.store.stored_shard import StoredShard
 
@@ -48,10 +50,10 @@ def _lacks_a_score(shard: StoredShard) -> bool:
     return any(shard.scores(purpose).isnan().any() for purpose in PURPOSES)
 
 
-def _to_score(configuration: Json) -> Json:
+def _to_score(configuration: ConfigurationRecord) -> ConfigurationRecord:
     """With defaults in place of the functions that leave no trace in a member's state."""
-    settings = {name: x for name, x in configuration["settings"].items() if name not in _STATELESS}
-    return configuration | {"settings": settings, "point": {}}
+    settings = {name: x for name, x in configuration.settings.items() if name not in _STATELESS}
+    return replace(configuration, settings=settings, point={})
 
 
 def _naming(plan: Plan, indices: list[int]) -> Plan:
@@ -63,6 +65,6 @@ def _naming(plan: Plan, indices: list[int]) -> Plan:
     for index in indices:
         with suppress(FnrlError):
             sweep = checked(rebuild_sweep(manifest, [index], envs, {}), False)
-            (needs[index],) = needs_of(sweep, [manifest.terms[index].steps], device)
+            (needs[index],) = needs_of(sweep, [manifest.requests[index].steps], device)
             algos[index], envs = sweep.configurations[0].algo, sweep.envs
     return replace(plan, named=GivenCode(algos, envs), needs=needs)

@@ -18,7 +18,8 @@ from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.settings import count_rule, setting_names, why_unused
 from fnrl.core.spaces import one_line
 from fnrl.experiment.plan.memory_limits import check_width
-from fnrl.experiment.store.descriptions import Describer, built_in_name, readable
+from fnrl.experiment.store.descriptions import Describer, built_in_name
+from fnrl.experiment.store.identity import readable, to_json
 from fnrl.training.sources import (
     Sources,
     by_task,
@@ -234,7 +235,7 @@ def _is_table(value: Any) -> bool:
 def _refuse_repeats(where: str, values: Iterable[Any]) -> None:
     seen = set()
     for described in map(Describer(), values):
-        if (text := json.dumps(described, sort_keys=True)) in seen:
+        if (text := json.dumps(to_json(described), sort_keys=True)) in seen:
             raise FnrlError(
                 f"{where} has {readable(described)!r} twice; for repeats add seeds, and put a "
                 "value that is itself a list in brackets, such as [64, 64]"
@@ -251,5 +252,5 @@ def _apply(
         own = _settings_of(algo, {**fixed, **wanted})
         changed = algo.replace(**own)
         point = {name: changed.settings()[name] for name in wanted if name in own}
-        found[json.dumps(describe(point), sort_keys=True)] = point, changed
+        found[json.dumps(to_json(describe(point)), sort_keys=True)] = point, changed
     return list(found.values())

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,13 +13,15 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, stack, under
 from fnrl.experiment.plan.needs import Needs
 from fnrl.experiment.plan.parent_fit import Learned, check_settings, check_tensors, remarks
-from fnrl.experiment.plan.parent_matching import Candidate, Offer, matched, parent_label
+from fnrl.experiment.plan.parent_matching import Candidate, Offer, matched
 from fnrl.experiment.plan.planning import Plan
-from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Store
+from fnrl.experiment.store.identity import (
+    ParentRecord,
+)
 from fnrl.experiment.store.labels import configuration_labels
 from fnrl.experiment.store.learned import learned
-from fnrl.experiment.store.parents import fingerprint, keep, parents_by_member
+from fnrl.experiment.store.parents import fingerprint, keep
 from fnrl.training.sources import first_state
 
 Parents = Mapping[tuple[int, int], Candidate]  # by configuration index and seed
@@ -26,7 +29,7 @@ Parents = Mapping[tuple[int, int], Candidate]  # by configuration index and seed
 
 def warm_started(plan: Plan, store: Store, offer: Offer | None) -> Plan:
     """With the parents in its manifest. The store gets a copy of what new ones have learned."""
-    manifest, members, inherited = plan.manifest, plan.members(), parents_by_member(plan.manifest)
+    manifest, members, inherited = plan.manifest, plan.members(), plan.manifest.parents_by_member
     stored = {m: inherited[m] for m in members if m in inherited and m[0] < plan.first_new}
     if offer is None:
         if inherited and (orphans := [member for member in members if member not in stored]):
@@ -52,7 +55,7 @@ def warm_started(plan: Plan, store: Store, offer: Offer | None) -> Plan:
     parents, read = matched(offer, manifest, members), _Reader()
     new = {member: parent for member, parent in parents.items() if member not in stored}
     # One parent serves a whole run or none of it, so even a new variant must agree with that.
-    for_all = bool(inherited) and not (offer.by_seed and manifest.parents[0]["children"])
+    for_all = bool(inherited) and not (offer.by_seed and manifest.parents[0].children)
     entries = dict.fromkeys(members, manifest.parents[0]) if for_all else stored
     old = {(parents[m], id(entry)): (parents[m], entry) for m, entry in entries.items()}.values()
     messages = [*_compared(old, offer, store.directory, read), *_checked(plan, new, read)]
@@ -80,33 +83,33 @@ class _Reader:
 
 
 def _directories(offer: Offer) -> set[Path]:
-    return {Path(name).resolve() for name in {c.record["dir"] for c in offer.candidates} if name}
+    return {Path(name).resolve() for name in {c.origin.dir for c in offer.candidates} if name}
 
 
 def _compared(
-    old: Iterable[tuple[Candidate, Json]], offer: Offer, directory: Path, read: _Reader
+    old: Iterable[tuple[Candidate, ParentRecord]], offer: Offer, directory: Path, read: _Reader
 ) -> Iterator[str]:
     """Refuse other parents than the stored ones. The same may have moved, or trained further."""
     for parent, entry in old:
-        given, checkpoint = parent.record, parent.shard.checkpoint
-        in_same_run = given["dir"] and given["dir"] == entry["dir"]
-        is_same = in_same_run and parent_label(given) == parent_label(entry)
-        if offer.by_seed == (entry["children"] is not None):
-            if is_same and given["steps"] > entry["steps"]:
+        given, checkpoint = parent.origin, parent.shard.checkpoint
+        in_same_run = given.dir and given.dir == entry.dir
+        is_same = in_same_run and str(given) == str(entry)
+        if offer.by_seed == (entry.children is not None):
+            if is_same and given.steps > entry.steps:
                 yield (
-                    f"{given['dir']} has trained further since this run began; the members that "
-                    f"started from its step {entry['steps']:,} go on as they are"
+                    f"{given.dir} has trained further since this run began; the members that "
+                    f"started from its step {entry.steps:,} go on as they are"
                 )
                 continue
             if checkpoint and checkpoint.path.exists():
-                if fingerprint(*read(parent)) == entry["hash"]:
+                if fingerprint(*read(parent)) == entry.hash:
                     continue
-            elif is_same and given["steps"] == entry["steps"]:  # loaded before its files went
+            elif is_same and given.steps == entry.steps:  # loaded before its files went
                 continue
-        was = "a run, matched by seed" if entry["children"] else "one member"
+        was = "a run, matched by seed" if entry.children else "one member"
         raise FnrlError(
-            f"{directory} began from another init ({was}: {parent_label(entry)}, at step "
-            f"{entry['steps']:,}); leave out init to go on with it, or choose another directory"
+            f"{directory} began from another init ({was}: {entry}, at step "
+            f"{entry.steps:,}); leave out init to go on with it, or choose another directory"
         )
 
 
@@ -119,33 +122,30 @@ def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
     for (index, _), parent in pairs.items():
         child, kind = plan.manifest.configurations[index], plan.needs[index]
         if kind not in templates:
-            state = first_state(plan.named.algos[index], 0, plan.named.envs[child["env"]])
+            state = first_state(plan.named.algos[index], 0, plan.named.envs[child.env])
             templates[kind] = learned(named_leaves(stack([state])))
         tensors = read(parent)[0], templates[kind]
-        settings = parent.configuration["settings"], child["settings"]
+        settings = parent.configuration.settings, child.settings
         try:
-            check_tensors(
-                *tensors, parent.shard.envs, dict(plan.manifest.environments[child["env"]])
-            )
+            check_tensors(*tensors, parent.shard.envs, plan.manifest.environments[child.env])
             check_settings(*settings)
         except FnrlError as error:
             raise FnrlError(
-                f"{child['variant']} on {child['env']} cannot start from "
-                f"{parent_label(parent.record)}: {error}"
+                f"{child.variant} on {child.env} cannot start from {parent.origin}: {error}"
             ) from None
         yield from remarks(*tensors, *settings)
 
 
 def _check_health(parent: Candidate, read: _Reader) -> None:
-    name = f"the parent {parent_label(parent.record)}"
-    if not parent.record["steps"]:
+    name = f"the parent {parent.origin}"
+    if not parent.origin.steps:
         raise FnrlError(f"{name} has not trained yet; resume its run first")
     tensors, row = read(parent)
     if parent.diverged or not all(torch.isfinite(x[row]).all() for x in tensors.values()):
         raise FnrlError(f"{name} diverged; choose another member, or leave that seed out of seeds")
 
 
-def _kept(new: Parents, offer: Offer, directory: Path, read: _Reader) -> list[Json]:
+def _kept(new: Parents, offer: Offer, directory: Path, read: _Reader) -> list[ParentRecord]:
     """Entries for the manifest. The parents from one shard share a file."""
     children, groups = defaultdict(list), defaultdict(list)
     for member, parent in new.items():
@@ -154,8 +154,9 @@ def _kept(new: Parents, offer: Offer, directory: Path, read: _Reader) -> list[Js
         groups[id(read(parent)[0])].append(parent)
     entries = []
     for group in groups.values():
-        places = keep(directory, read(group[0])[0], [read(parent)[1] for parent in group])
-        for parent, place in zip(group, places, strict=True):
-            own = children[parent] if offer.by_seed else None
-            entries.append(parent.record | place | {"children": own})
+        file, hashes = keep(directory, read(group[0])[0], [read(parent)[1] for parent in group])
+        for row, parent in enumerate(group):
+            heirs = children[parent] if offer.by_seed else None
+            place: dict[str, Any] = {"hash": hashes[row], "file": file, "row": row}
+            entries.append(ParentRecord(**vars(parent.origin), **place, children=heirs))
     return entries

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fnrl.experiment.plan.parent_matching import parent_label
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.progress import Tracker
 from fnrl.experiment.text import counted, html_table
@@ -36,7 +35,7 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
             why = source.findings.independence.reason
             say(f"{source.name}: its independence is unchecked; {why}")
     if not pending:
-        steps = sorted({plan.manifest.terms[index].steps for index in plan.named.algos})
+        steps = sorted({plan.manifest.requests[index].steps for index in plan.named.algos})
         finished = " or ".join(f"{each:,}" for each in steps)
         say(f"nothing to do: {counted(len(plan.members()), 'member')} finished {finished} steps")
         return
@@ -48,11 +47,11 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
     )
     if parents := plan.manifest.parents:
         first = parents[0]
-        who = counted(len(parents), "member") if first["children"] else parent_label(first)
-        say(f"warm start from {who}" + (f", in {first['dir']}" if first["dir"] else ""))
-        settings = (plan.manifest.configurations[index]["settings"] for index in plan.named.algos)
-        if (steps := max(s.get("learning_starts", 0) for s in settings)) > busy.min():
-            say(f"actions are still uniform until learning_starts, at step {steps:,}")
+        who = counted(len(parents), "member") if first.children else first
+        say(f"warm start from {who}" + (f", in {first.dir}" if first.dir else ""))
+        named = (plan.manifest.configurations[index] for index in plan.named.algos)
+        if (start := max(c.count("learning_starts") for c in named)) > busy.min():
+            say(f"actions are still uniform until learning_starts, at step {start:,}")
 
 
 class Lines:

@@ -6,7 +6,7 @@ from pathlib import Path
 from fnrl.algorithms.base import Algorithm
 from fnrl.experiment.plan.instances import Instances
 from fnrl.experiment.store.checkpoints import shard_directory
-from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.identity import ParentRecord
 from fnrl.training.sources import Sources
 
 
@@ -31,7 +31,7 @@ class Orders:
     members: list[Algorithm]
     seeds: list[int]
     vacant: list[int]
-    parents: list[Json]
+    parents: list[ParentRecord]
     env: Sources
     steps: int
     compile: bool | str

@@ -19,7 +19,7 @@ CLUSTER_SHARD_BYTES = 4 * 10**9  # for a CPU task, whose share of its node is no
 
 def choose_executor(plan: Plan, started: LocalWorkers | None) -> Executor:
     """It takes over the workers that were `started` early, if they suit it."""
-    on_gpu = plan.manifest.options["device"] != "cpu"
+    on_gpu = plan.manifest.options.device != "cpu"
     if plan.options.executor == "ray":
         return RayCluster(on_gpu)
     gpus = _gpus(plan)
@@ -35,7 +35,7 @@ def laid_out(plan: Plan, executor: Executor) -> tuple[Manifest, int]:
     """With new shards for the members that have none, and how many shards may run at once."""
     manifest, needs = plan.manifest, plan.needs
     workers = int(plan.options.workers or executor.capacity())
-    most, evaluates = manifest.options["max_envs"], bool(manifest.options["eval_every"])
+    most, evaluates = manifest.options.max_envs, bool(manifest.options.eval_every)
     if most:
         workers, needs = _within_max_envs(needs, most, evaluates, workers)
     memories = _memories(plan, executor)
@@ -45,10 +45,10 @@ def laid_out(plan: Plan, executor: Executor) -> tuple[Manifest, int]:
     new = [member for member in manifest.members() if member not in placed]
     added = split(new, needs, workers, workers * for_each_worker)
     named = [*plan.shards().values(), *added]
-    for shard in named if most else ():
+    for shard in named:
         instances = needs[shard[0][0]].instances
         instances.check(len(shard), most, evaluates)
-        if needed := instances.at_most(len(shard), evaluates):
+        if most and (needed := instances.at_most(len(shard), evaluates)):
             workers = min(workers, most // needed)
     if plan.options.executor == "local" and named:
         workers = min(workers, len(memories) * shards_at_once(named, needs, memory))

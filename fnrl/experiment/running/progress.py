@@ -63,7 +63,7 @@ class Tracker:
         self.stopping = False
         self.busy = np.array([m for shard in pending for m in self._members[shard]], np.int64)
         self.configurations = np.array([number for number, _ in index])
-        self.targets = np.array([terms.steps for terms in manifest.terms])[self.configurations]
+        self.targets = np.array([r.steps for r in manifest.requests])[self.configurations]
         self.steps = np.zeros(len(index), np.int64)
         self.returns, self.eval_returns = np.full((2, len(index)), np.nan)
         self.diverged = np.zeros(len(index), bool)

@@ -22,10 +22,9 @@ from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.supervisor import Supervisor
 from fnrl.experiment.running.tensorboard import tensorboard_slots
 from fnrl.experiment.store.checkpoints import is_finished, last_checkpoint, shard_directory
-from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.identity import ParentRecord, Shard
 from fnrl.experiment.store.labels import configuration_labels
-from fnrl.experiment.store.manifest import Shard
-from fnrl.experiment.store.parents import delete_unused, parents_by_member
+from fnrl.experiment.store.parents import delete_unused
 from fnrl.experiment.text import counted
 
 CHECKPOINT_SECONDS = 60.0
@@ -72,10 +71,10 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
     if not pending:
         return []
     # A shard on a GPU leaves this machine's cores free to step its Gymnasium environments.
-    on_local_gpu = options.executor == "local" and manifest.options["device"] != "cpu"
+    on_local_gpu = options.executor == "local" and manifest.options.device != "cpu"
     processes = max(1, usable_cores() // min(at_once, len(pending))) if on_local_gpu else 1
-    parents = parents_by_member(manifest)
-    most = manifest.options["max_envs"]
+    parents = manifest.parents_by_member
+    most = manifest.options.max_envs
     is_resumable = options.dir is not None or has_room_to_resume(plan, directory)
     shared = {
         "processes": processes,
@@ -95,12 +94,12 @@ def _job(
     number: int,
     shard: Shard,
     labels: list[str],
-    parents: dict[tuple[int, int], Json],
+    parents: dict[tuple[int, int], ParentRecord],
     tracker: Tracker,
     shared: dict[str, Any],
 ) -> Job:
     options, manifest = plan.options, plan.manifest
-    residents, recorded = manifest.residents(number), dict(manifest.options)
+    residents, recorded = manifest.residents(number), dict(vars(manifest.options))
     if options.executor == "local":  # Ray shows each task only the GPU that it was given
         recorded["device"] = str(options.device)
     return Job(
@@ -110,7 +109,7 @@ def _job(
         seeds=[seed for _, seed in shard],
         vacant=manifest.vacant.get(number, []),
         parents=[parents[member] for member in manifest.shards[number]] if parents else [],
-        env=plan.named.envs[manifest.configurations[shard[0][0]]["env"]],
+        env=plan.named.envs[manifest.configurations[shard[0][0]].env],
         steps=manifest.target(number),
         tensorboard=tensorboard_slots(residents, labels) if options.tensorboard else {},
         names=tracker.names(number),

@@ -30,7 +30,7 @@ def with_named_apart(plan: Plan, directory: Path) -> Plan:
         checkpoint = last_checkpoint(shard_directory(directory, number))
         if checkpoint is None:  # its slots are still free, so the named ones are placed anew
             shards[number] = [member for slot, member in residents.items() if slot not in named]
-        elif not is_finished(checkpoint, max(manifest.terms[i].steps for i in named.values())):
+        elif not is_finished(checkpoint, max(manifest.requests[i].steps for i in named.values())):
             copy_shard(directory, number, len(shards))
             vacant[number] = sorted([*vacant.get(number, ()), *named])
             vacant[len(shards)] = [slot for slot in range(len(shard)) if slot not in named]

@@ -50,15 +50,19 @@ class Store(NamedTuple):
     scratch: Scratch | None
 
 
+def stored_in(dir: Any) -> Manifest | None:
+    """That of the run in `dir`, if it holds one. This takes no lock, and makes no file."""
+    has_one = dir is not None and (as_directory(dir) / NAME).exists()
+    return read_manifest(as_directory(dir)) if has_one else None
+
+
 @contextmanager
 def open_store(dir: str | Path | None, has_init: bool = False) -> Iterator[Store]:
     """Lock `dir`, or a temporary directory if it is None."""
     scratch = Scratch() if dir is None else None
     directory = scratch.path if scratch else as_directory(dir)
-    if (directory / NAME).exists():
-        read_manifest(directory)  # another program's directory must not get a lock file
     with claimed(directory, NAME):
-        stored = read_manifest(directory) if (directory / NAME).exists() else None
+        stored = stored_in(directory)  # another process may have changed it until now
         counts = saved_shards(directory) or (stored and stored.parents and not has_init)
         yield Store(directory, stored if counts else None, scratch)
 

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.configurations import conflicts, located, merged
-from fnrl.experiment.store.descriptions import KEPT_FOR_LIFE, Json, differences, env_differences
+from fnrl.experiment.store.differences import differences, task_differences
+from fnrl.experiment.store.identity import (
+    ConfigurationRecord,
+)
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.experiment.store.parents import parents_by_member
 
 SCORING = ("eval_greedy", "eval_max_steps")
 SHOWN_DIFFERENCES = 3
@@ -19,7 +22,7 @@ SHOWN_DIFFERENCES = 3
 class Joined(NamedTuple):
     """The configurations of all the runs, with each run's `indices` among them."""
 
-    configurations: list[Json]
+    configurations: list[ConfigurationRecord]
     indices: list[list[int]]
     notes: list[str]
 
@@ -37,15 +40,13 @@ def joined(runs: Mapping[Path, Manifest]) -> Joined:
     result = Joined([], [], notes)
     renamed: dict[str, dict[str, None]] = {variant: {} for variant in clashes}
     for name, manifest in named.items():
-        own = list(manifest.configurations)
-        for index, c in enumerate(own):
-            if c["variant"] in clashes:
-                own[index] = c | {"variant": f"{name}/{c['variant']}"}
-                renamed[c["variant"]][own[index]["variant"]] = None
-        so_far = result.configurations
-        so_far[:], indices = merged(
-            so_far, own, located(so_far, own) if so_far else [None] * len(own)
-        )
+        given, so_far = list(manifest.configurations), result.configurations
+        for index, c in enumerate(given):
+            if c.variant in clashes:
+                given[index] = replace(c, variant=f"{name}/{c.variant}")
+                renamed[c.variant][given[index].variant] = None
+        places = located(so_far, given) if so_far else [None] * len(given)
+        so_far[:], indices = merged(so_far, given, places)
         result.indices.append(indices)
     notes += [
         f"{variant} differs between the directories ({why}), so it goes by "
@@ -72,32 +73,32 @@ def _clashes(a: Manifest, b: Manifest) -> Iterator[tuple[str, str]]:
         if place is None:
             continue
         c = b.configurations[index]
-        if (old := a.terms[place].steps) != (new := b.terms[index].steps):
-            yield c["variant"], f"steps: {old} -> {new}"
+        if (old := a.requests[place].steps) != (new := b.requests[index].steps):
+            yield c.variant, f"steps: {old} -> {new}"
         elif starts[0].get(place) != starts[1].get(index):
-            yield c["variant"], "it starts from other weights"
-        elif env_changes(a, b, c["env"]):
-            yield c["variant"], f"{c['env']} is not the same"
+            yield c.variant, "it starts from other weights"
+        elif env_changes(a, b, c.env):
+            yield c.variant, f"{c.env} is not the same"
 
 
 def _starts(manifest: Manifest) -> dict[int, set[str]]:
     """The hashes of each configuration's parents."""
     hashes: dict[int, set[str]] = {}
-    for (index, _), parent in parents_by_member(manifest).items():
-        hashes.setdefault(index, set()).add(parent["hash"])
+    for (index, _), parent in manifest.parents_by_member.items():
+        hashes.setdefault(index, set()).add(parent.hash)
     return hashes
 
 
 def env_changes(a: Manifest, b: Manifest, env: str) -> str:
     """Why scores from that environment are not the same thing in the two runs, if they are not."""
-    ours, theirs = dict(a.environments[env]), dict(b.environments[env])
-    found = list(differences(f"{env}.tasks", list(ours), list(theirs)))
-    for task in (task for task in ours if task in theirs):
+    ours, theirs, found = a.environments[env], dict(b.environments[env]), []
+    for task in filter(theirs.__contains__, ours):
         old, new = ours[task], theirs[task]
         found += upgrade.doubts_about_scores(old, new) + upgrade.doubts_about_scores(new, old)
-        found += env_differences(task or env, old, new | {key: old[key] for key in KEPT_FOR_LIFE})
+        theirs[task] = new.stepped_like(old)
+    found += task_differences(env, ours, theirs)
     for key in SCORING:
-        found += differences(key, a.options[key], b.options[key])
+        found += differences(key, getattr(a.options, key), getattr(b.options, key))
     if a.edits_to(env) != b.edits_to(env):
         found.append("it was edited while a run trained")
     return "; ".join(found[:SHOWN_DIFFERENCES])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 
-class Name(NamedTuple):
+class TensorName(NamedTuple):
     """A network and one of its weights, or a tensor that is a part by itself."""
 
     part: str
@@ -18,7 +18,7 @@ class Name(NamedTuple):
         return f"{self.part}.{self.weight}" if self.weight else self.part
 
 
-def learned(stacked: Mapping[str, Tensor]) -> dict[Name, Tensor]:
+def learned(stacked: Mapping[str, Tensor]) -> dict[TensorName, Tensor]:
     """Of tensors `[members, ...]` by path: all but optimisers, settings, counts and episodes."""
     found = {}
     for path, x in stacked.items():
@@ -30,14 +30,14 @@ def learned(stacked: Mapping[str, Tensor]) -> dict[Name, Tensor]:
         if owners & {"adam", "settings"} and not {"experience", "moments"} <= owners:
             continue
         if weight or not (is_count or is_episode):
-            found[Name(".".join(word for word in words if word != "params"), weight)] = x
+            found[TensorName(".".join(word for word in words if word != "params"), weight)] = x
     return found
 
 
-def held_by(settings: Mapping[str, Any]) -> set[Name]:
+def held_by(settings: Mapping[str, Any]) -> set[TensorName]:
     """The tensors that these settings dictate, though others let them be learned."""
     held = {
         "temperature": settings.get("alpha_lr") == 0,
         "exploration.log_std": settings.get("sde_schedule") is not None,
     }
-    return {Name(part) for part, is_held in held.items() if is_held}
+    return {TensorName(part) for part, is_held in held.items() if is_held}

@@ -2,9 +2,9 @@
 
 import platform
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import gymnasium
 import numpy
@@ -13,55 +13,57 @@ import torch
 from fnrl._version import VERSION
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.store import upgrade
-from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.identity import (
+    ConfigurationRecord,
+    EnvRecord,
+    EnvRecords,
+    Json,
+    OptionsRecord,
+    ParentRecord,
+    Request,
+    Shard,
+)
 from fnrl.experiment.store.records import read_record, write_record
 
 FORMAT = 3
 NAME = "run.json"
 
-Shard = list[tuple[int, int]]  # for each slot: the index of a configuration, and a seed
-
-
-class Terms(NamedTuple):
-    """What has been asked of a configuration, and by which command line, if by any."""
-
-    steps: int
-    schedule_steps: int
-    seeds: list[int]
-    command: Json = None
-
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """`docs/stored-format.md` explains the fields. `terms` has an entry for each configuration."""
+    """`docs/stored-format.md` explains the fields. Each configuration has a request."""
 
     versions: dict[str, str]
-    options: dict[str, Json]
-    environments: dict[str, Json]
-    configurations: list[dict[str, Json]]
-    terms: list[Terms]
+    options: OptionsRecord
+    environments: dict[str, EnvRecords]
+    configurations: list[ConfigurationRecord]
+    requests: list[Request]
     shards: list[Shard] = field(default_factory=list)
     vacant: dict[int, list[int]] = field(default_factory=dict)
     env_edits: list[str] = field(default_factory=list)
-    parents: list[Json] = field(default_factory=list)
+    parents: list[ParentRecord] = field(default_factory=list)
 
     def members(self) -> Shard:
         """In the order of their indices."""
-        return [(i, seed) for i in in_order(self.configurations) for seed in self.terms[i].seeds]
+        return [(i, s) for i in in_order(self.configurations) for s in self.requests[i].seeds]
+
+    @cached_property
+    def parents_by_member(self) -> dict[tuple[int, int], ParentRecord]:
+        return {member: p for p in self.parents for member in p.children or self.members()}
 
     def residents(self, shard: int) -> dict[int, tuple[int, int]]:
         """The member in each slot that is not vacant."""
         vacant = set(self.vacant.get(shard, ()))
-        return {slot: own for slot, own in enumerate(self.shards[shard]) if slot not in vacant}
+        return {slot: who for slot, who in enumerate(self.shards[shard]) if slot not in vacant}
 
     def target(self, shard: int) -> int:
         """The steps that its members are to reach."""
-        return max(self.terms[index].steps for index, _ in self.residents(shard).values())
+        return max(self.requests[index].steps for index, _ in self.residents(shard).values())
 
     def edits_to(self, env: str) -> list[str]:
         """Those that were accepted. Each starts with the name of its environment or task."""
-        names = [task or env for task, _ in self.environments[env]]
-        return [edit for edit in self.env_edits if edit.startswith(_starts(names))]
+        starts = tuple((task or env) + mark for task in self.environments[env] for mark in ".:")
+        return [edit for edit in self.env_edits if edit.startswith(starts)]
 
     def loosened(self, saved: Collection[int]) -> "Manifest":
         """Without vacant slots in the shards that are not `saved`, which no file binds."""
@@ -84,38 +86,36 @@ class Manifest:
         while shards and not shards[-1]:
             shards.pop()
         configurations = [self.configurations[index] for index in kept]
-        envs = {c["env"] for c in configurations}
-        parents = [p | {"children": p["children"] and left(p["children"])} for p in self.parents]
+        envs = {c.env for c in configurations}
+        parents = [replace(p, children=p.children and left(p.children)) for p in self.parents]
         return replace(
             self,
-            environments={name: own for name, own in self.environments.items() if name in envs},
+            environments={name: x for name, x in self.environments.items() if name in envs},
             configurations=configurations,
-            terms=[self.terms[index] for index in kept],
+            requests=[self.requests[index] for index in kept],
             shards=shards,
-            parents=[parent for parent in parents if parent["children"] != []],
+            parents=[parent for parent in parents if parent.children != []],
         )
 
     def write(self, directory: Path) -> None:
         groups: dict[str, Json] = {}
-        for index, terms in enumerate(self.terms):
-            if index == 0 or terms != self.terms[index - 1]:
-                group = groups.setdefault(repr(terms), terms._asdict() | {"configurations": []})
+        for index, request in enumerate(self.requests):
+            if index == 0 or request != self.requests[index - 1]:
+                group = groups.setdefault(repr(request), request._asdict() | {"configurations": []})
             group["configurations"].append(index)
-        others = {"other_terms": list(groups.values())[1:], "vacant": list(self.vacant.items())}
-        stored = {"format": FORMAT, **self.terms[0]._asdict(), **vars(self), **others}
-        del stored["terms"]
-        write_record(directory / NAME, stored)
+        stored = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "requests"} | {
+            "environments": {name: [*tasks.items()] for name, tasks in self.environments.items()},
+            "other_terms": list(groups.values())[1:],
+            "vacant": list(self.vacant.items()),
+        }
+        write_record(directory / NAME, {"format": FORMAT, **self.requests[0]._asdict(), **stored})
 
 
-def _starts(names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(name + mark for name in names for mark in ".:")
-
-
-def in_order(configurations: Sequence[Json]) -> list[int]:
+def in_order(configurations: Sequence[ConfigurationRecord]) -> list[int]:
     """Their indices by variant, then environment, each in the order in which it joined the run."""
-    ranks: dict[tuple[str, str], int] = {}
+    ranks: dict[tuple[int, str], int] = {}
     keys = [
-        [ranks.setdefault((axis, c[axis]), len(ranks)) for axis in ("variant", "env")]
+        [ranks.setdefault(axis, len(ranks)) for axis in enumerate((c.variant, c.env))]
         for c in configurations
     ]
     return sorted(range(len(keys)), key=keys.__getitem__)
@@ -136,20 +136,27 @@ def read_manifest(directory: Path) -> Manifest:
 
 
 def _parsed(stored: Json) -> Manifest:
-    def terms_in(source: Json) -> Terms:
-        return Terms(**{key: source.pop(key) for key in Terms._fields if key in source})
+    def request_in(source: Json) -> Request:
+        return Request(**{key: source.pop(key) for key in Request._fields if key in source})
 
-    terms = [terms_in(stored)] * len(stored["configurations"])
+    requests = [request_in(stored)] * len(stored["configurations"])
     for group in stored.pop("other_terms", ()):
-        own = terms_in(group)
+        request = request_in(group)
         for index in group["configurations"]:
-            terms[index] = own
+            requests[index] = request
     stored |= {
+        "options": OptionsRecord(**stored["options"]),
+        "environments": {
+            name: {task: EnvRecord.from_json(env) for task, env in tasks}
+            for name, tasks in stored["environments"].items()
+        },
+        "configurations": list(map(ConfigurationRecord.from_json, stored["configurations"])),
         "shards": [[(index, seed) for index, seed in shard] for shard in stored["shards"]],
         "vacant": dict(stored.get("vacant", ())),
+        "parents": list(map(ParentRecord.from_json, stored["parents"])),
     }
-    manifest = Manifest(**stored, terms=terms)
-    placed = (own for n in range(len(manifest.shards)) for own in manifest.residents(n).values())
+    manifest = Manifest(**stored, requests=requests)
+    placed = (who for n in range(len(manifest.shards)) for who in manifest.residents(n).values())
     if sorted(placed) != sorted(manifest.members()):
         raise ValueError("its shards do not match its members")
     return manifest
@@ -163,7 +170,3 @@ def current_versions() -> dict[str, str]:
         **libraries,
         "machine": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
     }
-
-
-def algorithm_of(configuration: Json) -> Json:
-    return {key: configuration[key] for key in ("algorithm", "settings")}

@@ -8,11 +8,12 @@ from typing import Any
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import withheld
 from fnrl.experiment.store.files import CHECKSUM, write_bytes
+from fnrl.experiment.store.identity import to_json
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
     """One line for each key. Secrets are withheld from the `env_kwargs` of its commands."""
-    record = _without_secrets(record)
+    record = _without_secrets(to_json(record))
     record = record | {CHECKSUM: _checksum(record)}
     lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in record.items()]
     write_bytes(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())

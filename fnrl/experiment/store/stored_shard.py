@@ -16,7 +16,6 @@ from fnrl.core.tree import from_named, named_leaves, under
 from fnrl.envs.space_json import space_from_json
 from fnrl.experiment.store import logs
 from fnrl.experiment.store.checkpoints import last_checkpoint, shard_directory
-from fnrl.experiment.store.descriptions import Json
 from fnrl.experiment.store.directory import Scratch
 from fnrl.experiment.store.files import making_sense_of, read_tensors
 from fnrl.experiment.store.manifest import Manifest
@@ -34,15 +33,16 @@ class StoredShard:
         self.directory = shard_directory(run, number)
         self.checkpoint = last = last_checkpoint(self.directory, with_rows=False)
         self.steps = last.steps if last else 0
-        self.env_name = manifest.configurations[self.slots[0][0]]["env"]
-        self.envs: dict[str | None, Json] = dict(manifest.environments[self.env_name])
+        first = manifest.configurations[self.slots[0][0]]
+        self.env_name, self._num_envs = first.env, first.count("num_envs")
+        self.envs = manifest.environments[self.env_name]
         self.result = self._log_file(last.result) if last and last.is_scored() else {}
         never = torch.full((len(self.slots),), NEVER, device="cpu")
         self.frozen_at = self.tensors("diverged_at")["diverged_at"] if last else never
         stopped = self.tensors("stopped") if last else {}
         self.stopped = stopped.get("stopped", torch.zeros_like(never, dtype=torch.bool))
         self.diverged = (self.frozen_at != NEVER) & ~self.stopped
-        self.logged_keys: list[str] = next(iter(self.envs.values()))["logged"]
+        self.logged_keys = next(iter(self.envs.values())).logged
 
     def tensors(self, prefix: str, slot: int | None = None) -> dict[str, Tensor]:
         if self.checkpoint is None:
@@ -59,8 +59,7 @@ class StoredShard:
         files = self.checkpoint.logs[-last:] if self.checkpoint else []
         parts = [self._log_file(self.directory / name, prefix) for name in files]
         log = logs.join([*parts, {n: x for n, x in self.result.items() if n.startswith(prefix)}])
-        num_envs = self.manifest.configurations[self.slots[0][0]]["settings"]["num_envs"]
-        return without_outdated(log, self.directory, num_envs)
+        return without_outdated(log, self.directory, self._num_envs)
 
     def _log_file(self, path: Path, prefix: str = "") -> dict[str, Tensor]:
         tensors = read_tensors(path, prefix)
@@ -96,7 +95,7 @@ class StoredShard:
     def spaces(self) -> dict[str | None, tuple[Space, Space]]:
         """The observation and action space of each task."""
         return {
-            task: (space_from_json(env["observation_space"]), space_from_json(env["action_space"]))
+            task: (space_from_json(env.observation_space), space_from_json(env.action_space))
             for task, env in self.envs.items()
         }
 

@@ -5,6 +5,7 @@ A run of format 3 may still hold their entries, for the code that no call has br
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,14 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import withheld
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.store.bytecode_hashes import code_hash
+from fnrl.experiment.store.identity import (
+    AlgorithmRecord,
+    Code,
+    ConfigurationRecord,
+    EnvRecord,
+    Json,
+)
 
-Json = Any
 # What a run did, if it lacks the entry. Nothing told it what `shaping` there was.
 _OPTIONS: Json = {
     "tf32": False,
@@ -48,12 +55,17 @@ def upgraded_run(stored: Json) -> Json:
         "options": _OPTIONS | stored["options"],
         "environments": _with_digests(environments),
         "configurations": _with_digests(stored["configurations"]),
+        "parents": [
+            {"history": [[parent["env"], None, parent["steps"]]]} | parent
+            for parent in stored.get("parents", ())
+        ],
     }
 
 
 def _with_digests(value: Json) -> Json:
     """A library's function was known by its name alone, and so it still is."""
-    if is_hashed(value) and value["hash"] in ("", _hash_of_name(value["code"])):
+    is_hashed = isinstance(value, dict) and value.keys() == {"code", "hash"}
+    if is_hashed and value["hash"] in ("", _hash_of_name(value["code"])):
         return {"code": value["code"], "digest": value["hash"]}
     if isinstance(value, dict):
         return {key: _with_digests(part) for key, part in value.items()}
@@ -75,22 +87,17 @@ def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return counts | dict(stored)
 
 
-def is_hashed(value: Json) -> bool:
-    """Whether this is how they stored code."""
-    return isinstance(value, dict) and value.keys() == {"code", "hash"}
+def is_edited(stored: Code, given: Code) -> bool:
+    """A hash of bytecode can be compared only with another, or with code that is at hand."""
+    return stored.digest != (given.digest if given.is_bytecode else code_hash(given.value))
 
 
-def is_edited(stored: Json, given: Json) -> bool:
-    """A hash can be compared only with another, or with code that is at hand."""
-    if not hasattr(given, "value"):
-        return stored != given
-    return stored["hash"] != code_hash(given.value)
-
-
-def with_evidence(stored: Json, given: Json) -> Json:
+def with_evidence(stored: Any, given: Any) -> Any:
     """`stored`, with the evidence of `given` in place of its hashes. The two are the same code."""
-    if is_hashed(stored):
-        return given or stored
+    if isinstance(stored, Code):
+        return (stored.is_bytecode and given) or stored
+    if isinstance(stored, ConfigurationRecord | AlgorithmRecord) and type(given) is type(stored):
+        return replace(stored, **with_evidence(vars(stored), vars(given)))
     if isinstance(stored, dict) and isinstance(given, dict):
         return {key: with_evidence(part, given.get(key)) for key, part in stored.items()}
     if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
@@ -98,23 +105,23 @@ def with_evidence(stored: Json, given: Json) -> Json:
     return stored
 
 
-def logged_a_training_signal(stored: Json, current: Json) -> bool:
+def logged_a_training_signal(stored: EnvRecord, current: EnvRecord) -> bool:
     """Whether the scores and returns under `stored` were one. Both describe one environment."""
-    return stored["shaping"] is None and bool(current["shaping"])
+    return stored.shaping is None and bool(current.shaping)
 
 
-def doubts_about_scores(stored: Json, current: Json) -> list[str]:
+def doubts_about_scores(stored: EnvRecord, current: EnvRecord) -> list[str]:
     """Why its scores may not be those that `current` gives."""
     if logged_a_training_signal(stored, current):
-        return [f"an earlier fnrl scored it under {', '.join(current['shaping'])}"]
-    if stored["shaping"] is None and current["shaping"] is not None and not stored["max_steps"]:
+        return [f"an earlier fnrl scored it under {', '.join(current.shaping or ())}"]
+    if stored.shaping is None and current.shaping is not None and not stored.max_steps:
         return [f"an earlier fnrl cut its episodes at {_CUT_AT:,} steps"]
     return []
 
 
-def refuse_lost_statistics(stored: Json, source: EnvSource, to_train: bool = True) -> None:
+def refuse_lost_statistics(stored: EnvRecord, source: EnvSource, to_train: bool = True) -> None:
     """Those of the wrappers that an algorithm's settings now stand in for."""
-    lost = source.normalizes if stored["shaping"] is None else ()
+    lost = source.normalizes if stored.shaping is None else ()
     if "normalize_obs" in lost:
         wrapper, harm = "NormalizeObservation", f"its policies cannot act in {source.name}"
     elif "normalize_reward" in lost and to_train:

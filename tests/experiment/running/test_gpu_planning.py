@@ -260,7 +260,7 @@ def test_tf32_is_recorded_only_if_it_was_asked_for():
     train(device="cpu", dir="cpu")
 
     stored = [manifest.read_manifest(Path(name)) for name in ("plain", "asked", "cpu")]
-    assert [each.options["tf32"] for each in stored] == [False, True, False]
+    assert [each.options.tf32 for each in stored] == [False, True, False]
 
 
 @pytest.mark.parametrize("tf32", [False, True])

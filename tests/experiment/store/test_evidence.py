@@ -18,7 +18,9 @@ import torch
 
 import fnrl
 from fnrl.envs.source import resolve
-from fnrl.experiment.store.descriptions import Describer, differences, env_differences
+from fnrl.experiment.store.descriptions import Describer
+from fnrl.experiment.store.differences import differences, env_differences
+from fnrl.experiment.store.identity import EnvRecord, from_json, to_json
 from tests.experiment.runs import PPO, train
 
 PROJECTS = count()
@@ -168,18 +170,22 @@ def project(monkeypatch):
 
 
 def stored(value):
-    return json.loads(json.dumps(Describer()(value)))
+    return from_json(json.loads(json.dumps(to_json(Describer()(value)))))
+
+
+def stored_env(source):
+    return EnvRecord.from_json(json.loads(json.dumps(to_json(Describer().environment(source)))))
 
 
 def env_edits(before, env):
-    return env_differences("env", before, stored(resolve(env)))
+    return env_differences("env", before, stored_env(resolve(env)))
 
 
 @pytest.mark.parametrize(
     ("old", "new"), [*((f"{n}.25", f"{n}.5") for n in range(1, 14)), ("+ bonus()", "- bonus()")]
 )
 def test_an_edit_that_shows_late_in_an_episode_is_caught_however_it_is_read(project, old, new):
-    before = stored(resolve(project(ENV).env))
+    before = stored_env(resolve(project(ENV).env))
 
     edited = project(ENV, old, new)
 
@@ -189,7 +195,7 @@ def test_an_edit_that_shows_late_in_an_episode_is_caught_however_it_is_read(proj
 @pytest.mark.parametrize("name", ["env", "batched"])
 def test_an_edit_that_only_behaviour_shows_is_caught(project, monkeypatch, name):
     env = getattr(project(ENV), name)
-    before = stored(resolve(env))
+    before = stored_env(resolve(env))
 
     monkeypatch.setenv("EARLY", "1e-7")
     assert not env_edits(before, env)
@@ -206,14 +212,14 @@ def test_an_edit_that_only_behaviour_shows_is_caught(project, monkeypatch, name)
     ],
 )
 def test_comments_neighbours_and_a_new_place_are_no_edit(project, old, new):
-    before = stored(resolve(project(ENV).env))
+    before = stored_env(resolve(project(ENV).env))
 
     assert not env_edits(before, project(ENV, old, new).env)
 
 
 def test_what_an_environment_changes_as_it_runs_is_no_edit(project):
     mine = project(ENV)
-    before = stored(resolve(mine.env))
+    before = stored_env(resolve(mine.env))
 
     env = mine.env()
     env.reset(seed=0)
@@ -228,7 +234,7 @@ def test_a_log_file_is_no_edit(project):
     logging = "LOG.append(self.time); open('episodes.csv', 'a').write('1')"
     mine = project(ENV, "LOG.append(self.time)", logging)
     Path("episodes.csv").write_text("1")
-    before = stored(resolve(mine.env))
+    before = stored_env(resolve(mine.env))
 
     Path("episodes.csv").write_text("11")
 
@@ -238,7 +244,7 @@ def test_a_log_file_is_no_edit(project):
 def test_a_file_that_was_edited_after_its_import_does_not_speak_for_the_code(project):
     mine = project(ENV)
     Path(mine.__file__).write_text(ENV.replace("self.time == 200", "self.time == 300"))
-    before = stored(resolve(mine.env))
+    before = stored_env(resolve(mine.env))
 
     assert env_edits(before, project(ENV, "self.time == 200", "self.time == 300").env)
 
@@ -316,7 +322,7 @@ def test_another_fnrl_or_torch_is_no_edit(project, monkeypatch):
 
 @pytest.mark.parametrize("change", ["4.25", "11.25", "LINE", "1000"])
 def test_a_tensor_environment_is_known_by_its_source_data_and_outputs(project, monkeypatch, change):
-    before = stored(resolve(project(ALGO).Line()))
+    before = stored_env(resolve(project(ALGO).Line()))
 
     monkeypatch.setenv(change, "1.01")
     edited = project(ALGO, change, change if change.isalpha() else "70")
@@ -328,8 +334,8 @@ def test_built_in_code_is_not_run(monkeypatch):
     sources = [resolve("CartPole-v1"), resolve("FrozenLake-v1", {"is_slippery": False})]
     monkeypatch.setattr("fnrl.experiment.store.evidence.record._run", None)
 
-    assert not any("behaviour" in stored(source) for source in sources)
-    assert stored(fnrl.SAC())["settings"]["critic_loss"].keys() == {"code", "digest"}
+    assert not any(stored_env(source).behaviour for source in sources)
+    assert to_json(stored(fnrl.SAC()).settings["critic_loss"]).keys() == {"code", "digest"}
 
 
 def test_seeds_are_not_added_to_an_edited_experiment(project):

@@ -13,7 +13,9 @@ import fnrl
 from fnrl.envs.source import resolve
 from fnrl.experiment.plan.continuation import running_code_of
 from fnrl.experiment.plan.sweep import make_sweep
-from fnrl.experiment.store.descriptions import Describer, differences, env_differences
+from fnrl.experiment.store.descriptions import Describer
+from fnrl.experiment.store.differences import differences, env_differences
+from fnrl.experiment.store.identity import EnvRecord, from_json, to_json
 
 SCRIPTS = count()
 BASE = """
@@ -53,7 +55,7 @@ def script(text):
 
 def stored(names):
     source = resolve(names.get("env", names["Env"]), names.get("kwargs"))
-    return json.loads(json.dumps(Describer()(source)))
+    return EnvRecord.from_json(json.loads(json.dumps(to_json(Describer().environment(source)))))
 
 
 def edits(before, names):
@@ -248,7 +250,7 @@ def test_a_configuration_counts_by_what_the_code_can_read_of_it(text, reads_all)
 
 
 def test_code_that_an_earlier_fnrl_stored_is_not_said_to_be_edited():
-    old, new = {"code": "make", "hash": "1"}, {"code": "make", "digest": "2"}
+    old, new = from_json([{"code": "make", "hash": "1"}, {"code": "make", "digest": "2"}])
 
     for sides in ((old, new), (new, old)):
         (found,) = differences("env", *sides)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,11 @@ from fnrl.experiment.store.evidence.outputs import Row, are_close, undisturbed
 from fnrl.experiment.store.evidence.ownership import is_users
 from fnrl.experiment.store.evidence.values import hashed
 from fnrl.experiment.store.evidence.walk import Walk
+from fnrl.experiment.store.identity import (
+    Code,
+)
 
-Record = dict[str, Any]
 MOST_PARTS = 200
-KEYS = ("digest", "parts", "files", "outputs", "inputs")
 FIXED, ACTED = "fixed", "actions"
 
 
@@ -37,17 +39,29 @@ class Probe(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Of some values.
+    """Of some values, and then of the user's classes among what a probe built.
 
     Attributes:
-        digests: one for each, and then one for the user's classes among what the probe built.
-        parts: for each of those, short digests by name, to say what differs.
-        behaviour: the files that they read and their outputs, as far as there are any.
+        pieces: for each of those, the digests of what it leads to.
+        labelled: for each, those digests by name, to say what differs.
     """
 
-    digests: list[str]
-    parts: list[dict[str, str]]
-    behaviour: Record
+    pieces: list[list[str]]
+    labelled: Sequence[dict[str, list[str]]]
+    files: dict[str, str]
+    outputs: list[Row]
+    inputs: str
+
+    def source(self, name: str, value: Any, which: slice = slice(1)) -> Code:
+        """The record of some of the values, by their source and data alone."""
+        named = chain.from_iterable(part.items() for part in self.labelled[which])
+        parts = {label: hashed(*digests)[:6] for label, digests in islice(named, MOST_PARTS)}
+        return Code(name, hashed(*chain(*self.pieces[which])), parts, value=value)
+
+    def whole(self, name: str, value: Any, which: slice = slice(1)) -> Code:
+        """With the files that all the values read, and their outputs."""
+        code = self.source(name, value, which)
+        return replace(code, files=self.files, outputs=self.outputs, inputs=self.inputs)
 
 
 @contextmanager
@@ -82,35 +96,25 @@ def gathered(values: Sequence[Any], probe: Probe | None) -> Evidence:
     read |= walk.read
     patterns = {pattern for syntax in walk.functions.values() for pattern in syntax.patterns}
     files = digests_of(read, walk.named - walk.outputs, alike(read, patterns))
-    record = {"files": files, "outputs": outputs, "inputs": outputs and probe and probe.inputs}
-    parts = [
-        {name: hashed(*own)[:6] for name, own in islice(labelled.items(), MOST_PARTS)}
-        for labelled in walk.labelled
-    ]
-    return Evidence(walk.digests, parts, {key: x for key, x in record.items() if x})
+    inputs = probe.inputs if probe and outputs else ""
+    return Evidence(walk.pieces, walk.labelled, files, outputs, inputs)
 
 
-def is_edited(a: Record, b: Record) -> bool:
-    return a["digest"] != b["digest"] or any(_other_files(a, b)) or has_other_outputs(a, b)
-
-
-def what_differs(a: Record, b: Record) -> list[str]:
+def what_differs(a: Code, b: Code) -> list[str]:
     """The names of functions, values and files, as far as they are known."""
-    ours, theirs = a.get("parts", {}), b.get("parts", {})
-    names = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
-    names = (names or sorted(ours.keys() ^ theirs.keys())) if a["digest"] != b["digest"] else []
+    names = [name for name, digest in a.parts.items() if b.parts.get(name, digest) != digest]
+    names = (names or sorted(a.parts.keys() ^ b.parts.keys())) if a.digest != b.digest else []
     return names + _other_files(a, b) or ["its outputs"] * has_other_outputs(a, b)
 
 
-def _other_files(a: Record, b: Record) -> list[str]:
+def _other_files(a: Code, b: Code) -> list[str]:
     """As far as both have them. A name has a digest for each file that bears it."""
-    ours, theirs = ({n: set(x.split()) for n, x in own.get("files", {}).items()} for own in (a, b))
+    ours, theirs = ({n: set(x.split()) for n, x in code.files.items()} for code in (a, b))
     return [n for n, x in ours.items() if n in theirs and not (x <= theirs[n] or x >= theirs[n])]
 
 
-def has_other_outputs(a: Record, b: Record) -> bool:
-    is_comparable = "inputs" in a and a["inputs"] == b.get("inputs")
-    return is_comparable and _differ(a["outputs"], b["outputs"], a["inputs"])
+def has_other_outputs(a: Code, b: Code) -> bool:
+    return a.inputs == b.inputs and _differ(a.outputs, b.outputs, a.inputs)
 
 
 def _differ(ours: list[Row], theirs: list[Row], inputs: str) -> bool:

@@ -49,7 +49,7 @@ class Walk(ValueWalk):
     """One pass over all that some values lead to.
 
     Attributes:
-        digests: one for each value. A definition counts for the first that leads to it.
+        pieces: for each value, some digests. A definition counts for the first that leads to it.
         functions: the user's.
         outputs: the files that they say they write.
         read: what those functions have been seen to read.
@@ -62,17 +62,16 @@ class Walk(ValueWalk):
         self.outputs, self.read = set[Path | None](), set[Input]()
         self._configs: list[Config] = []
         self._keys: dict[tuple[int, str], set[Hashable] | None] = {}
-        self._pieces: list[list[str]] = [[] for _ in values]
+        self.pieces: list[list[str]] = [[] for _ in values]
         for root, value in enumerate(values):
             self._root = root
             self._add(self._value(value))
         self._add_configs()
         self._add_variables()
-        self.digests = [hashed(*pieces) for pieces in self._pieces]
 
     def _add(self, digest: str) -> None:
         """With the definitions that it has led to."""
-        pieces = self._pieces[self._root]
+        pieces = self.pieces[self._root]
         pieces.append(digest)
         while self._pending:
             own = self._pending.popleft()
@@ -132,7 +131,7 @@ class Walk(ValueWalk):
             entry = getattr(imported(module, None, None), name, None)
         if spec and entry and is_users(unbound(entry)):
             digest = self._all([entry, spec.kwargs, spec.max_episode_steps])
-            self._pieces[self._root].append(self._label(env_id, digest))
+            self.pieces[self._root].append(self._label(env_id, digest))
 
     def _class(self, cls: type) -> str:
         unread = _only_set(cls)

@@ -1,13 +1,13 @@
 """`study.json`: what a study is, and what its trials have scored so far."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis.normalizing import normalized
-from fnrl.experiment.store.descriptions import Json, readable
+from fnrl.experiment.store.identity import Json, from_json, readable
 from fnrl.experiment.store.manifest import FORMAT
 from fnrl.experiment.store.records import read_record, write_record
 
@@ -47,7 +47,7 @@ class Journal:
     trials: list[Trial] = field(default_factory=list)
 
     def write(self, directory: Path) -> None:
-        write_record(directory / NAME, {"format": FORMAT, **asdict(self)})
+        write_record(directory / NAME, {"format": FORMAT, **vars(self)})
 
     def point(self, number: int) -> Json:
         """A trial's settings, with functions as their names."""
@@ -91,7 +91,9 @@ def holds_study(directory: Path) -> bool:
 def read_journal(directory: Path) -> Journal:
     stored = read_record(directory / NAME, FORMAT)
     try:
-        return Journal(stored["terms"], stored["command"], [Trial(**t) for t in stored["trials"]])
+        return Journal(
+            from_json(stored["terms"]), stored["command"], [Trial(**t) for t in stored["trials"]]
+        )
     except (TypeError, LookupError) as error:
         raise FnrlError(f"{directory / NAME} is damaged, or not fnrl's ({error!r:.100})") from None
 

@@ -13,7 +13,8 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.experiment.plan.sweep import refuse_idle_keys
-from fnrl.experiment.store.descriptions import Describer, Json
+from fnrl.experiment.store.descriptions import Describer
+from fnrl.experiment.store.identity import Json
 
 MAX_SETTINGS, MAX_CHOICES = 100, 10_000
 _COMPANIONS = 30  # draws of the other settings, with which a value may be valid

@@ -11,7 +11,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis.comparison import Comparison, compare
 from fnrl.experiment.analysis.importance import importance
 from fnrl.experiment.run import Run, scoreboard
-from fnrl.experiment.store.configurations import HORIZON
+from fnrl.experiment.store.identity import HORIZON
 from fnrl.experiment.text import counted, html_table, label, listed
 from fnrl.experiment.tools.tuning.journal import (
     SEARCH,

@@ -19,8 +19,10 @@ from fnrl.experiment.plan.sweep import MAX_MEMBERS, Configuration, Sweep, make_s
 from fnrl.experiment.run import Run
 from fnrl.experiment.running.executors.local import StandingWorkers
 from fnrl.experiment.running.keeping import kept_on_failure
-from fnrl.experiment.store.descriptions import Describer, Json, differences
+from fnrl.experiment.store.descriptions import Describer
+from fnrl.experiment.store.differences import differences
 from fnrl.experiment.store.directory import Scratch, as_directory, claimed
+from fnrl.experiment.store.identity import Json
 from fnrl.experiment.tools.tuning import journal as journals
 from fnrl.experiment.tools.tuning.journal import SEARCH, Journal, confirmation_directory
 from fnrl.experiment.tools.tuning.rungs import rungs_of
@@ -123,9 +125,7 @@ def _terms(sweep: Sweep, space: Space, trials: int, options: Options) -> Json:
     if not isinstance(options.seeds, Iterable):
         seeds = [FIRST_SEED + seed for seed in seeds]
     manifest = make_plan(sweep, replace(options, seeds=seeds)).manifest
-    steps = {
-        c.env: each.steps for c, each in zip(sweep.configurations, manifest.terms, strict=True)
-    }
+    steps = {c.env: r.steps for c, r in zip(sweep.configurations, manifest.requests, strict=True)}
     described = {"algo": Describer()(space.algo), "space": space.described()}
     return described | {"seeds": seeds, "steps": steps, "rungs": rungs_of(space, steps)}
 
