@@ -6,7 +6,7 @@ from pathlib import Path
 from fnrl.algorithms.base import Algorithm
 from fnrl.experiment.plan.instances import Instances
 from fnrl.experiment.store.checkpoints import shard_directory
-from fnrl.experiment.store.descriptions import Json
+from fnrl.experiment.store.identity import ParentRecord
 from fnrl.training.sources import Sources
 
 
@@ -23,6 +23,7 @@ class Orders:
         processes: how many step its Gymnasium environments.
         names: of the members, by slot.
         max_envs: this shard's share.
+        is_temporary: whether the run has no `dir`.
     """
 
     run: Path
@@ -30,7 +31,7 @@ class Orders:
     members: list[Algorithm]
     seeds: list[int]
     vacant: list[int]
-    parents: list[Json]
+    parents: list[ParentRecord]
     env: Sources
     steps: int
     compile: bool | str
@@ -47,6 +48,7 @@ class Orders:
     names: dict[int, str]
     instances: Instances
     max_envs: int | None
+    is_temporary: bool
 
     @property
     def directory(self) -> Path:

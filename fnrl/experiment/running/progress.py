@@ -63,7 +63,7 @@ class Tracker:
         self.stopping = False
         self.busy = np.array([m for shard in pending for m in self._members[shard]], np.int64)
         self.configurations = np.array([number for number, _ in index])
-        self.targets = np.array([terms.steps for terms in manifest.terms])[self.configurations]
+        self.targets = np.array([r.steps for r in manifest.requests])[self.configurations]
         self.steps = np.zeros(len(index), np.int64)
         self.returns, self.eval_returns = np.full((2, len(index)), np.nan)
         self.diverged = np.zeros(len(index), bool)
@@ -75,13 +75,13 @@ class Tracker:
         was_working = self._stages[shard] in ("training", "evaluating")
         self._heard[shard] = now, max(longest, now - then) if was_working else longest
         members, self._stages[shard] = self._members[shard], status.stage
-        if status.stage in ("starting", "failed"):
+        if status.stage in ("starting", "failed", "too wide"):
             return
         self._scored[shard] = status.scored
         self.steps[members] = status.steps
         for name in ("returns", "eval_returns", "diverged"):
             getattr(self, name)[members] = np.array(getattr(status, name))[self._slots[shard]]
-        if self._first is None and status.stage not in ("compiling", "too wide"):
+        if self._first is None and status.stage != "compiling":
             self._first = time.monotonic(), self.fraction
 
     @property
