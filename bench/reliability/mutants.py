@@ -59,7 +59,7 @@ MISTAKES = {
     ],
     "kernels/trust_region.py": [
         ("no damping", " + damping * vector", ""),
-        ("a trust region without its 2", "(2 * max_kl / curvature)", "(max_kl / curvature)"),
+        ("a trust region without its 2", "2 * max_kl, curvature", "max_kl, curvature"),
     ],
     "kernels/divergences.py": [
         ("a detached next value in the dual", "0.0, next_q)", "0.0, next_q.detach())"),

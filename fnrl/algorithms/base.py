@@ -16,6 +16,7 @@ from fnrl.algorithms.state import Absent, S, Settings, State
 from fnrl.core import random
 from fnrl.core.call import Call, direct
 from fnrl.core.errors import FnrlError
+from fnrl.core.gradients import in_update
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.masks import MaskSpan
 from fnrl.core.settings import (
@@ -136,8 +137,9 @@ class Algorithm(Configurable, ABC, Generic[S]):
         return random.fold_in(key, "update")
 
     def update(self, state: S, batch: Any, noise: Any) -> tuple[S, Metrics]:
-        """One update of one member. It is pure."""
-        return self.run_update(direct, state, batch, noise)
+        """One update of one member. It is pure, and `torch.func.grad` sees through all of it."""
+        with in_update():
+            return self.run_update(direct, state, batch, noise)
 
     def new_carry(self, state: S) -> Any:
         """What `act` carries between steps, as it is when an episode starts; leaves `[E, ...]`."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.flat import dot
+from fnrl.core.gradients import divided_where
 from fnrl.core.shapes import same_shape
 from fnrl.core.tree import select
 from fnrl.kernels.distributions import Categorical, Gaussian, Joint, Policy
@@ -74,12 +75,13 @@ class ConjugateGradient(NamedTuple):
         x, r, d, going = self
         bent = product(d)
         curvature, before = dot(d, bent), dot(r, r)
-        length = before / curvature
+        going = going & (curvature > 0)
+        length = divided_where(going, before, curvature)
         residual = r - length * bent
         after = dot(residual, residual)
-        direction = residual + after / before * d
-        moved = ConjugateGradient(x + length * d, residual, direction, after >= tolerance)
-        sound = going & (curvature > 0) & (after / before).isfinite()
+        share = divided_where(going, after, before)
+        moved = ConjugateGradient(x + length * d, residual, residual + share * d, after >= tolerance)
+        sound = going & share.isfinite()
         return select(sound, moved, self._replace(going=torch.zeros_like(going)))
 
     def curvature(self, target: Tensor) -> Tensor:
@@ -89,5 +91,5 @@ class ConjugateGradient(NamedTuple):
 
 def step_size(curvature: Tensor, max_kl: Tensor | float) -> Tensor:
     """`sqrt(2 max_kl / x.Fx)`, at which the KL's quadratic model is `max_kl`; 0 if `x.Fx <= 0`."""
-    size = (2 * max_kl / curvature).sqrt()
+    size = divided_where(curvature > 0, 2 * max_kl, curvature).sqrt()
     return torch.where((curvature > 0) & size.isfinite(), size, 0.0)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.gradients import stop_gradient
 
 NextKey = Callable[[], Tensor]
 
@@ -63,7 +64,7 @@ def _batch_norm(
         variance = (x - mean).square().mean(axes)
         for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
             if running is not None:
-                running.copy_(running + momentum * (new.detach() - running))
+                running.copy_(running + momentum * (stop_gradient(new) - running))
     assert mean is not None and variance is not None
     scale = (variance + eps).rsqrt()
     x = (x - mean) * (scale if weight is None else scale * weight)
@@ -88,14 +89,19 @@ _OTHERS: dict[Any, Callable[..., Tensor]] = {
     functional.normalize: _normalize,
     torch.vdot: lambda a, b: (a * b).sum(),
 }
+_POWER_ITERATION = (torch.mv, functional.normalize, Tensor.clone, Tensor.t, Tensor.H.__get__)  # type: ignore[attr-defined]
 
 
 class PureLayers(TorchFunctionMode):
     def __init__(self, next_key: NextKey) -> None:
         super().__init__()
-        self._next_key = next_key
+        self._next_key, self._has_grad = next_key, torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _RANDOM:
             return _RANDOM[func](self._next_key, *args, **(kwargs or {}))
+        if func in _POWER_ITERATION and self._has_grad and not torch.is_grad_enabled():
+            with torch.enable_grad():  # `no_grad` would also hide it from a gradient of the update
+                args = [stop_gradient(x).clone() if isinstance(x, Tensor) else x for x in args]
+                return self.__torch_function__(func, types, args, kwargs)
         return _OTHERS.get(func, func)(*args, **(kwargs or {}))

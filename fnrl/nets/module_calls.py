@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.gradients import stop_gradient
 from fnrl.core.torch_private import write_count
 from fnrl.core.tree import stack
 from fnrl.nets.layers import PureLayers
@@ -40,10 +41,10 @@ def call_in_mode(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
     stretch = training_of(weights[PREFIX + name] for name in own)
     buffers = {name: weights[PREFIX + name] for name, _ in module.named_buffers() if name in own}
     moved = stretch.moved if stretch else {}
-    own |= {name: moved.get(first, first).detach().clone() for name, first in buffers.items()}
+    own |= {name: stop_gradient(moved.get(first, first)).clone() for name, first in buffers.items()}
     with in_mode(module, bool(stretch)), PureLayers(stretch.next_key if stretch else _no_key):
         out = torch.func.functional_call(module, own, inputs)
-    moved.update({first: own[name].detach() for name, first in buffers.items()})
+    moved.update({first: stop_gradient(own[name]) for name, first in buffers.items()})
     return out
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.flat import dot
+from fnrl.core.gradients import divided_where, safe_sqrt
 from fnrl.core.tree import select, tree_map
 
 MEMORY = 10
@@ -66,7 +67,7 @@ def lbfgs_update(loss: Callable[[Tensor], Tensor], state: LBFGSState) -> LBFGSSt
     )
     onward = LBFGSState(point, value, gradient, state.direction, GROWTH * state.length, state.pairs)
     # The minimum of the parabola through the two values and the first slope, as a share of `step`.
-    share = -0.5 * slope / (value - state.value - slope)
+    share = divided_where(~low_enough, -0.5 * slope, value - state.value - slope)
     shorter = state._replace(
         length=state.length * torch.where(share > 0.1, share, 0.1).clamp(max=0.5)
     )
@@ -76,10 +77,10 @@ def lbfgs_update(loss: Callable[[Tensor], Tensor], state: LBFGSState) -> LBFGSSt
 def _remember(pairs: Pairs, s: Tensor, y: Tensor) -> Pairs:
     """Put a pair first and drop the oldest, unless it is too small to divide by."""
     curvature = dot(s, y)
-    shifted = tree_map(
-        lambda rows, new: torch.cat([new[None], rows[:-1]]), pairs, Pairs(s, y, 1 / curvature)
-    )
-    return select(torch.minimum(curvature, dot(y, y)) > _floor(s), shifted, pairs)
+    is_large = torch.minimum(curvature, dot(y, y)) > _floor(s)
+    pair = Pairs(s, y, divided_where(is_large, 1.0, curvature))
+    shifted = tree_map(lambda rows, new: torch.cat([new[None], rows[:-1]]), pairs, pair)
+    return select(is_large, shifted, pairs)
 
 
 def _direction(pairs: Pairs, gradient: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ def _direction(pairs: Pairs, gradient: Tensor) -> Tensor:
         weights.append(inverse[i] * dot(s[i], direction))
         direction = direction - weights[i] * y[i]
     stiffness = torch.where(
-        inverse[0] > 0, inverse[0] * dot(y[0], y[0]), dot(gradient, gradient).sqrt()
+        inverse[0] > 0, inverse[0] * dot(y[0], y[0]), safe_sqrt(dot(gradient, gradient))
     )
     direction = direction / stiffness.clamp(min=_floor(gradient))
     for i in reversed(range(MEMORY)):
