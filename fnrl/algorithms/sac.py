@@ -109,7 +109,8 @@ class SAC(SoftActorCritic[SACState]):
         """Also gives the features of `batch.obs`, and whether the actor's step is due."""
         due = state.updates % self.policy_delay == 0
         state, metrics = self.critic_step(state, batch, noise)
-        seen = metrics.pop("features")
+        if (seen := metrics.pop("features", None)) is None:
+            seen = features(state, state.experience.normalize_obs(batch.obs))
         return state._replace(updates=state.updates + 1), (seen, due, metrics)
 
     def critic_step(

@@ -126,10 +126,10 @@ def test_pqn():
     algo = recipes.pqn.replace(num_envs=2, rollout_steps=6, minibatches=3, epochs=2)
     algo = algo.replace(normalize_reward=False, max_grad_norm=0.5)
     state = first_state(algo, Discrete(2))
-    adam = torch.optim.Adam((q := module_of(state.q)).parameters(), 1e-3)
+    adam = torch.optim.Adam((q := module_of(state.critic)).parameters(), 1e-3)
     for batch in batches(2, 6, 2, discrete=True):
-        order = algo.update_noise(state, random.key(0))
-        state, _ = algo.update(state, batch, order)
+        order, keys = algo.update_noise(state, random.key(0))
+        state, _ = algo.update(state, batch, (order, keys))
         best, returns = q(batch.next_obs).amax(-1).detach(), torch.zeros(6, 2)
         for t in reversed(range(6)):
             mixed = best[t] if t == 5 else 0.05 * best[t] + 0.95 * returns[t + 1]
@@ -141,16 +141,18 @@ def test_pqn():
             functional.mse_loss(taken, returns.flatten()[index]).backward()
             nn.utils.clip_grad_norm_(q.parameters(), 0.5)
             adam.step()
-        assert_same_weights(state.q, q)
+        assert_same_weights(state.critic, q)
 
 
 def test_the_quantile_critic():
-    algo = recipes.qrdqn.replace(batch_size=ROWS, quantiles=4, target_interval=2)
+    algo = recipes.qrdqn.replace(
+        batch_size=ROWS, critic_head=recipes.Quantiles((4,)), target_interval=2
+    )
     state = first_state(algo, Discrete(2))
     adam = torch.optim.Adam((net := module_of(state.critic)).parameters(), 1e-3)
     target = deepcopy(net)
     for number, batch in enumerate(batches(3, ROWS, discrete=True)):
-        state, _ = algo.update(state, batch, ())
+        state, _ = algo.update(state, batch, random.key(0))
         loss = 0
         for obs, action, reward, next_obs, ended in zip(*batch[:5], strict=True):
             ahead = max(target(next_obs).detach().view(2, 4), key=torch.mean)

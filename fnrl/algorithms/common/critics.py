@@ -144,7 +144,8 @@ class ActorCritic(CriticSettings, OffPolicy[S]):
         """`[B]`: the value that the actor climbs. `usual` is what an unset `actor_q` means."""
         how = "first"
         if len(state.critics) > 1:
-            how = self.actor_q or ("mean" if self.critic_subset else usual)
+            # From `settings()`, since choosing a default is no use of `critic_subset`.
+            how = self.actor_q or ("mean" if self.settings()["critic_subset"] else usual)
         critics = networks(state.critics)[: 1 if how == "first" else None]
         with self._mode(critics, key, "actor"):
             values = [self.critic_head.value(critic(seen, action)) for critic in critics]
