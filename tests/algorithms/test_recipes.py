@@ -128,8 +128,8 @@ def test_pqn():
     state = first_state(algo, Discrete(2))
     adam = torch.optim.Adam((q := module_of(state.critic)).parameters(), 1e-3)
     for batch in batches(2, 6, 2, discrete=True):
-        order, keys = algo.update_noise(state, random.key(0))
-        state, _ = algo.update(state, batch, (order, keys))
+        order = random.permutations(random.key(0), 2, 12).reshape(6, 4)
+        state, _ = algo.update(state, batch, random.key(0))
         best, returns = q(batch.next_obs).amax(-1).detach(), torch.zeros(6, 2)
         for t in reversed(range(6)):
             mixed = best[t] if t == 5 else 0.05 * best[t] + 0.95 * returns[t + 1]
