@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -57,8 +56,8 @@ def introduce(plan: Plan, tracker: Tracker, pending: int, workers: int) -> None:
 class Lines:
     """For logs."""
 
-    def __init__(self, tracker: Tracker, labels: Sequence[str]) -> None:
-        self.tracker, self.labels = tracker, labels
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
         self._stages: set[str] = set()
         self._began = self._shown = time.monotonic()
 
@@ -85,7 +84,7 @@ class Lines:
 
     def rows(self) -> list[tuple[str, str]]:
         """Each shown configuration's label, and its means over seeds."""
-        tracker, busy, count = self.tracker, self.tracker.busy, len(self.labels)
+        tracker, busy, count = self.tracker, self.tracker.busy, len(self.tracker.labels)
         groups, failed = tracker.configurations[busy], tracker.diverged[busy]
         diverged, means = np.bincount(groups[failed], minlength=count), {}
         for name, values in {"return": tracker.returns, "eval": tracker.eval_returns}.items():
@@ -99,7 +98,7 @@ class Lines:
         for index in sorted(ranked[:SHOWN_CONFIGURATIONS]):
             parts = [f"{n} {m[index]:,.1f}" for n, m in means.items() if not np.isnan(m[index])]
             parts += [f"{diverged[index]} diverged"] if diverged[index] else []
-            rows.append((self.labels[index], ", ".join(parts)))
+            rows.append((tracker.labels[index], ", ".join(parts)))
         hidden = len(indices) - len(rows)
         return rows + ([(f"{hidden:,} more", "not shown")] if hidden else [])
 
@@ -107,12 +106,12 @@ class Lines:
 class Table(Lines):
     """For a terminal. A thread redraws it, so it moves while this process compiles."""
 
-    def __init__(self, tracker: Tracker, labels: Sequence[str]) -> None:
+    def __init__(self, tracker: Tracker) -> None:
         from rich.console import Console
         from rich.live import Live
         from rich.spinner import Spinner
 
-        super().__init__(tracker, labels)
+        super().__init__(tracker)
         self._spinner = Spinner("dots")
         self._live = Live(
             console=Console(stderr=True), get_renderable=self._draw, redirect_stdout=False
@@ -142,10 +141,10 @@ class Table(Lines):
 class Bar(Lines):
     """For a notebook: one output, which is replaced."""
 
-    def __init__(self, tracker: Tracker, labels: Sequence[str]) -> None:
+    def __init__(self, tracker: Tracker) -> None:
         from IPython.display import display
 
-        super().__init__(tracker, labels)
+        super().__init__(tracker)
         self._handle: Any = display(self._bundle(), raw=True, display_id=True)
 
     def update(self) -> None:
@@ -162,11 +161,11 @@ class Bar(Lines):
         return {"text/html": bar + table, "text/plain": self.headline()}
 
 
-def make_display(tracker: Tracker, labels: Sequence[str]) -> Lines:
+def make_display(tracker: Tracker) -> Lines:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if hasattr(shell, "kernel"):
-        return Bar(tracker, labels)
-    return (Table if sys.stderr.isatty() else Lines)(tracker, labels)
+        return Bar(tracker)
+    return (Table if sys.stderr.isatty() else Lines)(tracker)
 
 
 def _clock(seconds: float) -> str:

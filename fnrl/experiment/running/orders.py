@@ -6,12 +6,12 @@ from pathlib import Path
 from fnrl.algorithms.base import Algorithm
 from fnrl.experiment.plan.instances import Instances
 from fnrl.experiment.store.checkpoints import shard_directory
-from fnrl.experiment.store.identity import ParentRecord
+from fnrl.experiment.store.identity import OptionsRecord, ParentRecord
 from fnrl.training.sources import Sources
 
 
 @dataclass(frozen=True, kw_only=True)
-class Orders:
+class Orders(OptionsRecord):
     """What one shard is to do.
 
     Attributes:
@@ -34,20 +34,11 @@ class Orders:
     parents: list[ParentRecord]
     env: Sources
     steps: int
-    compile: bool | str
-    device: str
-    dtype: str
-    tf32: bool
-    eval_every: int | None
-    eval_greedy: bool
-    eval_max_steps: int | None
-    keep_every: int | None
     checkpoint_seconds: float | None
     tensorboard: dict[str, list[int]]
     processes: int
     names: dict[int, str]
     instances: Instances
-    max_envs: int | None
     is_temporary: bool
 
     @property

@@ -11,6 +11,7 @@ import numpy as np
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.status_files import Status
+from fnrl.experiment.store.labels import configuration_labels
 
 ESTIMATE_SECONDS = 2.0  # of training, before there is an estimate of the time left
 STALL_SECONDS = 60.0
@@ -43,9 +44,7 @@ class Tracker:
         configurations: the index of each member's.
     """
 
-    def __init__(
-        self, plan: Plan, steps: Mapping[int, int], pending: Sequence[int], labels: Sequence[str]
-    ) -> None:
+    def __init__(self, plan: Plan, steps: Mapping[int, int], pending: Sequence[int]) -> None:
         """`steps` is where each shard with named members starts. The `pending` ones have work."""
         manifest = plan.manifest
         index = {member: number for number, member in enumerate(manifest.members())}
@@ -54,7 +53,7 @@ class Tracker:
         self._members = {
             n: [index[m] for m in by_slot.values()] for n, by_slot in residents.items()
         }
-        self._residents, self._labels = residents, labels
+        self._residents, self.labels = residents, configuration_labels(manifest)
         self._heard: dict[int, tuple[float, float]] = {}  # when, and the longest wait so far
         self._scored: dict[int, float] = {}
         self._named = [index[member] for member in plan.members()]
@@ -101,7 +100,7 @@ class Tracker:
         """By slot, such as `member 3 (ppo lr=0.001, seed 3)`."""
         pairs = zip(self._residents[shard].items(), self._members[shard], strict=True)
         return {
-            slot: f"member {member} ({self._labels[index]}, seed {seed})"
+            slot: f"member {member} ({self.labels[index]}, seed {seed})"
             for (slot, (index, seed)), member in pairs
         }
 

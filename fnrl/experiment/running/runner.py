@@ -1,10 +1,10 @@
 """Seeing a plan through: a job for each unfinished shard, until none is too wide to fit."""
 
 import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fnrl.experiment.plan.needs import check_disk
 from fnrl.experiment.plan.planning import Plan
@@ -22,8 +22,6 @@ from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.supervisor import Supervisor
 from fnrl.experiment.running.tensorboard import tensorboard_slots
 from fnrl.experiment.store.checkpoints import is_finished, last_checkpoint, shard_directory
-from fnrl.experiment.store.identity import ParentRecord, Shard
-from fnrl.experiment.store.labels import configuration_labels
 from fnrl.experiment.store.parents import delete_unused
 from fnrl.experiment.text import counted
 
@@ -64,55 +62,45 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
             steps[number] = last.steps if last else 0
             if number in shards and not is_finished(last, manifest.target(number)):
                 pending.append(number)
-    labels = configuration_labels(manifest)
-    tracker = Tracker(plan, steps, pending, labels)
+    tracker = Tracker(plan, steps, pending)
     if options.progress:
         introduce(plan, tracker, len(pending), min(at_once, len(pending)))
     if not pending:
         return []
-    # A shard on a GPU leaves this machine's cores free to step its Gymnasium environments.
-    on_local_gpu = options.executor == "local" and manifest.options.device != "cpu"
-    processes = max(1, usable_cores() // min(at_once, len(pending))) if on_local_gpu else 1
-    parents = manifest.parents_by_member
-    most = manifest.options.max_envs
-    is_resumable = options.dir is not None or has_room_to_resume(plan, directory)
-    shared = {
-        "processes": processes,
-        "max_envs": most and most // min(at_once, len(pending)),
-        "checkpoint_seconds": CHECKPOINT_SECONDS if is_resumable else None,
-        "is_temporary": options.dir is None,
-    }
-    jobs = [_job(plan, directory, n, shards[n], labels, parents, tracker, shared) for n in pending]
-    display = make_display(tracker, labels) if options.progress else None
+    jobs = [*_jobs(plan, directory, pending, min(at_once, len(pending)), tracker)]
+    display = make_display(tracker) if options.progress else None
     supervisor = Supervisor(StatusFiles(directory), tracker, display, options.callback)
     return supervisor.run(executor, jobs, at_once)
 
 
-def _job(
-    plan: Plan,
-    directory: Path,
-    number: int,
-    shard: Shard,
-    labels: list[str],
-    parents: dict[tuple[int, int], ParentRecord],
-    tracker: Tracker,
-    shared: dict[str, Any],
-) -> Job:
-    options, manifest = plan.options, plan.manifest
-    residents, recorded = manifest.residents(number), dict(vars(manifest.options))
+def _jobs(
+    plan: Plan, directory: Path, pending: list[int], at_once: int, tracker: Tracker
+) -> Iterator[Job]:
+    options, manifest, shards = plan.options, plan.manifest, plan.shards()
+    stored, parents, processes = manifest.options, manifest.parents_by_member, 1
+    if stored.max_envs:
+        stored = replace(stored, max_envs=stored.max_envs // at_once)
     if options.executor == "local":  # Ray shows each task only the GPU that it was given
-        recorded["device"] = str(options.device)
-    return Job(
-        run=directory,
-        shard=number,
-        members=[plan.named.algos[index] for index, _ in shard],
-        seeds=[seed for _, seed in shard],
-        vacant=manifest.vacant.get(number, []),
-        parents=[parents[member] for member in manifest.shards[number]] if parents else [],
-        env=plan.named.envs[manifest.configurations[shard[0][0]].env],
-        steps=manifest.target(number),
-        tensorboard=tensorboard_slots(residents, labels) if options.tensorboard else {},
-        names=tracker.names(number),
-        instances=plan.needs[shard[0][0]].instances,
-        **recorded | shared,
-    )
+        if stored.device != "cpu":  # that leaves the cores free to step Gymnasium environments
+            processes = max(1, usable_cores() // at_once)
+        stored = replace(stored, device=str(options.device))
+    is_resumable = options.dir is not None or has_room_to_resume(plan, directory)
+    for number in pending:
+        shard, residents = shards[number], manifest.residents(number)
+        yield Job(
+            run=directory,
+            shard=number,
+            members=[plan.named.algos[index] for index, _ in shard],
+            seeds=[seed for _, seed in shard],
+            vacant=manifest.vacant.get(number, []),
+            parents=[parents[member] for member in manifest.shards[number]] if parents else [],
+            env=plan.named.envs[manifest.configurations[shard[0][0]].env],
+            steps=manifest.target(number),
+            tensorboard=tensorboard_slots(residents, tracker.labels) if options.tensorboard else {},
+            names=tracker.names(number),
+            instances=plan.needs[shard[0][0]].instances,
+            processes=processes,
+            checkpoint_seconds=CHECKPOINT_SECONDS if is_resumable else None,
+            is_temporary=options.dir is None,
+            **vars(stored),
+        )
