@@ -87,7 +87,7 @@ def _stored_sweep(
 
 def _built(command: Config, say: Callable[[str], None]) -> "Sweep":
     from fnrl.cli.building import build_sweep
-    from fnrl.experiment.plan.eval_envs import with_eval_envs
+    from fnrl.experiment.plan.env_options import with_eval_envs
 
     sweep = build_sweep(command, say)[0]
     return with_eval_envs(sweep, train.loaded_eval_env(command, sweep.envs), command["max_envs"])

@@ -15,8 +15,23 @@ from fnrl.envs.codecs import numpy_float
 from fnrl.envs.outcome import Outcome
 
 
-class EnvBatch(Protocol):
-    """`[members, num_envs]` environments. An episode that ends restarts in the same step.
+class Steppable(Protocol):
+    """`[members, num_envs]` environments. An episode that ends restarts in the same step."""
+
+    def observe(self) -> Tensor:
+        """`[M, E, features]`: the encoded observation to act on next."""
+
+    def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
+        """Apply `[M, E, ...]` actions, nested or not, as algorithms give them.
+
+        Members that are false in `active` `[M]`, on the CPU, stand still and report zeros.
+        """
+
+    def close(self) -> None: ...
+
+
+class EnvBatch(Steppable, Protocol):
+    """Those on which a shard trains, and which are saved with it.
 
     `observe`, `step` and `logged` always give the same tensors, on the training device, and each
     step overwrites them. So a recording can read them.
@@ -27,15 +42,6 @@ class EnvBatch(Protocol):
 
         Where training is shaped, two more columns have the return and the length of the task's
         episodes that it ended. The length is 0 for the others.
-        """
-
-    def observe(self) -> Tensor:
-        """`[M, E, features]`: the encoded observation to act on next."""
-
-    def step(self, action: Any, active: Tensor | None) -> Outcome[Tensor]:
-        """Apply `[M, E, ...]` actions, nested or not, as algorithms give them.
-
-        Members that are false in `active` `[M]`, on the CPU, stand still and report zeros.
         """
 
     def mark(self) -> None:
@@ -49,8 +55,6 @@ class EnvBatch(Protocol):
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> Tensor:
         """Return to a snapshot. Gives `[M, E]`: which could not, and started a new episode."""
-
-    def close(self) -> None: ...
 
 
 class HostOutputs:

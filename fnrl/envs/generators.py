@@ -4,9 +4,7 @@ import ctypes
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from ctypes import string_at
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -69,17 +67,18 @@ _GENERATORS = {
     ),
 }
 ALL = frozenset(_GENERATORS)
-_noted: ContextVar[set[str] | None] = ContextVar("noted", default=None)
 
 
 @contextmanager
-def noting_draws() -> Iterator[set[str]]:
-    """Collects the names of the generators whose `Streams` are drawn from."""
-    token = _noted.set(names := set[str]())
+def generators_kept() -> Iterator[None]:
+    """Afterwards the user's global generators are as they were."""
+    states = np.random.get_state(), random.getstate(), torch.get_rng_state()
     try:
-        yield names
+        yield
     finally:
-        _noted.reset(token)
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+        torch.set_rng_state(states[2])
 
 
 def _peeks() -> dict[str, Any]:
@@ -111,21 +110,16 @@ class Streams:
                 if name not in states:
                     states[name] = _GENERATORS[name].seeded(self._seed)
                 _GENERATORS[name].put(states[name])
-            if (noted := _noted.get()) is None:
-                return function(*args, **kwargs)
-            result, used = watched(partial(function, *args, **kwargs))
-            noted |= used
-            return result
+            return function(*args, **kwargs)
         finally:
             for name, state in outer.items():
                 states[name] = _GENERATORS[name].get(states.get(name))
                 _GENERATORS[name].put(state)
 
 
-def made(make: Callable[[], Result], seed: int) -> tuple[Result, bool]:
-    """What `make` gives with the generators seeded, and whether it drew from them."""
-    env, used = Streams(ALL, ~seed).call(watched, make)
-    return env, bool(used)
+def made(make: Callable[[], Result], seed: int) -> tuple[Result, set[str]]:
+    """What `make` gives with the generators seeded, and those from which it drew."""
+    return Streams(ALL, ~seed).call(watched, make)
 
 
 def isolate(env: Any, names: Collection[str] = ALL, seed: int = 0) -> Any:

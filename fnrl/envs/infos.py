@@ -41,8 +41,8 @@ def _present(info: Any, row: int | None) -> list[str]:
     """In a vector's info, `_name` says which environments gave `name`."""
     if not isinstance(info, Mapping):
         return []
-    own = (name for name in info if row is None or not str(name).startswith("_"))
-    return [n for n in own if row is None or f"_{n}" not in info or info[f"_{n}"][row]]
+    names = (name for name in info if row is None or not str(name).startswith("_"))
+    return [n for n in names if row is None or f"_{n}" not in info or info[f"_{n}"][row]]
 
 
 def last_of_vector(info: Any, row: int) -> tuple[Any, int | None]:

@@ -9,34 +9,31 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 import gymnasium as gym
+import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from fnrl.core import random
 from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.masks import MaskSpan
 from fnrl.core.secrets import keep_out_of_messages
 from fnrl.core.spaces import check_spaces, observation_size, one_line
-from fnrl.core.tree import take
 from fnrl.data.frames import Image
-from fnrl.envs.batch import EnvBatch
-from fnrl.envs.codecs import given_dtypes
-from fnrl.envs.generators import ALL, noting_draws
+from fnrl.envs.batch import EnvBatch, Steppable
+from fnrl.envs.driver import EagerBatch
+from fnrl.envs.generators import ALL, generators_kept
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.wrappers import time_limit
-from fnrl.envs.images import find_images
 from fnrl.envs.masks.checks import CheckedBatch, CheckedTensorBatch
-from fnrl.envs.masks.reading import MaskedTensorEnv, make_masked, needs_entry, unwrapped_paths
+from fnrl.envs.masks.reading import MaskedTensorEnv, make_masked, needs_entry
 from fnrl.envs.mujoco.eligibility import is_mujoco, obstacle
-from fnrl.envs.soundness.batched import try_batched
-from fnrl.envs.soundness.bridged import try_bridged
+from fnrl.envs.soundness.batched import FIRST_SEEDS, BatchedTrial
+from fnrl.envs.soundness.bridged import BridgedTrial
 from fnrl.envs.soundness.findings import Findings
-from fnrl.envs.soundness.global_generators import generators_kept
-from fnrl.envs.soundness.instances import Subject
-from fnrl.envs.soundness.tensors import try_tensor
+from fnrl.envs.soundness.tensors import TensorTrial
+from fnrl.envs.soundness.trial import EnvTrial, Subject
 from fnrl.envs.task.atari import is_ale_vector, make_ale
 from fnrl.envs.task.forms import Form, Wrapping, read_wrapping
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
@@ -46,6 +43,7 @@ from fnrl.envs.vector.batch import Batched, VectorBatch, make_vector
 
 Stepping = Literal["gymnasium", "mujoco.batch", "batched"]
 EVALUATED_AT_ONCE = 10  # episodes of one member, outside tensor environments
+FEW_TENSOR_ENVS = 8
 _OWN_ID = "; if my.py registers it, import that first, or on the command line write my.py:{}"
 # Each is entered with an environment and its `env_kwargs`, before the first instance is made.
 watchers: list[Callable[[Any, dict[str, Any]], AbstractContextManager[Any]]] = []
@@ -141,6 +139,14 @@ class EnvSource:
         """Its Gymnasium form for members with these `keys`, with tensors on the keys' device."""
         envs = self._open(keys, num_envs, processes)
         return CheckedBatch(envs, self.mask) if self.mask else envs
+
+    def open_few(self) -> Steppable:
+        """For a `Driver`: of any kind, and within any `max_envs`."""
+        if self.tensor:
+            return EagerBatch(self.tensor_batch(FEW_TENSOR_ENVS))
+        return self.open(
+            torch.arange(2 if self.stepping == "batched" else 1), self.vector_size or 1
+        )
 
     def _open(self, keys: Tensor, num_envs: int, processes: int) -> EnvBatch:
         assert self.make is not None
@@ -293,68 +299,68 @@ def _from_factory(
     by_id: bool = False,
 ) -> EnvSource:
     with generators_kept(), closing(Maker(make)) as maker:
-        env = maker.call(0)
-        if isinstance(env, TensorEnv):
+        if isinstance(env := maker.call(0), TensorEnv):
             return _from_tensor(env, {}, make_policy)
         specs = _registered_specs(maker.adopt(env))
-        make, wrapping = _read(maker)
-        env = maker.made[0]
-        source = EnvSource(
-            env.spec.id if env.spec else type(env.unwrapped).__name__,
-            *single_spaces(env),
+        (make, source), env = _read(maker, make), maker.made[0]
+        source = replace(
+            source,
+            name=env.spec.id if env.spec else source.name,
             make=partial(_make_registered, specs, make),
-            wrapping=wrapping,
-            max_steps=time_limit(env),
             vector_size=env.num_envs if isinstance(env, VectorEnv) else None,
         )
         if is_mujoco(env):
             if not (why := obstacle(env, by_id)):
                 return replace(source, stepping="mujoco.batch")
             source = replace(source, why_bridged=why)
-        own = source.observation_space, source.action_space
-        check_spaces(*own)
-        trial_policy = make_policy(*own)
-        is_wrapped = bool(trial_policy.mask and trial_policy.mask.is_added)
-        supply = partial(make_masked, maker.hand_over) if is_wrapped else maker.hand_over
+        subject, supply = _subject(source, make_policy), maker.hand_over
+        supply = partial(make_masked, supply) if subject.policy.adds_mask else supply
         if maker.draws:  # the trial must make its own, from its seeds
             maker.close()
-        subject = Subject(supply, source.vector_size or 1, own, source.max_steps, trial_policy)
-        with noting_draws() as draws:
-            findings, obs, next_obs, dtypes = try_bridged(subject, max_envs)
-    images = find_images(own[0], obs, next_obs, unwrapped_paths(dtypes) if is_wrapped else dtypes)
-    return replace(
-        source, images=images, findings=findings, draws=frozenset(draws), make_seconds=maker.seconds
-    )
-
-
-def _read(maker: Maker) -> tuple[Callable[..., Any], Wrapping]:
-    """The factory to keep, and its wrapping. `maker` is left with an instance for the trial."""
-    if is_ale_vector(maker.made[0]):
-        maker.switch_to(partial(make_ale, maker.make))
-    make, wrapping = maker.make, read_wrapping(maker.made[0])
-    if not wrapping.is_plain:
-        maker.switch_to(wrapping.factory(make, "tried"))
-    return make, wrapping
+        trial = BridgedTrial(supply, subject, source.vector_size or 1, max_envs)
+        source = _tried(source, trial)
+    return replace(source, draws=frozenset(trial.draws | maker.draws), make_seconds=maker.seconds)
 
 
 def _from_batched(make: Callable[[list[int]], Any], make_policy: TrialPolicyFactory) -> EnvSource:
-    with closing(make_vector(make, [0])) as env:
-        make = partial(make_ale, make) if is_ale_vector(env) else make
-        wrapping = None if is_ale_vector(env) else read_wrapping(env)
-    if wrapping is None:
-        with closing(make_vector(make, [0])) as env:
-            wrapping = read_wrapping(env)
-    trial, findings = try_batched(wrapping.factory(make, "tried"), make_policy)
-    return EnvSource(
-        trial.name,
-        *trial.spaces,
-        make=make,
-        max_steps=trial.max_steps,
-        stepping="batched",
-        wrapping=wrapping,
-        images=find_images(trial.spaces[0], trial.seen[0], trial.first_step[1], trial.dtypes),
-        findings=findings,
-    )
+    def seeded(make: Callable[[list[int]], Any]) -> Callable[[], Any]:
+        return partial(make_vector, make, FIRST_SEEDS)
+
+    def supply(seeds: list[int]) -> Any:
+        return maker.hand_over() if maker.made else source.wrapping.factory(make, "tried")(seeds)
+
+    with generators_kept(), closing(Maker(seeded(make))) as maker:
+        maker.adopt(maker.call())
+        make, source = _read(maker, make, seeded)
+        if (subject := _subject(source, make_policy)).policy.adds_mask:
+            raise needs_entry(source.name)
+        return _tried(replace(source, make=make, stepping="batched"), BatchedTrial(supply, subject))
+
+
+def _read(
+    maker: Maker, make: Callable[..., Any], bind: Callable[[Any], Any] = lambda make: make
+) -> tuple[Callable[..., Any], EnvSource]:
+    """The factory to keep, and what it makes. `maker` has an instance of `bind(make)`.
+
+    It is left with one of the form that is tried.
+    """
+    if is_ale_vector(maker.made[0]):
+        maker.switch_to(bind(make := partial(make_ale, make)))
+    if not (wrapping := read_wrapping(maker.made[0])).is_plain:
+        maker.switch_to(bind(wrapping.factory(make, "tried")))
+    env = maker.made[0]
+    source = EnvSource(type(env.unwrapped).__name__, *single_spaces(env), wrapping=wrapping)
+    return make, replace(source, max_steps=time_limit(env))
+
+
+def _subject(source: EnvSource, make_policy: TrialPolicyFactory) -> Subject:
+    check_spaces(source.observation_space, source.action_space)
+    policy = make_policy(source.observation_space, source.action_space)
+    return Subject(source.name, source.observation_space, source.max_steps, policy)
+
+
+def _tried(source: EnvSource, trial: EnvTrial[Any]) -> EnvSource:
+    return replace(source, findings=trial.run(), images=trial.images())
 
 
 def _registered_specs(env: Any) -> list[EnvSpec]:
@@ -378,27 +384,15 @@ def _from_tensor(
     source = _describe_tensor(env)
     if kwargs:
         raise FnrlError(f"{source.name} is already built, so it takes no env_kwargs")
-    trial_policy = make_policy(source.observation_space, source.action_space)
-    batch = TensorBatch(
-        MaskedTensorEnv(env) if trial_policy.mask and trial_policy.mask.is_added else env, 2
-    )
-    try:
-        with generators_kept():
-            findings, obs, next_obs = try_tensor(batch, trial_policy, env.observation_space)
-            first = take(batch.start(random.key(0)).state, 0)
-            dtypes = given_dtypes(env.observation_space, env.observe(first))
-    except FnrlError as error:
-        raise FnrlError(f"{source.name}: {error}") from error
-    except Exception as error:
-        raise failure(f"in a trial of {source.name} under vmap", error) from error
-    images = find_images(env.observation_space, obs, next_obs, dtypes)
-    return replace(source, images=images, findings=findings)
+    subject = _subject(source, make_policy)
+    with generators_kept():
+        return _tried(
+            source, TensorTrial(MaskedTensorEnv(env) if subject.policy.adds_mask else env, subject)
+        )
 
 
 def _describe_tensor(env: TensorEnv) -> EnvSource:
     name, max_steps = type(env).__name__, getattr(env, "max_steps", None)
     if not isinstance(max_steps, int) or not 0 < max_steps < 2**31:
         raise FnrlError(f"{name}.max_steps must be an int from 1 to 2**31 - 1, not {max_steps!r}")
-    observation_space, action_space = single_spaces(env)
-    check_spaces(observation_space, action_space)
-    return EnvSource(name, observation_space, action_space, tensor=env, max_steps=max_steps)
+    return EnvSource(name, *single_spaces(env), tensor=env, max_steps=max_steps)

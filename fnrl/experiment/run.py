@@ -22,7 +22,7 @@ from fnrl.experiment.analysis.summary import summary_html
 from fnrl.experiment.evaluating import evaluated
 from fnrl.experiment.gathering import gathered
 from fnrl.experiment.member import Member, as_candidate
-from fnrl.experiment.plan.logged_info import checked_keys
+from fnrl.experiment.plan.env_options import checked_keys
 from fnrl.experiment.plan.parent_matching import Offer
 from fnrl.experiment.plan.sweep import GivenCode
 from fnrl.experiment.score_notes import score_notes

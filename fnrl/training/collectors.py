@@ -79,25 +79,28 @@ class Actor:
         env = self.envs.start(random.fold_in(key, "environment")) if self.envs else ()
         return Collecting(acting, Tally(total, key.new_zeros(self.algo.num_envs)), env)
 
-    def decide(self, own: Collecting, state: Any, obs: Tensor) -> tuple[Collecting, Any]:
+    def decide(self, collecting: Collecting, state: Any, obs: Tensor) -> tuple[Collecting, Any]:
         """One step's action and extras."""
-        acting, fresh = own.acting, own.tally.length == 0
+        acting, fresh = collecting.acting, collecting.tally.length == 0
         carry = select(fresh, self.algo.new_carry(state), acting.carry)
         key = random.fold_in(acting.key, self.algo.noise_index(acting.step))
         action, carry, extras = self.algo.act(state, carry, obs, self.algo.act_noise(state, key))
-        return own._replace(acting=Acting(carry, acting.key, acting.step + 1)), (action, extras)
+        return collecting._replace(acting=Acting(carry, acting.key, acting.step + 1)), (
+            action,
+            extras,
+        )
 
     def rollout_step(
-        self, own: Collecting, state: Any
+        self, collecting: Collecting, state: Any
     ) -> tuple[Collecting, tuple[Transition, Tally]]:
         """Acting and a tensor environment's step, as one phase."""
-        assert self.envs and own.env
-        before, obs = own.env, own.env.obs
-        own, (action, extras) = self.decide(own, state, obs)
+        assert self.envs and collecting.env
+        before, obs = collecting.env, collecting.env.obs
+        collecting, (action, extras) = self.decide(collecting, state, obs)
         after, (next_obs, reward, terminated, truncated) = self.envs.step(before, action)
-        tally, finished = count_step(own.tally, (reward, terminated, truncated))
+        tally, finished = count_step(collecting.tally, (reward, terminated, truncated))
         transition = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
-        return Collecting(own.acting, tally, after), (
+        return Collecting(collecting.acting, tally, after), (
             transition,
             finished._replace(logged=after.logged),
         )
@@ -106,9 +109,9 @@ class Actor:
         self, put: Put, carry: tuple[Collecting, Frames], state: Any, alive: Tensor
     ) -> tuple[tuple[Collecting, Frames], tuple[Transition, Tally]]:
         """`rollout_step`, for observations that are kept as frames."""
-        own, (row, finished) = self.rollout_step(carry[0], state)
+        collecting, (row, finished) = self.rollout_step(carry[0], state)
         frames, (obs, next_obs) = keep_frames.function(put, carry[1], row.obs, row.next_obs, alive)
-        return (own, frames), (row._replace(obs=obs, next_obs=next_obs), finished)
+        return (collecting, frames), (row._replace(obs=obs, next_obs=next_obs), finished)
 
 
 class Collector:
@@ -116,7 +119,7 @@ class Collector:
 
     def __init__(self, actor: Actor, source: EnvSource, place: int, steps: int) -> None:
         self.actor, self._place, self._steps = actor, place, steps
-        self._source, self._choices = source, ChoiceWatch(source.observation_space)
+        self._choices = ChoiceWatch(source.observation_space, source.name, source.allow_flaws)
         self.taken = 0  # steps of the rollout that `prepare` is in
         self.skips_frozen = False  # a mask costs eager code time, so only stopped members get one
 
@@ -126,34 +129,30 @@ class Collector:
 
     def collect(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:
         """The rollout, and the episodes that it finishes: `[members, steps, E, ...]`."""
-        own = loop.collectors[self._place]
+        collecting = loop.collectors[self._place]
         if not loop.frames:
             where = loop.alive if self.skips_frozen else None
-            own, collected = call.scan(
-                self.actor.rollout_step, own, self._steps, loop.state, where=where
+            collecting, collected = call.scan(
+                self.actor.rollout_step, collecting, self._steps, loop.state, where=where
             )
-            return self._with(loop, own), *collected
+            return self._with(loop, collecting), *collected
         phase = Scattering(self.actor.framing_step)
-        (own, frames), collected = call.scan(
-            phase, (own, loop.frames), self._steps, loop.state, loop.alive
+        (collecting, frames), collected = call.scan(
+            phase, (collecting, loop.frames), self._steps, loop.state, loop.alive
         )
-        return self._with(loop._replace(frames=frames), own), *collected
+        return self._with(loop._replace(frames=frames), collecting), *collected
 
     def check(self, loop: LoopState) -> None:
         """Raise if the steps so far have shown a fault in a tensor environment."""
         if self.actor.envs:
-            self.actor.envs.check(own := loop.collectors[self._place].env)
-            self._watch(own.obs)
+            self.actor.envs.check(env_state := loop.collectors[self._place].env)
+            self._choices.check(env_state.obs)
 
     def mark(self) -> None:
         """As in `EnvBatch`."""
 
     def roll_back(self) -> None:
         """Likewise."""
-
-    def _watch(self, obs: Tensor) -> None:
-        if finding := self._choices.first_stray(obs):
-            finding.heed(self._source.name, self._source.allow_flaws)
 
     def snapshot(self) -> dict[str, Tensor]:
         """What its environments hold outside the loop state."""
@@ -165,9 +164,9 @@ class Collector:
     def close(self) -> None:
         """Release the environments."""
 
-    def _with(self, loop: LoopState, own: Collecting) -> LoopState:
+    def _with(self, loop: LoopState, collecting: Collecting) -> LoopState:
         before, after = loop.collectors[: self._place], loop.collectors[self._place + 1 :]
-        return loop._replace(collectors=(*before, own, *after))
+        return loop._replace(collectors=(*before, collecting, *after))
 
 
 class SteppedCollector(Collector):
@@ -195,7 +194,7 @@ class SteppedCollector(Collector):
             loop = self._counting.run(call, loop)
         obs, action, extras = self._deciding.take_stacked()
         framed_obs, outcome, finished = self._counting.take_stacked()
-        self._watch(self._obs if loop.frames else obs)
+        self._choices.check(self._obs if loop.frames else obs)
         next_obs, reward, terminated, truncated = outcome
         rollout = Transition(
             framed_obs or obs, action, reward, next_obs, terminated, truncated, extras
@@ -218,22 +217,24 @@ class SteppedCollector(Collector):
         return self._envs.snapshot()
 
     def restore(self, loop: LoopState, stored: Mapping[str, Tensor]) -> LoopState:
-        own, restarted = loop.collectors[self._place], self._envs.restore(stored)
-        tally = select(restarted, tree_map(torch.zeros_like, own.tally), own.tally)
-        return self._with(loop, own._replace(tally=tally))
+        collecting, restarted = loop.collectors[self._place], self._envs.restore(stored)
+        tally = select(restarted, tree_map(torch.zeros_like, collecting.tally), collecting.tally)
+        return self._with(loop, collecting._replace(tally=tally))
 
     def close(self) -> None:
         self._envs.close()
 
     def _decide(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
         obs = self._envs.observe()
-        own, decision = call.step(self.actor.decide, loop.collectors[self._place], loop.state, obs)
-        return self._with(loop, own), (() if loop.frames else obs, *decision)
+        collecting, decision = call.step(
+            self.actor.decide, loop.collectors[self._place], loop.state, obs
+        )
+        return self._with(loop, collecting), (() if loop.frames else obs, *decision)
 
     def _count(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
-        own = loop.collectors[self._place]
-        tally, finished = call.step(count_step, own.tally, self._outcome[1:])
-        loop, outcome = self._with(loop, own._replace(tally=tally)), self._outcome
+        collecting = loop.collectors[self._place]
+        tally, finished = call.step(count_step, collecting.tally, self._outcome[1:])
+        loop, outcome = self._with(loop, collecting._replace(tally=tally)), self._outcome
         logged = self._envs.logged()
         if self._is_shaped:
             _, finished = call.step(task_episodes, (), logged)

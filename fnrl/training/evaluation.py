@@ -76,7 +76,7 @@ class Evaluator:
         )
         self._chooser = (Greedy if greedy else Exploring)(algo, self._width)
         self._player = source.tensor and _Player(self._chooser, source.tensor_batch(episodes))
-        self._choices = ChoiceWatch(source.observation_space)
+        self._choices = ChoiceWatch(source.observation_space, source.name, source.allow_flaws)
         self.envs = EvaluationEnvs(source, processes)
         self.on_progress: Callable[[float], None] = lambda share_of_episodes: None
 
@@ -101,18 +101,14 @@ class Evaluator:
         if self._player:
             results[:, 0] = self._play_tensor(self._player, state, keys, wanted.to(keys.device))
         for number in range(0 if self._player else shape[1]):
-            own = random.fold_in(keys, number * self._width)
-            for table in self.envs.tables(own, self._width, wanted.numpy()):
-                self._play_stepped(table, state, own, results, number)
+            round_keys = random.fold_in(keys, number * self._width)
+            for table in self.envs.tables(round_keys, self._width, wanted.numpy()):
+                self._play_stepped(table, state, round_keys, results, number)
         results[~wanted.numpy()] = np.nan
         return results.reshape(len(seeds), -1, results.shape[-1])[:, : self.episodes]
 
     def close(self) -> None:
         self.envs.close()
-
-    def _watch(self, obs: Tensor) -> None:
-        if finding := self._choices.first_stray(obs):
-            finding.heed(self.source.name, self.source.allow_flaws)
 
     def _play_tensor(self, player: _Player, state: Any, keys: Tensor, wanted: Tensor) -> np.ndarray:
         result = torch.zeros(
@@ -123,7 +119,7 @@ class Evaluator:
         for taken in range(0, self._cap, STEPS_BETWEEN_CHECKS):
             if not self.call.any(going := play[3].any(1)):
                 break
-            self._watch(play[0].obs)
+            self._choices.check(play[0].obs)
             steps = min(STEPS_BETWEEN_CHECKS, self._cap - taken)
             play, _ = self.call.scan(player.evaluation_step, play, steps, state, where=going)
             self.on_progress(1 - float(play[3].float().mean()))
@@ -134,18 +130,18 @@ class Evaluator:
         self, table: Table, state: Any, keys: Tensor, results: np.ndarray, number: int
     ) -> None:
         """Fills in the table's cells of `results` `[members, rounds, width, 1 + keys]`."""
-        own, playing = results[:, number], table.cells.copy()
-        own[playing, 0] = 0
+        cells, playing = results[:, number], table.cells.copy()
+        cells[playing, 0] = 0
         memory = vmapped(self._chooser.start, state, keys)
         begun = np.count_nonzero(~np.isnan(results[..., 0]))
         for _ in range(self._cap):
-            self._watch(obs := table.observe())
+            self._choices.check(obs := table.observe())
             action, memory = self.call(self._chooser.choose, state, memory, obs)
             reward, ended, logged = table.step(action, playing)
-            own[..., 0] += np.where(playing, reward, 0.0)
+            cells[..., 0] += np.where(playing, reward, 0.0)
             if (ending := playing & ended).any():
-                own[ending, 1:], playing = logged[ending], playing & ~ended
+                cells[ending, 1:], playing = logged[ending], playing & ~ended
             self.on_progress((begun - np.count_nonzero(playing)) / results[..., 0].size)
             if not playing.any():
                 return
-        own[playing] = np.nan
+        cells[playing] = np.nan

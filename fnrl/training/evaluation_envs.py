@@ -45,9 +45,9 @@ class Table:
     def step(self, action: Any, playing: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """By cell: the reward, whether the episode ended, and if so its logged info."""
         active = (playing.ravel()[self._places] & self._is_used).any(1)
-        own = tree_map(lambda x: x.flatten(0, 1)[self._index], action)
+        actions = tree_map(lambda x: x.flatten(0, 1)[self._index], action)
         with _blaming_members(self._places // self.cells.shape[1]):
-            outcome = self._envs.step(own, torch.from_numpy(active))
+            outcome = self._envs.step(actions, torch.from_numpy(active))
         reward, terminated, truncated, logged = (
             x.flatten(0, 1).numpy(force=True)[self._rows]
             for x in (*outcome[1:], self._envs.logged())
@@ -72,7 +72,7 @@ class EvaluationEnvs:
             with closing(source.open(keys, width, self._processes)) as envs:
                 yield Table(envs, grid, wanted[:, None].repeat(width, 1))
             return
-        size, own = source.vector_size or 1, keys.tolist()
+        size, streams = source.vector_size or 1, keys.tolist()
         units = grid[wanted].reshape(-1, size)
         if self._open is None:
             affordable = max(len(keys), int(MAKING_SECONDS / max(source.make_seconds, 1e-9)))
@@ -83,7 +83,7 @@ class EvaluationEnvs:
         carries_state = source.findings.seed.harm == "resume"  # it would tie a score to the last
         for first in range(0, len(units), count):
             places = np.resize(units[first : first + count], (count, size))
-            seeds = [episode_seed(own[cell // width], cell % width, 0) for cell in places.flat]
+            seeds = [episode_seed(streams[cell // width], cell % width, 0) for cell in places.flat]
             with _blaming_members(places // width):
                 self._open.restart(np.reshape(seeds, places.shape), carries_state)
             yield Table(self._open, places, np.isin(grid, places))

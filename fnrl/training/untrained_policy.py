@@ -22,19 +22,16 @@ def trial_policy_for(algos: Iterable[Algorithm]) -> TrialPolicyFactory:
     """The first with a mask, or else with code of the user's that could rule actions out."""
     single = [algo for algo in algos if not algo.multi_task]
     masked = [algo for algo in single if added_value(algo, "action_mask")]
-    own = [a for a in single if a.actor_network or a.critic_network or not is_fnrls(type(a))]
-    return partial(_trial_policy, (masked + own)[0]) if masked or own else constant
+    custom = [a for a in single if a.actor_network or a.critic_network or not is_fnrls(type(a))]
+    return partial(_trial_policy, (masked + custom)[0]) if masked or custom else constant
 
 
 def _trial_policy(algo: Algorithm, observation_space: Space, action_space: Space) -> TrialPolicy:
-    if not (mask := span_of(algo, observation_space, action_space)) and not choice_counts(
-        action_space
-    ):
+    mask = span_of(algo, observation_space, action_space)
+    if not (mask or choice_counts(action_space)):
         return constant(observation_space, action_space)
 
     def act(obs: Tensor) -> Any:
-        if mask and mask.is_empty(obs).any():
-            return None
         rows = obs.flatten(0, -2)
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -44,4 +41,4 @@ def _trial_policy(algo: Algorithm, observation_space: Space, action_space: Space
         except Exception:  # the algorithm's own trial reports it
             return None
 
-    return TrialPolicy(act, mask)
+    return TrialPolicy(action_space, act, mask)

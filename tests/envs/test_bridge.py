@@ -26,7 +26,7 @@ COUNTERS = [partial(Counter, 3), partial(Counter, 2)]
 each_mode = pytest.mark.parametrize("mode", AutoresetMode)
 
 
-class GymBatch(bridge.GymBatch):
+class Bridge(bridge.Bridge):
     """Gives copies, since a step overwrites the last one's arrays."""
 
     def step(self, *arguments, **keywords):
@@ -45,7 +45,7 @@ def advance(batch, steps):
 
 def transitions(make, num_envs):
     """For each environment of one member, six steps as (obs, next_obs, truncated)."""
-    with closing(GymBatch(make, KEYS[:1], num_envs)) as batch:
+    with closing(Bridge(make, KEYS[:1], num_envs)) as batch:
         steps = [(batch.obs.copy(), *advance(batch, 1)) for _ in range(6)]
     return [
         [(obs[0, e, 0], out.next_obs[0, e, 0], out.truncated[0, e]) for obs, out in steps]
@@ -140,34 +140,34 @@ def pendulums():
 )
 def test_unusable_factories_are_refused_at_once(make, message):
     with pytest.raises(FnrlError, match=message):
-        GymBatch(make, KEYS, 2)
+        Bridge(make, KEYS, 2)
 
 
 def test_seeds_depend_on_key_index_and_episode_alone():
     make = partial(gym.make, "Pendulum-v1", max_episode_steps=1)
-    batch = GymBatch(make, torch.tensor([0, 1]), 4)
+    batch = Bridge(make, torch.tensor([0, 1]), 4)
     first = batch.obs.copy()
     batch.step(np.zeros((2, 4, 1)))
 
     assert len(np.unique(np.reshape([first, batch.obs], (16, 3)), axis=0)) == 16
-    np.testing.assert_array_equal(GymBatch(make, torch.tensor([1]), 4).obs[0], first[1])
-    np.testing.assert_array_equal(GymBatch(pendulums, torch.tensor([1]), 2).obs[0], first[1, :2])
+    np.testing.assert_array_equal(Bridge(make, torch.tensor([1]), 4).obs[0], first[1])
+    np.testing.assert_array_equal(Bridge(pendulums, torch.tensor([1]), 2).obs[0], first[1, :2])
 
 
 def test_inactive_members_stand_still_and_report_nothing():
-    batch = GymBatch(Counter, KEYS, 1)
+    batch = Bridge(Counter, KEYS, 1)
     advance(batch, 2)
     outcome = batch.step(np.zeros((2, 1), np.int64), active=np.array([False, True]))
 
     assert [array.ravel().tolist() for array in outcome] == [[0, 3], [0, 3], [0, 0], [0, 1]]
     assert batch.obs.ravel().tolist() == [2, 0]
-    assert not GymBatch(Counter, KEYS, 1).restore(batch.snapshot()).any()
+    assert not Bridge(Counter, KEYS, 1).restore(batch.snapshot()).any()
 
 
 def test_environments_get_raw_finite_actions_and_are_closed():
     space = spaces.Dict(pick=spaces.Discrete(3, start=-1), move=spaces.Box(0, 4, (2, 1), "float64"))
     make, made = recording(partial(Counter, action_space=space))
-    with closing(GymBatch(make, KEYS, 1)) as batch:
+    with closing(Bridge(make, KEYS, 1)) as batch:
         move = np.float32([[[-1, 0.5]], [[np.nan, np.inf]]])
         batch.step({"pick": np.array([[0], [2]]), "move": move})
 
@@ -190,12 +190,12 @@ def test_environments_get_raw_finite_actions_and_are_closed():
 )
 def test_a_faulty_environment_gets_a_clear_error(fault, message):
     with pytest.raises(FnrlError, match=message):
-        advance(GymBatch(partial(Faulty, fault), KEYS, 1), 2)
+        advance(Bridge(partial(Faulty, fault), KEYS, 1), 2)
 
 
 def test_an_environments_exception_is_chained():
     with pytest.raises(FnrlError) as caught:
-        advance(GymBatch(partial(Faulty, lambda *_: 1 / 0), KEYS, 1), 2)
+        advance(Bridge(partial(Faulty, lambda *_: 1 / 0), KEYS, 1), 2)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
@@ -225,7 +225,7 @@ def test_a_restored_batch_goes_on_bit_for_bit(make):
     actions = (
         rng.integers(size, size=(160, 2, 2)) if discrete else rng.normal(size=(160, 2, 2, size))
     )
-    original, resumed = GymBatch(make, KEYS, 2), GymBatch(make, KEYS, 2)
+    original, resumed = Bridge(make, KEYS, 2), Bridge(make, KEYS, 2)
     for action in actions[:136]:
         original.step(action)
 
@@ -248,7 +248,7 @@ def test_a_restored_batch_goes_on_bit_for_bit(make):
     ids=["state between episodes", "state in the reward", "unseeded resets"],
 )
 def test_what_cannot_be_restored_starts_a_new_episode_with_a_warning(make, lost):
-    original, resumed = GymBatch(make, KEYS, 2), GymBatch(make, KEYS, 2)
+    original, resumed = Bridge(make, KEYS, 2), Bridge(make, KEYS, 2)
     advance(original, 5)
     with pytest.warns(RuntimeWarning, match=f"{2 * sum(lost)} of 4 environments could not be"):
         restarted = resumed.restore(original.snapshot())
@@ -260,19 +260,19 @@ def test_what_cannot_be_restored_starts_a_new_episode_with_a_warning(make, lost)
 def test_an_endless_episode_is_not_kept(monkeypatch):
     monkeypatch.setattr(action_log, "MAX_LOGGED_STEPS", 10)
     make = partial(Counter, limit=np.inf)
-    batch = GymBatch(make, KEYS, 1)
+    batch = Bridge(make, KEYS, 1)
     advance(batch, 10)
-    assert not GymBatch(make, KEYS, 1).restore(batch.snapshot()).any()
+    assert not Bridge(make, KEYS, 1).restore(batch.snapshot()).any()
 
     advance(batch, 80)
     assert batch.snapshot()["actions0"].numel() == 0
     with pytest.warns(RuntimeWarning, match="could not be restored"):
-        assert GymBatch(make, KEYS, 1).restore(batch.snapshot()).all()
+        assert Bridge(make, KEYS, 1).restore(batch.snapshot()).all()
 
 
 def test_a_snapshot_of_another_environment_is_refused():
     with pytest.raises(FnrlError, match="the environment that the run began with"):
-        GymBatch(Counter, KEYS, 2).restore(GymBatch(pendulums, KEYS, 2).snapshot())
+        Bridge(Counter, KEYS, 2).restore(Bridge(pendulums, KEYS, 2).snapshot())
 
 
 @given(st.integers(-(2**63), 2**63 - 1), st.integers(0, 10**5), st.integers(0, 2**32 - 1))

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import fnrl
 from fnrl.envs.generators import ALL, watched
-from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.gymnasium.bridge import Bridge
 from fnrl.envs.source import resolve
 from tests.experiment.runs import assert_same_run, same_tensors, stop_at, train
 
@@ -89,7 +89,7 @@ def test_a_batch_of_separate_environments_does_not_depend_on_its_neighbours():
 @pytest.mark.parametrize("generator", DRAWS)
 def test_isolating_at_the_first_draw_gives_what_isolating_from_the_start_does(generator, times):
     make, keys = partial(Noisy, generator, times), torch.tensor([3, 4])
-    late, early = (GymBatch(make, keys, 2, isolated=names) for names in ((), ALL))
+    late, early = (Bridge(make, keys, 2, isolated=names) for names in ((), ALL))
     for step in range(14):
         action = np.array([[0, 1], [step % 2, 1]])
         np.testing.assert_equal(late.step(action), early.step(action))

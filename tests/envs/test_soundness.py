@@ -26,9 +26,9 @@ OVERRIDE = "allow_flawed_env=True or --allow-flawed-env"
 
 @pytest.fixture(autouse=True)
 def however_busy_the_machine(monkeypatch):
-    monkeypatch.setattr("fnrl.envs.soundness.traces.PLAY_SECONDS", 60)
+    monkeypatch.setattr("fnrl.envs.soundness.plays.PLAY_SECONDS", 60)
     monkeypatch.setattr("fnrl.envs.soundness.tensors.PLAY_SECONDS", 60)
-    monkeypatch.setattr("fnrl.envs.soundness.traces.QUICK_SECONDS", 0)  # so a play has 30 steps
+    monkeypatch.setattr("fnrl.envs.soundness.plays.QUICK_SECONDS", 0)  # so a play has 30 steps
 
 
 def heard(call):
@@ -250,7 +250,7 @@ def test_a_fixed_seed_that_repeats_itself_is_found_with_one_instance_too(env):
 def test_a_whole_episode_is_played_only_for_a_suspect_and_up_to_a_limit(
     monkeypatch, env, length, longest
 ):
-    monkeypatch.setattr("fnrl.envs.soundness.traces.LONG_STEPS", 100)
+    monkeypatch.setattr("fnrl.envs.soundness.plays.LONG_STEPS", 100)
     monkeypatch.setattr(env, "length", length)
     times = []
 
@@ -343,7 +343,7 @@ def test_scores_are_not_cut_at_the_registered_time_limit():
 
 def test_the_check_changes_no_result(monkeypatch):
     checked = train(env=flawed.Lottery)
-    monkeypatch.setattr("fnrl.envs.soundness.traces.MOST_STEPS", 2)
+    monkeypatch.setattr("fnrl.envs.soundness.plays.MOST_STEPS", 2)
 
     assert same_tensors(checked.members[1].params, train(env=flawed.Lottery).members[1].params)
 
@@ -368,7 +368,7 @@ def test_the_check_leaves_the_global_generators_as_they_were(env):
 
 
 def test_an_expensive_environment_is_made_twice_and_stepped_ten_times(monkeypatch):
-    monkeypatch.setattr("fnrl.envs.soundness.traces.PLAY_SECONDS", 0.01)
+    monkeypatch.setattr("fnrl.envs.soundness.plays.PLAY_SECONDS", 0.01)
     made, stepped = itertools.count(), itertools.count()  # a list would be a suspect
 
     class Slow(flawed.Lottery):

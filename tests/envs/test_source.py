@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from fnrl.core.errors import FnrlError
 from fnrl.envs import source as source_module
-from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.gymnasium.bridge import Bridge
 from fnrl.envs.source import Tasks, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS, TWINS
 from fnrl.experiment.running.executors.local import LocalWorkers
@@ -73,7 +73,7 @@ def test_tensor_environments_come_in_any_form(env):
 
 def check_two_steps(source):
     size = source.vector_size or 1
-    with closing(GymBatch(source.make, torch.arange(1), size)) as batch:
+    with closing(Bridge(source.make, torch.arange(1), size)) as batch:
         ends = [batch.step(np.zeros((1, size), int)).truncated.all() for _ in range(2)]
     assert ends == [False, True]
 
@@ -91,6 +91,13 @@ def test_registered_ids_and_async_vectors_work_in_a_worker_process(register):
 def test_an_id_that_the_user_replaced_gets_no_twin(register):
     register("CartPole-v1", Counter, max_episode_steps=500)
     assert resolve("CartPole-v1").tensor is None
+
+
+def test_of_many_ids_only_the_nearest_are_listed(register):
+    for number in range(100):
+        register(f"Level{number}-v0", Counter)
+    with pytest.raises(FnrlError, match=r"the nearest of [\d,]+ are (\S+, ){11}\S+; if my.py"):
+        resolve("Zigzag-v7")
 
 
 def test_an_id_may_name_the_module_that_registers_it():
@@ -130,7 +137,7 @@ SHARED = Counter()
         ("StagedPoint-v0", None, "did you mean 'fnrl/StagedPoint-v0'"),
         ("absent_package:Env-v0", None, "No module named 'absent_package'"),
         ("absent:Env-v0", None, "on the command line write my.py:Env-v0"),
-        ("Zigzag-v7", None, r"the nearest of \d+ are .*; if my.py registers it"),
+        ("Zigzag-v7", None, "; if my.py registers it"),
         (counter(reset=lambda _, seed: np.zeros(2)), None, r"return \(observation, info\)"),
         (counter(step=lambda s, a: (s.count, [1, 2], 0, 0, {})), None, r"reward, .* one number"),
         (counter(step=lambda s, a: (s.count, None, 0, 0, {})), None, r"reward \(or None\)"),

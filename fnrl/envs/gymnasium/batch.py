@@ -13,7 +13,7 @@ from fnrl.core.tree import take
 from fnrl.envs.batch import HostOutputs
 from fnrl.envs.generators import ALL
 from fnrl.envs.gymnasium.action_log import kept_steps
-from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.gymnasium.bridge import Bridge
 from fnrl.envs.gymnasium.parts import InlinePart, Part, open_parts
 from fnrl.envs.outcome import Outcome
 
@@ -33,7 +33,7 @@ class GymnasiumBatch:
     ) -> None:
         with ExitStack() as stack:
             opening = partial(
-                GymBatch,
+                Bridge,
                 make,
                 num_envs=num_envs,
                 logged=logged,
@@ -50,7 +50,7 @@ class GymnasiumBatch:
             if here
             else HostOutputs.blank(obs.shape, len(logged) + 2 * is_shaped, keys.device)
         )
-        self._arrays = self._outputs.arrays
+        self._arrays, self.dtypes = self._outputs.arrays, here.dtypes if here else {}
         self._arrays[0][:] = obs
         self._outputs.upload()
 
@@ -60,10 +60,10 @@ class GymnasiumBatch:
     def logged(self) -> Tensor:
         return self._outputs.logged
 
-    def restart(self, seeds: np.ndarray, anew: bool = False) -> None:
-        """As `GymBatch.restart`."""
+    def restart(self, seeds: np.ndarray | None, anew: bool = False) -> None:
+        """As `Bridge.restart`."""
         for part in self._parts:
-            part.send("restart", seeds[part.members], anew)
+            part.send("restart", None if seeds is None else seeds[part.members], anew)
         for part in self._parts:
             self._arrays[0][part.members] = part.receive()
         self._outputs.upload()
@@ -104,11 +104,11 @@ class GymnasiumBatch:
         ends = np.cumsum([0, *kept_steps(snapshot["length"].numpy()).max(1)])
         for part in self._parts:
             steps = slice(ends[part.members.start], ends[part.members.stop])
-            own = {
+            share = {
                 n: x[steps if n.startswith("actions") else part.members]
                 for n, x in snapshot.items()
             }
-            part.send("restore", own)
+            part.send("restore", share)
         lost = np.zeros_like(self._arrays[-1])
         for part in self._parts:
             self._arrays[0][part.members], lost[part.members] = part.receive()

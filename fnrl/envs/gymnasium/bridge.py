@@ -35,7 +35,7 @@ from fnrl.envs.gymnasium.vectors import local_envs
 from fnrl.envs.outcome import Outcome
 
 
-class GymBatch:
+class Bridge:
     """`[members, num_envs]` environments. An episode that ends restarts in the same step.
 
     Each episode's seed depends only on the member's key, the environment's index and the number
@@ -146,9 +146,9 @@ class GymBatch:
         is_nested = not isinstance(raw, np.ndarray)
         try:
             for member in members:
-                own = take(raw, member) if is_nested else raw[member]
-                log(member, own)
-                groups[member].step(own, rows[member])
+                action = take(raw, member) if is_nested else raw[member]
+                log(member, action)
+                groups[member].step(action, rows[member])
         except Exception as error:
             _raise_for(member, "in step", error)
 
@@ -178,11 +178,6 @@ class GymBatch:
         self._start(np.ones_like(self._terminated))
         self._log.mark()
         return self.obs
-
-    @property
-    def first(self) -> Any:
-        """The first environment that it made."""
-        return self._maker.made[0]
 
     def mark(self) -> None:
         self._log.mark()
@@ -343,7 +338,7 @@ class GymBatch:
 
 def _by_member(which: np.ndarray) -> dict[int, list[int]]:
     places = zip(*(axis.tolist() for axis in which.nonzero()), strict=True)
-    return {member: [index for _, index in own] for member, own in groupby(places, itemgetter(0))}
+    return {member: [index for _, index in row] for member, row in groupby(places, itemgetter(0))}
 
 
 def _raise_for(member: int, doing: str, error: Exception) -> NoReturn:

@@ -47,7 +47,7 @@ class Maker:
         self.made: list[Any] = []
         self.seen: dict[int, Any] = {}
         self.seconds = 0.0  # of the last call
-        self.draws = False  # whether a seeded call has used a global generator
+        self.draws = set[str]()  # the global generators that seeded calls have used
 
     def group(self, seeds: Sequence[int]) -> Group:
         """A new environment for each seed, which serves any global generator as it is made."""
@@ -65,13 +65,13 @@ class Maker:
         """Whatever the factory returns next."""
         began = time.monotonic()
         try:
-            env, drew = (self.make(), False) if seed is None else made(self.make, seed)
+            env, drew = (self.make(), set[str]()) if seed is None else made(self.make, seed)
         except FnrlError:
             raise
         except Exception as error:
             remedy = "; if only so many can be open at once, set max_envs" if self.seen else ""
             raise NotMade(f"{failure('while being made', error)}{remedy}") from error
-        self.seconds, self.draws = time.monotonic() - began, self.draws or drew
+        self.seconds, self.draws = time.monotonic() - began, self.draws | drew
         return env
 
     def switch_to(self, make: Callable[[], Any]) -> None:

@@ -17,9 +17,9 @@ from torch import Tensor
 from fnrl.core.children import Child
 from fnrl.core.errors import FnrlError, blamed, slot_of
 from fnrl.core.signals import handle
-from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.gymnasium.bridge import Bridge
 
-Opening = Callable[[Tensor], GymBatch]  # of the members' keys
+Opening = Callable[[Tensor], Bridge]  # of the members' keys
 CLOSING_SECONDS = 10
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import gymnasium as gym
 import numpy as np
 
-from fnrl.envs.gymnasium.wrappers import wrappers_of
+from fnrl.envs.gymnasium.wrappers import layers_of
 
 
 class RewardStatistics:
@@ -13,8 +13,8 @@ class RewardStatistics:
 
     def __init__(self, envs: Sequence[gym.Env], grid: tuple[int, int]) -> None:
         kind = gym.wrappers.NormalizeReward
-        found = [next((x for x in wrappers_of(env) if isinstance(x, kind)), None) for env in envs]
-        self._wrappers = [x for x in found if x] if all(found) else []
+        found = [[x for x in layers_of(env) if isinstance(x, kind)] for env in envs]
+        self._wrappers = [wrappers[-1] for wrappers in found] if all(found) else []
         self._grid = grid
 
     def dump(self) -> dict[str, np.ndarray]:

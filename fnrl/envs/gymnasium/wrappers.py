@@ -1,36 +1,41 @@
-"""What the wrappers around a Gymnasium environment mean for training."""
+"""The layers of a Gymnasium environment, and the time limit that they set."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+
+
+def layers_of(env: Any, enter: bool = False) -> list[Any]:
+    """From the inside out: an environment or a vector, and then its wrappers.
+
+    If it may `enter` a `SyncVectorEnv`, the layers of that one's first environment come before.
+    """
+    if isinstance(env, gym.Wrapper | VectorWrapper):
+        return [*layers_of(env.env, enter), env]
+    return [*layers_of(env.envs[0]), env] if enter and isinstance(env, SyncVectorEnv) else [env]
+
+
+def comes_from(package: str, env: Any) -> bool:
+    return any(cls.__module__.partition(".")[0] == package for cls in type(env.unwrapped).__mro__)
 
 
 def time_limit(env: Any) -> int | None:
     """Of a vector, the longest among its environments; None if any has no limit."""
-    if isinstance(env, VectorEnv):
-        base = env.unwrapped
-        if isinstance(base, SyncVectorEnv):
-            own = [time_limit(each) for each in base.envs]
-        elif isinstance(base, AsyncVectorEnv):
-            limited = all(base.call("has_wrapper_attr", "_max_episode_steps"))
-            own = list(base.get_attr("_max_episode_steps")) if limited else [None]
-        else:  # `make_vec` notes another limit only among its arguments
-            spec = env.spec
-            own = [spec.kwargs.get("max_episode_steps", spec.max_episode_steps) if spec else None]
-        return max(own) if all(own) else None  # type: ignore[type-var]
-    # `spec` has the limit only for registered environments.
-    limits = [
-        w._max_episode_steps for w in wrappers_of(env) if isinstance(w, gym.wrappers.TimeLimit)
-    ]
-    return min(limits, default=None)
-
-
-def wrappers_of(env: Any) -> Iterator[Any]:
-    """From the outside in, and on into the first environment of a vector in this process."""
-    while isinstance(env, gym.Wrapper | VectorWrapper):
-        yield env
-        env = env.env
-    if isinstance(env, SyncVectorEnv):
-        yield from wrappers_of(env.envs[0])
+    if not isinstance(env, VectorEnv):  # `spec` has the limit only for registered environments
+        wrappers = [x for x in layers_of(env) if isinstance(x, gym.wrappers.TimeLimit)]
+        return min((wrapper._max_episode_steps for wrapper in wrappers), default=None)
+    base: Any = env.unwrapped
+    if comes_from("envpool", env):
+        return limit if (limit := base.config["max_episode_steps"]) < 2**31 - 1 else None
+    if type(base) is CartPoleVectorEnv:
+        return base.max_episode_steps
+    if isinstance(base, SyncVectorEnv):
+        limits: Any = [time_limit(each) for each in base.envs]
+    elif isinstance(base, AsyncVectorEnv):
+        is_limited = all(base.call("has_wrapper_attr", "_max_episode_steps"))
+        limits = base.get_attr("_max_episode_steps") if is_limited else [None]
+    else:  # `make_vec` notes another limit only among its arguments
+        limits = [env.spec and env.spec.kwargs.get("max_episode_steps", env.spec.max_episode_steps)]
+    return max(limits) if all(limits) else None

@@ -51,8 +51,8 @@ def _pieces(mask: Any, space: spaces.Space | None = None) -> list[Any]:
         return [piece for path in discrete for piece in _pieces(part_at(mask, path))]
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
         is_tuple = isinstance(space, spaces.Tuple) and len(space) == len(mask)
-        own: Any = space if is_tuple else [None] * len(mask)
-        parts = zip(mask, own, strict=True)
+        subspaces: Any = space if is_tuple else [None] * len(mask)
+        parts = zip(mask, subspaces, strict=True)
         return [piece for part in parts if part[0] is not None for piece in _pieces(*part)]
     if isinstance(mask, Tensor):
         return [mask]
@@ -170,9 +170,11 @@ class MaskedTensorEnv(TensorEnv):
                 f"action_mask=True, but {type(self.env).__name__} gives no mask; give one as the "
                 f"entry {ENTRY!r} of a Dict observation, or by a method {METHOD}(state)"
             )
-        own = self.env.observation_space, self.env.action_space
+        given = self.env.observation_space, self.env.action_space
         vars(self).update(
-            observation_space=_with_flags(*own), action_space=own[1], max_steps=self.env.max_steps
+            observation_space=_with_flags(*given),
+            action_space=given[1],
+            max_steps=self.env.max_steps,
         )
 
     def reset(self, key: Tensor) -> Any:

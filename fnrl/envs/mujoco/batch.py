@@ -106,9 +106,9 @@ class MujocoBatch:
         self._env.close()
 
     def _held(self) -> dict[str, np.ndarray]:
-        own = self._simulations
+        held = self._simulations
         counts = {"episode": self._episode, "elapsed": self._elapsed}
-        return counts | {"physics": own.state, "position": own.position, "obs": own.obs}
+        return counts | {"physics": held.state, "position": held.position, "obs": held.obs}
 
     def _seed(self, index: int) -> int:
         member, place = divmod(index, self._num_envs)

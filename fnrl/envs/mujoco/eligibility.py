@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from fnrl.core.spaces import one_line
-from fnrl.envs.gymnasium.wrappers import wrappers_of
+from fnrl.envs.gymnasium.wrappers import layers_of
 from fnrl.envs.mujoco.tasks import TASKS
 from fnrl.envs.task.single import TrainedTask
 
@@ -30,7 +30,7 @@ def obstacle(env: Any, by_id: bool) -> str | None:
         return "it comes from a factory, which may change each copy"
     if not (cls.__module__.startswith(PACKAGE) and cls.__module__.endswith("_v5")):
         return "it is not one of Gymnasium's v5 tasks"
-    for wrapper in wrappers_of(env):
+    for wrapper in reversed(layers_of(env)[1:]):
         if type(wrapper) not in PLAIN_WRAPPERS and not isinstance(wrapper, TrainedTask):
             return f"it is wrapped in {type(wrapper).__name__}"
     if cls.__name__ not in TASKS:

@@ -1,234 +1,219 @@
-"""Tries a `Batched` environment: each of its environments should follow its own seed alone.
+"""Each environment of a `Batched` one should follow its own seed alone.
 
 A sound one is made twice. The second time, all but one have other seeds, and then other actions.
-If no episode ends, and a shared place or a generator is suspect, a whole episode is played.
+One vector is open at a time.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+import torch
+from gymnasium.vector import SyncVectorEnv
 
 from fnrl.core.errors import FnrlError
-from fnrl.envs.generators import watched
-from fnrl.envs.soundness.bounds import keeps_to_space
-from fnrl.envs.soundness.bridged import try_bridged
+from fnrl.envs.batch import episode_seed
+from fnrl.envs.soundness.bridged import BridgedTrial
 from fnrl.envs.soundness.causes import FOLLOWS, NEIGHBOURS, NOT_REPEATABLE, ROUNDS, SAME_DRAWS
-from fnrl.envs.soundness.findings import Finding, Findings, cost, ending_of, flaw
-from fnrl.envs.soundness.instances import Subject
-from fnrl.envs.soundness.places import Place, own_places, shared_places
-from fnrl.envs.soundness.reseeding import hard_coded_seed
-from fnrl.envs.soundness.snapshots import Snapshot, disturb, generator_states
-from fnrl.envs.soundness.traces import (
+from fnrl.envs.soundness.findings import Finding, Findings, cost, flaw
+from fnrl.envs.soundness.places import intercept, note_draws, shared_places
+from fnrl.envs.soundness.plays import (
     LEAST_STEPS,
-    has_seen_an_end,
-    has_seen_enough,
-    parting,
+    Play,
+    Trace,
+    episodes,
+    first_difference,
     same,
     same_but_for_rounding,
 )
-from fnrl.envs.soundness.vector_plays import Play, play
-from fnrl.envs.trial_policies import TrialPolicyFactory
+from fnrl.envs.soundness.reseeding import hard_coded_seed
+from fnrl.envs.soundness.snapshots import Snapshot, disturb, generator_states
+from fnrl.envs.soundness.trial import EnvTrial, Subject
+from fnrl.envs.trial_policies import TrialPolicy
+from fnrl.envs.vector.batch import VectorBatch
 
 KEYS, OTHER_KEYS = (0, 1), (2, 1, 3)
+FIRST_SEEDS = [episode_seed(key, 0, 0) for key in KEYS]
 WIDE = 10  # as in an evaluation, so any `max_envs` allows it
 WIDE_STEPS, WIDE_SECONDS = 200, 1.0  # for a game that starts with a still picture
 _SEED_IT = "seed each environment from its entry of `seeds`, as with EnvPool's seed=seeds"
-_APART = Finding(True, "the seeds and actions of the others changed nothing")
 _ONE_GENERATOR = cost(
     "its environments do not each follow their own seed, as when they share one generator, so a "
     f"member's results change with its neighbours; if it can, {_SEED_IT}"
 )
 
 
-def try_batched(
-    make: Callable[[list[int]], Any], make_policy: TrialPolicyFactory
-) -> tuple[Play, Findings]:
-    """The first play, and the findings."""
-    return _Trial(make, make_policy).run()
+class VectorPlay(Play):
+    """Has one environment for each key. `prepare` gets the vector before its first reset.
+
+    Attributes:
+        start: the `generator_states` of the vector as it was made.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[list[int]], Any],
+        policy: TrialPolicy,
+        keys: Sequence[int],
+        prepare: Callable[[Any], None] = lambda env: None,
+    ) -> None:
+        def prepared(seeds: list[int]) -> Any:
+            self.env = make(seeds)
+            self.start = generator_states(self.env)
+            prepare(self.env)
+            return self.env
+
+        self.batch = VectorBatch(prepared, torch.tensor(keys), 1)
+        super().__init__(self.batch, policy)
+
+    def of(self, index: int) -> Trace:
+        return [given[index] for given in self.trace]
+
+    def finish(self) -> None:
+        """Try a partial reset, so that it does not fail only when an episode first ends."""
+        with closing(self):
+            if not self.batch.library.resets_itself:
+                self.batch.restart(torch.arange(len(self.trace[0])) == 1)
 
 
-@dataclass(frozen=True)
-class _Trial:
-    make: Callable[[list[int]], Any]
-    make_policy: TrialPolicyFactory
+class BatchedTrial(EnvTrial[VectorPlay]):
+    """Its first call of `make` is with `FIRST_SEEDS`."""
 
-    def run(self, to_an_end: bool = False) -> tuple[Play, Findings]:
-        starts: list[dict[str, set[bytes]]] = []
-        changed: list[bool] = []
+    sound = Findings(FOLLOWS, Finding(True, "the seeds and actions of the others changed nothing"))
 
-        def noting(env: Any) -> None:
-            starts.append(generator_states(own_places(env)))
+    def __init__(self, make: Callable[[list[int]], Any], subject: Subject) -> None:
+        super().__init__(subject)
+        self._opener = partial(VectorPlay, make, self.policy)
 
-        def watching(env: Any) -> None:
-            noting(env)
-            if is_cut:
-                _note_changes(env, shared_places(env, first.env), changed)
+    def open(self) -> VectorPlay:
+        first = self._opener(KEYS)
+        self.dtypes = first.batch.dtypes
+        return first
 
-        first = self._play(KEYS, _is_whole if to_an_end else _is_enough, noting)
-        half, is_cut = (first.steps + 1) // 2, not (np.any(first.ended) or to_an_end)
-        other = self._play(OTHER_KEYS, first.steps, watching, strays_from=half)
-        ends = [generator_states(own_places(each.env)) for each in (first, other)]
-        alike = _alike(*starts) | _alike(*ends)
-        if is_cut and first.steps and (alike or any(changed)):
-            return self.run(to_an_end=True)
-        is_apart = same_but_for_rounding(first.of(1), other.of(1))
-        heeds_seed = not same_but_for_rounding(first.of(0)[: half + 1], other.of(0)[: half + 1])
-        findings = Findings(FOLLOWS, _APART)
-        if not is_apart:
-            findings = self._of_neighbours(first)
-        if findings.seed.ok and findings.independence.harm != "results":
-            seed = self._fixed(first, alike)
-            if not seed and not (is_apart and heeds_seed):
-                seed = self._unheeded(first)
-            findings = findings._replace(seed=seed or FOLLOWS)
-        return first, findings._replace(
-            spaces=keeps_to_space(first.spaces[0], np.concatenate(first.seen + other.seen)),
-            ending=ending_of(first.max_steps, int(np.sum(first.ended)), first.steps),
-        )
+    def repeats(self) -> bool:
+        first, half = self.first, (self.first.steps + 1) // 2
+        first.finish()
+        other = self._played(OTHER_KEYS, first.steps, half, prepare=self._note_changes)
+        ends = generator_states(first.env), generator_states(other.env)
+        self._alike = _alike(first.start, other.start) | _alike(*ends)
+        self.has_suspect |= bool(self._alike)
+        self._heeds_seed = not same_but_for_rounding(*(x.of(0)[: half + 1] for x in (first, other)))
+        self.traces.append(other.trace)
+        return same_but_for_rounding(first.of(1), other.of(1))
 
-    def _of_neighbours(self, first: Play) -> Findings:
-        """An environment gave other results the second time."""
-        alone = self._one_alone(first)
+    def _note_changes(self, env: Any) -> None:
+        """In shared places: after each of the first steps only, since a reset may undo them."""
+        places, numbers = shared_places(env, self.first.env) if self.is_cut else [], count()
+        before = [*map(Snapshot, places)]
+
+        def step(call: Callable[[], Any]) -> Any:
+            result = call()
+            if next(numbers) < LEAST_STEPS:
+                self.has_suspect |= any(snapshot.has_changed_for_all() for snapshot in before)
+            return result
+
+        intercept(env, "step", step)
+
+    def diagnose(self) -> Findings:
+        alone = Findings()
+        if trial := self._of_one():
+            with suppress(FnrlError):  # its functions may give the closed ones again
+                alone = trial.run()
         if alone.independence.harm == "results" and not alone.shares_generator:
             return Findings(FOLLOWS, alone.independence)
-        again = self._play(KEYS, first.steps)
-        if not same_but_for_rounding(again.given, first.given):
+        again = self._played(KEYS, self.first.steps).trace
+        if not same_but_for_rounding(again, self.expected):
             if alone.independence.harm:
                 return Findings(independence=alone.independence)
             why = "it ignores its seeds: the same seeds and actions gave different results"
             return Findings(flaw(f"{why}, {NOT_REPEATABLE}; {_SEED_IT}"))
-        if not same(again.given, first.given):
+        if not same(again, self.expected):
             return Findings(ROUNDS)
-        if not self._is_coupled(first):
+        if not self._is_coupled():
             return Findings(FOLLOWS, _ONE_GENERATOR)
         why = f"its environments share state, {NEIGHBOURS}: one's actions changed another's results"
         return Findings(FOLLOWS, flaw(f"{why}; keep a row of all state for each environment"))
 
-    def _one_alone(self, first: Play) -> Findings:
-        """The environments of a SyncVectorEnv can be tried as any other is."""
-        if subject := _one_of(first):
-            with suppress(FnrlError):  # its functions may give the closed ones again
-                return try_bridged(subject, None).findings
-        return Findings()
-
-    def _is_coupled(self, first: Play) -> bool:
+    def _is_coupled(self) -> bool:
         """Whether one's actions reach another, before any reset and not through a generator."""
-        strayed = self._play(KEYS, first.steps, strays_from=0)
+        first, strayed = self.first, self._played(KEYS, self.first.steps, 0)
         if same_but_for_rounding(strayed.of(1), first.of(1)):
             return False
-        steps, drawn = parting(strayed.of(1), first.of(1)) or 0, set[str]()
-        if np.any(first.ended[:steps]) or np.any(strayed.ended[:steps]):
+        steps, draws = first_difference(strayed.of(1), first.of(1)) or 0, set[str]()
+        if episodes(first.trace[: steps + 1]) or episodes(strayed.trace[: steps + 1]):
             return False
+        one, other = (
+            self._played(KEYS, steps, strays_from, prepare=lambda x: note_draws(x, draws, "step"))
+            for strays_from in (0, steps)
+        )
+        return generator_states(one.env) == generator_states(other.env) and not draws
 
-        def watching(env: Any) -> None:
-            def step(action: Any, step: Any = env.step) -> Any:
-                result, used = watched(step, action)
-                drawn.update(used)
-                return result
-
-            env.step = step
-
-        plays = (self._play(KEYS, steps, watching, strays_from=at) for at in (0, steps))
-        one, other = (generator_states(own_places(each.env)) for each in plays)
-        return one == other and not drawn
-
-    def _fixed(self, first: Play, alike: set[str]) -> Finding | None:
-        """`alike` names the generators that were in the same state for other seeds."""
-
-        def disturbing(name: str, env: Any) -> None:
-            def move() -> None:
-                for place in own_places(env):
-                    if place.name == name:
-                        disturb(place)
-
-            def reset(*args: Any, _reset: Any = env.reset, **how: Any) -> Any:
-                move()
-                result = _reset(*args, **how)
-                move()
-                return result
-
-            env.reset = reset
-
-        for name in sorted(alike):
-            if not same(
-                self._play(KEYS, first.steps, partial(disturbing, name)).given, first.given
-            ):
+    def ignored_seed(self, findings: Findings) -> Finding | None:
+        if not findings.seed.ok:
+            return None
+        for name in sorted(self._alike):
+            moved = self._played(KEYS, self.first.steps, prepare=partial(_disturb_resets, name))
+            if not same(moved.trace, self.expected):
                 why = f"it ignores its seeds: it draws from {name}, a generator with a fixed seed"
                 return flaw(f"{why}, {SAME_DRAWS}; {_SEED_IT}")
-        return None
+        return None if findings is self.sound and self._heeds_seed else self._unheeded()
 
-    def _unheeded(self, first: Play) -> Finding | None:
+    def _unheeded(self) -> Finding | None:
         """If its environments differ, though they act alike, their seeds must be the cause."""
 
-        def is_enough(found: Play, seconds: float) -> bool:
-            is_long = found.steps >= WIDE_STEPS or seconds > WIDE_SECONDS
-            return found.steps >= first.steps and (is_long or _vary(found.given[-1]))
+        def is_enough(seconds: float) -> bool:
+            is_long = wide.steps >= WIDE_STEPS or seconds > WIDE_SECONDS
+            return wide.steps >= self.first.steps and (is_long or _vary(wide.trace[-1]))
 
-        wide = self._play(range(WIDE), is_enough)
-        if not any(map(_vary, wide.given)):
-            if subject := _one_of(first):
-                with suppress(FnrlError):
-                    return hard_coded_seed(subject, subject.drawn_actions())
+        with closing(self._opener(range(WIDE))) as wide:
+            wide.played_until(is_enough)
+        if not any(map(_vary, wide.trace)):
+            with suppress(FnrlError):
+                return hard_coded_seed(trial.opener) if (trial := self._of_one()) else None
             return None
         for start in (WIDE, 2 * WIDE):  # twice, since a few coins may fall alike
-            other = self._play(range(start, start + WIDE), wide.steps)
-            if not same_but_for_rounding(other.given, wide.given):
+            other = self._played(range(start, start + WIDE), wide.steps)
+            if not same_but_for_rounding(other.trace, wide.trace):
                 return None
         return flaw(
             "it ignores its seeds: its environments differ from one another, but in the same way "
             f"for any seeds, so members in different shards repeat each other's draws; {_SEED_IT}"
         )
 
-    def _play(
-        self, keys: Any, steps: Any, prepare: Callable[[Any], None] | None = None, **how: int
-    ) -> Play:
-        """`prepare` gets the vector before its first reset."""
+    def _of_one(self) -> BridgedTrial | None:
+        """The environments of a SyncVectorEnv can be tried as any other is."""
+        if not isinstance(base := self.first.env.unwrapped, SyncVectorEnv):
+            return None
+        return BridgedTrial(base.env_fns[0], self.subject)
 
-        def make(seeds: list[int]) -> Any:
-            env = self.make(seeds)
-            if prepare and isinstance(env, VectorEnv):
-                prepare(env)
-            return env
-
-        return play(make, self.make_policy, keys, steps, **how)
-
-
-def _is_enough(found: Play, seconds: float) -> bool:
-    return has_seen_enough(found.steps, found.episodes(), seconds)
+    def _played(
+        self, keys: Sequence[int], steps: int, strays_from: int | None = None, **how: Any
+    ) -> VectorPlay:
+        with closing(self._opener(keys, **how)) as play:
+            play.played(steps if strays_from is None else strays_from)
+            play.strays = True
+            play.played(steps)
+            play.finish()
+        return play
 
 
-def _note_changes(env: Any, places: list[Place], changed: list[bool]) -> None:
-    """After each of the first steps, and no later, since a reset may undo them."""
-    before, numbers = list(map(Snapshot, places)), count()
-
-    def step(*args: Any, _step: Any = env.step, **how: Any) -> Any:
-        result = _step(*args, **how)
-        if next(numbers) < LEAST_STEPS:
-            changed.extend(snapshot.has_changed_for_all() for snapshot in before)
+def _disturb_resets(name: str, env: Any) -> None:
+    def reset(call: Callable[[], Any]) -> Any:
+        disturb(env, name)
+        result = call()
+        disturb(env, name)
         return result
 
-    env.step = step
+    intercept(env, "reset", reset)
 
 
-def _is_whole(found: Play, seconds: float) -> bool:
-    return has_seen_an_end(found.seen, found.episodes(), seconds)
+def _alike(one: dict[str, list[bytes]], other: dict[str, list[bytes]]) -> set[str]:
+    """The places whose generators were in the same state for other seeds."""
+    return {name for name, states in one.items() if {*states} <= {*other.get(name, ())}}
 
 
-def _alike(one: dict[str, set[bytes]], other: dict[str, set[bytes]]) -> set[str]:
-    return {name for name, states in one.items() if states <= other.get(name, set())}
-
-
-def _one_of(found: Play) -> Subject | None:
-    if not isinstance(base := found.env.unwrapped, SyncVectorEnv):
-        return None
-    return Subject(base.env_fns[0], 1, found.spaces, None, found.trial_policy)
-
-
-def _vary(rows: np.ndarray) -> bool:
-    return not same_but_for_rounding([rows], [np.broadcast_to(rows[0], rows.shape)])
+def _vary(given: np.ndarray) -> bool:
+    return not same_but_for_rounding([given], [np.broadcast_to(given[0], given.shape)])

@@ -12,10 +12,10 @@ from typing import Any
 
 from fnrl.core.errors import FnrlError
 from fnrl.envs.soundness.findings import OWN_GENERATOR, Finding, Findings, cost, flaw
-from fnrl.envs.soundness.instances import Guard, Instance, Subject
-from fnrl.envs.soundness.places import Place, own_places, shared_places
+from fnrl.envs.soundness.instances import Guard, Instance, Opener
+from fnrl.envs.soundness.places import Place, instance_places, shared_places
+from fnrl.envs.soundness.plays import Trace, first_difference, same, same_but_for_rounding
 from fnrl.envs.soundness.snapshots import Snapshot, disturb, generator_states, generators, iterators
-from fnrl.envs.soundness.traces import Trace, parting, same, same_but_for_rounding
 
 MOST_SUSPECTS = 8
 FOLLOWS = Finding(True, "the same seed and actions gave the same results")
@@ -35,8 +35,7 @@ _CARRIES = (
 class Diagnosis:
     """`expected` is what `first`, the first instance, gave. That is closed by now."""
 
-    subject: Subject
-    drawn: Any
+    opener: Opener
     expected: Trace
     first: Any
     has_room: bool
@@ -50,7 +49,9 @@ class Diagnosis:
             return Findings(ROUNDS) if is_close else self._of_new_instances(shared)
         if not self.has_room:
             return self._of_its_past()._replace(independence=ONLY_ONE)
-        if (index := parting(self._beside(self.expected, nullcontext), self.expected)) is None:
+        if (
+            index := first_difference(self._beside(self.expected, nullcontext), self.expected)
+        ) is None:
             return self._of_its_past()._replace(independence=APART)
         return self._of_neighbours(shared, self.expected[: index + 2])._replace(seed=FOLLOWS)
 
@@ -69,7 +70,7 @@ class Diagnosis:
             traces, states = [], []
             for _ in range(2):
                 traces.append(self._played(instance.restart()))
-                states.append(generator_states(own_places(instance.env)))
+                states.append(generator_states(instance.env))
         if same(*traces):
             why = "each instance is made differently, as by a draw in __init__ that no seed sets"
         elif unseeded := [name for name, x in states[0].items() if x != states[1].get(name)]:
@@ -121,15 +122,14 @@ class Diagnosis:
 
         def restarted(disturbed: str | None) -> Trace:
             with self._opened() as instance:
-                for place in own_places(instance.env):
-                    if place.name == disturbed:
-                        disturb(place)
+                if disturbed:
+                    disturb(instance.env, disturbed)
                 return self._played(instance.restart())
 
         states = []
         for key in (0, 1):
             with self._opened(key) as instance:
-                states.append(generator_states(own_places(instance.env)))
+                states.append(generator_states(instance.env))
         alike = [name for name, state in states[0].items() if state == states[1].get(name)]
         undisturbed = restarted(None) if alike else ()
         # A wrapper may hold its environment's generator, so the innermost is asked first.
@@ -139,12 +139,12 @@ class Diagnosis:
     def _reseeded_generator(self) -> str | None:
         """The place of one that each reset seeds anew, but not from the seed that it is given."""
 
-        def two_episodes(key: int) -> list[dict[str, set[bytes]]]:
+        def two_episodes(key: int) -> list[dict[str, list[bytes]]]:
             with self._opened(key) as instance:
                 self._played(instance)
-                for place in own_places(instance.env) if key else ():
-                    disturb(place)
-                return [generator_states(own_places(instance.restart().env)) for _ in range(2)]
+                if key:
+                    disturb(instance.env)
+                return [generator_states(instance.restart().env) for _ in range(2)]
 
         (one, later), (other, _) = two_episodes(0), two_episodes(1)
         names = [name for name, x in one.items() if x == other.get(name) and x != later.get(name)]
@@ -154,7 +154,7 @@ class Diagnosis:
         """As a curriculum does: with its attributes put back, it plays the same episodes."""
         with self._opened() as instance, suppress(FnrlError):
             self._played(instance)
-            with _holding(own_places(instance.env)):
+            with _holding(instance_places(instance.env)):
                 trace = self._played(instance.restart())
             return same_but_for_rounding(trace, self._played(instance.restart()))
         return False
@@ -164,19 +164,19 @@ class Diagnosis:
 
         def skipping(items: int) -> Trace:
             with self._opened() as instance, suppress(FnrlError):  # it may have run out
-                for place in own_places(instance.env):
+                for place in instance_places(instance.env):
                     for iterator in iterators(place):
                         next(islice(iterator, items, items), None)
                 return self._played(instance.restart())
             return ()
 
-        if not any(map(iterators, own_places(self.first))):
+        if not any(map(iterators, instance_places(self.first))):
             return False
         unmoved = skipping(0)
         return any(not same(skipping(items), unmoved) for items in (1, 4 * len(self.expected)))
 
     def _opened(self, key: int = 0) -> closing[Instance]:
-        return closing(Instance(self.subject, self.drawn, key))
+        return closing(self.opener(key))
 
     def _played(self, instance: Instance) -> Trace:
         return instance.played(len(self.expected) - 1)

@@ -58,8 +58,8 @@ class Findings(NamedTuple):
     shares_generator: bool = False
 
     def worst_first(self) -> list[Finding]:
-        own = self.seed, self.independence, self.spaces, self.ending
-        return sorted(own, key=lambda finding: finding.harm != "results")
+        found = self.seed, self.independence, self.spaces, self.ending
+        return sorted(found, key=lambda finding: finding.harm != "results")
 
 
 def ending_of(max_steps: int | None, episodes: int, steps: int) -> Finding:

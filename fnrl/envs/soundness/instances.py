@@ -1,25 +1,20 @@
-"""Instances of a Gymnasium environment that play the same actions, and note what they give."""
+"""An instance of a Gymnasium environment in a trial, which can be reset and played again."""
 
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
 
-from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.tree import take, tree_map
 from fnrl.envs.batch import episode_seed
-from fnrl.envs.codecs import random_action
-from fnrl.envs.gymnasium.bridge import GymBatch
+from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.vectors import local_envs
-from fnrl.envs.soundness.places import own_places
-from fnrl.envs.soundness.snapshots import GLOBAL_GENERATORS, fingerprint, generators
-from fnrl.envs.soundness.traces import MOST_STEPS, Trace, has_seen_an_end, has_seen_enough
+from fnrl.envs.soundness.places import intercept, note_draws
+from fnrl.envs.soundness.plays import Play, Trace
+from fnrl.envs.soundness.snapshots import GLOBAL_GENERATORS, fingerprint, generator_states
 from fnrl.envs.trial_policies import TrialPolicy
 
 Guard = Callable[[], AbstractContextManager[Any]]
@@ -27,115 +22,66 @@ Resetting = Callable[[Any, Callable[[], Any]], Any]  # takes an environment, and
 States = dict[tuple[str, int], bytes]  # of generators, by their place's name and their index there
 
 
-class Subject(NamedTuple):
-    """What is tried. `size` is the number of environments that one call of `make` gives."""
-
-    make: Callable[[], Any]
-    size: int
-    spaces: tuple[Space, Space]
-    max_steps: int | None
-    trial_policy: TrialPolicy
-
-    def drawn_actions(self) -> Any:
-        drawn = random_action(self.spaces[1], (MOST_STEPS, 1, self.size), random.key(0))
-        return tree_map(torch.Tensor.numpy, drawn)
-
-
-class Instance:
-    """Its actions depend only on the step's number and the observation.
+class Instance(Play):
+    """
+    Args:
+        size: the number of environments that one call of `make` gives.
+        draws: gains the names of the global generators that it uses.
 
     Attributes:
-        seen: the observations that it acted on.
-        first_step: the observations before and after it.
         strayed: its `generator_states` as it last began to stray.
     """
 
     def __init__(
-        self, subject: Subject, drawn: Any, key: int = 0, resetting: Resetting | None = None
+        self,
+        make: Callable[[], Any],
+        size: int,
+        policy: TrialPolicy,
+        draws: set[str],
+        key: int = 0,
+        resetting: Resetting = lambda env, reset: reset(),
     ) -> None:
-        self._trial_policy, self._drawn, self._resetting = subject.trial_policy, drawn, resetting
         self._global_states: States = {}
         self.strayed: States = {}
-        self._envs = GymBatch(partial(self._made, subject), torch.tensor([key]), subject.size)
-        self._seeds = np.array([[episode_seed(key, index, 0) for index in range(subject.size)]])
-        self.dtypes, self.close = self._envs.dtypes, self._envs.close
-        self._begin(0)
+        self._seeds = np.array([[episode_seed(key, index, 0) for index in range(size)]])
+        watched = partial(self._watched, make, draws, resetting)
+        self.batch = GymnasiumBatch(watched, torch.tensor([key]), size, 1)
+        super().__init__(self.batch, policy)
 
-    def _made(self, subject: Subject) -> Any:
-        """Only within its `reset` are the global generators its own streams."""
-        env = subject.make()
-        first = [*local_envs(env), env][0]
+    def _watched(self, make: Callable[[], Any], draws: set[str], resetting: Resetting) -> Any:
+        """Only within its `reset` and `step` are the global generators its own streams."""
 
-        def reset(*args: Any, _reset: Any = first.reset, **how: Any) -> Any:
-            call = partial(_reset, *args, **how)
-            result = self._resetting(env, call) if self._resetting else call()
+        def reset(call: Callable[[], Any]) -> Any:
+            result = resetting(env, call)
             self._global_states = {(k, 0): fingerprint(x) for k, x in GLOBAL_GENERATORS.items()}
             return result
 
-        first.reset = reset
+        self.env = env = make()
+        for each in local_envs(env):
+            note_draws(each, draws, "reset", "step")
+        intercept([*local_envs(env), env][0], "reset", reset)
         return env
 
     def generator_states(self) -> States:
         """Of the global generators, as the last reset left them; and of its own."""
-        return self._global_states | {
-            (place.name, index): fingerprint(generator)
-            for place in own_places(self.env)
-            for index, generator in enumerate(generators(place))
-        }
+        held = generator_states(self.env).items()
+        return self._global_states | {(k, i): x for k, states in held for i, x in enumerate(states)}
 
-    def _begin(self, shift: int) -> None:
-        obs = self._envs.obs.copy()
-        self.seen, self.trace, self.first_step = [obs], [obs], [obs, obs]
-        self.env, self.episodes, self._shift = self._envs.first, 0, shift
-
-    def restart(self) -> "Instance":
-        self._envs.restart(self._seeds if self._shift else None)  # given seeds may make it anew
-        self._begin(0)
+    def restart(self, strays: bool = False) -> "Instance":
+        """With its first seed, or if it `strays` with another seed and other actions."""
+        seeds = self._seeds // 2 if strays else self._seeds if self.strays else None
+        self.batch.restart(seeds)  # given seeds may make it anew
+        self.number, self.strays = 0, strays
+        self._begin()
+        if strays:
+            self.strayed = self.generator_states()
         return self
-
-    def stray(self) -> None:
-        """Restart, with another seed and other actions."""
-        self._envs.restart(self._seeds // 2)
-        self._begin(MOST_STEPS // 2)
-        self.strayed = self.generator_states()
-
-    def step(self) -> bool:
-        """False if there is no action to take."""
-        number, envs = len(self.trace) - 1, self._envs
-        if self._trial_policy.is_free and number:
-            action = take(self._drawn, (number + self._shift) % MOST_STEPS)
-        elif (action := self._trial_policy.act(torch.from_numpy(envs.obs))) is None:
-            return False
-        outcome = envs.step(tree_map(np.asarray, action))
-        self.episodes += int((outcome.terminated | outcome.truncated).any())
-        self.trace.append(np.concatenate([x.ravel() for x in (*outcome, envs.obs)]))
-        self.seen.append(envs.obs.copy())
-        if not number:
-            self.first_step = [self.seen[0], outcome.next_obs.copy()]
-        return True
-
-    def played(self, steps: int) -> Trace:
-        for _ in range(steps):
-            self.step()
-        return self.trace
-
-    def played_enough(self, to_an_end: bool) -> Trace:
-        began = time.monotonic()
-
-        def is_enough() -> bool:
-            if to_an_end:
-                return has_seen_an_end(self.seen, self.episodes, time.monotonic() - began)
-            return has_seen_enough(len(self.seen) - 1, self.episodes, time.monotonic() - began)
-
-        while not is_enough() and self.step():
-            pass
-        return self.trace
 
     def played_beside(self, other: "Instance", steps: int, guard: Guard = nullcontext) -> Trace:
         """`guard` surrounds each move of the other. A fault cuts the trace short."""
         try:
             with guard():
-                other.stray()
+                other.restart(strays=True)
             for _ in range(steps):
                 self.step()
                 with guard():
@@ -143,3 +89,6 @@ class Instance:
         except FnrlError:
             return self.trace[:-1]
         return self.trace
+
+
+Opener = Callable[..., Instance]  # takes any `key` and `resetting`

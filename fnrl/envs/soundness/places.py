@@ -1,13 +1,15 @@
 """Where an environment keeps its state: on itself, or where its instances share it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gymnasium.vector import SyncVectorEnv
 
-from fnrl.envs.gymnasium.wrappers import wrappers_of
+from fnrl.envs.generators import watched
+from fnrl.envs.gymnasium.wrappers import layers_of
 
 _LIBRARIES = ("builtins", "typing", "abc", "gymnasium", "fnrl")
 _LINKS = ("env", "reset", "step")  # to the next wrapper, and to the streams that fnrl gives it
@@ -25,11 +27,12 @@ class Place(NamedTuple):
         return vars(self.owner).get(self.attribute)
 
 
-def own_places(env: Any) -> list[Place]:
+def instance_places(env: Any) -> list[Place]:
     """Of a vector in this process, those of its first environment."""
     return [
         Place(f"{type(layer).__name__}.{name.lstrip('_')}", layer, name)
-        for layer in _layers(env)
+        for layer in reversed(layers_of(env, enter=True))
+        if not isinstance(layer, SyncVectorEnv)
         for name in vars(layer)
         if name not in _LINKS
     ]
@@ -37,13 +40,14 @@ def own_places(env: Any) -> list[Place]:
 
 def shared_places(env: Any, other: Any) -> list[Place]:
     """Its classes' attributes and their modules' globals, after all that two instances hold."""
-    theirs = {place.name: place.value for place in own_places(other)}
+    theirs = {place.name: place.value for place in instance_places(other)}
     places = [
         place._replace(name=f"the one object that each holds as {place.name}")
-        for place in own_places(env)
+        for place in instance_places(env)
         if not isinstance(place.value, int | float | None) and place.value is theirs.get(place.name)
     ]
-    classes = [cls for layer in _layers(env) for cls in type(layer).__mro__ if _is_users(cls)]
+    layers = reversed(layers_of(env, enter=True))
+    classes = [cls for layer in layers for cls in type(layer).__mro__ if _is_users(cls)]
     for module in filter(None, dict.fromkeys(sys.modules.get(cls.__module__) for cls in classes)):
         for name, value in _public(module):
             if isinstance(value, type) and value.__module__ == module.__name__:
@@ -57,10 +61,22 @@ def shared_places(env: Any, other: Any) -> list[Place]:
     return places
 
 
-def _layers(env: Any) -> Iterator[Any]:
-    yield from wrappers_of(env)
-    base = env.unwrapped
-    yield base.envs[0].unwrapped if isinstance(base, SyncVectorEnv) else base
+def intercept(env: Any, method: str, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """From now on `around` gets each call of that method, and makes it."""
+    inner = getattr(env, method)
+    setattr(env, method, lambda *args, **how: around(partial(inner, *args, **how)))
+
+
+def note_draws(env: Any, draws: set[str], *methods: str) -> None:
+    """`draws` gains the names of the global generators that those methods use."""
+
+    def noting(call: Callable[[], Any]) -> Any:
+        result, used = watched(call)
+        draws.update(used)
+        return result
+
+    for method in methods:
+        intercept(env, method, noting)
 
 
 def _is_users(cls: type) -> bool:

@@ -17,25 +17,25 @@ import numpy as np
 from fnrl.core.errors import FnrlError
 from fnrl.envs.soundness.causes import SAME_DRAWS
 from fnrl.envs.soundness.findings import OWN_GENERATOR, Finding, flaw
-from fnrl.envs.soundness.instances import Instance, Resetting, Subject
-from fnrl.envs.soundness.places import own_places
+from fnrl.envs.soundness.instances import Opener, Resetting
+from fnrl.envs.soundness.places import instance_places
+from fnrl.envs.soundness.plays import LONG_SECONDS, same_but_for_rounding
 from fnrl.envs.soundness.snapshots import (
     GLOBAL_GENERATORS,
     advance,
     disturb,
     fingerprint,
-    generators,
+    held_generators,
 )
-from fnrl.envs.soundness.traces import LONG_SECONDS, same_but_for_rounding
 
 TRIES, OTHER_SEEDS = 4, 8  # since a few coins may fall alike
 _UNTRACED = {"fnrl", "numpy", "torch", *sys.stdlib_module_names}
 _Name = tuple[str, int]
 
 
-def hard_coded_seed(subject: Subject, drawn: Any) -> Finding | None:
+def hard_coded_seed(opener: Opener) -> Finding | None:
     """It opens one instance at a time."""
-    if not (names := _reseeded(subject, drawn)):
+    if not (names := _reseeded(opener)):
         return None
     uses_seed = list[bool]()
 
@@ -43,12 +43,12 @@ def hard_coded_seed(subject: Subject, drawn: Any) -> Finding | None:
         uses_seed.append(_has_drawn_from_seed(env, names))
         return reset()
 
-    with closing(Instance(subject, drawn, 0, noting)) as first:
-        expected = first.played_enough(to_an_end=True)
+    with closing(opener(0, noting)) as first:
+        expected = first.played_until(first.has_seen_an_end)
         uses_seed.append(_has_drawn_from_seed(first.env, names))
 
-    def repeats(key: int = 0, resetting: Resetting | None = None) -> bool:
-        with suppress(FnrlError), closing(Instance(subject, drawn, key, resetting)) as instance:
+    def repeats(*how: Any) -> bool:
+        with suppress(FnrlError), closing(opener(*how)) as instance:
             return same_but_for_rounding(instance.played(len(expected) - 1), expected)
         return False
 
@@ -71,19 +71,18 @@ def hard_coded_seed(subject: Subject, drawn: Any) -> Finding | None:
     )
 
 
-def _reseeded(subject: Subject, drawn: Any) -> list[_Name]:
+def _reseeded(opener: Opener) -> list[_Name]:
     """The generators that a reset puts in one state for any seed, the innermost first."""
-    with closing(Instance(subject, drawn)) as instance:
+    with closing(opener()) as instance:
         start = instance.generator_states()
-        for place in own_places(instance.env):
-            disturb(place)
-        instance.stray()
+        disturb(instance.env)
+        instance.restart(strays=True)
     return [name for name in reversed(start) if start[name] == instance.strayed.get(name)]
 
 
 def _has_drawn_from_seed(env: Any, fixed: list[_Name]) -> bool:
     """From `np_random`. That may decide something too rare to show in a trial."""
-    for place in own_places(env):
+    for place in instance_places(env):
         if place.attribute == "_np_random" and (place.name, 0) not in fixed:
             seed = vars(place.owner).get("_np_random_seed") or -1
             if seed >= 0 and fingerprint(place.value) != fingerprint(np.random.default_rng(seed)):
@@ -95,8 +94,7 @@ def _named(env: Any, name: _Name) -> list[Any]:
     """The generator, if it exists by now."""
     if name[0] in GLOBAL_GENERATORS:
         return [GLOBAL_GENERATORS[name[0]]]
-    held = [x for place in own_places(env) if place.name == name[0] for x in generators(place)]
-    return held[name[1] : name[1] + 1]
+    return held_generators(env, name[0])[name[1] : name[1] + 1]
 
 
 def _moving_afterwards(name: _Name) -> Resetting:

@@ -27,7 +27,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fnrl.envs.soundness.places import Place
+from fnrl.envs.soundness.places import Place, instance_places
 
 MOST_PARTS, LARGEST_ARRAY, DEEPEST_DATA = 5000, 10**6, 4
 _GENERATORS = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
@@ -71,9 +71,9 @@ def generators(place: Place) -> list[Any]:
     return [part for part in _parts(place) if isinstance(part, _GENERATORS)]
 
 
-def generator_states(places: Iterable[Place]) -> dict[str, set[bytes]]:
-    """By the name of each place that has a generator."""
-    found = {place.name: set(map(fingerprint, generators(place))) for place in places}
+def generator_states(env: Any) -> dict[str, list[bytes]]:
+    """By the name of each of its places that has a generator."""
+    found = {place.name: [*map(fingerprint, generators(place))] for place in instance_places(env)}
     return {name: states for name, states in found.items() if states}
 
 
@@ -85,9 +85,15 @@ def iterators(place: Place) -> list[Iterator[Any]]:
     return [x for x in _parts(place) if isinstance(x, Iterator) and not isinstance(x, io.IOBase)]
 
 
-def disturb(place: Place) -> None:
-    """Move its generators far along their streams."""
-    for generator in generators(place):
+def held_generators(env: Any, name: str | None = None) -> list[Any]:
+    """In its places of that name, or else in all."""
+    places = [place for place in instance_places(env) if name in (None, place.name)]
+    return [generator for place in places for generator in generators(place)]
+
+
+def disturb(env: Any, name: str | None = None) -> None:
+    """Move those generators far along their streams."""
+    for generator in held_generators(env, name):
         advance(generator, 101)
 
 

@@ -13,14 +13,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from fnrl.core.errors import FnrlError
-from fnrl.envs.task.stack import is_a, layers_of
+from fnrl.envs.gymnasium.wrappers import comes_from, layers_of
+from fnrl.envs.task.stack import is_a
 
 _ALE_OPTIONS = ("reward_clipping", "episodic_life", "life_loss_info")
 _POOL_OPTIONS = ("reward_clip", "episodic_life")
-
-
-def comes_from(package: str, env: Any) -> bool:
-    return any(cls.__module__.partition(".")[0] == package for cls in type(env.unwrapped).__mro__)
 
 
 def is_ale_vector(env: Any) -> bool:

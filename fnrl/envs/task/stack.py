@@ -11,6 +11,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 
+from fnrl.envs.gymnasium.wrappers import layers_of
+
 MARKS = ("RecordEpisodeStatistics", "Monitor")
 _REWARD_SHAPERS = ("ClipReward", "ClipRewardEnv", "NormalizeReward", "AleOptions")
 _LIFE_SHAPERS = ("EpisodicLife", "EpisodicLifeEnv", "TerminalOnLifeLoss", "AleOptions")
@@ -20,11 +22,6 @@ _PROBES = (-1e9, -9.5, -0.75, 0.0, 0.25, 9.5, 1e9)
 
 def is_a(layer: Any, *names: str) -> bool:
     return any(cls.__name__ in names for cls in type(layer).__mro__)
-
-
-def layers_of(env: Any) -> list[Any]:
-    """From the inside out: an environment or a vector, and then its wrappers."""
-    return [*layers_of(env.env), env] if isinstance(env, gym.Wrapper | VectorWrapper) else [env]
 
 
 def _probed(function: Callable[[Any], Any], shape: tuple[int, ...]) -> np.ndarray:

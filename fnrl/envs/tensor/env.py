@@ -48,7 +48,7 @@ class TensorEnv(ABC):
 
     def _info(self, state: Any) -> Any:
         """What the optional method `info(state)` gives: scalars by name, for `log_info`."""
-        return own(state) if callable(own := getattr(self, "info", None)) else {}
+        return method(state) if callable(method := getattr(self, "info", None)) else {}
 
 
 class EnvState(NamedTuple):

@@ -204,8 +204,8 @@ class VectorBatch:
 
     def _for_env(self, x: Tensor) -> Any:
         """A copy, since an environment may keep it or write to it."""
-        own = x.to(self._env_device or "cpu", copy=True)
-        return own if self._env_device else own.numpy()
+        copy = x.to(self._env_device or "cpu", copy=True)
+        return copy if self._env_device else copy.numpy()
 
 
 def make_vector(make: Callable[[list[int]], Any], seeds: list[int]) -> VectorEnv:

@@ -15,8 +15,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import tree_map
 from fnrl.envs.generators import isolate
 from fnrl.envs.gymnasium.vectors import local_envs, without_autoreset
-from fnrl.envs.gymnasium.wrappers import time_limit
-from fnrl.envs.task.atari import comes_from, is_ale_vector
+from fnrl.envs.gymnasium.wrappers import comes_from
+from fnrl.envs.task.atari import is_ale_vector
 from fnrl.envs.task.vector import ScoredVector, TrainedVector
 
 FINAL_KEYS = ("final_obs", "final_observation")
@@ -37,11 +37,8 @@ class Library:
         """The observations after the `ended` are reset, and their indices, or None for all."""
         return self.env.reset(options={"reset_mask": ended})[0], None
 
-    def time_limit(self) -> int | None:
-        return time_limit(self.env)
 
-
-class Separate(Library):
+class SyncOrAsync(Library):
     """SyncVectorEnv and AsyncVectorEnv."""
 
     def __init__(self, env: Any, seeds: list[int]) -> None:
@@ -60,8 +57,7 @@ class EnvPool(Library):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._config = config = env.unwrapped.config
-        if env.unwrapped.is_async or config["max_num_players"] > 1:
+        if env.unwrapped.is_async or env.unwrapped.config["max_num_players"] > 1:
             raise FnrlError(
                 f"{self.name} must step all its environments together, with one player in each; "
                 "leave out batch_size and max_num_players"
@@ -74,10 +70,6 @@ class EnvPool(Library):
         ignored = create_empty_array(self.env.single_action_space, int(ended.sum()))
         obs, *_, info = self.env.unwrapped.step(ignored, env_id=np.flatnonzero(ended))
         return obs, info["env_id"]
-
-    def time_limit(self) -> int | None:
-        limit = self._config["max_episode_steps"]
-        return limit if limit < 2**31 - 1 else None
 
 
 class Atari(Library):
@@ -104,14 +96,11 @@ class NativeCartPole(Library):
         env.state[:, ~ended], env.steps[~ended] = state[:, ~ended], steps[~ended]
         return obs[ended], np.flatnonzero(ended)
 
-    def time_limit(self) -> int | None:
-        return self.env.max_episode_steps
-
 
 def library_of(env: Any, seeds: list[int]) -> Library:
     base = env.unwrapped
     if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
-        return Separate(env, seeds)
+        return SyncOrAsync(env, seeds)
     kind = EnvPool if comes_from("envpool", env) else Atari if is_ale_vector(env) else Library
     kind = NativeCartPole if type(base) is CartPoleVectorEnv else kind
     given = env.env if isinstance(env, ScoredVector | TrainedVector) else env

@@ -12,8 +12,7 @@ from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.settings import Rule, count_rule
 from fnrl.engine.calls import check_compile, checked_device
 from fnrl.engine.reproducible import tf32_is_asked_for
-from fnrl.experiment.plan.eval_envs import with_eval_envs
-from fnrl.experiment.plan.logged_info import with_logged_info
+from fnrl.experiment.plan.env_options import with_eval_envs, with_logged_info
 from fnrl.experiment.plan.needs import Needs, needs_of
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.rebuilding import allowed_as_stored

@@ -15,7 +15,7 @@ from fnrl.core.settings import Rule
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.envs.trial_policies import TrialPolicyFactory, no_step
-from fnrl.experiment.plan.eval_envs import scored_in
+from fnrl.experiment.plan.env_options import scored_in
 from fnrl.experiment.plan.sweep import Configuration, Sweep
 from fnrl.experiment.store.descriptions import Describer
 from fnrl.experiment.store.differences import differences

@@ -16,12 +16,11 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.masks import MaskSpan
 from fnrl.core.spaces import observation_size, one_line
-from fnrl.core.tree import leaves, stack, tree_map
 from fnrl.engine.calls import make_call
-from fnrl.envs.batch import EnvBatch
 from fnrl.envs.outcome import Outcome
 from fnrl.envs.soundness.bounds import keeps_to_space
 from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings, ending_of
+from fnrl.envs.soundness.plays import Play, Trace, episodes, observations, same
 from fnrl.envs.soundness.tensors import IMPURE
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.tensor.env import EnvState, TensorBatch
@@ -77,7 +76,8 @@ def check_env(
         make_policy = partial(_trial_policy, mask) if mask else constant
         source = resolve(env, env_kwargs, make_policy, max_envs).masked(mask)
         name = source.name
-        return _check_tensor(source) if source.tensor else _check_gymnasium(source)
+        policy = make_policy(source.observation_space, source.action_space)
+        return (_check_tensor if source.tensor else _check_stepped)(source, policy)
     except FnrlError as error:
         return EnvCheck(name, Finding(False, one_line(error)), CANNOT_TRAIN, CANNOT_TRAIN)
 
@@ -86,32 +86,30 @@ def _offered_mask(source: EnvSource) -> MaskSpan | None:
     with suppress(FnrlError):
         masked = source.masked(MaskSpan.of(source.observation_space, source.action_space))
         if not masked.tensor:
-            masked.open(torch.arange(1), source.vector_size or 1).close()
+            masked.open_few().close()
         return masked.mask
     return None
 
 
 def _trial_policy(mask: MaskSpan, _: spaces.Space, action_space: spaces.Space) -> TrialPolicy:
-    return TrialPolicy(partial(random_legal, action_space, mask, key=random.key(0)), mask)
+    return TrialPolicy(
+        action_space, partial(random_legal, action_space, mask, key=random.key(0)), mask
+    )
 
 
-def _check_gymnasium(source: EnvSource) -> EnvCheck:
-    num_envs, steps = source.vector_size or 1, _trial_steps(source)
-    keys = random.bits(random.key(0), (steps + COMPARED_STEPS,))
-
-    def play(batch: EnvBatch, keys: Tensor) -> list[Outcome[Tensor]]:
-        actions = (random_legal(source.action_space, source.mask, batch.observe(), k) for k in keys)
-        return [tree_map(torch.clone, batch.step(action, None)) for action in actions]
+def _check_stepped(source: EnvSource, policy: TrialPolicy) -> EnvCheck:
+    def going_on(envs: Any) -> Trace:
+        return Play(envs, policy, len(trace), stops=False).played(COMPARED_STEPS)
 
     # One instance at a time, so that any `max_envs` will do.
+    envs: Any
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* (could not|cannot) be restored")
-        with closing(source.open(torch.arange(1), num_envs)) as original:
-            outcomes = play(original, keys[:steps])
-            snapshot, expected = original.snapshot(), play(original, keys[steps:])
-        with closing(source.open(torch.arange(1), num_envs)) as resumed:
-            lost = resumed.restore(snapshot).any()
-            is_exact = not lost and _same(expected, play(resumed, keys[steps:]))
+        with closing(source.open_few()) as envs:
+            trace = Play(envs, policy, stops=False).played(_trial_steps(source))
+            snapshot, expected = envs.snapshot(), going_on(envs)
+        with closing(source.open_few()) as envs:
+            is_exact = not envs.restore(snapshot).any() and same(going_on(envs), expected)
     kind, restoring, stepping = STEPPINGS[source.stepping]
     seed, independence = source.findings[:2]
     if source.stepping == "batched":
@@ -124,7 +122,7 @@ def _check_gymnasium(source: EnvSource) -> EnvCheck:
     else:
         resume = Finding(True, f"{restoring} restored it bit for bit")
     why = f"it steps {stepping}, and only the agent compiles; a fnrl.TensorEnv would compile too"
-    return _report(source, kind, stack(outcomes), resume, Finding(False, why))
+    return _report(source, kind, trace, resume, Finding(False, why))
 
 
 @dataclass(frozen=True)
@@ -137,54 +135,55 @@ class _Driven:
         return self.envs.step(before, action)
 
 
-def _check_tensor(source: EnvSource) -> EnvCheck:
-    batch, steps = _Driven(source.tensor_batch(2), source.mask), _trial_steps(source)
-    keys = random.bits(random.key(0), (MEMBERS, steps))
-    outcome = _roll_out(batch, keys, compile=False)
-    for name, values in (("observation", outcome.next_obs), ("reward", outcome.reward)):
-        if not values.isfinite().all():
+def _check_tensor(source: EnvSource, policy: TrialPolicy) -> EnvCheck:
+    trace, opening = (
+        Play(source.open_few(), policy, stops=False).played(steps)
+        for steps in (_trial_steps(source), COMPARED_STEPS)
+    )
+    for name, columns in (("observation", slice(-3)), ("reward", -3)):
+        if not all(np.isfinite(given[..., columns]).all() for given in trace[1:]):
             raise FnrlError(f"the environment returned NaN or infinity in its {name}")
     kind = "a tensor twin of Gymnasium's" if source.make else "a tensor environment"
-    opening, expected = tree_map(lambda x: x[:, :COMPARED_STEPS], (keys, outcome))
-    if source.findings.seed.harm or not _same(expected, _roll_out(batch, opening, compile=False)):
+    if source.findings.seed.harm or not same(trace[: len(opening)], opening):
         source = replace(source, findings=source.findings._replace(seed=IMPURE))
         frozen = Finding(False, "compiling would freeze whatever changes outside `state` and `key`")
-        return _report(source, kind, outcome, IMPURE, frozen)
+        return _report(source, kind, trace, IMPURE, frozen)
     resume = Finding(True, "its whole state is tensors, which a checkpoint stores")
-    return _report(source, kind, outcome, resume, _compiles(batch, opening, expected))
+    return _report(source, kind, trace, resume, _compiles(source))
 
 
-def _compiles(batch: _Driven, keys: Tensor, expected: Outcome[Tensor]) -> Finding:
+def _compiles(source: EnvSource) -> Finding:
+    """Only the first step must agree, since rounding differences grow in a chaotic system."""
+    batch, keys = _Driven(source.tensor_batch(2), source.mask), random.keys(range(MEMBERS))
+
+    def first_step(compile: bool) -> Outcome[Tensor]:
+        start = make_call(False)(batch.envs.start, keys)
+        return make_call(compile).step(batch.step, start, keys)[1]
+
+    expected = first_step(compile=False)
     try:
-        outcome = _roll_out(batch, keys, compile=True)
+        pairs = zip(first_step(compile=True), expected, strict=True)
     except Exception as error:
         return Finding(False, f"{one_line(error)[:300]}; train it with compile=False")
-    # Rounding differences grow with time in a chaotic system, so only the first step must agree.
-    pairs = zip(outcome, expected, strict=True)
-    if all(torch.allclose(a[:, 0], b[:, 0], rtol=1e-3, atol=1e-4) for a, b in pairs):
+    if all(torch.allclose(a, b, rtol=1e-3, atol=1e-4) for a, b in pairs):
         return Finding(True, "it compiles to one graph, which agrees with eager")
     return Finding(False, "compiled, it gives other results than eager; use compile=False")
 
 
 def _report(
-    source: EnvSource, kind: str, played: Outcome[Tensor], resume: Finding, compiles: Finding
+    source: EnvSource, kind: str, trace: Trace, resume: Finding, compiles: Finding
 ) -> EnvCheck:
     """The findings of the trial that training makes, with what the longer play adds to them."""
-    ended, steps, findings = (
-        played.terminated | played.truncated,
-        _trial_steps(source),
-        source.findings,
-    )
-    episodes = int(ended.sum())
+    findings, ended, steps = source.findings, episodes(trace), len(trace) - 1
     if findings.spaces != NOT_TRIED:
-        later = keeps_to_space(source.observation_space, played.next_obs[~ended].numpy(force=True))
+        later = keeps_to_space(source.observation_space, observations(trace))
         findings = findings._replace(
             spaces=later if later.harm or findings.spaces.ok else findings.spaces,
-            ending=ending_of(source.max_steps, episodes, steps),
+            ending=ending_of(source.max_steps, ended, steps),
         )
     reason = f"{kind} with {observation_size(source.observation_space)} features; "
     reason += "it has an action mask, so set action_mask=True; " if source.mask else ""
-    train = Finding(True, f"{reason}{counted(episodes, 'episode')} ended in {steps} random steps")
+    train = Finding(True, f"{reason}{counted(ended, 'episode')} ended in {steps} random steps")
     if (worst := findings.worst_first()[0]).harm == "results":
         train = Finding(False, worst.refusal("it"))
     return EnvCheck(source.name, train, resume, compiles, findings)
@@ -193,14 +192,3 @@ def _report(
 def _trial_steps(source: EnvSource) -> int:
     """Enough to stop part of the way through a second episode."""
     return min(source.max_steps or LONGEST_TRIAL, LONGEST_TRIAL) + COMPARED_STEPS + 3
-
-
-def _roll_out(batch: _Driven, keys: Tensor, compile: bool) -> Outcome[Tensor]:
-    start = make_call(False)(batch.envs.start, torch.arange(MEMBERS))
-    last, outcome = make_call(compile).scan(batch.step, start, keys)
-    batch.envs.check(last)
-    return outcome
-
-
-def _same(a: Any, b: Any) -> bool:
-    return all(np.array_equal(x, y) for x, y in zip(leaves(a), leaves(b), strict=True))

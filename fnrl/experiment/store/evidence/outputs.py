@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import leaves
-from fnrl.envs.soundness.global_generators import generators_kept
+from fnrl.envs.generators import generators_kept
 
 Row = list[float]  # for each tensor, a weighted mean and the mean of its magnitudes
 RELATIVE, ABSOLUTE = 1e-4, 1e-6

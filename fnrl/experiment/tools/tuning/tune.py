@@ -12,7 +12,7 @@ import torch
 from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.settings import count_rule
-from fnrl.experiment.plan.eval_envs import with_eval_envs
+from fnrl.experiment.plan.env_options import with_eval_envs
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, Configuration, Sweep, make_sweep, seed_list
