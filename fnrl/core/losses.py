@@ -49,9 +49,9 @@ def declared_settings(
             f"{name} must be a Python function of {len(inputs)} arguments, ({', '.join(inputs)}): "
             f"{error}"
         ) from None
-    for given, own in zip(inputs, inspect.signature(loss).parameters, strict=False):
-        if SYNONYMS.get(own, own) in set(inputs) - {given}:
-            raise FnrlError(f"{takes} in that order, so its {own!r} would get {given}; swap them")
+    for given, taken in zip(inputs, inspect.signature(loss).parameters, strict=False):
+        if SYNONYMS.get(taken, taken) in set(inputs) - {given}:
+            raise FnrlError(f"{takes} in that order, so its {taken!r} would get {given}; swap them")
     for parameter in parameters:
         if parameter.name not in existing and parameter.default is parameter.empty:
             lacking = unknown("swept setting", parameter.name, existing)
@@ -75,10 +75,10 @@ def refuse_lost_defaults(
 ) -> None:
     """A parameter with a default of its own, such as an expectile's `tau`, means something else."""
     for parameter in _later_parameters(loss, len(inputs)):
-        word, own = parameter.name, parameter.default
-        if word in defaults and own is not parameter.empty and own != defaults[word]:
+        word, default = parameter.name, parameter.default
+        if word in defaults and default is not parameter.empty and default != defaults[word]:
             raise FnrlError(
-                f"{name} has {word}={own!r}, but would get the setting {word!r} in its place; "
+                f"{name} has {word}={default!r}, but would get the setting {word!r} in its place; "
                 "rename the parameter or fix it with functools.partial, or drop its default"
             )
 

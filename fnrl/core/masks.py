@@ -35,17 +35,17 @@ class MaskSpan(NamedTuple):
                 f"action_mask=True needs discrete actions, but the environment has "
                 f"{one_line(action_space):.200}; drop it"
             )
-        own = [part for part in observation_spans(observation_space) if part[0][:1] == (ENTRY,)]
-        if not own:
+        parts = [part for part in observation_spans(observation_space) if part[0][:1] == (ENTRY,)]
+        if not parts:
             return cls(observation_size(observation_space), counts, is_added=True)
-        span = cls(own[0][2].start, counts, is_added=False)
-        are_flags = all(isinstance(leaf, spaces.Box | spaces.MultiBinary) for _, leaf, _ in own)
-        if not are_flags or own[-1][2].stop != span.stop:
+        span = cls(parts[0][2].start, counts, is_added=False)
+        are_flags = all(isinstance(leaf, spaces.Box | spaces.MultiBinary) for _, leaf, _ in parts)
+        if not are_flags or parts[-1][2].stop != span.stop:
             raise FnrlError(
                 f"observation[{ENTRY!r}] must be a Box or MultiBinary with {span.size} flags, one "
                 f"for each choice of {one_line(action_space):.200}"
             )
-        names = [path[1:] for path, _, _ in own]
+        names = [path[1:] for path, _, _ in parts]
         order = [path for path, _ in space_leaves(action_space) if path in names]
         if len(order) == len(names) and order != names:
             raise FnrlError(f"the parts of observation[{ENTRY!r}] must be in the action's order")

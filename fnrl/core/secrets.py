@@ -59,11 +59,11 @@ def withheld(value: Any) -> Any:
 def secrets_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each one with its path, such as `server.token`. In a list, a place stands for the name."""
     for place, (name, part) in enumerate(_parts(value)):
-        own = f"{path}{name if isinstance(value, Mapping) else place}"
+        inner = f"{path}{name if isinstance(value, Mapping) else place}"
         if is_secret(name, part) or (isinstance(part, str) and part == WITHHELD):
-            yield own, part
+            yield inner, part
         else:
-            yield from secrets_in(part, own + ".")
+            yield from secrets_in(part, inner + ".")
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -47,8 +47,8 @@ class Structured:
         parts, rest = {}, {False: indices, True: reals}
         for path, leaf in space_leaves(self.space):
             kind, size = is_real(leaf), math.prod(leaf.shape)
-            own, rest[kind] = rest[kind][..., :size], rest[kind][..., size:]
-            parts[path] = own[..., 0] if isinstance(leaf, spaces.Discrete) else own
+            entries, rest[kind] = rest[kind][..., :size], rest[kind][..., size:]
+            parts[path] = entries[..., 0] if isinstance(leaf, spaces.Discrete) else entries
         return nested(self.space, parts)
 
 

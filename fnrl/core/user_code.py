@@ -23,10 +23,10 @@ def user_line(error: Exception | None = None) -> str:
     It is empty if only fnrl and the libraries beneath it were running.
     """
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-    if not own:
+    users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    if not users:
         return ""
-    return _place(own[-1].filename, own[-1].lineno, own[-1].name)
+    return _place(users[-1].filename, users[-1].lineno, users[-1].name)
 
 
 def is_fnrls(definition: object) -> bool:
@@ -49,11 +49,11 @@ def shorten(error: BaseException) -> str:
         step = step.tb_next
     files = [step.tb_frame.f_code.co_filename for step in steps]
     inside = next((n for n, file in enumerate(files) if file.startswith(_FNRL)), len(files))
-    own = [n for n in range(inside, len(files)) if not files[n].startswith(_INSTALLED)]
-    if not own:
+    users = [n for n in range(inside, len(files)) if not files[n].startswith(_INSTALLED)]
+    if not users:
         return ""
-    error.__traceback__ = kept = steps[own[0]]
-    for number in own[1:]:
+    error.__traceback__ = kept = steps[users[0]]
+    for number in users[1:]:
         kept.tb_next = steps[number]
         kept = steps[number]
     return _place(kept.tb_frame.f_code.co_filename, kept.tb_lineno, kept.tb_frame.f_code.co_name)

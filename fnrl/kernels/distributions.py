@@ -118,16 +118,16 @@ class Joint(NamedTuple):
     def sample(self, noise: Tensor) -> Tensor:
         """`noise` has Gumbel draws for the logits, and then normal ones."""
         parts = self.choices + self.reals
-        own = _split(noise, [part[0].shape[noise.ndim - 1 :] for part in parts])
-        return self._flat([part.sample(x) for part, x in zip(parts, own, strict=True)])
+        pieces = _split(noise, [part[0].shape[noise.ndim - 1 :] for part in parts])
+        return self._flat([part.sample(x) for part, x in zip(parts, pieces, strict=True)])
 
     def mode(self) -> Tensor:
         return self._flat([part.mode() for part in self.choices + self.reals])
 
     def log_prob(self, sample: Tensor) -> Tensor:
         sizes = [part.logits.shape[-2:-1] for part in self.choices]
-        own = _split(sample, sizes + [part.mean.shape[-1:] for part in self.reals])
-        pairs = zip(self.choices + self.reals, own, strict=True)
+        pieces = _split(sample, sizes + [part.mean.shape[-1:] for part in self.reals])
+        pairs = zip(self.choices + self.reals, pieces, strict=True)
         return self._total([part.log_prob(x) for part, x in pairs])
 
     def entropy(self) -> Tensor:

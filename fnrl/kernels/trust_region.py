@@ -43,7 +43,7 @@ def _kl_curvature(policy: Policy, change: Any) -> Any:
     """`M change` for each row: `diag(p) - p p^T` in logits; `1 / std^2` in means, 2 in log-stds."""
     if isinstance(policy, Joint):
         pairs: Any = zip(policy, change, strict=True)
-        return Joint(*(tuple(map(_kl_curvature, *own)) for own in pairs))
+        return Joint(*(tuple(map(_kl_curvature, *pair)) for pair in pairs))
     if isinstance(policy, Categorical):
         p = policy.logits.softmax(-1)
         return Categorical(p * (change[0] - (p * change[0]).sum(-1, keepdim=True)))

@@ -36,8 +36,8 @@ class Cell(ABC):
     def advance(self, weights: Weights, projected: Tensor, memory: Tensor) -> Tensor: ...
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
-        own, memory = x.split([self.inputs, self.memory_size], -1)
-        return self.advance(weights, self.project(weights, own), memory)
+        inputs, memory = x.split([self.inputs, self.memory_size], -1)
+        return self.advance(weights, self.project(weights, inputs), memory)
 
 
 class _Gated(Cell):

@@ -94,8 +94,8 @@ class Encoded:
     body: Architecture
 
     def init(self, key: Tensor) -> Weights:
-        own = self.encoder.init(random.fold_in(key, "encoder"))
-        return {f"encoder.{name}": weight for name, weight in own.items()} | self.body.init(key)
+        first = self.encoder.init(random.fold_in(key, "encoder"))
+        return {f"encoder.{name}": weight for name, weight in first.items()} | self.body.init(key)
 
     def apply(self, weights: Weights, x: Tensor) -> Any:
         return self.body.apply(weights, self.encoder.apply(under("encoder", weights), x))

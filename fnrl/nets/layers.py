@@ -29,8 +29,9 @@ def _dropout(
     """`x keep / (1 - p)`, with one draw for all positions along the last `shared_axes`."""
     if not training or p == 0:
         return input
-    own = min(input.ndim, max(input.ndim - shared_axes, 2 * (shared_axes == 2 and input.ndim == 3)))
-    keep = random.uniform(next_key(), (*input.shape[:own], *[1] * (input.ndim - own))) >= p
+    fewest = 2 * (shared_axes == 2 and input.ndim == 3)
+    axes = min(input.ndim, max(input.ndim - shared_axes, fewest))
+    keep = random.uniform(next_key(), (*input.shape[:axes], *[1] * (input.ndim - axes))) >= p
     dropped = torch.where(keep, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
     return input.copy_(dropped) if inplace else dropped
 

@@ -54,5 +54,5 @@ def training(params: Any, key: Tensor | None) -> Iterator[Training]:
 
 
 def training_of(weights: Iterable[Tensor]) -> Training | None:
-    own = set(weights)
-    return next((stretch for stretch in _stretches.get() if own <= stretch.weights), None)
+    wanted = set(weights)
+    return next((stretch for stretch in _stretches.get() if wanted <= stretch.weights), None)

@@ -143,7 +143,7 @@ def modules_in(architecture: object) -> Iterator[FromModule]:
 
 def moded_layer(tree: Any) -> str | None:
     """The name of a layer with randomness or state, in any of the tree's networks."""
-    modules = (own for net in named_nets(tree).values() for own in modules_in(net.architecture))
+    modules = (each for net in named_nets(tree).values() for each in modules_in(net.architecture))
     return next(filter(None, (module.template.moded_layer for module in modules)), None)
 
 

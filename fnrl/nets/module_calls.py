@@ -31,19 +31,19 @@ def weights_of(module: nn.Module) -> Weights:
 
 def call_plain(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
     """For a module with no randomness and no state."""
-    return torch.func.functional_call(module, _own(module, weights), inputs)
+    return torch.func.functional_call(module, _unprefixed(module, weights), inputs)
 
 
 def call_in_mode(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
     """In training mode if `fnrl.nets.modes` says so, and otherwise in evaluation mode."""
-    own = _own(module, weights)
-    stretch = training_of(weights[PREFIX + name] for name in own)
-    buffers = {name: weights[PREFIX + name] for name, _ in module.named_buffers() if name in own}
+    tensors = _unprefixed(module, weights)
+    stretch = training_of(weights[PREFIX + name] for name in tensors)
+    buffers = {n: weights[PREFIX + n] for n, _ in module.named_buffers() if n in tensors}
     moved = stretch.moved if stretch else {}
-    own |= {name: moved.get(first, first).detach().clone() for name, first in buffers.items()}
+    tensors |= {name: moved.get(first, first).detach().clone() for name, first in buffers.items()}
     with in_mode(module, bool(stretch)), PureLayers(stretch.next_key if stretch else _no_key):
-        out = torch.func.functional_call(module, own, inputs)
-    moved.update({first: own[name].detach() for name, first in buffers.items()})
+        out = torch.func.functional_call(module, tensors, inputs)
+    moved.update({first: tensors[name].detach() for name, first in buffers.items()})
     return out
 
 
@@ -85,9 +85,9 @@ def refuse_known_layers(module: nn.Module) -> None:
 
 def layer_with_modes(module: nn.Module, x: Tensor) -> str | None:
     """The name of a layer that draws random numbers or moves a buffer on `x`, if there is one."""
-    own = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    tensors = {name: buffer.clone() for name, buffer in module.named_buffers()}
     # Writes are counted, since a vector that has converged is written but does not change.
-    before = {name: (buffer, write_count(buffer)) for name, buffer in own.items()}
+    before = {name: (buffer, write_count(buffer)) for name, buffer in tensors.items()}
     drawing = []
 
     def next_key() -> Tensor:
@@ -95,10 +95,10 @@ def layer_with_modes(module: nn.Module, x: Tensor) -> str | None:
         return random.key(0)
 
     with _running(module) as running, in_mode(module, True), PureLayers(next_key):
-        torch.func.functional_call(module, own, (x,))
+        torch.func.functional_call(module, tensors, (x,))
     moving = []
     for name, (given, writes) in before.items():
-        if own[name] is not given or write_count(given) != writes:
+        if tensors[name] is not given or write_count(given) != writes:
             moving.append(module.get_submodule(name.rpartition(".")[0]))
             if not given.is_floating_point():
                 raise _refusal(
@@ -138,7 +138,7 @@ def _running(module: nn.Module) -> Iterator[list[nn.Module]]:
         yield running
 
 
-def _own(module: nn.Module, weights: Weights) -> dict[str, Tensor]:
+def _unprefixed(module: nn.Module, weights: Weights) -> dict[str, Tensor]:
     return {
         name: weights[PREFIX + name] if tensor.requires_grad else weights[PREFIX + name].detach()
         for name, tensor in tensors_of(module).items()

@@ -42,8 +42,8 @@ def scan(
         raise FnrlError(CLOSES_OVER)
 
     def flat_step(*inputs: Tensor) -> tuple[Tensor, ...]:
-        own, x, others = structure.unflatten(inputs)
-        return (*leaves(step(own, x, *others)),)
+        carried, x, others = structure.unflatten(inputs)
+        return (*leaves(step(carried, x, *others)),)
 
     body = Body(flat_step, len(leaves(carry)), len(leaves(xs)))
     last, _, outputs = body.split_results(_Loop.apply(body, *tensors))
@@ -124,10 +124,11 @@ class _Loop(torch.autograd.Function):
 
         def back(*inputs: Tensor) -> tuple[Tensor, ...]:
             later, row, others = backwards.split_inputs(inputs)
-            own, through_outputs = row[: len(later)], row[len(later) : len(later) + len(of_outputs)]
-            given = [*row[len(later) + len(of_outputs) :], *others]
+            count, stop = len(later), len(later) + len(of_outputs)
+            slopes, through_outputs = row[:count], row[count:stop]
+            given = [*row[stop:], *others]
             earlier = _pull_back(body.step, given, carried, [*later, *through_outputs])
-            return (*map(torch.add, earlier, own),)
+            return (*map(torch.add, earlier, slopes),)
 
         found: dict[int, Tensor] = {}
         of_next: list[Tensor] = []

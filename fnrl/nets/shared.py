@@ -71,9 +71,9 @@ def apply_parts(parts: Parts, task: str, obs: Tensor) -> Any:
 
     x = first(obs),    out = top(private(x), shared[task, other](x) for each other task)
     """
-    own = sorted(parts["top"]).index(task)
-    others = (other for other in range(len(parts["top"])) if other != own)
-    blocks = [parts["private"][task], *(parts["shared"][_pair(own, other)] for other in others)]
+    number = sorted(parts["top"]).index(task)
+    others = (other for other in range(len(parts["top"])) if other != number)
+    blocks = [parts["private"][task], *(parts["shared"][_pair(number, other)] for other in others)]
     x = parts["first"][task](obs)
     return parts["top"][task](*(block(x) for block in blocks))
 

@@ -161,6 +161,8 @@ def _as_batch(algo: Algorithm, state: Any, rollout: Any) -> Any:
         return take(rows, index)
     began = (state.stages.is_in(stage, rows.obs) for stage in range(len(state.units)))
     return tuple(
-        StageBatch(take(rows, (~own).argsort(stable=True)[index % own.sum().clamp(1)]), own.any())
-        for own in began
+        StageBatch(
+            take(rows, (~inside).argsort(stable=True)[index % inside.sum().clamp(1)]), inside.any()
+        )
+        for inside in began
     )

@@ -128,25 +128,25 @@ class Sampling:
         *args: Any,
         mask: Tensor | None = None,
     ) -> LoopState:
-        own = loop.samplers[name]
-        own, _ = call.step(Scattering(phase), own, Static(name), _seen(loop), *args, where=mask)
-        return loop._replace(samplers=loop.samplers | {name: own})
+        state = loop.samplers[name]
+        state, _ = call.step(Scattering(phase), state, Static(name), _seen(loop), *args, where=mask)
+        return loop._replace(samplers=loop.samplers | {name: state})
 
     def _replay(self, state: Any, ring: Ring, frames: Any, put: Put = Tensor.index_put) -> Replay:
         algo = self.algo
         return Replay(algo.num_envs, state.settings, algo.remaining(state), ring, frames, put)
 
     def _add(
-        self, put: Put, own: Any, name: Static[str], seen: Any, rows: Static[int]
+        self, put: Put, state: Any, name: Static[str], seen: Any, rows: Static[int]
     ) -> tuple[Any, tuple[()]]:
         replay = self._replay(*seen, put=put)  # type: ignore[misc]
         number = replay.newest + torch.arange(1 - rows.value, 1, device=replay.newest.device)
-        return dict(self.samplers)[name.value].add(own, replay, number), ()
+        return dict(self.samplers)[name.value].add(state, replay, number), ()
 
     def _feedback(
         self,
         put: Put,
-        own: Any,
+        state: Any,
         name: Static[str],
         seen: Any,
         number: Tensor,
@@ -154,7 +154,7 @@ class Sampling:
         updated: Tensor,
     ) -> tuple[Any, tuple[()]]:
         replay, error = self._replay(*seen, put=put), error.where(updated, torch.nan)  # type: ignore[misc]
-        return dict(self.samplers)[name.value].feedback(own, replay, number, error), ()
+        return dict(self.samplers)[name.value].feedback(state, replay, number, error), ()
 
     def _sample(
         self, stream: Tensor, states: dict[str, Any], state: Any, ring: Ring, frames: Any
@@ -189,8 +189,9 @@ def _checked(batch: Any, given: Transition, name: str, defaults: Metrics) -> Tra
             f"{name}.sample must return a Transition that keeps extras[{NUMBER!r}]; change the "
             "batch that it is given, or use replay.read"
         )
-    own = {key: batch.extras[key].shape for key in batch.extras.keys() & {NUMBER, DISCOUNT, WEIGHT}}
-    found = dict(zip(batch._fields, tree_map(Tensor.size, batch[:-1]), strict=False)) | own
+    known = batch.extras.keys() & {NUMBER, DISCOUNT, WEIGHT}
+    shapes = {key: batch.extras[key].shape for key in known}
+    found = dict(zip(batch._fields, tree_map(Tensor.size, batch[:-1]), strict=False)) | shapes
     for part, shape in found.items():
         if shape != (wanted := getattr(given, part, given.reward).shape):
             raise FnrlError(f"{name}.sample gives {part} the shape {[*shape]}; make it {[*wanted]}")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import algorithm_class
 from fnrl.core.errors import FnrlError
+from fnrl.core.settings import changed_settings
 
 
 class Preset(NamedTuple):
@@ -42,9 +43,8 @@ def tuned_settings(env_id: str) -> dict[str, dict[str, Any]]:
     names = (path.name[:-5] for path in files(__name__).iterdir() if path.name.endswith(".toml"))
     found = {}
     for name in sorted(names):
-        if own := find_preset(name, env_id):
-            plain = type(own.algo)().settings()
-            found[name] = {k: x for k, x in own.algo.settings().items() if x != plain.get(k)}
+        if tuned := find_preset(name, env_id):
+            found[name] = changed_settings(tuned.algo)
     return found
 
 
