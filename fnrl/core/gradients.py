@@ -33,7 +33,7 @@ def _losses_at(level: int | None) -> Iterator[None]:
 
 
 def stop_gradient(x: Tensor) -> Tensor:
-    """`x.detach()`, except that a gradient around the loss's or the update still sees through it."""
+    """`x.detach()`, but a gradient around the loss's, or of the update, sees through it."""
     loss, running = _loss_level.get(), transform_level()
     if not (loss and running) or running > loss:
         return x.detach()

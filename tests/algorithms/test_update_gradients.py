@@ -53,7 +53,9 @@ def dead(inputs, outputs):
 
 def spectral(inputs, outputs):
     first = nn.utils.parametrizations.spectral_norm(nn.Linear(inputs, 8))
-    return nn.Sequential(first, nn.Tanh(), nn.utils.spectral_norm(nn.Linear(8, outputs), n_power_iterations=2))
+    return nn.Sequential(
+        first, nn.Tanh(), nn.utils.spectral_norm(nn.Linear(8, outputs), n_power_iterations=2)
+    )
 
 
 def networks(factory):
@@ -220,7 +222,9 @@ def test_a_td_target_is_constant_for_the_gradient_of_its_loss(slope):
 def test_a_gradient_of_the_update_sees_through_a_td_target(slope, target_in_loss):
     values, algo = torch.tensor([2.0, 5.0]), TD(slope=slope, target_in_loss=target_in_loss)
 
-    found = torch.func.grad(lambda gamma: algo.update(values, gamma, ())[0].sum())(torch.tensor(0.5))
+    found = torch.func.grad(lambda gamma: algo.update(values, gamma, ())[0].sum())(
+        torch.tensor(0.5)
+    )
 
     assert found == values.sum()
 
@@ -232,7 +236,9 @@ def test_an_ensemble_compiles_the_gradient_of_sacs_update():
 
     def slopes(state, batch, noise):
         def result(settings):
-            return reals(algo.update(state._replace(settings=settings), batch, noise)[0]).sin().sum()
+            return (
+                reals(algo.update(state._replace(settings=settings), batch, noise)[0]).sin().sum()
+            )
 
         return torch.func.grad(result)(state.settings)
 
