@@ -65,9 +65,9 @@ class Logbook:
             lengths = torch.tensor([length for _, length in spans], device=each.device)
             sums = torch.segment_reduce(each, "sum", lengths=lengths, unsafe=True).cpu()
             for (window, _), found in zip(spans, sums, strict=True):
-                own = self._sums[window]
+                totals = self._sums[window]
                 for name, new in zip(names, found, strict=True):
-                    own[name] = own[name] + new if name in own else new
+                    totals[name] = totals[name] + new if name in totals else new
 
     def drain(self, steps: int, last_step: Tensor, final: bool = False) -> Log:
         """All that is new at `steps`. A member's episodes after its `last_step` are left out.

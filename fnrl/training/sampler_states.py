@@ -28,8 +28,8 @@ def trimmed(states: Any, first: Any) -> Any:
         if not initial.ndim or not initial.numel():
             return table
         initial, changed = initial.to(table.device), torch.zeros_like(table[0], dtype=torch.bool)
-        for own in table:
-            changed |= own != initial
+        for member in table:
+            changed |= member != initial
         return table[:, : int(changed.nonzero()[-1, 0]) + 1 if changed.any() else 1].contiguous()
 
     return tree_map(used, states, first)

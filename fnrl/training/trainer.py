@@ -90,20 +90,20 @@ class Trainer:
         def ring(buffer: Buffer) -> Ring:
             return empty_rings(buffer.row, len(keys), loop.rows(buffer, most_steps), self.device)
 
-        buffers = {name: ring(own) for name, own in loop.buffers(take(states, 0), env).items()}
+        buffers = {name: ring(each) for name, each in loop.buffers(take(states, 0), env).items()}
         rings = [ring(buffer) for buffer in loop.frame_buffers()]
         frames = empty_frames(loop.images, rings, self.algo.num_envs) if rings else ()
         with ExitStack() as stack:
             stack.callback(loop.close)
             self.collectors, collecting = {}, []
             for place, (task, source) in enumerate(by_task(env).items()):
-                own, algo = (
-                    keys if task is None else random.fold_in(keys, task),
-                    self.algo.for_task(task),
+                roots = keys if task is None else random.fold_in(keys, task)
+                algo = self.algo.for_task(task)
+                collector = open_collector(
+                    algo, source, roots, place, loop.rollout_steps, processes
                 )
-                collector = open_collector(algo, source, own, place, loop.rollout_steps, processes)
                 self.collectors[task] = stack.enter_context(closing(collector))
-                collecting.append(vmapped(collector.actor.start, state, own))
+                collecting.append(vmapped(collector.actor.start, state, roots))
             self._closing = stack.pop_all()
         alive, never = torch.ones_like(keys, dtype=torch.bool), torch.full_like(keys, NEVER)
         sampling = random.fold_in(keys, "sample")
@@ -190,10 +190,8 @@ class Trainer:
             self.broke_off_at = self.steps
             raise
         done = (self.steps - first) // length
-        work.per_second, work.most = (
-            done / (now(self.device) - began),
-            max(work.most, GROWTH * done),
-        )
+        work.per_second = done / (now(self.device) - began)
+        work.most = max(work.most, GROWTH * done)
 
     def freeze_diverged(self) -> None:
         """Stop training the members whose state is no longer finite."""
