@@ -9,6 +9,7 @@ import torch
 
 from fnrl.core.clean_errors import with_clean_errors
 from fnrl.experiment.plan.continuation import continued, running_code_of
+from fnrl.experiment.plan.ignored_settings import refuse_ignored_in
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
 from fnrl.experiment.plan.rescoring import rescored
@@ -107,8 +108,10 @@ def train_sweep(
         open_store(options.dir, has_init=offer is not None) as store,
         kept_on_failure(store.scratch),
     ):
-        plan = warm_started(continued(plan, store), store, offer)
+        plan = continued(plan, store)
         with running_code_of(plan.sweep):
+            refuse_ignored_in(plan)
+            plan = warm_started(plan, store, offer)
             run_plan(rescored(plan, store), store.directory, started)
         run = Run([store.directory], store.scratch, plan.named)
     _warn_of_divergence(run)

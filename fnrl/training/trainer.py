@@ -167,7 +167,7 @@ class Trainer:
             self._tend_frames()
             self._has_begun = True
         stage, length = self.loop.stage(self.steps), self.loop.iteration_steps
-        work = self._stages.get(stage.learn) or self._work(partial(self._iteration, stage.learn))
+        work = self._stages.get(stage.learn) or self._work(partial(self.iteration, stage.learn))
         if comes_again := stage.until - self.steps > length:
             self._stages[stage.learn] = work
         first, began = self.steps, time.perf_counter()
@@ -276,7 +276,7 @@ class Trainer:
             raise
         self.stepping_seconds += time.perf_counter() - began
 
-    def _iteration(self, learn: Any, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
+    def iteration(self, learn: Any, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
         """Collect a rollout in each task, and learn from them."""
         rollouts, finished = {}, []
         for task, collector in self.collectors.items():

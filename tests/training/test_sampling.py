@@ -282,7 +282,7 @@ def test_compiled_priorities_are_written_in_place():
     trainer = trained(algo, TensorWalk(), 0, make_call(True))
     trainer.advance(4)
     with trainer.call.taping() as tape:
-        trainer._iteration(trainer.loop.learn, trainer.call, trainer.current)
+        trainer.iteration(trainer.loop.learn, trainer.call, trainer.current)
     assert sum("feedback" in each.run.loop.record.name for each in tape) == 1
     assert max(each.run.loop.arena_bytes for each in tape) < 100_000
 

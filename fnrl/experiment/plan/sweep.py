@@ -38,7 +38,7 @@ class Configuration:
     """What the members that differ only in their seed share.
 
     Attributes:
-        steps, seeds: its own, in place of the call's.
+        steps, seeds: in place of the call's.
     """
 
     variant: str
@@ -51,8 +51,11 @@ class Configuration:
 
 @dataclass(frozen=True)
 class Sweep:
+    """One that `is_drawn` from a space of settings was checked with that space, as a whole."""
+
     configurations: list[Configuration]
     envs: dict[str, Sources]
+    is_drawn: bool = False
 
 
 class GivenCode(NamedTuple):
@@ -127,7 +130,7 @@ def checked(sweep: Sweep, allow_flaws: bool) -> Sweep:
         replace(c, algo=_normalizing(c.algo, c.point, sweep.envs[c.env]))
         for c in sweep.configurations
     ]
-    return Sweep(configurations, envs)
+    return replace(sweep, configurations=configurations, envs=envs)
 
 
 def check_known(
@@ -179,8 +182,8 @@ def named_variants(algo: Any) -> dict[str, Algorithm]:
 
 def _settings_of(algo: Algorithm, wanted: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `wanted` that `algo` has, counting those that a wanted loss declares."""
-    own = setting_names(algo, dict(wanted))
-    return {name: value for name, value in wanted.items() if name in own}
+    names = setting_names(algo, dict(wanted))
+    return {name: value for name, value in wanted.items() if name in names}
 
 
 def _named(argument: str, parts: Mapping[Any, Any]) -> Mapping[str, Any]:
@@ -238,8 +241,8 @@ def _apply(
     """Each distinct point, cut down to the settings that `algo` has, and `algo` there."""
     describe, found = Describer(), {}
     for wanted in points:
-        own = _settings_of(algo, {**fixed, **wanted})
-        changed = algo.replace(**own)
-        point = {name: changed.settings()[name] for name in wanted if name in own}
+        settings = _settings_of(algo, {**fixed, **wanted})
+        changed = algo.replace(**settings)
+        point = {name: changed.settings()[name] for name in wanted if name in settings}
         found[json.dumps(describe(point), sort_keys=True)] = point, changed
     return list(found.values())

@@ -18,6 +18,7 @@ from fnrl.engine.calls import checked_device, make_call
 from fnrl.engine.compiled import CompiledCall, now
 from fnrl.engine.eager import Eager
 from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
+from fnrl.experiment.plan.ignored_settings import refuse_ignored_by
 from fnrl.experiment.plan.needs import available_memory, check_memory, measure
 from fnrl.experiment.tools.profiling.alone import Alone
 from fnrl.experiment.tools.profiling.result import Profile
@@ -53,6 +54,7 @@ def profile(
     place = checked_device(device, here=True)
     sources = resolve_sources(env, env_kwargs, trial_policy_for([algo]))
     _check_room(algo, sources, members, place)
+    refuse_ignored_by(algo, sources)
 
     with ExitStack() as stack:
         stack.enter_context(reproducible("float32", place, tf32_is_asked_for()))

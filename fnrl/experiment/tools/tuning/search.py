@@ -110,7 +110,7 @@ class Search:
                 Configuration(trial_name(number), env, point, scheduled(algo, steps))
                 for env, steps in self.journal.terms["rungs"][-1].items()
             ]
-        return Sweep(configurations, self.envs)
+        return Sweep(configurations, self.envs, is_drawn=True)
 
     def _options(self, steps: dict[str, int]) -> Options:
         seeds = self.journal.terms["seeds"]

@@ -54,6 +54,12 @@ class Space:
                     raise FnrlError(f"in space: {first}") from first
         return space
 
+    def some_points(self) -> list[dict[str, Any]]:
+        """Valid random ones."""
+        generator = np.random.default_rng(0)
+        draws = (self.random(generator) for _ in range(_COMPANIONS))
+        return [self.point(draw) for draw in draws if not self.objection(draw)]
+
     def point(self, draw: Draw) -> dict[str, Any]:
         return {k: draw[k] if isinstance(x, Range) else x[draw[k]] for k, x in self.axes.items()}
 

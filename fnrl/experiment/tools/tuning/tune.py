@@ -13,6 +13,7 @@ from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.settings import count_rule
 from fnrl.experiment.plan.eval_envs import with_eval_envs
+from fnrl.experiment.plan.ignored_settings import refuse_ignored
 from fnrl.experiment.plan.options import Options
 from fnrl.experiment.plan.planning import make_plan
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, Configuration, Sweep, make_sweep, seed_list
@@ -104,6 +105,8 @@ def tune_sweep(
         (workers or StandingWorkers()).lasting() as standing,
     ):
         journal = _continued(directory, terms, command)
+        if not journal.trials:
+            refuse_ignored(_sampled(sweep, space))
         journal.write(directory)
         winner = Search(space, sweep.envs, options, directory, journal, standing).run(trials)
         best = space.algo.replace(**space.point(journal.trials[winner].draw))
@@ -112,9 +115,15 @@ def tune_sweep(
         fresh = list(islice((n for n in count() if n not in terms["seeds"]), confirm_seeds))
         place = None if scratch else confirmation_directory(directory, winner)
         options = replace(options, steps=journal.terms["rungs"][-1], seeds=fresh, dir=place)
-        confirmation = train_sweep(Sweep(both, sweep.envs), options, None, standing)
+        confirmation = train_sweep(Sweep(both, sweep.envs, is_drawn=True), options, None, standing)
     search = Run([directory / SEARCH], scratch)
     return Study(journal, winner, best, confirmation, search, None if scratch else directory)
+
+
+def _sampled(sweep: Sweep, space: Space) -> Sweep:
+    algos = [(point, space.algo.replace(**point)) for point in space.some_points()]
+    drawn = [replace(c, point=p, algo=algo) for p, algo in algos for c in sweep.configurations]
+    return Sweep(drawn, sweep.envs)
 
 
 def _terms(sweep: Sweep, space: Space, trials: int, options: Options) -> Json:

@@ -1,0 +1,146 @@
+"""Refuses settings that were changed, and that training would ignore."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.presets import given_by_preset
+from fnrl.core.errors import FnrlError
+from fnrl.core.settings import changed_settings
+from fnrl.core.user_code import is_fnrls
+from fnrl.experiment.plan.planning import Plan
+from fnrl.experiment.plan.sweep import Configuration, Sweep, scheduled
+from fnrl.training.dry_run import SMALL, Usage, capped, dry_run
+from fnrl.training.sources import Sources, by_task
+
+_BUILT_IN: dict[str, Usage] = {}  # the user's code may change between calls, so it is not kept
+
+
+@dataclass(eq=False)
+class _Form:
+    """What the configurations that may share a shard have in common."""
+
+    algo: Algorithm
+    env: Sources
+
+    @cached_property
+    def usage(self) -> Usage | None:
+        """None if the code fails. Training will then say why, with the real sizes and data."""
+        for limits in (SMALL, {}):
+            with suppress(Exception):
+                algo = capped(scheduled(self.algo, 1), limits)
+                if (key := _built_in_key(algo, self.env)) is None:
+                    return dry_run(algo, self.env)
+                if key not in _BUILT_IN:
+                    _BUILT_IN[key] = dry_run(algo, self.env)
+                return _BUILT_IN[key]
+        return None
+
+    def uses(self, name: str) -> bool:
+        """A setting of the user's own may be meant for a metric alone."""
+        if self.usage is None or name in self.usage.used:
+            return True
+        bases = filter(is_fnrls, type(self.algo).__mro__)
+        return name in self.usage.reported and not any(hasattr(base, name) for base in bases)
+
+
+def _built_in_key(algo: Algorithm, env: Sources) -> str | None:
+    static = algo.static_settings()
+    plain = (str, int, float, tuple, type(None))
+    if is_fnrls(type(algo)) and all(isinstance(x, plain) or is_fnrls(x) for x in static.values()):
+        envs = [(x.id, x.kwargs, x.observation_space, x.action_space) for x in by_task(env).values()]
+        return repr((type(algo), static, [*algo.swept_settings()], envs))
+    return None
+
+
+def refuse_ignored_in(plan: Plan) -> None:
+    """What the run already holds may go on as it is."""
+    if not plan.sweep.is_drawn:
+        indices = enumerate(plan.named.algos)
+        refuse_ignored(plan.sweep, {place for place, index in indices if index < plan.first_new})
+
+
+def refuse_ignored_by(algo: Algorithm, *envs: Sources) -> None:
+    named = {str(number): env for number, env in enumerate(envs)}
+    refuse_ignored(Sweep([Configuration("", name, {}, algo) for name in named], named))
+
+
+def refuse_ignored(sweep: Sweep, stored: Container[int] = ()) -> None:
+    """A setting passes if it is used in any of a variant's configurations that change it.
+
+    For a key of the grid, any variant of the same class will do, since the others are controls.
+    The configurations at the places in `stored` are never refused.
+    """
+    known: list[tuple[Any, _Form]] = []
+
+    def form_of(algo: Algorithm, env: str) -> _Form:
+        key = env, type(algo), algo.static_settings(), algo.swept_settings().keys()
+        if (form := next((form for other, form in known if other == key), None)) is None:
+            known.append((key, form := _Form(algo, sweep.envs[env])))
+        return form
+
+    candidates: dict[Any, dict[_Form, None]] = defaultdict(dict)
+    changers: dict[Any, Configuration] = {}
+    shard_mates: dict[_Form, list[Configuration]] = defaultdict(list)
+    for place, c in enumerate(sweep.configurations):
+        form = form_of(c.algo, c.env)
+        for name, algo in _changes(c):
+            change = name, type(algo) if name in c.point else c.variant
+            candidates[change][form if algo is c.algo else form_of(algo, c.env)] = None
+            if place not in stored:
+                changers.setdefault(change, c)
+        if place not in stored:
+            shard_mates[form].append(c)
+
+    ignored: dict[str, dict[str, _Form]] = defaultdict(dict)
+    for change, c in changers.items():
+        name, forms = change[0], candidates[change]
+        if not any(form.uses(name) for form in forms) and (
+            name in c.point or name not in given_by_preset(c.algo)
+        ):
+            ignored[c.variant][name] = next(iter(forms))
+    if ignored:
+        raise FnrlError(". ".join(_refusal(*pair, sweep) for pair in ignored.items()))
+    for form, mates in shard_mates.items():
+        _refuse_reading_from_self(form, mates)
+
+
+def _changes(c: Configuration) -> Iterator[tuple[str, Algorithm]]:
+    """Each changed setting, and an algorithm that shows whether it matters."""
+    rules = c.algo._rules()
+    for name, value in changed_settings(c.algo).items():
+        is_off = value is None and name in rules and rules[name].swept
+        # A trained member's algorithm has the horizon that `train` gave it.
+        if name in c.point or not (is_off or name == "schedule_steps"):
+            default = getattr(type(c.algo), name, None)
+            yield name, c.algo.replace(**{name: default}) if is_off else c.algo
+
+
+def _refusal(variant: str, ignored: dict[str, _Form], sweep: Sweep) -> str:
+    *others, last = ignored
+    names, them = (f"{', '.join(others)} and {last} have", "them") if others else (f"{last} has", "it")
+    cls = type(ignored[last].algo)
+    several = any(c.variant != variant for c in sweep.configurations)
+    where = cls.__name__ + (f" (the variant {variant!r})" if several else "")
+    text = f"{names} no effect in {where}, with its other settings and this environment; drop {them}"
+    if is_fnrls(cls):
+        return f"{text}, or turn on what uses {them}, as help(fnrl.{cls.__name__}) describes"
+    usual = f"read {them} in the class's code"
+    remedies = (form.usage.remedies.get(n, usual) for n, form in ignored.items() if form.usage)
+    return f"{text}, or {', and '.join(dict.fromkeys(remedies))}"
+
+
+def _refuse_reading_from_self(form: _Form, mates: list[Configuration]) -> None:
+    """One algorithm object serves a whole shard, so all would get its first member's value."""
+    if len(mates) < 2 or is_fnrls(cls := type(form.algo)) or form.usage is None:
+        return
+    for name in sorted(form.usage.from_self):
+        if len({getattr(c.algo, name) for c in mates}) > 1:
+            raise FnrlError(
+                f"{name} differs between members, but {cls.__name__} reads self.{name} as it "
+                f"trains, which is one value for all; read state.settings[{name!r}] there"
+            )
