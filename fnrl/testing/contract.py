@@ -16,6 +16,7 @@ from fnrl.data.samplers.base import DISCOUNT, WEIGHT
 from fnrl.data.transition import Transition
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
+from fnrl.experiment.plan.ignored_settings import refuse_ignored_by
 from fnrl.nets.net import named_weights
 from fnrl.testing.examples import Inputs, example_inputs, suitable_examples
 from fnrl.training.ensemble import ensemble
@@ -36,7 +37,8 @@ def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = T
     keep it finite; read swept settings from the state; ignore the next observation of a
     terminated step; give the same result eagerly, vmapped and compiled; and be unaffected by
     other members. With samplers, it must use each row's discount and weight, and a short training
-    must resume exactly and give one result eagerly and compiled. Everything runs in float64.
+    must resume exactly and give one result eagerly and compiled. Every setting that is not at its
+    default must have an effect. Everything runs in float64.
 
     Args:
         algo: small settings make the check quick.
@@ -62,6 +64,10 @@ def check_algorithm(algo: Algorithm, env: Any = None, *, compile: bool | str = T
             if isinstance(algo, OffPolicy) and has_sampler(algo):
                 _check_sampled_rows(algo, members[0], results[0])
                 _check_samplers(algo, sources, compile)
+        try:
+            refuse_ignored_by(algo, *(sources for sources, _ in examples))
+        except FnrlError as error:
+            raise AssertionError(str(error)) from None
 
 
 def _check_pure(algo: Algorithm, inputs: Inputs) -> Any:

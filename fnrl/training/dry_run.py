@@ -80,7 +80,7 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
         reproducible(str(torch.get_default_dtype()).removeprefix("torch.")),
         generators_kept(),
         warnings.catch_warnings(action="ignore"),
-        Influence() as influence,
+        Influence(NORMALIZERS) as influence,
         watching(algo, influence) as read,
     ):
         algo.__post_init__()  # a user's may work something out from a setting
@@ -100,7 +100,6 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
 
 def _label(loop: LoopState, influence: Influence) -> None:
     influence.label([collecting.env.obs for collecting in loop.collectors], _DATA)
-    influence.homes |= NORMALIZERS | {_PLAIN_ADAM: "settings"}
     for path, leaf in named_leaves(loop.state).items():
         influence.label(leaf, *(name for name, home in NORMALIZERS.items() if home in path))
     for leaf in leaves([learner.adam.settings for learner in _unchosen(loop.state)]):

@@ -20,14 +20,15 @@ class Influence(DispatchMode):
     Attributes:
         decisive: the labels that have reached a carry, or Python as a number.
         reported: those that have reached a phase's output, such as a metric.
-        homes: for a label, a part of the paths at which a carry merely keeps it.
+        homes: for a label, a part of the paths at which a carry merely keeps it; by default
+            "settings".
     """
 
-    def __init__(self) -> None:
+    def __init__(self, homes: dict[str, str]) -> None:
         super().__init__()
+        self.homes = homes
         self.decisive: set[str] = set()
         self.reported: set[str] = set()
-        self.homes: dict[str, str] = {}
         self._labels: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by storage
 
     def label(self, tree: Any, *labels: str) -> None:
@@ -41,7 +42,7 @@ class Influence(DispatchMode):
         self.reported |= self.labels_of(out)
         for path, leaf in named_leaves(carry).items():
             news = self.labels_of(leaf) - self.decisive
-            self.decisive |= {x for x in news if f".{self.homes.get(x, x)}." not in f".{path}."}
+            self.decisive |= {x for x in news if f"{self.homes.get(x, 'settings')}." not in path}
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -4,16 +4,15 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from traceback import walk_stack
 from typing import Any
 
-from fnrl.algorithms.base import Algorithm, Settings
+from fnrl.algorithms.base import Algorithm
 from fnrl.training.influence import Influence
 
-# These read every setting, and use none.
-_BOOKKEEPING = ("Configurable.", "Algorithm.__post_init__", "Algorithm.setting_tensors")
-_BOOKKEEPING += ("SharedPPO.for_task",)
+# These validate, copy or compare settings, and use none.
+_BOOKKEEPING: tuple[str, ...] = ("Configurable.", "Algorithm.__post_init__", "SharedPPO.for_task")
+_BOOKKEEPING += ("Algorithm.setting_tensors", "MultiStage._unit_settings")
 _GENERATED = ("__hash__", "__eq__", "__repr__")
 # Code that calls one of these may use any setting.
 _WHOLESALE = ("settings", "static_settings", "swept_settings")
@@ -22,22 +21,16 @@ _WATCHING = threading.Lock()
 
 @contextmanager
 def watching(algo: Algorithm, influence: Influence) -> Iterator[set[str]]:
-    """Gives the growing set of names, and labels each tensor of `setting_tensors` with its own.
+    """Gives the growing set of names, and labels each tensor of `setting_tensors` with its name.
 
-    Every algorithm object in this thread counts, since `algo` may work through others. A field
-    whose metadata has a `unit` is known there by another name.
+    `algo` may work through other algorithms, so a read from one that has the same value counts.
     """
     read: set[str] = set()
-    settings, thread = algo.settings().keys(), threading.get_ident()
-    renamed = {f.metadata["unit"]: f.name for f in fields(algo) if "unit" in f.metadata}
+    settings, thread = algo.settings(), threading.get_ident()
 
-    def name_in_algo(owner: Algorithm, name: str) -> str:
-        return renamed.get((type(owner).__name__.lower(), name), name)
-
-    def labelled(owner: Algorithm, tensors: Settings) -> Settings:
+    def labelled(tensors: dict[str, Any]) -> dict[str, Any]:
         for name, tensor in tensors.items():
-            influence.label(tensor, label := name_in_algo(owner, name))
-            influence.homes[label] = name
+            influence.label(tensor, name)
         return tensors
 
     def look_up(owner: Algorithm, name: str) -> Any:
@@ -45,9 +38,11 @@ def watching(algo: Algorithm, influence: Influence) -> Iterator[set[str]]:
         if threading.get_ident() != thread:
             return value
         if name == "setting_tensors":
-            return lambda: labelled(owner, value())
-        if (name in settings or name in _WHOLESALE) and not _is_bookkeeping():
-            read.update([name_in_algo(owner, name)] if name in settings else settings)
+            return lambda: labelled(value())
+        if name in _WHOLESALE and not _is_bookkeeping():
+            read.update(settings)
+        if name in settings and value in [settings[name]] and not _is_bookkeeping():
+            read.add(name)
         return value
 
     with _WATCHING:

@@ -12,11 +12,16 @@ from typing import Any, NamedTuple
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import algorithm_class
 from fnrl.core.errors import FnrlError
+from fnrl.core.settings import changed_settings
 
 
 class Preset(NamedTuple):
     algo: Algorithm
     steps: int
+
+
+def _names() -> list[str]:
+    return sorted(x.name[:-5] for x in files(__name__).iterdir() if x.name.endswith(".toml"))
 
 
 def _tables(name: str) -> dict[str, dict[str, Any]]:
@@ -39,13 +44,24 @@ def find_preset(name: str, env_id: str) -> Preset | None:
 @cache
 def tuned_settings(env_id: str) -> dict[str, dict[str, Any]]:
     """By the name of each preset for the environment, its settings that are not the defaults."""
-    names = (path.name[:-5] for path in files(__name__).iterdir() if path.name.endswith(".toml"))
     found = {}
-    for name in sorted(names):
+    for name in _names():
         if own := find_preset(name, env_id):
             plain = type(own.algo)().settings()
             found[name] = {k: x for k, x in own.algo.settings().items() if x != plain.get(k)}
     return found
+
+
+def given_by_preset(algo: Algorithm) -> set[str]:
+    """The settings that `algo` seems to have kept from a preset: three of one, or most of it."""
+    changed, given = changed_settings(algo), set()
+    for name in _names():
+        if algorithm_class(name.partition("-")[0]) is type(algo):
+            for env_id in _tables(name):
+                tuned = changed_settings(preset(name, env_id))
+                kept = {key for key, value in tuned.items() if changed.get(key, ...) == value}
+                given |= kept if len(kept) > min(2, len(tuned) / 2) else set()
+    return given
 
 
 def preset(name: str, env_id: str) -> Algorithm:

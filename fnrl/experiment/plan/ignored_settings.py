@@ -11,12 +11,16 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.presets import given_by_preset
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import changed_settings
+from fnrl.core.spaces import one_line
 from fnrl.core.user_code import is_fnrls
+from fnrl.envs.soundness.global_generators import generators_kept
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.sweep import Configuration, Sweep, scheduled
+from fnrl.nets.module import refuse_shared_modules
 from fnrl.training.dry_run import SMALL, Usage, capped, dry_run
-from fnrl.training.sources import Sources, by_task
+from fnrl.training.sources import Sources, by_task, first_state
 
+_OFF = {"encoder": None, "memory": None, "prioritized": False}
 _BUILT_IN: dict[str, Usage] = {}  # the user's code may change between calls, so it is not kept
 
 
@@ -30,15 +34,12 @@ class _Form:
     @cached_property
     def usage(self) -> Usage | None:
         """None if the code fails. Training will then say why, with the real sizes and data."""
-        for limits in (SMALL, {}):
-            with suppress(Exception):
-                algo = capped(scheduled(self.algo, 1), limits)
-                if (key := _built_in_key(algo, self.env)) is None:
-                    return dry_run(algo, self.env)
-                if key not in _BUILT_IN:
-                    _BUILT_IN[key] = dry_run(algo, self.env)
-                return _BUILT_IN[key]
-        return None
+        try:
+            return _usage(self.algo, self.env)
+        except Exception as error:
+            if not is_fnrls(type(self.algo)):
+                _refuse_unready(self.algo, self.env, error)
+            return None
 
     def uses(self, name: str) -> bool:
         """A setting of the user's own may be meant for a metric alone."""
@@ -48,11 +49,37 @@ class _Form:
         return name in self.usage.reported and not any(hasattr(base, name) for base in bases)
 
 
+def _usage(algo: Algorithm, env: Sources) -> Usage:
+    algo = scheduled(algo, 1)
+    with suppress(Exception):  # the small sizes may not suit it
+        if (key := _built_in_key(small := capped(algo, SMALL), env)) is None:
+            return dry_run(small, env)
+        if key not in _BUILT_IN:
+            _BUILT_IN[key] = dry_run(small, env)
+        return _BUILT_IN[key]
+    return dry_run(algo, env)
+
+
+def _refuse_unready(algo: Algorithm, env: Sources, error: Exception) -> None:
+    """An update that knows nothing of a part may fail on it, as on an encoder's other size."""
+    for name in sorted(_OFF.keys() & changed_settings(algo).keys()):
+        try:
+            _usage(algo.replace(**{name: _OFF[name]}), env)
+        except Exception:
+            continue
+        raise FnrlError(
+            f"{type(algo).__name__} fails with {name}, and not without it ({one_line(error):.300}); "
+            f"drop {name}, or use it in the update as the built-in algorithms do"
+        ) from error
+
+
 def _built_in_key(algo: Algorithm, env: Sources) -> str | None:
     static = algo.static_settings()
     plain = (str, int, float, tuple, type(None))
     if is_fnrls(type(algo)) and all(isinstance(x, plain) or is_fnrls(x) for x in static.values()):
-        envs = [(x.id, x.kwargs, x.observation_space, x.action_space) for x in by_task(env).values()]
+        envs = [
+            (x.id, x.kwargs, x.observation_space, x.action_space) for x in by_task(env).values()
+        ]
         return repr((type(algo), static, [*algo.swept_settings()], envs))
     return None
 
@@ -107,6 +134,9 @@ def refuse_ignored(sweep: Sweep, stored: Container[int] = ()) -> None:
         raise FnrlError(". ".join(_refusal(*pair, sweep) for pair in ignored.items()))
     for form, mates in shard_mates.items():
         _refuse_reading_from_self(form, mates)
+        if _built_in_key(form.algo, form.env) is None:
+            with generators_kept():
+                refuse_shared_modules(first_state(form.algo, 0, form.env))
 
 
 def _changes(c: Configuration) -> Iterator[tuple[str, Algorithm]]:
@@ -122,11 +152,15 @@ def _changes(c: Configuration) -> Iterator[tuple[str, Algorithm]]:
 
 def _refusal(variant: str, ignored: dict[str, _Form], sweep: Sweep) -> str:
     *others, last = ignored
-    names, them = (f"{', '.join(others)} and {last} have", "them") if others else (f"{last} has", "it")
+    names, them = (
+        (f"{', '.join(others)} and {last} have", "them") if others else (f"{last} has", "it")
+    )
     cls = type(ignored[last].algo)
     several = any(c.variant != variant for c in sweep.configurations)
     where = cls.__name__ + (f" (the variant {variant!r})" if several else "")
-    text = f"{names} no effect in {where}, with its other settings and this environment; drop {them}"
+    text = (
+        f"{names} no effect in {where}, with its other settings and this environment; drop {them}"
+    )
     if is_fnrls(cls):
         return f"{text}, or turn on what uses {them}, as help(fnrl.{cls.__name__}) describes"
     usual = f"read {them} in the class's code"
