@@ -97,7 +97,7 @@ MODES = {
     | {"value_clip": 0.1, "target_kl": 1e-4},
     "ppo-philosophers": {"philosophers": 2, "swap_every": 1},
     "ppo-gymnasium": {"env": partial(gym.make, "CartPole-v1", max_episode_steps=5)},
-    "trpo-lbfgs": {"env": "CartPole-v1", "critic_fit": "lbfgs"},
+    "trpo-lbfgs": {"env": "CartPole-v1", "critic_fit": "lbfgs", "lr_schedule": "constant"},
     "sac-raw": {"alpha_form": "raw", "max_grad_norm": 0.1},
     "td3-default": {"exploration": "gaussian", "train_freq": 1},
     "td3-scheduled": {"sde_schedule": torch.neg},
@@ -121,7 +121,8 @@ MODES = {
     | {"action_mask": True},
     "trpo-structured": {"env": partial(Panel, masked=True), "action_mask": True},
     "dqn-masked": {"env": Corridor(), "action_mask": True},
-    "tom-recent": {"occupancy_reward": "recent"},
+    "tom-recent": {"occupancy_reward": "recent"}
+    | {"discriminator_hidden": (256, 256), "discriminator_steps": 400},
 }
 EVERY_FORM = [*TINY, *MODES]
 

@@ -29,9 +29,9 @@ from fnrl.optim.learner import Learner, is_learner
 from fnrl.optim.optimizers import DEFAULT
 from fnrl.training.choosers import Greedy
 from fnrl.training.influence import Influence, Rehearsal
-from fnrl.training.interventions import intervened
+from fnrl.training.interventions import Interventions, intervened
 from fnrl.training.loop_state import LoopState
-from fnrl.training.reads import watching
+from fnrl.training.reads import EVERY, watching
 from fnrl.training.sources import Sources, seen_by
 from fnrl.training.trainer import Trainer
 
@@ -47,6 +47,7 @@ SAMPLED = {
     f"extras.{DISCOUNT}": ("n_step", "bootstrap with parts.discount"),
     f"extras.{WEIGHT}": ("prioritized", "weigh each row's loss by parts.row_weights"),
 }
+FOR_UPDATES = {"extra_loss", "critic_head"}  # `init` only makes room for them
 OPTIMIZER_SETTINGS = ("weight_decay", "adam_eps", "adam_beta1", "adam_beta2")
 _DATA, _PLAIN_ADAM = "the environment's data", "the defaults of Adam"
 
@@ -85,11 +86,12 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
     ):
         algo.__post_init__()  # a user's may work something out from a setting
         with closing(Trainer([algo], [0], blank, call := Rehearsal(influence, SAMPLED))) as trainer:
-            at_first = {*read}
+            at_first = read - FOR_UPDATES
             read.clear()
             _label(trainer.current, influence)
             state = _rehearse(trainer, call)
     remedies, used = _remedies(algo, state, influence), at_first | read | influence.decisive
+    used |= {*algo.settings()} if EVERY in used else set()
     if callable(intervention := algo.settings().get("intervention")):  # it may branch on values
         used |= settings_taken(intervention, 2)
     # Code that uses the tensor may well ask the algorithm whether the setting is None.
@@ -124,6 +126,7 @@ def _rehearse(trainer: Trainer, call: Rehearsal) -> Any:
         greedy = Greedy(collector.actor.algo, algo.num_envs)
         memory = call(greedy.start, loop.state, loop.sampling)
         influence.note(call(greedy.choose, loop.state, memory, collecting.env.obs), ())
+    Interventions(algo, loop.sampling, length).next_after(steps)
     influence.note(intervened(algo, state := take(loop.state, 0), random.key(0)), ())
     return state
 

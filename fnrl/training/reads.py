@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from traceback import walk_stack
 from typing import Any
 
@@ -14,8 +15,10 @@ from fnrl.training.influence import Influence
 _BOOKKEEPING: tuple[str, ...] = ("Configurable.", "Algorithm.__post_init__", "SharedPPO.for_task")
 _BOOKKEEPING += ("Algorithm.setting_tensors", "MultiStage._unit_settings")
 _GENERATED = ("__hash__", "__eq__", "__repr__")
-# Code that calls one of these may use any setting.
+# A user's code that calls one of these may use any setting, which is noted as `EVERY`.
 _WHOLESALE = ("settings", "static_settings", "swept_settings")
+EVERY = "*"
+_FNRL = f"{Path(__file__).parents[1]}/"
 _WATCHING = threading.Lock()
 
 
@@ -39,8 +42,8 @@ def watching(algo: Algorithm, influence: Influence) -> Iterator[set[str]]:
             return value
         if name == "setting_tensors":
             return lambda: labelled(value())
-        if name in _WHOLESALE and not _is_bookkeeping():
-            read.update(settings)
+        if name in _WHOLESALE and not sys._getframe(1).f_code.co_filename.startswith(_FNRL):
+            read.update(() if _is_bookkeeping() else [EVERY])
         if name in settings and value in [settings[name]] and not _is_bookkeeping():
             read.add(name)
         return value

@@ -68,7 +68,7 @@ def _refuse_unready(algo: Algorithm, env: Sources, error: Exception) -> None:
         except Exception:
             continue
         raise FnrlError(
-            f"{type(algo).__name__} fails with {name}, and not without it ({one_line(error):.300}); "
+            f"{type(algo).__name__} fails with {name} and not without it: {one_line(error):.300}; "
             f"drop {name}, or use it in the update as the built-in algorithms do"
         ) from error
 

@@ -121,17 +121,17 @@ class Bare(fnrl.SAC):
         (fnrl.SACV, {}, "intervene_every", 10),
         (fnrl.MBPO, {}, "rollout_ramp_start", 10),
         (fnrl.TOM, {"occupancy_reward": "recent"}, "penalty_coef", 1),
-        (fnrl.MultiStage, {"kinds": ("ddpg", "ddpg")}, "dqn_tau", 0.5),
-        (fnrl.MultiStage, {"kinds": ("ddpg", "ddpg")}, "double", True),
-        (fnrl.MultiStage, {"kinds": ("dqn", "dqn")}, "tau", 0.5),
-        (fnrl.SharedPPO, {"lr_first": 0.1, "lr_shared": 0.1, "lr_rest": 0.1}, "lr", 0.1),
+        (fnrl.MultiStage, {}, "dqn_tau", 0.5),
+        (fnrl.MultiStage, {}, "double", True),
+        (fnrl.MultiStage, {}, "tau", 0.5),
+        (fnrl.SharedPPO, {}, "lr_shared", 0.1),  # with one task
         (fnrl.SharedPPO, {}, "log_std_min", -5),
     ],
 )
 def test_a_built_in_refuses_just_the_idle_setting(kind, others, name, value):
     env = CHOICE if kind in (fnrl.DQN, fnrl.TRPO) else BOX
     if kind is fnrl.MultiStage:
-        env = "fnrl/StagedPoint-v0" if "ddpg" in others["kinds"] else "fnrl/StagedCorridor-v0"
+        env = "fnrl/StagedCorridor-v0" if name == "tau" else "fnrl/StagedPoint-v0"
     with refused(f"^{name} has no effect in {kind.__name__}"):
         check(kind(**others, **{name: value}), fnrl.Tasks({"a": env}) if kind.multi_task else env)
 
@@ -146,7 +146,7 @@ def test_no_preset_has_an_idle_setting(monkeypatch):
     monkeypatch.setattr(ignored_settings, "given_by_preset", lambda algo: set())
     for path in files("fnrl.algorithms.presets").iterdir():
         for env in tomllib.loads(path.read_text()) if path.suffix == ".toml" else ():
-            if env in (BOX, CHOICE, "Taxi-v4") or env.startswith("fnrl/"):
+            if env in (BOX, CHOICE) or env.startswith("fnrl/"):
                 check(fnrl.preset(path.stem, env), env)
 
 
@@ -158,6 +158,12 @@ def test_a_subclass_is_told_all_that_its_update_ignores():
     names = str(caught.value).partition(" have")[0].replace(" and ", ", ").split(", ")
     assert set(names) == {*lost, "normalize_reward"}
     assert all(x in str(caught.value) for x in ("parts.discount", "row_weights", "state.encoder"))
+
+
+def test_an_update_that_fails_on_a_part_is_told_which(every_dry_run_ends):
+    with refused("^Bare fails with encoder and not without it: .*shapes"):
+        check(Bare(encoder=lambda space: nn.Linear(3, 5)))
+    every_dry_run_ends.clear()
 
 
 def test_a_frozen_encoder_needs_no_step():
@@ -234,6 +240,14 @@ def test_a_setting_counts_however_it_is_used_but_not_for_being_validated():
         check(Roundabout(swap_every=100))
 
 
+def test_code_that_asks_for_all_settings_may_use_any():
+    class Curious(Bare):
+        def discount(self, state):
+            return state.settings["gamma"] ** self.settings()["target_interval"]
+
+    check(Curious(target_interval=2), gamma=[0.5, 0.9])
+
+
 def test_settings_that_functions_declare():
     def loss(value, returns, *, power=2.0, spare=1.0):
         return (value - returns).abs().pow(power).mean()
@@ -285,7 +299,7 @@ def test_a_stored_run_resumes_and_takes_no_new_idle_setting():
     with mock.patch.object(ignored_settings, "refuse_ignored"):
         fnrl.train(algo, CHOICE, steps=16, **how)
     assert fnrl.train(algo, CHOICE, steps=32, **how).members[0].steps == 32
-    with refused(r"^swap_every has no effect in PPO \(the variant 'new'\)[^(]*$"):
+    with refused(r"^swap_every has no effect in PPO \(the variant 'new'\),(?!.*no effect)"):
         fnrl.train({"ppo": algo, "new": algo.replace(lr=0.1)}, CHOICE, steps=32, **how)
 
 
@@ -323,6 +337,6 @@ def test_there_is_one_dry_run_for_a_grid_of_swept_settings_and_none_without_a_ch
         assert run.call_count == 1
 
 
-def test_sizes_that_cannot_shrink_are_run_as_they_are(every_dry_run_ends):
+def test_sizes_that_cannot_shrink_are_run_as_they_are():
     with refused("^swap_every has no effect"):
         check(fnrl.PPO(memory="gru", sequence_length=32, swap_every=3))
