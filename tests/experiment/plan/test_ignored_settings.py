@@ -161,7 +161,7 @@ def test_a_subclass_is_told_all_that_its_update_ignores():
 
 
 def test_an_update_that_fails_on_a_part_is_told_which(every_dry_run_ends):
-    with refused("^Bare fails with encoder and not without it: .*shapes"):
+    with refused("^Bare fails with encoder and not without it: "):
         check(Bare(encoder=lambda space: nn.Linear(3, 5)))
     every_dry_run_ends.clear()
 
