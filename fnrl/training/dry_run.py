@@ -20,7 +20,7 @@ from fnrl.core.tree import leaves, named_leaves, take, tree_map
 from fnrl.core.user_code import is_fnrls
 from fnrl.data.samplers.base import DISCOUNT, WEIGHT
 from fnrl.engine.reproducible import reproducible
-from fnrl.envs.soundness.global_generators import generators_kept
+from fnrl.envs.generators import generators_kept
 from fnrl.envs.source import EnvSource
 from fnrl.envs.tensor.env import EnvState
 from fnrl.nets.module import learned_weights

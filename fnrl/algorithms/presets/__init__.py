@@ -46,9 +46,8 @@ def tuned_settings(env_id: str) -> dict[str, dict[str, Any]]:
     """By the name of each preset for the environment, its settings that are not the defaults."""
     found = {}
     for name in _names():
-        if own := find_preset(name, env_id):
-            plain = type(own.algo)().settings()
-            found[name] = {k: x for k, x in own.algo.settings().items() if x != plain.get(k)}
+        if tuned := find_preset(name, env_id):
+            found[name] = changed_settings(tuned.algo)
     return found
 
 

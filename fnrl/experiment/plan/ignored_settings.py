@@ -13,7 +13,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.settings import changed_settings
 from fnrl.core.spaces import one_line
 from fnrl.core.user_code import is_fnrls
-from fnrl.envs.soundness.global_generators import generators_kept
+from fnrl.envs.generators import generators_kept
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.sweep import Configuration, Sweep, scheduled
 from fnrl.nets.module import refuse_shared_modules

@@ -123,6 +123,7 @@ class Bare(fnrl.SAC):
         (fnrl.TOM, {"occupancy_reward": "recent"}, "penalty_coef", 1),
         (fnrl.MultiStage, {}, "dqn_tau", 0.5),
         (fnrl.MultiStage, {}, "double", True),
+        (fnrl.MultiStage, {}, "ou_dt", 1),
         (fnrl.MultiStage, {}, "tau", 0.5),
         (fnrl.SharedPPO, {}, "lr_shared", 0.1),  # with one task
         (fnrl.SharedPPO, {}, "log_std_min", -5),
@@ -252,6 +253,9 @@ def test_settings_that_functions_declare():
     def loss(value, returns, *, power=2.0, spare=1.0):
         return (value - returns).abs().pow(power).mean()
 
+    def borrowing(value, returns, lr_philosopher):
+        return lr_philosopher * parts.mse(value, returns)
+
     def shrink(state, key, *, after=1e6, share=0.5):
         if state.experience.steps < after:
             return state
@@ -260,6 +264,7 @@ def test_settings_that_functions_declare():
     algo = fnrl.PPO(value_loss=loss, optimizer="sgd", intervention=shrink, intervene_every=9)
     with refused("^spare has no effect"):
         check(algo.replace(power=1, spare=2, momentum=0.9, share=0.1))
+    check(algo.replace(value_loss=borrowing, lr_philosopher=0.1))
 
 
 def test_a_grid_may_have_controls_but_no_class_that_ignores_its_key():
