@@ -3,13 +3,16 @@
 import torch
 from gymnasium.spaces import Dict, Discrete
 
-from fnrl import DDPG, SAC, SACV, TD3, MultiStage, random
+from fnrl import DDPG, SAC, SACV, TD3, MultiStage
 from fnrl.algorithms.common.gsde import GSDE
+from fnrl.algorithms.ddpg import DDPGNoise
 from fnrl.algorithms.multistage import StageBatch
 from fnrl.algorithms.sac import SACNoise
-from fnrl.core.tree import Static
+from fnrl.algorithms.sacv import SACVNoise
+from fnrl.kernels.losses import mse
 from fnrl.optim.learner import Learner
 from tests.reference_cases.support import (
+    KEY,
     assert_matches,
     box,
     loaded,
@@ -49,7 +52,7 @@ def check_sac(case, updater):
     init, final = case["init"], case["final"]
     form, temperature = ("raw", "alpha") if "alpha" in init else ("log", "log_alpha")
     algo = SAC(**renamed(case["hyper"]), **network_settings(case, init["actor"]), alpha_form=form)
-    state = algo.init(random.key(0), *spaces(case["steps"][0]["batch"]))
+    state = algo.init(KEY, *spaces(case["steps"][0]["batch"]))
     state = state._replace(
         actor=loaded(state.actor, init["actor"]),
         critics=twins(state.critics, init),
@@ -58,7 +61,8 @@ def check_sac(case, updater):
     )
     update = updater(algo)
     for step in case["steps"]:
-        state, metrics = update(state, transitions(step["batch"]), SACNoise(**step["noise"]))
+        noise = SACNoise(**step["noise"], key=KEY)
+        state, metrics = update(state, transitions(step["batch"]), noise)
         assert_metrics(metrics, step["expected"])
     assert_matches(state.actor, final["actor"])
     assert_twins(state.critics, final)
@@ -69,7 +73,7 @@ def check_sac(case, updater):
 def check_sac_v(case, updater):
     init, final = case["init"], case["final"]
     algo = SACV(**renamed(case["hyper"]), **network_settings(case, init["actor"]))
-    state = algo.init(random.key(0), *spaces(case["steps"][0]["batch"]))
+    state = algo.init(KEY, *spaces(case["steps"][0]["batch"]))
     singles = "actor", "value", "value_target"
     state = state._replace(
         critics=twins(state.critics, init),
@@ -77,7 +81,8 @@ def check_sac_v(case, updater):
     )
     update = updater(algo)
     for step in case["steps"]:
-        state, metrics = update(state, transitions(step["batch"]), step["noise"]["action"])
+        noise = SACVNoise(step["noise"]["action"], KEY)
+        state, metrics = update(state, transitions(step["batch"]), noise)
         assert_metrics(metrics, step["expected"])
     assert_twins(state.critics, final)
     for name in singles:
@@ -123,7 +128,7 @@ def start_deterministic(case, **settings):
     algo = cls(
         **renamed(case["hyper"]), **network_settings(case, case["init"]["actor"]), **settings
     )
-    state = algo.init(random.key(0), *spaces(case["steps"][0]["batch"]))
+    state = algo.init(KEY, *spaces(case["steps"][0]["batch"]))
     return algo, load_unit(state, case["init"])
 
 
@@ -131,7 +136,7 @@ def check_deterministic(case, updater):
     algo, state = start_deterministic(case)
     update = updater(algo)
     for step in case["steps"]:
-        noise = step["noise"]["target"] if isinstance(algo, TD3) else ()
+        noise = DDPGNoise(KEY, step["noise"]["target"] if isinstance(algo, TD3) else ())
         state, metrics = update(state, transitions(step["batch"]), noise)
         assert_metrics(metrics, step["expected"])
     assert_unit(state, case["final"])
@@ -152,8 +157,9 @@ def check_td3_split(case, updater):
             settings=algo.replace(**taus).setting_tensors(),
             experience=state.experience._replace(steps=steps),
         )
-        state, metrics = critic_step(state, transitions(step["batch"]), step["noise"]["target"])
-        state, actor_metrics = actor_step(state, step["actor_obs"])
+        batch, noise = transitions(step["batch"]), DDPGNoise(KEY, step["noise"]["target"])
+        state, metrics = critic_step(state, batch, noise)
+        state, actor_metrics = actor_step(state, batch._replace(obs=step["actor_obs"]), noise)
         assert_metrics(metrics | actor_metrics, step["expected"])
     assert_unit(state, case["final"])
 
@@ -167,7 +173,7 @@ def check_gsde(case, updater):
         exploration="gsde",
         learning_starts=0,
     )
-    state = algo.init(random.key(0), box(features), box(actions))
+    state = algo.init(KEY, box(features), box(actions))
     state = state._replace(
         actor=loaded(state.actor, init["actor"]),
         exploration=GSDE(
@@ -203,14 +209,20 @@ def staged_batch(batch, stage, stages):
     return StageBatch(rows, ready=torch.tensor(True))
 
 
+def mse_and_target(q, target):
+    return mse(q, target), {"target": target}
+
+
 def check_multistage(case, updater):
     init, actions = case["init"]["stages"], {}
     for kind, stored in zip(case["hyper"]["kinds"], init, strict=True):
         policy = stored["q" if kind == "dqn" else "actor"]
         actions[kind] = (Discrete if kind == "dqn" else box)(sizes(policy)[-1])
-    algo = MultiStage(**renamed(case["hyper"]), **network_settings(case, policy))
+    algo = MultiStage(
+        **renamed(case["hyper"]), **network_settings(case, policy), critic_loss=mse_and_target
+    )
     state = algo.init(
-        random.key(0),
+        KEY,
         Dict(stage=Discrete(len(init)), state=box(sizes(policy)[0])),
         Dict(actions) if len(actions) > 1 else actions[kind],
     )
@@ -218,15 +230,11 @@ def check_multistage(case, updater):
     update = updater(algo)
     for step in case["steps"]:
         batch = tuple(staged_batch(b, k, state.stages) for k, b in enumerate(step["batches"]))
-        before = algo._units(state)
-        state, metrics = update(state, batch, ())
+        state, metrics = update(state, batch, algo.update_noise(state, KEY))
         for stage, expected in enumerate(step["expected"]):
-            own = {name.removeprefix(f"stage{stage}_"): value for name, value in metrics.items()}
-            own["loss"], own["grad_norm"] = own["critic_loss"], own["critic_grad_norm"]
-            unit_algo, unit = before[stage]
-            rows = algo._hand_over(state, Static(stage), batch[stage].rows)
-            own["target"] = unit_algo._critic_target(unit, rows)
-            assert_metrics(own, expected)
+            found = {name.removeprefix(f"stage{stage}_"): value for name, value in metrics.items()}
+            found["loss"], found["grad_norm"] = found["critic_loss"], found["critic_grad_norm"]
+            assert_metrics(found, expected)
     for unit, stored in zip(state.units, case["final"]["stages"], strict=True):
         assert_unit(unit, stored)
 

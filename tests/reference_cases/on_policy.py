@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from fnrl import PPO, TRPO, SharedPPO, Transition, random
-from fnrl.algorithms.common.philosophers import PhilosopherNoise, Philosophers
+from fnrl import PPO, TRPO, SharedPPO, Transition
+from fnrl.algorithms.common.philosophers import Philosophers
+from fnrl.algorithms.ppo import PPONoise
 from fnrl.core.call import direct
 from fnrl.core.flat import ravel
 from fnrl.core.tree import stack, take, tree_map, under
 from fnrl.kernels.returns import gae
 from fnrl.optim.learner import Learner
 from tests.reference_cases.support import (
+    KEY,
     assert_matches,
     box,
     loaded,
@@ -47,8 +49,9 @@ def ppo_settings(case, batch):
     }
 
 
-def assert_ppo_step(rows, metrics, expected):
-    actual = metrics | {"returns": rows.returns, "advantage": rows.returns - rows.value}
+def assert_ppo_step(estimates, metrics, expected):
+    returns, value = estimates["returns"].flatten(), estimates["value"].flatten()
+    actual = metrics | {"returns": returns, "advantage": returns - value}
     for name, value in expected.items():
         assert_matches(actual[name], value)
 
@@ -61,22 +64,25 @@ def check_ppo(case, updater):
         **network_settings(case, init["actor"]),
         philosophers=len(spares),
     )
-    state = algo.init(random.key(0), *spaces(first))
+    state = algo.init(KEY, *spaces(first))
     critic = state.critic.params
     state = state._replace(
         actor=loaded(state.actor, init["actor"]),
         critic=loaded(state.critic, init["value"]),
-        philosophers=Philosophers.of([loaded(critic, spare) for spare in spares]) if spares else (),
     )
+    if spares:
+        queue = stack([loaded(state.critic, spare) for spare in spares])
+        state = state._replace(philosophers=Philosophers(queue, torch.tensor(0)))
     update = updater(algo)
     for step in case["steps"]:
-        batch, noise = rollout(step["batch"]), step["minibatches"]
+        batch, index = rollout(step["batch"]), step["minibatches"]
+        noise = PPONoise(index, KEY.repeat(len(index)))
         if spares:
             fresh = loaded(critic, step.get("new_philosopher", critic.weights))
-            noise = PhilosopherNoise(noise, fresh)
-        rows, *_ = algo._prepare(state, batch)
+            noise = noise._replace(newcomer=fresh)
+        estimates, *_ = algo._prepare(state, batch, ())
         state, metrics = update(state, batch, noise)
-        assert_ppo_step(rows, metrics, step["expected"])
+        assert_ppo_step(estimates, metrics, step["expected"])
     assert_matches(state.actor, final["actor"])
     assert_matches(state.critic, final["value"])
     for place, spare in enumerate(final.get("philosophers", [])):
@@ -115,21 +121,23 @@ def check_shared_ppo(case, updater):
         heads=len(heads["0.bias"]),
     )
     both = {task: spaces(inputs["batch"]) for task, inputs in first.items()}
-    state = algo.init(random.key(0), *({t: s[i] for t, s in both.items()} for i in (0, 1)))
+    state = algo.init(KEY, *({t: s[i] for t, s in both.items()} for i in (0, 1)))
     for name, role in ROLES.items():
         learners = getattr(state, name)
         for part, nets in stored_parts(case["init"], role).items():
-            own = learners[part].params
-            learners[part] = Learner.of({n: loaded(own[n], w) for n, w in nets.items()})
+            built = learners[part].params
+            learners[part] = Learner.of({n: loaded(built[n], w) for n, w in nets.items()})
     update = updater(algo)
     for step in case["steps"]:
         tasks = by_task(step["tasks"])
         batch = {task: rollout(inputs["batch"]) for task, inputs in tasks.items()}
-        rows, *_ = algo._prepare(state, batch)
+        rollouts, *_ = algo._prepare_tasks(state, batch)
         state, metrics = update(state, batch, {t: x["minibatches"] for t, x in tasks.items()})
         for task, expected in by_task(step["expected"]).items():
-            own = {name.removeprefix(f"{task}/"): x for name, x in metrics.items() if task in name}
-            assert_ppo_step(rows[task], own, expected)
+            found = {
+                name.removeprefix(f"{task}/"): x for name, x in metrics.items() if task in name
+            }
+            assert_ppo_step(rollouts[task].extras, found, expected)
     for name, role in ROLES.items():
         for part, nets in stored_parts(case["final"], role).items():
             for net, weights in nets.items():
@@ -147,13 +155,14 @@ def last_steps(obs, reward, sample, log_prob):
 def check_trpo_critic(case, updater):
     hyper, weights = dict(case["hyper"]), case["init"]["value"]
     algo = TRPO(critic_iters=hyper.pop("iters"), **hyper, **network_settings(case, weights))
-    state = algo.init(random.key(0), box(sizes(weights)[0]), box(1))
+    state = algo.init(KEY, box(sizes(weights)[0]), box(1))
     state = state._replace(critic=loaded(state.critic, weights))
     update = updater(algo)
     for step in case["steps"]:
         obs, returns = step["batch"]["obs"], step["batch"]["returns"]
         zeros = torch.zeros_like(returns)
-        state, metrics = update(state, last_steps(obs, returns, zeros[:, None], zeros), ())
+        batch = last_steps(obs, returns, zeros[:, None], zeros)
+        state, metrics = update(state, batch, algo.update_noise(state, KEY))
         assert_matches(metrics["value_loss"], step["expected"]["losses"])
     assert_matches(state.critic, case["final"]["value"])
 
@@ -162,7 +171,7 @@ def check_trpo_policy(case, updater):
     weights = case["init"]["actor"]
     settings = case["hyper"] | network_settings(case, weights)
     base = TRPO(**settings, lr=0, critic_iters=1, normalize_advantage=False)
-    state = base.init(random.key(0), *spaces(case["steps"][0]["batch"]))
+    state = base.init(KEY, *spaces(case["steps"][0]["batch"]))
     # A critic that stays at zero makes the rewards the advantages.
     critic = tree_map(torch.zeros_like, state.critic)
     state = state._replace(actor=loaded(state.actor, weights), critic=critic)
@@ -176,7 +185,8 @@ def check_trpo_policy(case, updater):
         assert_matches(origin.gradient, ravel(expected["gradient"]))
         assert_matches(product, ravel(expected["fvp"]))
         assert_matches(solver.solution, ravel(expected["cg_solution"]))
-        state, metrics = updates[step["hyper"]["check_kl"]](state, batch, ())
+        update = updates[step["hyper"]["check_kl"]]
+        state, metrics = update(state, batch, base.update_noise(state, KEY))
         for name in ("surrogate_before", "step_size", "step_fraction", "surrogate_after", "kl"):
             assert_matches(metrics[name], expected[name])
         assert metrics["search_failed"] == (expected["step_fraction"] == 0)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from fnrl import Transition
+from fnrl import Transition, random
 from fnrl.optim.learner import Learner
 
+KEY = random.key(0)  # no vector has a part that draws from it
 FOLDER = Path(os.environ.get("FNRL_REFERENCE") or Path(__file__).parents[1] / "reference").resolve()
 
 
