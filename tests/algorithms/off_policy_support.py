@@ -32,6 +32,16 @@ def rows(*shape, discrete=False):
     return Transition(obs, action, normal("reward", *shape), next_obs, never, never, {})
 
 
+def updated(algo, state, batch, seed=0):
+    return algo.update(state, batch, algo.update_noise(state, random.key(seed)))
+
+
+def critic_target(algo, state, batch):
+    """`[B]`: what an update gives the first critic's loss."""
+    noting = algo.replace(critic_loss=lambda q, target: (q.sum(), {"target": target}))
+    return updated(noting, state, batch)[1]["target"].reshape(-1, len(batch.reward))[0]
+
+
 def constant(net, *outputs):
     """The MLP with weights that give `outputs` for every input."""
     weights = {name: torch.zeros_like(weight) for name, weight in net.weights.items()}

@@ -6,7 +6,7 @@ from gymnasium.spaces import Discrete
 from hypothesis import given
 
 import fnrl
-from fnrl import DDPG, TD3, FnrlError, ensemble, stack
+from fnrl import DDPG, TD3, FnrlError, ensemble, random, stack
 from fnrl.core.tree import leaves, take, tree_map
 from fnrl.envs.source import resolve
 from fnrl.optim.learner import gradient
@@ -16,12 +16,13 @@ from tests.algorithms.off_policy_support import (
     Still,
     assert_same,
     constant,
+    critic_target,
     first_state,
     iterated,
-    normal,
     rows,
     stored,
     trainer_for,
+    updated,
 )
 
 SMALL = {"hidden": (4,), "batch_size": 4}
@@ -37,20 +38,20 @@ def test_truncation_bootstraps_and_termination_does_not(cls):
         terminated=torch.tensor([False, False, True, True]),
         truncated=torch.tensor([False, True, False, True]),
     )
-    target = algo._critic_target(state, batch, normal("noise", 4, 2))
+    target = critic_target(algo, state, batch)
     torch.testing.assert_close(target, torch.tensor([5.5, 5.5, 1.0, 1.0]))
 
 
 @given(batches())
 def test_the_twin_target_is_at_most_either_single_one_and_has_no_gradient(batch):
-    algo = TD3(**SMALL)
+    algo = TD3(hidden=(4,), batch_size=len(batch.reward))
     state = tree_map(lambda x: x.double() if x.is_floating_point() else x, first_state(algo))
 
     def target(targets):
-        return algo._critic_target(state._replace(targets=targets), batch, batch.action)
+        return critic_target(algo, state._replace(targets=targets), batch)
 
     for single in state.targets:
-        assert (target(state.targets) <= target((single,))).all()
+        assert (target(state.targets) <= target((single, single))).all()
     grads, _, _ = gradient(lambda nets: (target(nets).sum(), ()), state.targets)
     assert not any(grad.any() for grad in leaves(grads))
 
@@ -62,8 +63,9 @@ def test_the_delay_counts_across_rounds_of_one_update():
 
 
 def test_each_member_delays_by_its_own_count():
-    algo, batch, noise = TD3(**SMALL), rows(4), normal("noise", 4, 2)
+    algo, batch = TD3(**SMALL), rows(4)
     fresh = first_state(algo)
+    noise = algo.update_noise(fresh, random.key(0))
     ahead, _ = algo.update(fresh, batch, noise)
     state, metrics = ensemble(algo, compile=False)(
         *stack([(s, batch, noise) for s in (fresh, ahead)])
@@ -79,9 +81,9 @@ def test_replay_is_normalised_with_the_statistics_of_the_update():
     rollout = rows(16, 1)
     state, _ = algo.observe(first_state(algo), rollout._replace(obs=5 * rollout.obs + 2))
     plain = DDPG(**SMALL)
-    expected, _ = plain.update(first_state(plain), state.experience.normalize(batch), ())
-    updated, _ = algo.update(state, batch, ())
-    assert_same((updated.actor, updated.critics), (expected.actor, expected.critics))
+    expected, _ = updated(plain, first_state(plain), state.experience.normalize(batch))
+    moved, _ = updated(algo, state, batch)
+    assert_same((moved.actor, moved.critics), (expected.actor, expected.critics))
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(9, [0.7, -1.0]), (10, [0.2, -0.4])])
@@ -118,11 +120,6 @@ def test_ornstein_uhlenbeck_noise_builds_up_within_an_episode_and_then_restarts(
 def test_discrete_actions_are_refused():
     with pytest.raises(FnrlError, match="TD3 needs continuous"):
         first_state(TD3(), Discrete(2))
-
-
-def test_settings_of_another_noise_are_refused():
-    with pytest.raises(FnrlError, match="ou_theta has no effect unless exploration is 'ou'"):
-        DDPG(ou_theta=0.3)
 
 
 @pytest.mark.parametrize("base", [fnrl.DDPG, fnrl.TD3])

@@ -7,7 +7,14 @@ from torch.nn.functional import huber_loss, smooth_l1_loss
 from fnrl import DQN, FnrlError, ensemble, random, stack
 from fnrl.core.tree import tree_map
 from fnrl.optim.learner import Learner
-from tests.algorithms.off_policy_support import assert_same, constant, first_state, rows
+from tests.algorithms.off_policy_support import (
+    assert_same,
+    constant,
+    critic_target,
+    first_state,
+    rows,
+    updated,
+)
 
 
 def with_values(algo, online, target):
@@ -31,14 +38,14 @@ def test_the_target_network_values_its_own_best_action_or_that_of_the_q_network(
         terminated=torch.tensor([False, False, True]),
         truncated=torch.tensor([False, True, True]),
     )
-    assert algo._critic_target(state, batch).tolist() == pytest.approx([bootstrapped] * 2 + [1])
+    assert critic_target(algo, state, batch).tolist() == pytest.approx([bootstrapped] * 2 + [1])
 
 
 def test_a_hard_target_is_copied_on_the_first_update_and_at_each_interval():
     algo = DQN(hidden=(4,), target_interval=3)
     states = [first_state(algo, Discrete(3))]
     for _ in range(4):
-        states.append(algo.update(states[-1], rows(8, discrete=True), ())[0])
+        states.append(updated(algo, states[-1], rows(8, discrete=True))[0])
     for update, copied_at in enumerate([1, 1, 1, 4], 1):
         assert_same(states[update].target, states[copied_at].critic.params)
 
@@ -46,7 +53,7 @@ def test_a_hard_target_is_copied_on_the_first_update_and_at_each_interval():
 def test_a_soft_target_moves_by_tau():
     algo = DQN(hidden=(4,), target_interval=1, tau=0.25, lr=0)
     state = with_values(algo, online=[4.0, 8.0, 0.0], target=[0.0, 4.0, 4.0])
-    state, _ = algo.update(state, rows(8, discrete=True), ())
+    state, _ = updated(algo, state, rows(8, discrete=True))
     assert state.target(torch.zeros(3)).tolist() == [1, 5, 3]
 
 
@@ -56,7 +63,7 @@ def test_the_losses_of_torch_work_as_they_are(loss, compile):
     algo = DQN(hidden=(4,), gamma=0, critic_loss=loss)
     state = with_values(algo, online=[3.0, 0.5, 0.0], target=[0.0] * 3)
     batch = rows(2)._replace(action=torch.tensor([0, 1]), reward=torch.zeros(2))
-    _, metrics = ensemble(algo, compile=compile)(*stack([(state, batch, ())]))
+    _, metrics = ensemble(algo, compile=compile)(*stack([(state, batch, random.key(0))]))
     assert metrics["critic_loss"].item() == pytest.approx((2.5 + 0.125) / 2)
     assert metrics["critic_grad_norm"].item() == pytest.approx((0.5**2 + 0.25**2) ** 0.5)
 
@@ -75,8 +82,6 @@ def test_the_q_network_is_the_critic_network():
     state = first_state(DQN(critic_network=nn.Linear), Discrete(5))
     shapes = tree_map(lambda x: [*x.shape], state.critic.params.weights)
     assert shapes == {"module.weight": [5, 3], "module.bias": [5]}
-    with pytest.raises(FnrlError, match=r"actor_network has no effect.*critic_network"):
-        DQN(actor_network=nn.Linear)
 
 
 def test_continuous_actions_are_refused():

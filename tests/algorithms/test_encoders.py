@@ -1,8 +1,6 @@
 """`encoder=`, against ordinary modules and plain autograd."""
 
-from collections import namedtuple
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +16,9 @@ from fnrl.core.tree import named_leaves, tree_map
 from fnrl.envs.codecs import observation_encoder
 from fnrl.nets.cnn import CNN
 from fnrl.nets.net import Net
-from tests.experiment.runs import same_tensors, train
+from tests.algorithms.off_policy_support import first_state, rows
+from tests.algorithms.rollouts import member, same_bits
+from tests.experiment.runs import train
 from tests.pictures import MIXED, Dot, Noise
 
 KEY = random.key(0)
@@ -179,7 +179,7 @@ def test_off_policy_encoders_learn_from_the_critics_alone(name, float64):
     )
     noting = plain.replace(critic_loss=lambda q, y: targets.append(y) or (q - y).square().mean())
     encoded = batch._replace(obs=seen.detach(), next_obs=after.detach())
-    expected, _ = noting.update(type(plain.init(KEY, IMAGE, actions))(*state[:-1]), encoded, noise)
+    expected, _ = noting.update(state._replace(encoder=()), encoded, noise)
     assert_close(named_leaves(moved.critics), named_leaves(expected.critics), atol=1e-8, rtol=0)
     sum(F.mse_loss(critic(seen, batch.action), targets[0]) for critic in state.critics).backward()
     assert_moved_by_adam(moved.encoder.params, encoder, algo.lr)
@@ -230,13 +230,29 @@ def test_compiled_encoders_follow_eager_ones(name, compile, float64):
     assert_close(ours.members[1].params, eager.members[1].params, atol=1e-6, rtol=1e-6)
 
 
-def test_one_module_in_both_factories_is_copied_with_a_warning():
+def test_one_module_in_both_factories_is_refused():
     trunk = nn.Linear(32, 3)
     network = lambda inputs, outputs: nn.Sequential(trunk, nn.Linear(3, outputs))  # noqa: E731
     algo = fnrl.PPO(**SMALL, rollout_steps=4, batch_size=8, actor_network=network)
-    with pytest.warns(RuntimeWarning, match="each trains a copy.*encoder="):
-        params = train(algo.replace(critic_network=network), Dot()).members[0].params
-    assert not params["actor.module.0.weight"].equal(params["critic.module.0.weight"])
+    with pytest.raises(fnrl.FnrlError, match=r"each would train a copy.*encoder="):
+        train(algo.replace(critic_network=network), Dot())
+
+
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in ("dqn", "trpo")])
+def test_a_wholly_frozen_encoder_stays_as_it_is_while_the_rest_learns(name):
+    def frozen(space):
+        return nn.Sequential(nn.Linear(3, 4), nn.Tanh()).requires_grad_(False)
+
+    algo = ALGORITHMS[name].replace(encoder=frozen, weight_decay=0.1, max_grad_norm=0.5)
+    if name == "ppo":
+        before, batch, noise = member(algo)
+    else:
+        before, batch = first_state(algo), rows(4)
+        noise = algo.update_noise(before, KEY)
+    after, metrics = algo.update(before, batch, noise)
+    assert same_bits(after.encoder.params, before.encoder.params)
+    assert not same_bits(after.actor.params, before.actor.params)
+    assert not metrics["encoder_grad_norm"].any()
 
 
 @pytest.mark.parametrize(
@@ -255,76 +271,6 @@ def test_a_bad_encoder_is_refused(settings, env, message):
         train(fnrl.PPO(**settings), env)
 
 
-@dataclass(frozen=True, kw_only=True)
-class WithField(fnrl.PPO):
-    encoder: str = "mine"
-
-
-class WithMethod(fnrl.PPO):
-    def encoder(self):
-        return "mine"
-
-
-@dataclass(frozen=True, kw_only=True)
-class WithProperty(fnrl.PPO):
-    encoder = property(lambda self: "mine")
-
-
-class WithCachedProperty(fnrl.PPO):
-    encoder = cached_property(lambda self: "mine")
-
-
-@pytest.mark.parametrize("cls", [WithField, WithMethod, WithProperty, WithCachedProperty])
-@pytest.mark.slow
-def test_a_users_own_encoder_attribute_keeps_its_meaning(cls):
-    settings = SMALL | {"rollout_steps": 4, "batch_size": 8}
-    algo = cls(**settings).replace(lr=0.01)
-    assert (algo.encoder() if cls is WithMethod else algo.encoder) == "mine"
-    assert algo.settings().get("encoder", "absent") == ("mine" if cls is WithField else "absent")
-    grid = {"encoder": ["resnet"]} if cls is WithField else None
-    runs = train(algo, Dot(), grid=grid), train(fnrl.PPO(**settings, lr=0.01), Dot())
-    assert same_tensors(*(run.members[0].params for run in runs))
-
-
-def test_a_subclass_that_declares_cnn_is_told_that_it_gets_none():
-    with pytest.warns(RuntimeWarning, match="declares its own `encoder`"):
-        state = WithField(encoder="cnn").init(KEY, IMAGE, spaces.Discrete(2))
-    assert "encoder" not in state._fields
-
-
-@pytest.mark.parametrize("name", ["ppo", "ddpg", "td3", "sac"])
-@pytest.mark.slow
-def test_a_users_state_may_have_an_encoder_field_of_its_own(name):
-    algo = ALGORITHMS[name]
-    first = algo.init(KEY, IMAGE, spaces.Box(-1, 1, (1,)))
-
-    State = namedtuple("State", (*first._fields, "encoder"))
-    if name in ("ddpg", "td3"):
-        State.updates = type(first).updates
-
-    class Mine(type(algo)):
-        def init(self, *arguments):
-            state = super().init(*arguments)
-            return State(*state, tree_map(torch.clone, state.actor))
-
-    env = partial(Noise, IMAGE, continuous=True)
-    ours, plain = (train(each, env).members[0].params for each in (Mine(**algo.settings()), algo))
-    assert same_tensors({name: ours[name] for name in plain}, plain)
-
-
 def test_an_unbounded_image_of_whole_numbers_is_not_scaled():
     [tower] = CNN.of(spaces.Box(0, np.inf, (8, 8, 2), np.int32), None).towers
     assert tower.scale == 1
-
-
-def test_a_loss_keyword_named_encoder_keeps_its_meaning():
-    def loss(value, returns, *, encoder=2.0):
-        return (value - returns).square().mean(), {"seen": encoder + 0}
-
-    algo = fnrl.PPO(**SMALL, rollout_steps=4, batch_size=8)
-    run = train(algo, Dot(), seeds=1, dir="run", grid={"value_loss": [loss], "encoder": [3.0, 4.0]})
-    assert run.dataframe().groupby("member")["seen"].last().tolist() == [3, 4]
-    assert fnrl.load("run").members[1].policy().act(np.zeros((2, 4, 4))) in (0, 1)
-    assert algo.replace(value_loss=loss).settings()["encoder"] == 2
-    with pytest.raises(fnrl.FnrlError, match="rename the parameter"):
-        fnrl.PPO(value_loss=loss, encoder="cnn")

@@ -9,7 +9,7 @@ from torch.nn import functional
 import fnrl
 from fnrl import random
 from fnrl.core.tree import leaves
-from tests.algorithms.off_policy_support import assert_same, first_state, normal, rows
+from tests.algorithms.off_policy_support import assert_same, first_state, normal, rows, updated
 from tests.algorithms.plain import assert_same_weights, descend, module_of, q_of
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -40,8 +40,8 @@ def test_ppo_adds_it_to_its_objective_and_trains_its_network():
     ).replace(num_envs=2, rollout_steps=3, batch_size=3, epochs=2, weight=2, max_grad_norm=None)
     state, batch = first_state(algo), rows(3, 2)
     old = {"sample": batch.action, "log_prob": normal("p", 3, 2), "value": normal("v", 3, 2)}
-    order = algo.update_noise(state, random.key(0))
-    after, metrics = algo.update(state, batch._replace(extras=old), order)
+    noise = algo.update_noise(state, random.key(0))
+    after, metrics = algo.update(state, batch._replace(extras=old), noise)
 
     critic, extra, shared = module_of(state.critic), module_of(state.extra), encoder(None)
     shared[0].load_state_dict(
@@ -52,18 +52,18 @@ def test_ppo_adds_it_to_its_objective_and_trains_its_network():
     obs, action, reward, next_obs = (x.flatten(0, 1) for x in batch[:4])
     advantage = reward - old["value"].flatten()
     advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-    for i in order:
+    for i in noise.minibatches:
         policy = torch.distributions.Normal(actor(shared(obs[i])), log_std.exp())
         ratio = (policy.log_prob(action[i]).sum(1) - old["log_prob"].flatten()[i]).exp()
         gain = torch.minimum(ratio * advantage[i], ratio.clamp(0.8, 1.2) * advantage[i]).mean()
         value, guess = critic(shared(obs[i]))[:, 0], q_of(extra, shared(next_obs[i]), action[i])
-        own = 2 * functional.mse_loss(guess, reward[i]) + (value * reward[i]).mean()
-        descend(adam, 0.5 * functional.mse_loss(value, reward[i]) - gain + own)
+        term = 2 * functional.mse_loss(guess, reward[i]) + (value * reward[i]).mean()
+        descend(adam, 0.5 * functional.mse_loss(value, reward[i]) - gain + term)
     assert_same_weights(after.actor, actor)
     assert_same_weights(after.critic, critic)
     assert_same_tensors(after.extra, extra)
     assert_same_tensors(after.encoder, shared)
-    assert metrics["extra_loss"][-1].item() == pytest.approx(own.item())
+    assert metrics["extra_loss"][-1].item() == pytest.approx(term.item())
     assert metrics["guess"][-1].item() == pytest.approx(guess.mean().item())
 
 
@@ -77,7 +77,7 @@ def test_a_delayed_actor_takes_only_the_term_of_its_own_batch_and_clips_the_sum(
     adam = torch.optim.Adam(actor.parameters())
     for number in range(3):
         batch = rows(5)._replace(action=normal(number, 5, 2))
-        state, _ = algo.update(state, batch, ())
+        state, _ = updated(algo, state, batch)
         if number != 1:
             adam.zero_grad()
             chosen = actor(batch.obs)
@@ -90,6 +90,35 @@ def test_a_delayed_actor_takes_only_the_term_of_its_own_batch_and_clips_the_sum(
     assert_same_weights(state.actor, actor[0])
 
 
+def test_the_actors_share_is_taken_after_the_critics_step():
+    def valued(nets, batch, key):
+        return nets.critic(batch.obs, nets.actor(batch.obs)).square().mean()
+
+    algo, batch = (
+        fnrl.DDPG(extra_loss=valued, hidden=(8,), gamma=0, optimizer="sgd", lr=0.1),
+        rows(5),
+    )
+    state = first_state(algo)
+    actor, critic = nn.Sequential(module_of(state.actor), nn.Tanh()), module_of(state.critics[0])
+    error = functional.mse_loss(q_of(critic, batch.obs, batch.action), batch.reward)
+    q = q_of(critic, batch.obs, actor(batch.obs))
+    descend(torch.optim.SGD(critic.parameters(), 0.1), error + q.square().mean())
+    q = q_of(critic, batch.obs, actor(batch.obs))
+    descend(torch.optim.SGD(actor.parameters(), 0.1), q.square().mean() - q.mean())
+    state, _ = updated(algo, state, batch)
+    assert_same_weights(state.critics[0], critic)
+    assert_same_weights(state.actor, actor[0])
+
+
+@pytest.mark.parametrize("kind", [fnrl.PPO, fnrl.DQN, fnrl.TD3, fnrl.SAC, fnrl.SACV])
+def test_its_network_can_be_called_from_the_state(kind):
+    algo = kind(extra_loss=lambda nets, batch, key: 0, extra_network=predictor, hidden=(4,))
+    state = first_state(algo, Discrete(2)) if kind is fnrl.DQN else first_state(algo)
+    weights = {name.rpartition(".")[2]: x for name, x in state.extra.params.weights.items()}
+    x = normal("x", 4, 5)
+    torch.testing.assert_close(state.extra(x), functional.linear(x, **weights))
+
+
 def test_dqn_adds_it_to_its_td_loss():
     def conservative(nets, batch, key):
         return nets.critic(batch.obs).logsumexp(1).mean() + nets.critic.weights["0.bias"].sum()
@@ -100,7 +129,7 @@ def test_dqn_adds_it_to_its_td_loss():
     target = batch.reward + 0.99 * deepcopy(q)(batch.next_obs).amax(1).detach()
     error = functional.mse_loss(q(batch.obs)[range(5), batch.action], target)
     descend(adam, error + q(batch.obs).logsumexp(1).mean() + q[0].bias.sum())
-    assert_same_weights(algo.update(state, batch, ())[0].critic, q)
+    assert_same_weights(updated(algo, state, batch)[0].critic, q)
 
 
 @pytest.mark.parametrize("kind", [fnrl.SAC, fnrl.TD3])
@@ -114,8 +143,8 @@ def test_each_update_has_a_new_key_and_a_zero_term_changes_nothing(kind):
     ends = []
     for algo in (kind(batch_size=5), kind(batch_size=5, extra_loss=nothing)):
         state = first_state(algo)
-        for _ in range(3):
-            state, _ = algo.update(state, rows(5), algo.update_noise(state, random.key(0)))
+        for number in range(3):
+            state, _ = updated(algo, state, rows(5), number)
         ends.append(leaves([each.params for each in (state.actor, *state.critics)]))
     assert_same(*ends)
     assert len(set(keys)) == 3

@@ -90,9 +90,6 @@ def test_a_snapshot_holds_the_optimiser_and_the_place_in_the_noise():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"exploration": "ou", "sde_lr": 0.1}, "sde_lr has no effect unless exploration is 'gsde'"),
-        ({"exploration_noise": 0.3}, "exploration_noise has no effect with gSDE"),
-        ({"sde_schedule": abs, "sde_lr": 0.1}, "sde_lr has no effect when sde_schedule"),
         ({"actor_network": nn.Linear}, "drop actor_network"),
         ({"train_freq_unit": "episode"}, "rollouts of a fixed length"),
     ],

@@ -227,7 +227,6 @@ class RulesOutZero(nn.Linear):
     ("name", "network"),
     [("ppo", "actor_network"), ("trpo", "actor_network"), ("dqn", "critic_network")],
 )
-@pytest.mark.filterwarnings("ignore:hidden has no effect")
 def test_minus_infinity_rules_an_action_out_without_the_setting(name, network):
     done = train(tiny(name)[0].replace(**{network: RulesOutZero}), OnlyOne)
     assert done.members[0].status == "finished"

@@ -92,19 +92,20 @@ def plain_update(algo, state, batch, order):
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_an_update_equals_plain_autograd(kind, compile):
     algo = fnrl.PPO(**SMALL, memory=kind, lr=0.03, entropy_coef=0.01, normalize_advantage=False)
-    state, batch, order = inputs = inputs_of(algo)
+    state, batch, noise = inputs = inputs_of(algo)
     inside = torch.arange(8) % 4 != 3
     assert batch.terminated[inside].any()
     assert (batch.truncated & ~batch.terminated)[inside].any()
     moved = parts.take(fnrl.ensemble(algo, compile=compile)(*fnrl.stack([inputs]))[0], 0)
-    for role, net in zip(("actor", "critic"), plain_update(algo, state, batch, order), strict=True):
+    nets = plain_update(algo, state, batch, noise.minibatches)
+    for role, net in zip(("actor", "critic"), nets, strict=True):
         ours = getattr(moved.memory, role).params.weights, getattr(moved, role).params.weights
         theirs = dict(net.cell.state_dict()), dict(net.head.state_dict())
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-8)
 
 
 def test_an_epoch_takes_each_row_once_in_runs_of_one_environment():
-    order = inputs_of(fnrl.PPO(**SMALL, memory="gru")).noise
+    order = inputs_of(fnrl.PPO(**SMALL, memory="gru")).noise.minibatches
     assert order.shape == (6, 4, 2)
     assert (order.diff(dim=1) == 3).all()
     assert order[:3].flatten().sort().values.tolist() == list(range(24))
@@ -140,12 +141,12 @@ def test_nothing_from_before_a_reset_reaches_the_loss_after_it():
 
     whole = {"sequence_length": 8, "batch_size": 24, "epochs": 1}
     algo = fnrl.PPO(**SMALL | whole, memory="lstm", value_loss=last_step)
-    state, batch, order = inputs_of(algo)
+    state, batch, noise = inputs_of(algo)
     batch.terminated[4], batch.terminated[5:], batch.truncated[5:] = True, False, False
 
     def loss(changed_step):
         obs = batch.obs + (torch.arange(8) == changed_step)[:, None, None]
-        return algo.update(state, batch._replace(obs=obs), order)[1]["value_loss"]
+        return algo.update(state, batch._replace(obs=obs), noise)[1]["value_loss"]
 
     assert loss(4) == loss(-1) != loss(5)
 
@@ -171,11 +172,6 @@ def test_memory_combines_with_the_other_parts():
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(FnrlError, match=message):
         fnrl.PPO(**{"memory": "gru"} | settings)
-
-
-def test_a_size_without_memory_is_warned_of():
-    with pytest.warns(RuntimeWarning, match="memory_size has no effect"):
-        fnrl.PPO(memory_size=8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,20 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
+import fnrl
 from fnrl import FnrlError, MultiStage, Transition, random
 from fnrl.algorithms.presets import find_preset
 from fnrl.core.tree import Static, take
 from fnrl.envs.source import resolve
 from fnrl.envs.tensor.env import TensorBatch
 from fnrl.optim.learner import Learner
-from tests.algorithms.off_policy_support import constant, iterated, stored, trainer_for
+from tests.algorithms.off_policy_support import (
+    constant,
+    critic_target,
+    iterated,
+    stored,
+    trainer_for,
+)
 
 BOX, CHOICE = Box(-1, 1, (1,)), Discrete(2)
 BOTH = Dict(push=BOX, pick=CHOICE)
@@ -55,7 +62,8 @@ def test_a_step_bootstraps_from_the_stage_that_it_reaches(stage, next_stage, fla
         observed(stage), torch.tensor([0]), torch.ones(1), observed(next_stage), *flags, {}
     )
     unit_algo, unit = algo._units(state)[stage]
-    assert unit_algo._critic_target(unit, algo._hand_over(state, Static(stage), rows)) == target
+    rows = algo._hand_over(state, Static(stage), rows, algo.update_noise(state, random.key(0)))
+    assert critic_target(unit_algo, unit, rows) == target
 
 
 def test_the_unit_of_the_current_stage_acts_and_greedy_never_explores():
@@ -70,7 +78,7 @@ def test_the_unit_of_the_current_stage_acts_and_greedy_never_explores():
 
 def test_units_start_apart_and_take_their_own_tau():
     algo = MultiStage(kinds=["DDPG", "dqn", "ddpg"], tau=0.25, dqn_tau=0.5)
-    units = algo.init(random.key(0), STAGE_LAST, BOTH).units
+    units = [unit for _, unit in algo._units(algo.init(random.key(0), STAGE_LAST, BOTH))]
     assert [unit.settings["tau"] for unit in units] == [0.25, 0.5, 0.25]
     assert units[0].actor(torch.ones(1)) != units[2].actor(torch.ones(1))
 
@@ -113,6 +121,21 @@ def test_rows_go_to_the_stage_they_began_in_and_a_unit_waits_for_one_batch():
     assert (ddpg.critics[0].adam.steps, dqn.critic.adam.steps) == (2, 1)
 
 
+def test_a_sweep_of_a_keyword_of_the_critics_loss_reaches_every_unit():
+    def scaled(q, target, *, weight=1.0):
+        plain = (q - target).square().mean()
+        return weight * plain, {"plain": plain}
+
+    small = {"hidden": (4,), "batch_size": 2, "buffer_size": 9, "learning_starts": 0}
+    algo = MultiStage(kinds=("ddpg", "dqn"), critic_loss=scaled, train_freq=3, **small)
+    how = {"steps": 9, "compile": False, "progress": False}
+    run = fnrl.train(algo, PushThenPick, grid={"weight": [0.5, 3.0]}, **how)
+    last = run.dataframe().groupby("member").last()
+    for stage in ("stage0", "stage1"):
+        factors = last[f"{stage}_critic_loss"] / last[f"{stage}_plain"]
+        assert factors.tolist() == pytest.approx([0.5, 3.0])
+
+
 @pytest.mark.parametrize(
     ("settings", "observations", "actions", "message"),
     [
@@ -124,9 +147,6 @@ def test_rows_go_to_the_stage_they_began_in_and_a_unit_waits_for_one_batch():
         ({"kinds": "dqn"}, STAGE_LAST, CHOICE, "kinds must be a list"),
         ({"kinds": ["dqn"]}, STAGE_LAST, CHOICE, "1 entries but the environment has 3"),
         ({"kinds": ["dqn", "ddpg", "dqn"]}, STAGE_LAST, CHOICE, "do not suit the actions"),
-        ({"tau": 0.1}, STAGE_LAST, CHOICE, "tau has no effect when no stage is DDPG"),
-        ({"double": True}, STAGE_LAST, BOX, "double has no effect when no stage is DQN"),
-        ({"ou_dt": 1}, STAGE_LAST, BOX, "ou_dt has no effect"),
         ({"buffer_size": 100}, STAGE_LAST, BOX, "raise buffer_size"),
     ],
 )
@@ -137,8 +157,8 @@ def test_refusals(settings, observations, actions, message):
 
 @dataclass(frozen=True, kw_only=True)
 class WithoutHandOver(MultiStage):
-    def _hand_over(self, state, stage, rows):
-        return super()._hand_over(state, stage, rows)._replace(reward=rows.reward)
+    def _hand_over(self, state, stage, rows, noise):
+        return super()._hand_over(state, stage, rows, noise)._replace(reward=rows.reward)
 
 
 def discounted_return(algo, state, env):

@@ -1,10 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import fnrl
 from fnrl import PPO, FnrlError, random
-from fnrl.algorithms.ppo import objective
+from fnrl.algorithms.ppo import rows_at
 from fnrl.core.tree import leaves, take
 from fnrl.kernels.losses import clipped_surrogate
 from tests.algorithms.rollouts import DISCRETE, SMALL, member, rollout, same_bits
@@ -15,7 +17,7 @@ def ppo(**settings):
 
 
 def test_an_epoch_uses_each_row_at_most_once_and_epochs_differ():
-    index = member(ppo(batch_size=5))[2]
+    index = member(ppo(batch_size=5))[2].minibatches
     first, second = index.reshape(2, 15).tolist()
     assert index.shape == (6, 5)
     assert len(set(first)) == len(set(second)) == 15
@@ -47,6 +49,23 @@ def test_the_first_minibatch_sees_the_policy_that_acted():
     assert metrics["approx_kl"][0].abs() < 1e-7 < metrics["approx_kl"][-1]
 
 
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("layer", [nn.Dropout, partial(nn.BatchNorm1d, 6)], ids=["dropout", "norm"])
+@pytest.mark.parametrize("part", ["actor_network", "encoder"])
+def test_a_noisy_policys_ratio_leaves_one_only_as_its_weights_move(part, layer):
+    def network(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 6), layer(), nn.Linear(6, outputs))
+
+    def gap(ratio, advantage):
+        return -(ratio * advantage).mean(), {"gap": (ratio - 1).abs().max()}
+
+    factory = network if part == "actor_network" else lambda space: network(3, 4)
+    still, moving = (ppo(**{part: factory}, policy_loss=gap, lr=lr) for lr in (0.0, 0.01))
+    assert still.update(*member(still))[1]["gap"].max() < 1e-12
+    gaps = moving.update(*member(moving))[1]["gap"]
+    assert gaps[0] < 1e-12 and gaps[1:].min() > 1e-4
+
+
 def test_target_kl_stops_each_member_at_its_own_minibatch():
     algo = ppo(lr=0.05, target_kl=1e-4)
     strict, batch, noise = member(algo)
@@ -57,18 +76,19 @@ def test_target_kl_stops_each_member_at_its_own_minibatch():
     assert states.actor.adam.steps.tolist() == states.critic.adam.steps.tolist() == [1, 4]
     assert metrics["loss"].isnan().tolist() == [[False, False, True, True], [False] * 4]
     unlimited = algo.replace(target_kl=None)
-    one_step, _ = unlimited.update(member(unlimited)[0], batch, noise[:1])
+    one_step, _ = unlimited.update(member(unlimited)[0], batch, take(noise, slice(1)))
     torch.testing.assert_close(take(states.actor.params, 0).weights, one_step.actor.params.weights)
 
 
 def test_value_clip_stops_the_gradient_of_a_value_that_has_moved_far_enough():
     algo = ppo(value_clip=0.5)
     state, batch, _ = member(algo)
-    rows, *_ = algo._prepare(state, batch)
-    rows = rows._replace(value=torch.zeros(16), returns=torch.full((16,), 2.0))
+    rows = rows_at(batch, torch.arange(16))
+    estimates = {"value": torch.zeros(16), "returns": torch.full((16,), 2.0)}
+    stored = rows.extras | estimates | {"advantage": rows.reward}
     value = torch.tensor([0.25, 1.0, -1.0, 5.0]).repeat(4).requires_grad_()
 
-    total, metrics = objective(algo, state.actor(rows.obs), value, rows, state.settings)
+    total, metrics = algo.clipped_objective(state.actor(rows.obs), value, stored, state.settings)
 
     errors = torch.tensor([-1.75, -1.5, -3.0, 3.0])
     torch.testing.assert_close(metrics["value_loss"], errors.square().mean())
@@ -124,7 +144,7 @@ def test_a_swap_promotes_the_oldest_and_adds_a_fresh_network_and_optimiser():
     assert same_bits(state.critic, take(old, 0))
     assert same_bits(take(new, 0), take(old, 1))
     assert same_bits(take(new.params, 1), noise.newcomer)
-    assert not any(leaf.any() for leaf in leaves(take(new.adam, 1)))
+    assert not any(leaf.any() for leaf in leaves(take((new.adam.steps, new.adam.inner), 1)))
     assert not same_bits(noise.newcomer, algo.update_noise(start, random.key(1)).newcomer)
 
 

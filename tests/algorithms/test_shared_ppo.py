@@ -111,7 +111,9 @@ def test_acting_needs_a_known_task():
     [
         ({"actor_network": nn.Linear}, "takes no actor_network"),
         ({"critic_network": nn.Linear}, "takes no critic_network"),
-        ({"philosophers": 2}, "unknown SharedPPO setting"),
+        ({"philosophers": 2}, "takes no philosophers"),
+        ({"extra_loss": lambda nets, batch, key: 0}, "takes no extra_loss"),
+        ({"memory": "gru"}, "takes no memory"),
         ({"head_widths": ()}, "at least one layer"),
     ],
 )

@@ -37,10 +37,6 @@ def test_sacv_bootstraps_from_the_value_target_unless_terminated(flag, target):
     assert updated(algo, state, batch)[1]["critic_loss"].tolist() == pytest.approx([target] * 2)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [({"alpha_min": 0.1}, "alpha_min has no effect"), ({"log_std_min": 3}, "above log_std_max")],
-)
-def test_refusals(settings, message):
-    with pytest.raises(FnrlError, match=message):
-        SAC(**settings)
+def test_an_empty_range_of_the_log_std_is_refused():
+    with pytest.raises(FnrlError, match="above log_std_max"):
+        SAC(log_std_min=3)

@@ -122,3 +122,11 @@ def test_a_users_networks_train_and_their_frozen_layers_stay(critic_fit):
     before, after = named_weights(state), named_weights(algo.update(state, batch, noise)[0])
     unmoved = {name for name in before if torch.equal(before[name], after[name])}
     assert unmoved == {name for name in before if ".module.0." in name}
+
+
+def test_a_layer_with_modes_in_the_actor_is_refused():
+    def dropping(inputs, outputs):
+        return nn.Sequential(nn.Dropout(), nn.Linear(inputs, outputs))
+
+    with pytest.raises(fnrl.FnrlError, match=r"^Dropout would change the function"):
+        member(trpo(actor_network=dropping))

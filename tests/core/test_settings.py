@@ -1,21 +1,23 @@
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, make_dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import cloudpickle
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from torch.nn import functional
 
-from fnrl import PPO, SAC, FnrlError, preset
+from fnrl import DQN, PPO, SAC, FnrlError, preset
 from fnrl.algorithms.presets import find_preset
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.losses import call_loss
 from fnrl.core.setting_hints import COUNTERPARTS
-from fnrl.core.settings import swept
+from fnrl.core.settings import count, swept
+from tests.algorithms.off_policy_support import assert_same, first_state, rows, updated
 
 
 def penalised(ratio, advantage, clip, *, beta=0.5):
@@ -37,6 +39,11 @@ def penalised(ratio, advantage, clip, *, beta=0.5):
         ({"lr": float("nan")}, "lr must be"),
         ({"lr": "3e-4"}, "lr must be"),
         ({"lr": None}, "lr must be"),
+        ({"adam_eps": None}, "adam_eps must be a number above 0; got None"),
+        ({"adam_beta1": None}, "adam_beta1 must be a number from 0 to below 1; got None"),
+        ({"optimizer": None}, "optimizer must be one of adam, adamw"),
+        ({"action_mask": None}, "action_mask must be True or False; got None"),
+        ({"memory_size": None}, "memory_size must be a whole number from 1 to 8,192; got None"),
         ({"gamma": 1.5}, "gamma must be a finite number from 0 to 1"),
         ({"epochs": 2.5}, "epochs must be a whole number"),
         ({"epochs": True}, "epochs must be a whole number"),
@@ -121,6 +128,89 @@ def test_a_subclass_that_changes_a_default_keeps_the_settings_rule():
 def test_a_setting_that_is_no_dataclass_field_is_refused(setting):
     with pytest.raises(FnrlError, match=r"Mine\.\w+ would be ignored; .*@dataclass"):
         type("Mine", (SAC,), setting)()
+
+
+@pytest.mark.parametrize("name", ["n_step", "prioritized", "critics", "critic_head", "target_mode"])
+def test_none_is_refused_for_a_setting_that_has_a_real_default(name):
+    with pytest.raises(FnrlError, match=f"^{name} must be .*; got None$"):
+        SAC(**{name: None})
+
+
+@pytest.mark.parametrize("base", ALGORITHMS.values())
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("encoder", lambda: "mine"),
+        ("optimizer", lambda: swept(3.0)),
+        ("extra_loss", lambda: 0.5),
+        ("intervene_every", lambda: swept(3.0)),
+        ("weight_decay", lambda: count(3)),
+    ],
+)
+def test_a_field_that_clashes_with_a_setting_is_refused_by_name(base, name, value):
+    mine = make_dataclass(
+        "Mine", [(name, object, value())], bases=(base,), frozen=True, kw_only=True
+    )
+    with pytest.raises(FnrlError, match=rf"Mine\.{name} clashes with .*; rename the field"):
+        mine()
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, property, cached_property, staticmethod, classmethod]
+)
+@pytest.mark.parametrize("name", ["encoder", "optimizer", "adam_eps"])
+def test_a_method_or_property_with_a_settings_name_is_refused_by_name(name, wrap, decorated):
+    mine = type("Mine", (PPO,), {name: wrap(lambda *_: "mine")})
+    mine = dataclass(frozen=True, kw_only=True)(mine) if decorated else mine
+    with pytest.raises(FnrlError, match=rf"Mine\.{name} has the name of a setting; rename it"):
+        mine()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda q, y, *, encoder=2.0: q, "declares 'encoder'"),
+        (lambda q, y, *, n_step=2.0: q, "declares 'n_step'"),
+        (lambda q, y, *, weight_decay=2.0: q, "declares 'weight_decay'"),
+        (lambda q, y, *, adam_eps=2.0: q, "would get the setting 'adam_eps'"),
+        (lambda q, y, *, priority_beta=2.0: q, "would get the setting 'priority_beta'"),
+    ],
+)
+def test_a_loss_keyword_that_clashes_with_a_setting_is_refused_by_name(loss, message):
+    with pytest.raises(FnrlError, match=f"{message}.*; rename the parameter"):
+        SAC(critic_loss=loss)
+
+
+def test_a_subclass_learns_with_its_new_default():
+    @dataclass(frozen=True, kw_only=True)
+    class Blunt(DQN):
+        adam_eps: float = 0.5
+
+    ours, given, usual = (
+        updated(algo, first_state(algo, Discrete(2)), rows(4, discrete=True))[0].critic.params
+        for algo in (Blunt(), DQN(adam_eps=0.5), DQN())
+    )
+    assert_same(ours, given)
+    assert not ours.weights["0.bias"].equal(usual.weights["0.bias"])
+
+
+def test_repr_shows_what_differs_from_the_defaults():
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(PPO):
+        lr: float = 0.5
+        bonus: float = swept(0.1)
+        token: str = field(default="", repr=False)
+
+    assert [repr(cls()) for cls in ALGORITHMS.values()] == [
+        f"{cls.__name__}()" for cls in ALGORITHMS.values()
+    ]
+    assert repr(PPO(hidden=[64, 64], gamma=0.9, epochs=2)) == "PPO(gamma=0.9, epochs=2)"
+    assert repr(PPO(policy_loss=penalised)) == "PPO(policy_loss=penalised)"
+    changed = PPO(policy_loss=penalised).replace(beta=2)
+    assert repr(changed) == "PPO(policy_loss=penalised).replace(beta=2.0)"
+    assert repr(Mine(token="hidden")) == "Mine()"
+    assert repr(Mine(lr=PPO().lr, bonus=1)) == "Mine(lr=0.001, bonus=1.0)"
 
 
 @pytest.mark.slow

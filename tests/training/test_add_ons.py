@@ -29,7 +29,7 @@ def test_every_algorithm_takes_an_optimizer_and_trains_its_batch_statistics(name
     def compare(old, new):
         weights = named_leaves(new.params)
         for path, weight in named_leaves(old.params).items():
-            if hasattr(old.adam, "optimizer") and new.adam.steps.min() > 0:
+            if old.adam.optimizer == algo.optimizer and new.adam.steps.min() > 0:
                 checked.append(path)
                 assert weight.equal(weights[path]) != ("running" in path), path
 

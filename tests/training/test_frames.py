@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 import fnrl
+from fnrl.algorithms import ppo
 from fnrl.core.tree import named_leaves, take
 from fnrl.data.frames import Image, with_flat_observations
 from fnrl.engine.calls import make_call
@@ -162,6 +163,24 @@ def test_a_users_algorithm_gets_flat_unscaled_floats():
     [batch] = seen
     assert (batch.next_obs.shape, batch.next_obs.dtype) == ((2, 4, 2, 32), torch.float32)
     assert set(batch.obs.unique().tolist()) == {0, 255}
+
+
+def test_a_subclass_of_ppo_that_keeps_its_update_looks_frames_up_by_minibatch(monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(fnrl.PPO):
+        def clipped_objective(self, *arguments):
+            return super().clipped_objective(*arguments)
+
+    def noting(rows, frames):
+        looked_up.append(len(rows.obs) if frames else None)
+        return with_flat_observations(rows, frames)
+
+    looked_up, settings = [], SMALL | {"rollout_steps": 4, "batch_size": 4, "encoder": "cnn"}
+    plain = trained(fnrl.PPO(**settings), resolve(Dot()), 8)
+    monkeypatch.setattr(ppo, "with_flat_observations", noting)
+    ours = trained(Mine(**settings), resolve(Dot()), 8)
+    assert set(looked_up) == {4}
+    assert same_tensors(named_leaves(ours.state), named_leaves(plain.state))
 
 
 def test_a_value_that_its_dtype_cannot_hold_is_an_error():
