@@ -24,7 +24,7 @@ TESTS = (
 MISTAKES = {
     "kernels/targets.py": [
         ("max for min in the twin value", "torch.minimum(", "torch.maximum("),
-        ("a lost detach", ").detach()", ")"),
+        ("a lost detach", "return stop_gradient(", "return ("),
         ("a target that bootstraps on termination", "where(terminated,", "where(terminated & False,"),
         ("the entropy bonus negated", "value - temperature", "value + temperature"),
     ],
@@ -37,7 +37,7 @@ MISTAKES = {
     "data/frames.py": [
         ("a reset taken for the next step", "(last != NO_FRAME) & (ring.rows[last % ring.capacity] == obs).all(-1)", "last != NO_FRAME"),
     ],
-    "algorithms/common/encoded_rollouts.py": [
+    "algorithms/common/kept_values.py": [
         ("a truncated step valued at the reset", "rollout.truncated[:-1], at_cuts", "rollout.terminated[:-1], at_cuts"),
     ],
     "training/frame_rings.py": [
@@ -69,13 +69,16 @@ MISTAKES = {
     "optim/adam.py": [("no bias correction", " / _correction(b1, t)", "")],
     "optim/clipping.py": [("clipping that scales small gradients up", ".clamp(max=1.0)", "")],
     "algorithms/ppo.py": [
-        ("an inverted ratio", "= policy.log_prob(batch.sample) - batch.log_prob", "= batch.log_prob - policy.log_prob(batch.sample)"),
+        ("an inverted ratio", '= policy.log_prob(stored["sample"]) - stored["log_prob"]', '= stored["log_prob"] - policy.log_prob(stored["sample"])'),
     ],
     "algorithms/sac.py": [
         ("the temperature moving the wrong way", 'entropy - state.settings["target_entropy"]', 'state.settings["target_entropy"] - entropy'),
+        ("online critics in SAC's target", "target_qs(state, state.targets,", "target_qs(state, networks(state.critics),"),
     ],
-    "algorithms/common/critic_ensemble.py": [("online critics in the target", "key = state.targets,", "key = networks(state.critics),")],
-    "algorithms/common/deterministic.py": [("no policy delay", "% algo.policy_delay == 0", ">= 0")],
+    "algorithms/ddpg.py": [
+        ("online critics in DDPG's target", "target_qs(state, state.targets,", "target_qs(state, networks(state.critics),"),
+        ("no policy delay", "% self.policy_delay == 0", ">= 0"),
+    ],
     "data/replay.py": [("sampling unwritten rows", "(batch_size,), self.size)", "(batch_size,), self.capacity)")],
     "data/normalizers.py": [("next_obs left raw", "self.normalize_obs(batch.next_obs)", "batch.next_obs")],
     "training/collectors.py": [
@@ -89,22 +92,44 @@ PARTS = [
     "tests/nets/test_modes.py",
     "tests/algorithms/test_critic_ensemble.py",
     "tests/algorithms/test_extra_loss.py",
+    "tests/algorithms/test_learning.py",
+    "tests/algorithms/test_ppo.py",
     "tests/training/test_interventions.py",
     "tests/training/test_sampling.py",
 ]
 PART_MISTAKES = {
-    "optim/equipped.py": [
-        ("weight decay that ignores the rate", "keep = 1 - lr * self", "keep = 1 - self"),
-        ("an extra loss's gradient left out", "tree_map(torch.add, slopes, self.owed) if self.owed else slopes", "slopes"),
-        ("the same Dropout mask at every step", "counter: counter + 1", "counter: counter"),
+    "optim/learner.py": [
+        ("weight decay that ignores the rate", "keep = 1 - lr * values", "keep = 1 - values"),
         ("batch statistics that never move", "else p - g for", "else p for"),
+        ("an optimiser that keeps its first settings", "state.settings | optimizer_settings(optimizer, settings)", "state.settings"),
+    ],
+    "algorithms/learning.py": [
+        ("a network that is not clipped or decayed", "if named_nets(learner.params):", "if False:"),
+        ("a temperature that is clipped and decayed", "if named_nets(learner.params):", "if True:"),
+        ("one Dropout mask for two steps that share a key", 'f"layers of {first}"', '"layers"'),
+    ],
+    "algorithms/ddpg.py": [
+        ("an extra loss left out of the actor's step", 'loss + extra, metrics | {"actor_loss"', 'loss, metrics | {"actor_loss"'),
+    ],
+    "algorithms/dqn.py": [
+        ("the best of each of a head's outputs", "if self.double or self.critic_head.shape:", "if self.double:"),
+    ],
+    "algorithms/ppo.py": [
+        ("the same Dropout mask at every step", "(len(rows),))", "(1,)).repeat(len(rows))"),
+        ("a noisy policy's ratio against the acting mode", "if start:", "if False:"),
+    ],
+    "algorithms/common/noisy_policies.py": [
+        ("a noisy policy's ratio against another mask", 'layers_key(key, "actor")', "key"),
+        ("a noisy policy's ratio against its latest weights", "net.weights | first", "net.weights"),
     ],
     "optim/optimizers.py": [
-        ("RMSprop's epsilon under the root", "(v.sqrt() + rmsprop_eps)", "(v + rmsprop_eps).sqrt()"),
+        ("RMSprop's epsilon under the root", "(safe_sqrt(v) + rmsprop_eps)", "(v + rmsprop_eps).sqrt()"),
         ("damped momentum", "momentum * b + g, state", "momentum * b + (1 - momentum) * g, state"),
     ],
-    "algorithms/common/critic_ensemble.py": [
-        ("always the same subset of critics", "order[:subset])", "order.sort().values[:subset])"),
+    "algorithms/common/critics.py": [
+        ("always the same subset of critics", "order[: self", "order.sort().values[: self"),
+        ("an actor that climbs a head's first output", "self.critic_head.value(critic(seen, action))", "critic(seen, action).reshape(len(seen), -1)[:, 0]"),
+        ("a head's loss passed over", "= head.loss(", "= CriticHead().loss("),
     ],
     "algorithms/common/sampled_rows.py": [
         ("an n-step return bootstrapped with one gamma", "batch.extras.get(DISCOUNT, gamma) if", "gamma if"),
@@ -131,12 +156,12 @@ MEMORY = [f"tests/algorithms/test_{name}.py" for name in ("structured_actions", 
 MEMORY_MISTAKES = {
     "nets/cells.py": [("memory not reset in the update", "torch.where(row[1][:, None], 0.0, memory)", "memory")],
     "algorithms/common/memory.py": [
-        ("memory kept over a truncation", "(rollout.terminated | rollout.truncated)", "rollout.terminated"),
-        ("sequences that start from blank memory", "flatten(0, 1)[index[0]]", "flatten(0, 1)[index[0]] * 0"),
-        ("a truncated step valued with stale memory", "NEXT: after[1]", "NEXT: carry[1]"),
+        ("memory kept over a truncation", "(batch.terminated | batch.truncated)", "batch.terminated"),
+        ("sequences that start from blank memory", "[: index.shape[1]]", "[: index.shape[1]] * 0"),
+        ("a truncated step valued with stale memory", "NEXT: after.critic", "NEXT: before.critic"),
     ],
     "algorithms/ppo.py": [
-        ("the mask forgotten in the update", "= encoded_rollouts.encoder_inputs(state, batch.obs, frames)", "= encoded_rollouts.encoder_inputs(state, batch.obs, frames)\n        if mask := getattr(getattr(state.actor.params.architecture, 'body', None), 'mask', None):\n            inputs = torch.cat([inputs[:, : mask.start], torch.ones_like(mask.flags(inputs)), inputs[:, mask.start + mask.size :]], 1)"),
+        ("the mask forgotten in the update", "        past = memory.sequences(", "        if mask := getattr(getattr(before.actor.params.architecture, 'body', None), 'mask', None):\n            batch = batch._replace(obs=torch.cat([batch.obs[:, : mask.start], torch.ones_like(mask.flags(batch.obs)), batch.obs[:, mask.start + mask.size :]], 1))\n        past = memory.sequences("),
     ],
     "algorithms/dqn.py": [("exploration that ignores the mask", "values != -torch.inf, uniform", "values == values, uniform")],
     "kernels/distributions.py": [

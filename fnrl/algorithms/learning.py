@@ -9,7 +9,7 @@ from torch import Tensor
 from fnrl.algorithms.state import Absent, S, Settings, State
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.core.losses import Metrics
+from fnrl.core.losses import Metrics, call_loss
 from fnrl.core.tree import flatten, named_leaves
 from fnrl.nets.module import moded_layer
 from fnrl.nets.net import named_nets
@@ -50,12 +50,14 @@ def features(state: State, obs: Tensor, past: Past | None = None) -> Tensor | Fe
     seen = encoder(obs) if encoder else obs
     if past is None:
         return seen
+    if not isinstance(past, Past):
+        raise FnrlError(f"past must be a Past(actor, critic); got a {type(past).__name__}")
     return memory.recall(seen, past) if memory else Features(seen, seen, past)
 
 
 def descend(
     state: S,
-    objective: Callable[[S], tuple[Tensor, Metrics]],
+    objective: Callable[[S], Tensor | tuple[Tensor, Metrics]],
     rates: Mapping[str, Any],
     key: Tensor | None = None,
 ) -> tuple[S, Metrics]:
@@ -73,12 +75,14 @@ def descend(
     Returns:
         The state, and the metrics with each network's `<name>_grad_norm` before clipping.
     """
+    if not isinstance(rates, Mapping):
+        raise FnrlError('descend\'s rates must be a dict by field, such as {"actor": lr}')
     parts = {name: part for name in rates if (part := _learners_in(state, name))}
     if not parts:
         raise FnrlError(f"descend has nothing to step, since the state lacks {[*rates]}")
 
     def loss(params: dict[str, Any]) -> tuple[Tensor, Metrics]:
-        return _checked(objective(state._replace(**map_learners(_with_params, parts, params))))
+        return call_loss(objective, {}, state._replace(**map_learners(_with_params, parts, params)))
 
     key = layers_key(key, next(iter(parts))) if key is not None and moded_layer(parts) else None
     grads, _, metrics = gradient(loss, map_learners(lambda each: each.params, parts), key)
@@ -116,6 +120,8 @@ def _step(name: str, part: Any, grads: Any, rate: Any, settings: Settings) -> tu
     paths, structure = named_leaves(part, is_learner), flatten(part, is_learner)[1]
     learners = list(paths.values())
     grads = structure.flatten_up_to(grads)
+    if rate is None or (isinstance(rate, Mapping) and rate.keys() != paths.keys()):
+        raise FnrlError(f"the rate of {name} must be a number, or a dict with one for each part")
     if isinstance(rate, Mapping):
         moved, norm = step_together(learners, grads, [rate[path] for path in paths], settings)
         return structure.unflatten(moved), {f"{name}_grad_norm": norm}
@@ -150,9 +156,3 @@ def _learners_in(state: State, name: str) -> Any:
 
 def _with_params(learner: Learner, params: Any) -> Learner:
     return learner._replace(params=params)
-
-
-def _checked(result: Any) -> tuple[Tensor, Metrics]:
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise FnrlError("an objective must return (loss, metrics), where metrics is a dict")
-    return result

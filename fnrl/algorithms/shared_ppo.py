@@ -80,6 +80,7 @@ class SharedPPO(PPO):
         reason = "since first_width, heads, head_widths and hidden make its networks"
         networks = "actor_network", "critic_network", "encoder", "memory", "action_mask"
         refuse_unsupported(self, reason, *networks)
+        refuse_unsupported(self, "since only PPO's update has that", "philosophers", "extra_loss")
         if not self.head_widths:
             raise FnrlError("head_widths is empty; give it at least one layer, such as [32, 16]")
 

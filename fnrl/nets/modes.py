@@ -33,7 +33,7 @@ class Training:
         if self._key is None:
             raise FnrlError(
                 "a network with Dropout or another random layer needs a key to learn; "
-                "call gradient(loss, params, key)"
+                "give descend one, or call gradient(loss, params, key)"
             )
         self.draws += 1
         return random.fold_in(self._key, self.draws)

@@ -7,9 +7,8 @@ from hypothesis import given
 
 import fnrl
 from fnrl import DDPG, TD3, FnrlError, ensemble, random, stack
-from fnrl.core.tree import leaves, take, tree_map
+from fnrl.core.tree import take, tree_map
 from fnrl.envs.source import resolve
-from fnrl.optim.learner import gradient
 from fnrl.testing.examples import example_inputs
 from fnrl.testing.strategies import batches
 from tests.algorithms.off_policy_support import (
@@ -43,7 +42,7 @@ def test_truncation_bootstraps_and_termination_does_not(cls):
 
 
 @given(batches())
-def test_the_twin_target_is_at_most_either_single_one_and_has_no_gradient(batch):
+def test_the_twin_target_is_at_most_either_single_one(batch):
     algo = TD3(hidden=(4,), batch_size=len(batch.reward))
     state = tree_map(lambda x: x.double() if x.is_floating_point() else x, first_state(algo))
 
@@ -52,8 +51,16 @@ def test_the_twin_target_is_at_most_either_single_one_and_has_no_gradient(batch)
 
     for single in state.targets:
         assert (target(state.targets) <= target((single, single))).all()
-    grads, _, _ = gradient(lambda nets: (target(nets).sum(), ()), state.targets)
-    assert not any(grad.any() for grad in leaves(grads))
+
+
+@pytest.mark.parametrize("cls", [DDPG, TD3, fnrl.SAC, fnrl.SACV])
+def test_the_target_has_no_gradient_even_through_an_encoder(cls):
+    def target_alone(q, target):
+        return 0 * q.sum() + target.sum()
+
+    algo = cls(**SMALL, critic_loss=target_alone, encoder=lambda space: torch.nn.Linear(3, 2))
+    _, metrics = updated(algo, first_state(algo), rows(4))
+    assert metrics["critic_grad_norm"].max() < 1e-12 and metrics["encoder_grad_norm"] < 1e-12
 
 
 def test_the_delay_counts_across_rounds_of_one_update():

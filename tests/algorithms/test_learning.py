@@ -62,7 +62,7 @@ def test_what_has_no_rate_stays_and_an_absent_part_is_skipped():
 def test_a_learner_without_a_network_is_neither_clipped_nor_decayed():
     state = state_of(max_grad_norm=0.1, weight_decay=0.5)
     state = state._replace(first=Learner.of(torch.tensor(2.0), "sgd"))
-    state, metrics = descend(state, lambda it: (it.first.params.square(), {}), {"first": 0.25})
+    state, metrics = descend(state, lambda it: it.first.params.square(), {"first": 0.25})
     assert (state.first.params, metrics) == (1, {})
 
 
@@ -99,8 +99,7 @@ def test_dropout_draws_from_the_key_and_only_in_the_networks_that_move():
         (gap, 0.1, "rates must be a dict"),
         (gap, {"first": None}, "the rate of first must be"),
         (gap, {"first": {"top": 0.1}}, "the rate of first must be"),
-        (lambda it: gap(it)[0], {"first": 0.1}, r"must return \(loss, metrics\)"),
-        (lambda it: (gap(it)[0], ()), {"first": 0.1}, "metrics is a dict"),
+        (lambda it: (gap(it)[0], ()), {"first": 0.1}, "dict of tensors"),
         (lambda it: (it.first(X), {}), {"first": 0.1}, r"scalar tensor.*shape \[6, 1\]"),
         (lambda it: (0.0, {}), {"first": 0.1}, "scalar tensor.*float"),
         (lambda it: (gap(it)[0], {"n": 1}), {"first": 0.1}, "dict of tensors"),
@@ -129,13 +128,6 @@ def test_features_with_a_past_end_with_the_output_of_each_memory_that_it_has():
     assert seen.past.actor == ()
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ((X,), r"has memory.*features\(state, obs, Past"),
-        ((X, torch.zeros(6, 4)), "past must be a Past"),
-    ],
-)
-def test_bad_input_to_features_is_explained(arguments, message):
-    with pytest.raises(FnrlError, match=message):
-        features(first_state(fnrl.PPO(memory="gru", memory_size=4)), *arguments)
+def test_a_bare_memory_in_place_of_a_past_is_explained():
+    with pytest.raises(FnrlError, match=r"past must be a Past\(actor, critic\); got a Tensor"):
+        features(first_state(fnrl.PPO(memory="gru", memory_size=4)), X, torch.zeros(6, 4))

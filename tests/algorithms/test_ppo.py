@@ -66,6 +66,16 @@ def test_a_noisy_policys_ratio_leaves_one_only_as_its_weights_move(part, layer):
     assert gaps[0] < 1e-12 and gaps[1:].min() > 1e-4
 
 
+def test_each_step_draws_its_own_dropout_mask():
+    def dropping(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 32), nn.Dropout(), nn.Linear(32, outputs))
+
+    algo = ppo(critic_network=dropping, lr=0.0)
+    state, batch, noise = member(algo)
+    same_rows = noise._replace(minibatches=noise.minibatches[:1].expand(4, -1))
+    assert len(algo.update(state, batch, same_rows)[1]["value_loss"].unique()) == 4
+
+
 def test_target_kl_stops_each_member_at_its_own_minibatch():
     algo = ppo(lr=0.05, target_kl=1e-4)
     strict, batch, noise = member(algo)

@@ -83,7 +83,7 @@ def prioritized(errors, capacity, added=None, alpha=1.0, beta=1.0, remaining=1.0
     """A sampler, its state, and a replay whose rows have had `errors`, the oldest first."""
     rows = support.rows(added or len(errors), discrete=True)
     replay = replay_of(rows, capacity, 1, remaining, priority_alpha=alpha, priority_beta=beta)
-    sampler = Prioritized(capacity, ("priority_alpha", "priority_beta"))
+    sampler = Prioritized(capacity)
     state = sampler.add(sampler.init(capacity), replay, held(replay))
     return sampler, sampler.feedback(state, replay, held(replay), errors), replay
 

@@ -1,6 +1,5 @@
 """Samplers in the replay loops: hindsight, their combinations, resuming, and a user's own."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -155,7 +154,7 @@ def test_priorities_are_the_errors_of_the_update_and_stay_out_of_the_log():
     algo = DQN(**SMALL, prioritized=True, priority_alpha=0.5)
     trainer = trained(algo, "CartPole-v1", 8)
     batch, loop = batches(trainer), trainer.current
-    error = algo.update(take(loop.state, 1), take(batch, 1), ())[1]["td_error"]
+    error = algo.update(take(loop.state, 1), take(batch, 1), fnrl.random.key(0))[1]["td_error"]
     loop, [metrics] = trainer.loop.further_update(trainer.call, loop)
     leaves = loop.samplers["prioritized"].tree[-1][1].flatten()
     assert_close(leaves[batch.extras["number"][1]], (error + 1e-6).sqrt())
@@ -239,23 +238,11 @@ def test_a_mistake_is_named(make, cause):
         trained(make(), "CartPole-v1", 6)
 
 
-def test_an_exponent_without_priorities_gets_a_warning():
-    with pytest.warns(RuntimeWarning, match="priority_beta has no effect unless prioritized"):
-        SAC(priority_beta=0.5)
-
-
 @pytest.mark.parametrize("name", [*ALL, "priority_alpha", "priority_beta", "sampler"])
-def test_a_loss_keyword_with_a_new_name_keeps_its_meaning(name):
+def test_a_loss_keyword_named_like_a_setting_of_replay_is_refused(name):
     loss = eval(f"lambda q, target, *, {name}=0.5: {name} * (q - target).square().mean()")
-    with warnings.catch_warnings(action="error"):
-        algo = DQN(**SMALL, critic_loss=loss).replace(**{name: 3.0})
-    other = {} if name == "prioritized" else {"prioritized": True}
-    sampling = trained(algo.replace(**other), "CartPole-v1", 0).loop.sampling
-    assert (
-        [(n, s.swept) for n, s in sampling.samplers] == [("prioritized", ())]
-        if other
-        else not sampling
-    )
+    with pytest.raises(fnrl.FnrlError, match=f"'{name}'.*rename the parameter"):
+        DQN(**SMALL, critic_loss=loss)
 
 
 @pytest.mark.parametrize(
