@@ -124,7 +124,7 @@ def test_the_weighted_gradient_is_unbiased_at_beta_one():
     def moved(rows, **settings):
         algo = fnrl.DQN(hidden=(4,), critic_loss=lambda q, y: (q - y).cosh().mean(), **settings)
         first = support.first_state(algo, Discrete(2))
-        return algo.update(first, rows, KEY)[0].critic.adam
+        return algo.update(first, rows, KEY)[0].critic.adam.inner
 
     assert_close(moved(expectation, prioritized=True), moved(replay.read(held(replay))))
 
