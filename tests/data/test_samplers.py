@@ -83,7 +83,7 @@ def prioritized(errors, capacity, added=None, alpha=1.0, beta=1.0, remaining=1.0
     """A sampler, its state, and a replay whose rows have had `errors`, the oldest first."""
     rows = support.rows(added or len(errors), discrete=True)
     replay = replay_of(rows, capacity, 1, remaining, priority_alpha=alpha, priority_beta=beta)
-    sampler = Prioritized(capacity, ("priority_alpha", "priority_beta"))
+    sampler = Prioritized(capacity)
     state = sampler.add(sampler.init(capacity), replay, held(replay))
     return sampler, sampler.feedback(state, replay, held(replay), errors), replay
 
@@ -124,7 +124,7 @@ def test_the_weighted_gradient_is_unbiased_at_beta_one():
     def moved(rows, **settings):
         algo = fnrl.DQN(hidden=(4,), critic_loss=lambda q, y: (q - y).cosh().mean(), **settings)
         first = support.first_state(algo, Discrete(2))
-        return algo.update(first, rows, ())[0].critic.adam
+        return algo.update(first, rows, KEY)[0].critic.adam.inner
 
     assert_close(moved(expectation, prioritized=True), moved(replay.read(held(replay))))
 

@@ -69,7 +69,7 @@ class Dynamics(NamedTuple):
         elites: int,
     ) -> "Dynamics":
         body = MLP((features + actions, *hidden, 2 * (1 + features) + 1), "silu")
-        learner = Learner.of(Net.init(Ensemble(body, nets), key))
+        learner = Learner.of(Net.init(Ensemble(body, nets), key), "adam")
         return cls(learner, Moments.start(features + actions), torch.arange(elites))
 
     def standardise(self, obs: Tensor, action: Tensor) -> Tensor:

@@ -20,6 +20,10 @@ class Preset(NamedTuple):
     steps: int
 
 
+def _names() -> list[str]:
+    return sorted(x.name[:-5] for x in files(__name__).iterdir() if x.name.endswith(".toml"))
+
+
 def _tables(name: str) -> dict[str, dict[str, Any]]:
     for path in files(__name__).iterdir():
         if path.name == f"{name.lower()}.toml":
@@ -40,12 +44,23 @@ def find_preset(name: str, env_id: str) -> Preset | None:
 @cache
 def tuned_settings(env_id: str) -> dict[str, dict[str, Any]]:
     """By the name of each preset for the environment, its settings that are not the defaults."""
-    names = (path.name[:-5] for path in files(__name__).iterdir() if path.name.endswith(".toml"))
     found = {}
-    for name in sorted(names):
+    for name in _names():
         if tuned := find_preset(name, env_id):
             found[name] = changed_settings(tuned.algo)
     return found
+
+
+def given_by_preset(algo: Algorithm) -> set[str]:
+    """The settings that `algo` seems to have kept from a preset: three of one, or most of it."""
+    changed, given = changed_settings(algo), set()
+    for name in _names():
+        if algorithm_class(name.partition("-")[0]) is type(algo):
+            for env_id in _tables(name):
+                tuned = changed_settings(preset(name, env_id))
+                kept = {key for key, value in tuned.items() if changed.get(key, ...) == value}
+                given |= kept if len(kept) > min(2, len(tuned) / 2) else set()
+    return given
 
 
 def preset(name: str, env_id: str) -> Algorithm:
