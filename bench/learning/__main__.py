@@ -21,7 +21,7 @@ import gymnasium
 import numpy as np
 
 import fnrl
-from bench.learning.report import RESULTS, draw, reached, tables
+from bench.learning.report import RESULTS, draw, reached, settings_json, tables
 from bench.peers.pixels import registered
 from bench.peers.protocol import ROOT
 from fnrl.algorithms.presets import find_preset
@@ -95,7 +95,7 @@ def train_row(name: str, seeds: int | None, workers: int | None) -> None:
     algo, steps = find_preset(row.preset, registered(row.env))
     algo = algo.replace(**row.changes or {})
     assert steps <= row.most_steps, f"{name}: the preset takes more than {row.most_steps} steps"
-    settings = json.dumps(algo.settings(), default=lambda function: function.__name__)
+    settings = settings_json(algo)
     directory = ROOT / "runs" / "bench" / f"{name}-{steps}-{zlib.crc32(settings.encode()):08x}"
     seeds = seeds or row.seeds
     run = fnrl.train(algo, row.env, seeds=seeds, steps=steps, dir=directory, workers=workers)

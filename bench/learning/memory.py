@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fnrl
-from bench.learning.report import iqm
+from bench.learning.report import iqm, settings_json
 from bench.markdown import table
 from bench.peers.protocol import ROOT
 from fnrl.algorithms.presets import find_preset
@@ -62,7 +62,7 @@ ROWS = {
 
 def train_row(name: str, workers: int | None) -> dict[str, Any]:
     row = ROWS[name]
-    settings = json.dumps(row.algo.settings(), default=lambda function: function.__name__)
+    settings = settings_json(row.algo)
     directory = ROOT / "runs" / "bench" / f"{name}-{row.steps}-{zlib.crc32(settings.encode()):08x}"
     run = fnrl.train(
         row.algo, row.env, seeds=row.seeds, steps=row.steps, dir=directory, workers=workers

@@ -19,6 +19,7 @@ from gymnasium import spaces
 from scipy.stats import trim_mean
 
 import fnrl
+from bench.learning.report import settings_json
 from bench.markdown import table
 from bench.peers.protocol import ROOT
 from fnrl.algorithms.presets import find_preset
@@ -112,9 +113,9 @@ class Chain(fnrl.TensorEnv):
 
 def successes(name: str, algo: Any, env: Any, steps: int, seeds: range, workers: Any) -> Result:
     """Each seed's share of greedy episodes that reach the goal, with hindsight and without."""
-    settings = json.dumps(algo.settings(), default=lambda function: function.__name__)
+    settings = settings_json(algo)
     figures = {}
-    for variant, each in (("hindsight", algo), ("plain", algo.replace(hindsight=None))):
+    for variant, each in (("hindsight", algo), ("plain", algo.replace(hindsight=0))):
         stem = f"{name}-{variant}-{steps}-{seeds.start}-{zlib.crc32(settings.encode()):08x}"
         directory = ROOT / "runs" / "bench" / stem
         run = fnrl.train(each, env, seeds=seeds, steps=steps, dir=directory, workers=workers)

@@ -25,6 +25,11 @@ PUBLISHED = {
 SHARE_OF_GAIN = 0.85  # of a peer's gain over a random policy
 
 
+def settings_json(algo: Any) -> str:
+    """A function is written as its name, and another object as its `repr`."""
+    return json.dumps(algo.settings(), default=lambda x: getattr(x, "__name__", None) or repr(x))
+
+
 def peer_results() -> dict[str, Any]:
     peers = json.loads(PEERS.read_text())
     return peers | {"trpo-wide-hopper": peers["trpo-hopper"]}
