@@ -24,7 +24,7 @@ from tests.masked import Corridor, Gates
 RESULTS = ROOT / "bench" / "results" / "memory.json"
 POLE, PENDULUM = "fnrl/CartPoleNoVelocity-v0", "fnrl/PendulumNoVelocity-v0"
 REPEAT = "popgym:popgym-RepeatPreviousEasy-v0"
-NO_MEMORY = dict.fromkeys(("memory", "memory_size", "sequence_length"))
+NO_MEMORY = {name: getattr(fnrl.PPO, name) for name in ("memory", "memory_size", "sequence_length")}
 CORRIDOR = fnrl.PPO(memory="gru", memory_size=16, hidden=(16,), action_mask=True, lr=5e-3)
 
 

@@ -160,7 +160,7 @@ def test_a_users_algorithm_gets_flat_unscaled_floats():
             return super().run_update(call, state, batch, noise)
 
     train(Mine(**SMALL, rollout_steps=4, batch_size=8, encoder="cnn"), Dot(), steps=8)
-    [batch] = seen
+    batch = seen[-1]  # any earlier one is of the dry run
     assert (batch.next_obs.shape, batch.next_obs.dtype) == ((2, 4, 2, 32), torch.float32)
     assert set(batch.obs.unique().tolist()) == {0, 255}
 
@@ -172,7 +172,7 @@ def test_a_subclass_of_ppo_that_keeps_its_update_looks_frames_up_by_minibatch(mo
             return super().clipped_objective(*arguments)
 
     def noting(rows, frames):
-        looked_up.append(len(rows.obs) if frames else None)
+        looked_up.append(len(rows.reward) if frames else None)
         return with_flat_observations(rows, frames)
 
     looked_up, settings = [], SMALL | {"rollout_steps": 4, "batch_size": 4, "encoder": "cnn"}
