@@ -114,8 +114,8 @@ class Policy(nn.Module):
         return observation_encoder(self.observation_space, next(self.parameters()).dtype)(obs)
 
     def _state(self) -> Any:
-        own = {index: getattr(self, name) for index, name in self._names.items()}
-        return self._structure.unflatten([own.get(i, x) for i, x in enumerate(self._leaves)])
+        held = {index: getattr(self, name) for index, name in self._names.items()}
+        return self._structure.unflatten([held.get(i, x) for i, x in enumerate(self._leaves)])
 
     def _with_mask(self, features: Tensor, mask: Any) -> Tensor:
         if mask is None and added_size(self._mask):
@@ -135,7 +135,7 @@ class Policy(nn.Module):
         if memory is not None and self._has_memory:
             if [np.shape(x) for x in leaves(memory)] != [x.shape for x in leaves(first)]:
                 raise FnrlError("memory must be None, or what the last step gave for this batch")
-            first = tree_map(lambda own, x: torch.as_tensor(x).to(own), first, memory)
+            first = tree_map(lambda like, x: torch.as_tensor(x).to(like), first, memory)
         return self._algo.greedy_with_memory(state, first, features)
 
 

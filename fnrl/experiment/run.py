@@ -290,7 +290,7 @@ def members_named(text: str) -> Member | list[Member]:
 def scoreboard(run: Run, metric: str = RETURN) -> Scoreboard:
     """Its tables, as the analysis takes them."""
     from fnrl.experiment.plan.conditions import conditions
-    from fnrl.experiment.store.evaluations import evaluations
+    from fnrl.experiment.store.tables import evaluations
 
     logged = {info_column(key): None for shard, _ in run._shards for key in shard.logged_keys}
     members = _member_table(run.members).join(conditions(run._shards), on="member")

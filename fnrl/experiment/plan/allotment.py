@@ -18,8 +18,10 @@ def cgroups(controller: str) -> set[Path]:
     found = set()
     for _, names, path in (line.split(":", 2) for line in lines):
         if not names or controller in names.split(","):
-            own, mounts = Path(path.lstrip("/")), (names, names and controller)
-            found |= {CGROUPS / mount / group for mount in mounts for group in (own, *own.parents)}
+            leaf, mounts = Path(path.lstrip("/")), (names, names and controller)
+            found |= {
+                CGROUPS / mount / group for mount in mounts for group in (leaf, *leaf.parents)
+            }
     return found
 
 

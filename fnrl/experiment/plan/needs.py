@@ -63,11 +63,11 @@ def needs_of(sweep: Sweep, steps: Sequence[int], device: torch.device) -> list[N
     """For each configuration. An algorithm that cannot train in its environment is refused."""
     known: list[tuple[Any, Needs]] = []
     result = []
-    for c, own in zip(sweep.configurations, steps, strict=True):
-        kind = c.env, own, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
+    for c, count in zip(sweep.configurations, steps, strict=True):
+        kind = c.env, count, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
         needs = next((needs for other, needs in known if other == kind), None)
         if needs is None:
-            needs = measure(c.algo, sweep.envs[c.env], own, device)
+            needs = measure(c.algo, sweep.envs[c.env], count, device)
             known.append((kind, needs))
         result.append(needs)
     return result

@@ -13,6 +13,7 @@ from fnrl.experiment.store.identity import (
     Values,
 )
 from fnrl.experiment.store.learned import TensorName, held_by
+from fnrl.experiment.text import listed
 
 Learned = Mapping[TensorName, Tensor]  # with a leading axis of members
 
@@ -96,6 +97,4 @@ def _space_changes(old: EnvRecords, new: EnvRecords) -> Iterator[str]:
 
 
 def _parts(names: Iterable[TensorName]) -> str:
-    parts = sorted({name.part for name in names})
-    more = len(parts) - SHOWN_PARTS
-    return ", ".join(parts[:SHOWN_PARTS]) + (f" and {more} more" if more > 0 else "")
+    return listed(sorted({name.part for name in names}), SHOWN_PARTS)

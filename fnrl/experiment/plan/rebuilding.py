@@ -23,7 +23,6 @@ from fnrl.experiment.store.identity import (
     AlgorithmRecord,
     Code,
     ConfigurationRecord,
-    EnvRecord,
     EnvRecords,
     Json,
     Value,
@@ -111,27 +110,20 @@ def _filled(value: Value, secrets: Secrets, path: str) -> Any:
     return secrets.get(path[:-1], value) if value == WITHHELD else value
 
 
-def rebuild_source(
-    stored: EnvRecord, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Secrets
-) -> EnvSource:
-    """A registered environment from its description. No module that it names is imported."""
-    inexact = stored.registered and not are_scalars(stored.kwargs)
-    if isinstance(stored.source, Code) or holds_code(stored.kwargs) or inexact:
-        raise _needs(f"the environment {readable(stored.source)}", "env")
-    module, _, name = stored.source.rpartition(":")
-    if module or (name not in gym.registry and name not in OWN_TASKS):
-        raise _needs(f"the environment {stored.source}", "env")
-    source = resolve(name, with_secrets(stored.kwargs, secrets), make_policy, max_envs)
-    return replace(source, allow_flaws=stored.allow_flaws)
-
-
 def rebuild_env(
     stored: EnvRecords, make_policy: TrialPolicyFactory, max_envs: int | None, secrets: Secrets
 ) -> Sources:
-    """Without any `eval_env`."""
-    return of_tasks(
-        {t: rebuild_source(x, make_policy, max_envs, secrets) for t, x in stored.items()}
-    )
+    """A registered environment, without any `eval_env`. No module that it names is imported."""
+    sources = {}
+    for task, env in stored.items():
+        name = "" if isinstance(env.source, Code) else env.source
+        is_known = ":" not in name and (name in gym.registry or name in OWN_TASKS)
+        is_inexact = holds_code(env.kwargs) or (env.registered and not are_scalars(env.kwargs))
+        if is_inexact or not is_known:
+            raise _needs(f"the environment {readable(env.source)}", "env")
+        source = resolve(name, with_secrets(env.kwargs, secrets), make_policy, max_envs)
+        sources[task] = replace(source, allow_flaws=env.allow_flaws)
+    return of_tasks(sources)
 
 
 def eval_envs_of(stored: EnvRecords) -> EnvRecords:

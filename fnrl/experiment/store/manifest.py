@@ -128,11 +128,7 @@ def read_manifest(directory: Path) -> Manifest:
         if inner := sorted(found.parent.name for found in directory.glob(f"*/{NAME}")):
             cause += f"; the runs inside it are {', '.join(inner):.200}"
         raise FnrlError(f"{directory} is not a run: {cause}")
-    stored = read_record(path, FORMAT)
-    try:
-        return _parsed(upgrade.upgraded_run(stored))
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
+    return read_record(path, FORMAT, lambda stored: _parsed(upgrade.upgraded_run(stored)))
 
 
 def _parsed(stored: Json) -> Manifest:

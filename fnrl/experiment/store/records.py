@@ -2,13 +2,16 @@
 
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import withheld
 from fnrl.experiment.store.files import CHECKSUM, write_bytes
-from fnrl.experiment.store.identity import to_json
+from fnrl.experiment.store.identity import Json, to_json
+
+Record = TypeVar("Record")
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
@@ -19,24 +22,24 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
     write_bytes(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def read_record(path: Path, newest: int) -> dict[str, Any]:
-    """Without its checksum and its `format`, which may be no more than `newest`."""
+def read_record(path: Path, newest: int, parse: Callable[[Json], Record]) -> Record:
+    """`parse` gets all but its checksum and its `format`, which may be no more than `newest`."""
     try:
         record = json.loads(path.read_bytes())
         is_whole = CHECKSUM not in record or record.pop(CHECKSUM) == _checksum(record)
         is_newer = (number := record.pop("format")) > newest
+        if is_whole and not is_newer:
+            return parse(record)
     except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise FnrlError(f"{path} is damaged, or not fnrl's ({error!r:.100})") from None
     if is_newer:
         raise FnrlError(
             f"{path} has format {number}, and this fnrl reads up to format {newest}; upgrade fnrl"
         )
-    if not is_whole:
-        raise FnrlError(
-            f"{path} is damaged: its checksum does not match; restore it from a copy, or if you "
-            f"edited it on purpose, delete its {CHECKSUM!r} entry"
-        )
-    return record
+    raise FnrlError(
+        f"{path} is damaged: its checksum does not match; restore it from a copy, or if you "
+        f"edited it on purpose, delete its {CHECKSUM!r} entry"
+    )
 
 
 def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:

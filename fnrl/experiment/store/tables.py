@@ -1,4 +1,4 @@
-"""A run's episodes, metrics and scores as DataFrames.
+"""A run's episodes, metrics, evaluations and scores as DataFrames.
 
 A `members` table has a row for each member, in order, with its `point` and `settings` as dicts.
 """
@@ -50,6 +50,28 @@ def metrics(shards: Placed, members: pd.DataFrame) -> pd.DataFrame:
     taken = {*labels.columns, "step"}
     parts = [_shard_metrics(shard, indices, taken) for shard, indices in shards]
     return _labelled(labels, _in_order(parts, ["member", "step"]))
+
+
+def evaluations(shards: Placed) -> pd.DataFrame:
+    """Those of `eval_every`: `member`, `step`, `env`, `task`, `score`, and any logged info."""
+    parts = []
+    for shard, members in shards:
+        found = {name: (at, x) for name, at, x in logs.metrics_in(shard.log("metrics"))}
+        names = {"score": "return"} | {c: c for c in map(info_column, shard.logged_keys)}
+        for task in shard.envs:
+            suffix = f"/{task}" if task else ""
+            if f"eval_return{suffix}" not in found:
+                continue
+            steps = found[f"eval_return{suffix}"][0].numpy()
+            rows = pd.DataFrame(
+                {"member": np.tile(members, len(steps)), "step": np.repeat(steps, len(members))}
+                | {"env": shard.env_name, "task": task}
+                | {c: found[f"eval_{n}{suffix}"][1].double().flatten() for c, n in names.items()}
+            )
+            is_alive = (steps[:, None] <= shard.frozen_at.numpy()).ravel()
+            parts.append(rows[is_alive & (rows["member"] >= 0)])
+    none = pd.DataFrame(columns=["member", "step", "env", "task", "score"], dtype=np.int64)
+    return pd.concat(parts or [none], ignore_index=True)
 
 
 def _shard_metrics(shard: StoredShard, members: np.ndarray, taken: set[str]) -> pd.DataFrame:

@@ -47,9 +47,9 @@ def upgraded_run(stored: Json) -> Json:
     """The entries of a `run.json`, as format 3 has them."""
     environments = {
         name: [
-            [task, _ENVIRONMENT | env | {"kwargs": withheld(env["kwargs"])}] for task, env in own
+            [task, _ENVIRONMENT | env | {"kwargs": withheld(env["kwargs"])}] for task, env in tasks
         ]
-        for name, own in stored["environments"].items()
+        for name, tasks in stored["environments"].items()
     }
     return stored | {
         "options": _OPTIONS | stored["options"],
@@ -60,6 +60,11 @@ def upgraded_run(stored: Json) -> Json:
             for parent in stored.get("parents", ())
         ],
     }
+
+
+def upgraded_terms(stored: Json) -> Json:
+    """The `terms` of a `study.json`. The last rung was the only record of its steps."""
+    return {"steps": stored["rungs"][-1]} | _with_digests(stored)
 
 
 def _with_digests(value: Json) -> Json:

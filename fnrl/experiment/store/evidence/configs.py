@@ -8,11 +8,11 @@ from dataclasses import is_dataclass
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from fnrl.experiment.store.evidence.first_values import first_entries
+from fnrl.experiment.store.evidence.first_values import WHOLE, first_entries
 from fnrl.experiment.store.evidence.ownership import is_users, module_of
 from fnrl.experiment.store.evidence.scopes import Scope, closure_of, scope_of
 from fnrl.experiment.store.evidence.syntax import Syntax
-from fnrl.experiment.store.evidence.uses import Addition, Alias, Argument, Part, Setting, Use
+from fnrl.experiment.store.evidence.uses import Alias, Argument, Touch
 
 Functions = Mapping[FunctionType, Syntax]
 _REFLECTION = {"vars", "locals", "globals", "eval", "exec", "__dict__"}
@@ -47,16 +47,16 @@ def keys_read(
     if any(module_of(base) not in _INCURIOUS for base in bases):
         return None
     names, keys = [name], set[Hashable]()
-    for own in names:
+    for alias in names:
         for function, syntax in functions.items():
-            if not syntax.has_source or own in syntax.strings or _REFLECTION & syntax.uses.keys():
+            if not syntax.has_source or alias in syntax.strings or _REFLECTION & syntax.uses.keys():
                 return None
-            for use in syntax.uses.get(own, ()):
-                if (read := _parts_read(config, use)) is not None:
-                    keys.update(read)
-                    continue
+            for use in syntax.uses.get(alias, ()):
                 found: list[str | None] = [None]
-                if isinstance(use, Alias):
+                if isinstance(use, Touch) and (read := _parts_read(config, use)) is not None:
+                    keys.update(read)
+                    found = []
+                elif isinstance(use, Alias):
                     found = [use.name]
                 elif isinstance(use, Argument):
                     found = _parameters(use, function, functions, classes) or found
@@ -66,23 +66,17 @@ def keys_read(
     return keys
 
 
-def _parts_read(config: Any, use: Use) -> list[Hashable] | None:
-    match use:
-        case Addition(None) if type(config) in _LOGS:
-            return []
-        case _ if isinstance(config, list | set | deque):
-            return None
-        case Addition(Part(key)) if type(first_entries(config).get(key)) in _LOGS:
-            return []
-        case Part(key) | Setting(key) | Addition(Part(key)) if not _is_of_class(config, key):
-            return [] if isinstance(use, Setting) else [key]
-    return None
-
-
-def _is_of_class(config: Any, key: Hashable) -> bool:
-    """As a method is, which may read all."""
-    is_own = not isinstance(config, dict) and key in first_entries(config)
-    return isinstance(key, str) and hasattr(type(config), key) and not is_own
+def _parts_read(config: Any, touch: Touch) -> list[Hashable] | None:
+    """None for all, which a method of its class may read."""
+    how, key = touch
+    if key is WHOLE or isinstance(config, list | set | deque):
+        return [] if touch == ("adds", WHOLE) and type(config) in _LOGS else None
+    if how == "adds" and type(first_entries(config).get(key)) in _LOGS:
+        return []
+    is_attribute = not isinstance(config, dict) and key in first_entries(config)
+    if isinstance(key, str) and hasattr(type(config), key) and not is_attribute:
+        return None
+    return [] if how == "sets" else [key]
 
 
 def _parameters(
@@ -92,10 +86,10 @@ def _parameters(
     match use.callee:
         case ast.Attribute(ast.Call(ast.Name("super")), name):
             cls = closure_of(caller).get("__class__")
-            orders = [own.__mro__ for own in classes if cls in own.__mro__]
+            orders = [child.__mro__ for child in classes if cls in child.__mro__]
             callees = [_method(order[order.index(cls) + 1 :], name) for order in orders]
         case ast.Attribute(ast.Name("self"), name):
-            callees = [_method(own.__mro__, name) for own in classes if hasattr(own, name)]
+            callees = [_method(kind.__mro__, name) for kind in classes if hasattr(kind, name)]
         case _:
             callee = _value_of(use.callee, scope_of(caller, functions[caller]))
             return [parameter_of(callee, use.place, functions)]

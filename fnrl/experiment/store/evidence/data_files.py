@@ -141,7 +141,7 @@ def digests_of(*groups: Iterable[Input]) -> dict[str, str]:
         with suppress(OSError):
             if digest := _digest_of_listing(listing, outputs):
                 found["/".join(Path(listing.pattern).parts[-2:])].add(digest)
-    return {name: " ".join(sorted(own)) for name, own in found.items()}
+    return {name: " ".join(sorted(digests)) for name, digests in found.items()}
 
 
 def _logs() -> set[Path]:

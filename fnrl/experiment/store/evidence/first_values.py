@@ -51,9 +51,9 @@ class Snapshot:
 
 def _note(holder: Any, key: Hashable, old: Any, new: Any) -> None:
     """A place that the code goes on changing keeps its first value, as training changes it too."""
-    own = _changes.setdefault(id(holder), (holder, {}))[1]
-    goes_on = key in own and type(own[key].last) is type(old)
-    own[key] = Change(own[key].first if goes_on else old, new)
+    changes = _changes.setdefault(id(holder), (holder, {}))[1]
+    goes_on = key in changes and type(changes[key].last) is type(old)
+    changes[key] = Change(changes[key].first if goes_on else old, new)
 
 
 def first_entries(holder: Any) -> Entries:

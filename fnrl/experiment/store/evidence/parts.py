@@ -34,8 +34,8 @@ def parts_of(value: Any, given: str) -> Mapping[Any, Any] | None:
         return _attributes(value)
     if is_dataclass(value):  # without defaults, so that a library may add fields
         entries = first_entries(value)
-        own = {f: entries.get(f.name, MISSING) for f in fields(value) if f.compare}
-        return {f.name: x for f, x in own.items() if not _is_default(x, f.default)}
+        values = {f: entries.get(f.name, MISSING) for f in fields(value) if f.compare}
+        return {f.name: x for f, x in values.items() if not _is_default(x, f.default)}
     if callable(value) and not isinstance(value, nn.Module):
         return {name: x for name, x in _attributes(value).items() if not name.startswith("_")}
     return None

@@ -22,9 +22,9 @@ def holder_of(value: Any, step: Step, given: str) -> tuple[Any, Any] | None:
         return value, parts.get(step.key)
     kinds = (value if isinstance(value, type) else type(value)).__mro__
     for holder in (value, *kinds) if step.is_attribute else ():
-        own = parts if holder is value else parts_of(holder, given) or {}
-        if step.key in own:
-            return None if hasattr(type(own[step.key]), "__get__") else (holder, own[step.key])
+        held = parts if holder is value else parts_of(holder, given) or {}
+        if step.key in held:
+            return None if hasattr(type(held[step.key]), "__get__") else (holder, held[step.key])
     return None
 
 

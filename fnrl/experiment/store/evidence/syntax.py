@@ -3,7 +3,7 @@
 import ast
 import linecache
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -71,17 +71,16 @@ def syntax_of(function: FunctionType) -> Syntax:
 
 @lru_cache(maxsize=10_000)
 def _syntax(code: CodeType, source: str) -> Syntax:
-    outer, node = {*code.co_freevars, *_global_names(code)}, _definition(code, source)
+    definitions, outlines = _file(source)
+    outer, node = {*code.co_freevars, *_global_names(code)}, _definition(code, definitions)
     if node is None:
-        words = [x for own in _nested(code) for x in (*own.co_names, *own.co_consts)]
+        words = [x for inner in _nested(code) for x in (*inner.co_names, *inner.co_consts)]
         strings = [word for word in words if isinstance(word, str)]
         return Syntax(_bytecode(code), False, outer, strings, [Access(n) for n in sorted(outer)])
-    node = _Bare().visit(deepcopy(node))
+    _strip(node := deepcopy(node))
     # The file may have been edited since it was imported.
-    is_current = _outline(code) in _outlines(source)
-    syntax = Syntax(ast.unparse(node) + ("" if is_current else _bytecode(code)), True, outer, [])
-    _Reader(syntax).visit(node)
-    syntax.uses = uses_in(node)
+    text = ast.unparse(node) + ("" if _outline(code) in outlines else _bytecode(code))
+    _note(node, syntax := Syntax(text, True, outer, [], uses=uses_in(node)))
     return syntax
 
 
@@ -109,32 +108,23 @@ def _outline(code: CodeType) -> str:
 
 
 def _bytecode(code: CodeType) -> str:
-    return _outline(code) + "".join(own.co_code.hex() for own in _nested(code))
+    return _outline(code) + "".join(inner.co_code.hex() for inner in _nested(code))
 
 
 @lru_cache(maxsize=64)
-def _parsed(source: str) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except (SyntaxError, ValueError):
-        return ast.parse("")
+def _file(source: str) -> tuple[list[Definition], set[str]]:
+    """Its functions, and the outlines of their code, as far as it is valid."""
+    definitions, outlines = [], set[str]()
+    with suppress(SyntaxError, ValueError):
+        tree = ast.parse(source)
+        definitions = [x for x in ast.walk(tree) if isinstance(x, Definition)]
+        module = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        outlines = set(map(_outline, _nested(module)))
+    return definitions, outlines
 
 
-@lru_cache(maxsize=64)
-def _definitions(source: str) -> list[Definition]:
-    return [node for node in ast.walk(_parsed(source)) if isinstance(node, Definition)]
-
-
-@lru_cache(maxsize=64)
-def _outlines(source: str) -> set[str]:
-    with suppress(SyntaxError):
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        return set(map(_outline, _nested(compile(_parsed(source), "", "exec", flags, True))))
-    return set()
-
-
-def _definition(code: CodeType, source: str) -> Definition | None:
-    named = [n for n in _definitions(source) if getattr(n, "name", "<lambda>") == code.co_name]
+def _definition(code: CodeType, definitions: list[Definition]) -> Definition | None:
+    named = [node for node in definitions if getattr(node, "name", "<lambda>") == code.co_name]
     found = [
         node
         for node in named
@@ -150,113 +140,82 @@ def _holds(node: Any, start: tuple[Any, ...], end: tuple[Any, ...]) -> bool:
     return (node.lineno, node.col_offset) <= start and end <= (node.end_lineno, node.end_col_offset)
 
 
-class _Bare(ast.NodeTransformer):
-    """Takes out what cannot change a result, and secrets."""
-
-    def visit_Expr(self, node: ast.Expr) -> Any:
-        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
-
-    def visit_arg(self, node: ast.arg) -> Any:
-        return ast.arg(node.arg)
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
-        node.returns = None
-        return self.generic_visit(node)
-
-    def visit_keyword(self, node: ast.keyword) -> Any:
-        node.value = _unless_secret(node.arg, node.value)
-        return self.generic_visit(node)
-
-    def visit_Dict(self, node: ast.Dict) -> Any:
-        pairs = zip(node.keys, node.values, strict=True)
-        node.values = [_unless_secret(getattr(key, "value", None), x) for key, x in pairs]
-        return self.generic_visit(node)
-
-    def visit_Assign(self, node: ast.Assign) -> Any:
-        target = node.targets[0]
-        node.value = _unless_secret(getattr(target, "id", getattr(target, "attr", "")), node.value)
-        return self.generic_visit(node)
+def _strip(definition: Definition) -> None:
+    """Take out what cannot change a result, and secrets."""
+    for node in ast.walk(definition):
+        match node:
+            case ast.arg():
+                node.annotation = None
+            case ast.FunctionDef():
+                node.returns = None
+            case ast.keyword(name, value):
+                _withhold(name, value)
+            case ast.Assign([ast.Name(name) | ast.Attribute(_, name), *_], value):
+                _withhold(name, value)
+            case ast.Dict(keys, values):
+                for key, value in zip(keys, values, strict=True):
+                    _withhold(getattr(key, "value", None), value)
+        for _, block in ast.iter_fields(node):
+            if isinstance(block, list):
+                block[:] = [
+                    x for x in block if not (type(x) is ast.Expr and type(x.value) is ast.Constant)
+                ]
 
 
-def _unless_secret(name: Any, node: ast.expr) -> ast.expr:
+def _withhold(name: Any, node: ast.expr) -> None:
     """A number in the source, such as `self.token = 3`, is part of what the code does."""
-    is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
-    return ast.Constant(WITHHELD) if is_text and is_secret(name, "") else node
+    if isinstance(node, ast.Constant) and isinstance(node.value, str) and is_secret(name, ""):
+        node.value = WITHHELD
 
 
-class _Reader(ast.NodeVisitor):
-    def __init__(self, syntax: Syntax) -> None:
-        self._syntax = syntax
+def _note(node: ast.AST, syntax: Syntax) -> None:
+    """Add what `node` says, and then what those of its parts say that are left."""
+    left: Iterable[ast.AST] = ast.iter_child_nodes(node)
+    is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+    match node:
+        case ast.Constant(str(text)):
+            syntax.strings.append(text)
+        case ast.JoinedStr(values):
+            text = "".join(str(x.value) if isinstance(x, ast.Constant) else "*" for x in values)
+            if re.fullmatch(r"[\w./*-]*\*[\w-]*\.\w+", text) and "**" not in text:
+                syntax.patterns.append(text.lstrip("./"))
+        case ast.Import(names):
+            for alias in names:
+                top = alias.name.partition(".")[0]
+                syntax.imports[f"import {alias.name}"] = alias.name, None
+                syntax.imports[alias.asname or top] = alias.name if alias.asname else top, None
+        case ast.ImportFrom(module, names, level):
+            origin = "." * level + (module or "")
+            syntax.imports |= {x.asname or x.name: (origin, x.name) for x in names}
+        case ast.Expr(ast.Call(ast.Attribute(_, name) as method, given, keywords)):
+            if name in ADDERS and (access := _access(method)):
+                syntax.writes.append(access)
+                left = (*given, *keywords)
+        case ast.expr() if access := _access(node):
+            if is_read or access.steps:
+                (syntax.reads if is_read else syntax.writes).append(access)
+            left = getattr(node, "args", ())[1:]
+        case ast.Subscript(holder, index) if not is_read and (access := _access(holder)):
+            syntax.writes.append(Access(access.name, (*access.steps, Step(..., False))))
+            left = [index]
+        case ast.Call():
+            _note_call(node, syntax)
+    for part in left:
+        _note(part, syntax)
 
-    def visit_Constant(self, node: ast.Constant) -> None:
-        if isinstance(node.value, str):
-            self._syntax.strings.append(node.value)
 
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> None:
-        text = "".join(str(x.value) if isinstance(x, ast.Constant) else "*" for x in node.values)
-        if re.fullmatch(r"[\w./*-]*\*[\w-]*\.\w+", text) and "**" not in text:
-            self._syntax.patterns.append(text.lstrip("./"))
-        self.generic_visit(node)
-
-    def visit_Import(self, node: ast.Import) -> None:
-        for alias in node.names:
-            top = alias.name.partition(".")[0]
-            self._syntax.imports[f"import {alias.name}"] = alias.name, None
-            self._syntax.imports[alias.asname or top] = alias.name if alias.asname else top, None
-
-    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
-        module = "." * node.level + (node.module or "")
-        self._syntax.imports |= {a.asname or a.name: (module, a.name) for a in node.names}
-
-    def visit_Name(self, node: ast.Name) -> None:
-        if isinstance(node.ctx, ast.Load):
-            self._syntax.reads.append(Access(node.id))
-
-    def visit_Expr(self, node: ast.Expr) -> None:
-        match node.value:
-            case ast.Call(ast.Attribute(_, name) as method, given, keywords) if name in ADDERS:
-                if access := _access(method):
-                    self._syntax.writes.append(access)
-                    for part in (*given, *keywords):
-                        self.visit(part)
-                    return
-        self.generic_visit(node)
-
-    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> None:
-        if isinstance(node.ctx, ast.Load):
-            if not self._read(node):
-                self.generic_visit(node)
-        elif access := _access(node):
-            self._syntax.writes.append(access)
-        elif isinstance(node, ast.Subscript) and (access := _access(node.value)):
-            self._syntax.writes.append(Access(access.name, (*access.steps, Step(..., False))))
-            self.visit(node.slice)
-        else:
-            self.generic_visit(node)
-
-    def visit_Subscript(self, node: ast.Subscript) -> None:
-        self.visit_Attribute(node)
-
-    def visit_Call(self, node: ast.Call) -> None:
-        syntax, name = self._syntax, getattr(node.func, "attr", getattr(node.func, "id", ""))
-        words = [str(x.value) for x in node.args if isinstance(x, ast.Constant)]
-        modes = words + [getattr(k.value, "value", "") for k in node.keywords if k.arg == "mode"]
-        is_writing = any(isinstance(m, str) and m.strip("bt+") in ("w", "a", "x") for m in modes)
-        if name in _WRITERS or (name == "open" and is_writing):
-            is_method = isinstance(node.func, ast.Attribute) and name.startswith(("write_", "open"))
-            syntax.outputs += _path_of(
-                getattr(node.func, "value", None) if is_method else next(iter(node.args), None)
-            )
-        if name in ("import_module", "__import__") and words:
-            syntax.imports[f"import {words[0]}"] = words[0], None
-            syntax.reads.append(Access(f"import {words[0]}"))
-        for part in node.args[1:] if self._read(node) else ast.iter_child_nodes(node):
-            self.visit(part)
-
-    def _read(self, node: ast.expr) -> bool:
-        if access := _access(node):
-            self._syntax.reads.append(access)
-        return bool(access)
+def _note_call(node: ast.Call, syntax: Syntax) -> None:
+    """The file that it writes, or the module that it imports."""
+    name = getattr(node.func, "attr", getattr(node.func, "id", ""))
+    words = [str(x.value) for x in node.args if isinstance(x, ast.Constant)]
+    modes = words + [getattr(k.value, "value", "") for k in node.keywords if k.arg == "mode"]
+    is_writing = any(isinstance(m, str) and m.strip("bt+") in ("w", "a", "x") for m in modes)
+    if name in _WRITERS or (name == "open" and is_writing):
+        owner = getattr(node.func, "value", None) if name.startswith(("write_", "open")) else None
+        syntax.outputs += _path_of(owner or next(iter(node.args), None))
+    if name in ("import_module", "__import__") and words:
+        syntax.imports[f"import {words[0]}"] = words[0], None
+        syntax.reads.append(Access(f"import {words[0]}"))
 
 
 def _path_of(node: ast.expr | None) -> list[str | Access]:

@@ -3,27 +3,21 @@
 import ast
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from fnrl.experiment.store.evidence.first_values import WHOLE
 
 ADDERS = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 
 
-class Part(NamedTuple):
-    """It reads `name.key` or `name[key]`."""
+class Touch(NamedTuple):
+    """What it does with `name.key` or `name[key]`, or with the value itself if `key` is `WHOLE`.
 
+    It "sets" as a counter's `+=` does, and "adds" by a method such as `append`, for no result.
+    """
+
+    how: Literal["reads", "sets", "adds"]
     key: Hashable
-
-
-class Setting(NamedTuple):
-    """It sets a part, as a counter's `+=` does."""
-
-    key: Hashable
-
-
-class Addition(NamedTuple):
-    """It calls a method such as `append`, of a `part` or of the value itself, for no result."""
-
-    part: Part | None
 
 
 class Alias(NamedTuple):
@@ -39,7 +33,7 @@ class Argument(NamedTuple):
     place: int | str
 
 
-Use = Part | Setting | Addition | Alias | Argument | None  # None may read all of the value
+Use = Touch | Alias | Argument | None  # None may read all of the value
 
 
 def uses_in(definition: ast.AST) -> dict[str, list[Use]]:
@@ -48,12 +42,8 @@ def uses_in(definition: ast.AST) -> dict[str, list[Use]]:
     found = defaultdict[str, list[Use]](list)
     for node in parents:
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-            found[_word(node)] += _uses(node, parents)
+            found[node.id if isinstance(node, ast.Name) else node.attr] += _uses(node, parents)
     return dict(found)
-
-
-def _word(node: ast.Name | ast.Attribute) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr
 
 
 def _is_added_to(node: ast.AST, parents: Mapping[ast.AST, ast.AST]) -> bool:
@@ -67,14 +57,14 @@ def _is_added_to(node: ast.AST, parents: Mapping[ast.AST, ast.AST]) -> bool:
 def _uses(node: ast.expr, parents: Mapping[ast.AST, ast.AST]) -> list[Use]:
     parent = parents[node]
     if _is_added_to(node, parents):
-        return [Addition(None)]
+        return [Touch("adds", WHOLE)]
     match parent, parents.get(parent):
         case ast.Attribute(_, "get"), ast.Call(callee, [ast.Constant(key), *_]) if callee is parent:
-            return [Part(key)]
+            return [Touch("reads", key)]
         case (ast.Attribute(_, key, how), _) | (ast.Subscript(_, ast.Constant(key), how), _):
             if not isinstance(how, ast.Load):
-                return [Setting(key)]
-            return [Addition(Part(key)) if _is_added_to(parent, parents) else Part(key)]
+                return [Touch("sets", key)]
+            return [Touch("adds" if _is_added_to(parent, parents) else "reads", key)]
         case ast.Compare(_, [ast.Is() | ast.IsNot()]), _:
             return []
         case ast.Assign(targets), _:

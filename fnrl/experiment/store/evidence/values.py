@@ -125,8 +125,8 @@ class ValueWalk(ABC):
         """Of a collection that has no named parts."""
         if isinstance(value, list | tuple | dict) and len(value) > LONG:
             with suppress(ValueError):  # far quicker, if it holds only built-in types
-                own: Any = first_entries(value) if isinstance(value, dict) else value
-                return hashlib.sha256(marshal.dumps(own, 2)).hexdigest()
+                first: Any = first_entries(value) if isinstance(value, dict) else value
+                return hashlib.sha256(marshal.dumps(first, 2)).hexdigest()
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return self._parts(value, value._asdict())
         if isinstance(value, list | tuple | deque):

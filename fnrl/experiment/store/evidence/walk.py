@@ -42,7 +42,7 @@ def _only_set(cls: type) -> set[Hashable]:
     syntaxes = [syntax_of(x) for x in vars(cls).values() if isinstance(x, FunctionType)]
     writes = (write for syntax in syntaxes for write in syntax.writes)
     names = {w.steps[0].key for w in writes if w.name == cls.__name__ and len(w.steps) == 1}
-    return names.difference(*({*own.uses, *own.strings} for own in syntaxes))
+    return names.difference(*({*x.uses, *x.strings} for x in syntaxes))
 
 
 class Walk(ValueWalk):
@@ -74,8 +74,8 @@ class Walk(ValueWalk):
         pieces = self.pieces[self._root]
         pieces.append(digest)
         while self._pending:
-            own = self._pending.popleft()
-            pieces.append(self._class(own) if isinstance(own, type) else self._function(own))
+            code = self._pending.popleft()
+            pieces.append(self._class(code) if isinstance(code, type) else self._function(code))
 
     def _add_configs(self) -> None:
         """An entry may lead to more code, which may read more entries."""
@@ -119,7 +119,7 @@ class Walk(ValueWalk):
         syntaxes = self.functions.values()
         if any(READERS.intersection(syntax.uses or syntax.strings) for syntax in syntaxes):
             self._root, self.holders[id(os.environ)] = 0, os.environ
-            keys = {str(step.key) for own in syntaxes for read in own.reads for step in read.steps}
+            keys = {str(step.key) for x in syntaxes for read in x.reads for step in read.steps}
             for name, text in variables_named(self._texts | keys).items():
                 self._add(hashed(name, self._label(f"${name}", self._text(text))))
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis.normalizing import normalized
+from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.identity import Json, from_json, readable
 from fnrl.experiment.store.manifest import FORMAT
 from fnrl.experiment.store.records import read_record, write_record
@@ -89,13 +89,11 @@ def holds_study(directory: Path) -> bool:
 
 
 def read_journal(directory: Path) -> Journal:
-    stored = read_record(directory / NAME, FORMAT)
-    try:
-        return Journal(
-            from_json(stored["terms"]), stored["command"], [Trial(**t) for t in stored["trials"]]
-        )
-    except (TypeError, LookupError) as error:
-        raise FnrlError(f"{directory / NAME} is damaged, or not fnrl's ({error!r:.100})") from None
+    def parsed(stored: Json) -> Journal:
+        terms = from_json(upgrade.upgraded_terms(stored["terms"]))
+        return Journal(terms, stored["command"], [Trial(**trial) for trial in stored["trials"]])
+
+    return read_record(directory / NAME, FORMAT, parsed)
 
 
 def trial_name(number: int) -> str:
