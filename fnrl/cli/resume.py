@@ -51,7 +51,7 @@ def _stored_sweep(
     It keeps its own steps and seeds, unless others are `given`.
     """
     from fnrl.experiment.plan.continuation import stored_places
-    from fnrl.experiment.plan.rebuilding import NeedsCode, rebuild_sweep
+    from fnrl.experiment.plan.rebuilding import NeedsCode, as_stored, rebuild_sweep
     from fnrl.experiment.plan.sweep import Sweep
 
     groups: dict[tuple[str, str], list[int]] = {}
@@ -71,7 +71,8 @@ def _stored_sweep(
         except NeedsCode as error:
             lacking[manifest.configurations[indices[0]].variant] = error.what
             continue
-        whole.envs.update(part.envs)
+        for name, env in part.envs.items():  # no command has the keys of `log_info`
+            whole.envs[name] = as_stored(env, manifest.environments.get(name, {}))
         for each, place in zip(part.configurations, stored_places(manifest, part), strict=True):
             if place is None or place in indices:  # one that was edited is refused later
                 request = first if place is None else manifest.requests[place]

@@ -1,6 +1,7 @@
 """What a command stores of `--eval-env` and of secrets, and what a later one needs again."""
 
 import shlex
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -148,3 +149,12 @@ def test_a_run_whose_logged_returns_are_all_outdated_still_reports(cli):
     assert (status, cli("report run")[0], scores("run")) == (0, 0, [20])
     assert "Long was edited while this run trained" in out
     assert fnrl.load("run").episodes().empty
+
+
+def test_a_run_that_ended_before_its_first_checkpoint_resumes_with_its_log_info(cli):
+    assert cli(f"train ppo FrozenLake-v1 {TINY} --steps 8 --dir run --log-info prob")[0] == 0
+    shutil.rmtree("run/shards")
+
+    assert cli("resume run")[0] == 0
+
+    assert "prob" in fnrl.load("run").scores()

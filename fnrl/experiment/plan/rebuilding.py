@@ -13,6 +13,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import WITHHELD, secrets_in
 from fnrl.core.settings import Rule
 from fnrl.envs.source import EnvSource, resolve
+from fnrl.envs.space_json import space_to_json
 from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.envs.trial_policies import TrialPolicyFactory, no_step
 from fnrl.experiment.plan.env_options import scored_in
@@ -142,7 +143,9 @@ def as_stored(env: Sources, stored: EnvRecords) -> Sources:
         source, old = sources[task], stored[task]
         if (source.stepping, old.stepping) == ("mujoco.batch", "gymnasium"):
             source = replace(source, stepping="gymnasium", why_bridged="the run began there")
-        sources[task] = replace(source, images=old.images, logged=source.logged or old.logged)
+        if space_to_json(source.observation_space) == old.observation_space:
+            source = replace(source, images=old.images)
+        sources[task] = replace(source, logged=source.logged or old.logged)
     return of_tasks(sources)
 
 
