@@ -10,9 +10,7 @@ from fnrl.experiment.member import Member
 from fnrl.experiment.plan.sweep import GivenCode
 from fnrl.experiment.plan.trained_with import RunNames, TrainedWith
 from fnrl.experiment.store.directory import Scratch
-from fnrl.experiment.store.identity import (
-    readable,
-)
+from fnrl.experiment.store.identity import readable
 from fnrl.experiment.store.joining import joined
 from fnrl.experiment.store.labels import readable_points
 from fnrl.experiment.store.manifest import Manifest, in_order

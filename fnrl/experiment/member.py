@@ -20,10 +20,7 @@ from fnrl.experiment.plan.trained_with import TrainedWith
 from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.checkpoints import restore, whole_checkpoints
 from fnrl.experiment.store.files import read_tensors
-from fnrl.experiment.store.identity import (
-    Origin,
-    Stage,
-)
+from fnrl.experiment.store.identity import Origin, Stage
 from fnrl.experiment.store.kept_policies import kept_policies
 from fnrl.experiment.store.parents import env_key, inherit
 from fnrl.experiment.store.stored_shard import StoredShard

@@ -7,10 +7,7 @@ import numpy as np
 import torch
 
 from fnrl.experiment.store import logs
-from fnrl.experiment.store.identity import (
-    EnvRecord,
-    OptionsRecord,
-)
+from fnrl.experiment.store.identity import EnvRecord, OptionsRecord
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import episode_cap
 

@@ -20,9 +20,7 @@ from fnrl.experiment.running.keeping import kept_on_failure
 from fnrl.experiment.running.progress import Progress
 from fnrl.experiment.running.runner import run_plan
 from fnrl.experiment.store.directory import open_store, stored_in
-from fnrl.experiment.store.identity import (
-    Command,
-)
+from fnrl.experiment.store.identity import Command
 
 
 @with_clean_errors

@@ -6,11 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from fnrl.experiment.plan.preset_use import stored_uses
-from fnrl.experiment.store.identity import (
-    HORIZON,
-    ConfigurationRecord,
-    Value,
-)
+from fnrl.experiment.store.identity import HORIZON, ConfigurationRecord, Value
 from fnrl.experiment.store.joining import env_changes
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.parents import env_key

@@ -22,12 +22,9 @@ from fnrl.experiment.store.configurations import Places, conflicts, located, mer
 from fnrl.experiment.store.differences import Edit, differences, task_differences
 from fnrl.experiment.store.directory import Store
 from fnrl.experiment.store.evidence.record import has_other_outputs, noting_changes
-from fnrl.experiment.store.identity import (
-    HORIZON,
-    ConfigurationRecord,
-    Request,
-)
+from fnrl.experiment.store.identity import HORIZON, ConfigurationRecord, Request
 from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.text import listed
 from fnrl.optim import schedules
 from fnrl.training.evaluation import EVAL_MAX_STEPS
 from fnrl.training.sources import by_task
@@ -166,7 +163,7 @@ def _with_stored_envs(plan: Plan, stored: Manifest) -> Plan:
 def _correctable(stored: Manifest, given: Manifest, saved: set[int]) -> set[int]:
     """The configurations that have saved nothing, if the call brings their code again."""
     variants = {c.variant for c in given.configurations}
-    edited = {name for name in given.environments if any(_env_changes(stored, given, name))}
+    edited = {name for name, _ in _env_changes(stored, given)}
     kept = {index for n, shard in enumerate(stored.shards) if n in saved for index, _ in shard}
     return {
         index
@@ -179,9 +176,7 @@ def _changes(
     stored: Manifest, given: Manifest, asked: Sequence[ConfigurationRecord], places: Places
 ) -> tuple[list[str], list[str]]:
     """Those in environments, and the others."""
-    in_envs = [
-        change for name in given.environments for change in _env_changes(stored, given, name)
-    ]
+    in_envs = [change for _, change in _env_changes(stored, given)]
     unread = dict.fromkeys(CHANGEABLE)
     others = list(differences("", vars(stored.options) | unread, vars(given.options) | unread))
     for new, place in zip(given.requests, places, strict=True):
@@ -193,9 +188,11 @@ def _changes(
     return in_envs, others + [c for _, found in conflicts(stored, asked, places) for c in found]
 
 
-def _env_changes(stored: Manifest, given: Manifest, name: str) -> Iterator[str]:
-    if name in stored.environments:
-        yield from task_differences(name, stored.environments[name], given.environments[name])
+def _env_changes(stored: Manifest, given: Manifest) -> Iterator[tuple[str, str]]:
+    """Each with the name of its environment."""
+    for name, tasks in given.environments.items():
+        for change in task_differences(name, stored.environments.get(name, tasks), tasks):
+            yield name, change
 
 
 def _accepted_edits(
@@ -205,8 +202,7 @@ def _accepted_edits(
     changes = list(dict.fromkeys(in_envs + others))
     only_env_edits = not others and all(isinstance(change, Edit) for change in in_envs)
     if changes and not (only_env_edits and accept):
-        more = len(changes) - SHOWN_DIFFERENCES
-        shown = "; ".join(changes[:SHOWN_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")
+        shown = listed(changes, SHOWN_DIFFERENCES, "; ")
         accepting = "; or, if it fixes a fault, pass accept_env_edits=True or --accept-env-edits"
         raise FnrlError(
             f"{directory} holds a different experiment ({shown}); a run can only grow, so undo "

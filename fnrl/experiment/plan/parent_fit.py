@@ -8,10 +8,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.envs.space_json import space_from_json
 from fnrl.experiment.store.differences import differences
-from fnrl.experiment.store.identity import (
-    EnvRecords,
-    Values,
-)
+from fnrl.experiment.store.identity import EnvRecords, Values
 from fnrl.experiment.store.learned import TensorName, held_by
 from fnrl.experiment.text import listed
 

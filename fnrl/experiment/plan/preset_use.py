@@ -4,12 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from fnrl.algorithms.presets import tuned_settings
-from fnrl.experiment.store.identity import (
-    Command,
-    ConfigurationRecord,
-    Value,
-    readable,
-)
+from fnrl.experiment.store.identity import Command, ConfigurationRecord, Value, readable
 from fnrl.experiment.store.manifest import Manifest
 
 PresetUse = Literal["given", "own", "none"]

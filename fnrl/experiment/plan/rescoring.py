@@ -12,9 +12,7 @@ from fnrl.experiment.plan.rebuilding import rebuild_sweep
 from fnrl.experiment.plan.sweep import GivenCode, checked
 from fnrl.experiment.store.checkpoints import PURPOSES
 from fnrl.experiment.store.directory import Store
-from fnrl.experiment.store.identity import (
-    ConfigurationRecord,
-)
+from fnrl.experiment.store.identity import ConfigurationRecord
 from fnrl.experiment.store.outdated import set_aside_returns, set_aside_scores
 from fnrl.experiment.store.stored_shard import StoredShard
 

@@ -28,13 +28,7 @@ from fnrl.experiment.plan.sweep import GivenCode, as_algorithm
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.descriptions import Describer, name_of
 from fnrl.experiment.store.differences import differences, env_differences
-from fnrl.experiment.store.identity import (
-    Code,
-    EnvRecord,
-    EnvRecords,
-    Values,
-    readable,
-)
+from fnrl.experiment.store.identity import Code, EnvRecord, EnvRecords, Values, readable
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.sources import (
     Sources,

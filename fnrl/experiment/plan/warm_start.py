@@ -16,9 +16,7 @@ from fnrl.experiment.plan.parent_fit import Learned, check_settings, check_tenso
 from fnrl.experiment.plan.parent_matching import Candidate, Offer, matched
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.store.directory import Store
-from fnrl.experiment.store.identity import (
-    ParentRecord,
-)
+from fnrl.experiment.store.identity import ParentRecord
 from fnrl.experiment.store.labels import configuration_labels
 from fnrl.experiment.store.learned import learned
 from fnrl.experiment.store.parents import fingerprint, keep

@@ -80,8 +80,7 @@ class Describer:
         return self._code[id(value)]
 
     def _setting(self, algo: Algorithm, name: str, value: Any) -> Value:
-        is_data = isinstance(value, _DATA)
-        return self(value) if is_data else self._probe(algo, name, value)
+        return self(value) if isinstance(value, _DATA) else self._probe(algo, name, value)
 
     def _probe(self, algo: Algorithm, name: str, value: Any) -> Code:
         """The algorithm's class has no `name`."""
@@ -97,7 +96,7 @@ class Describer:
         given = registered[0] if source.id and registered else origin
         evidence = self._evidence_of(source, given, registered)
         has_behaviour = evidence.files or evidence.outputs or not source.id
-        behind_id = slice(0 if source.id else 1, 2)
+        which = slice(0 if source.id else 1, 2)
         return EnvRecord(
             source=source.id or evidence.source(name_of(origin), origin),
             kwargs=self._kwargs(source, given),
@@ -111,8 +110,7 @@ class Describer:
             shaping=list(source.shaping),
             allow_flaws=source.allow_flaws,
             eval_env=self.environment(source.eval_env) if source.eval_env else None,
-            registered=registered
-            and evidence.source(name_of(registered[0]), registered, behind_id),
+            registered=registered and evidence.source(name_of(registered[0]), registered, which),
             behaviour=evidence.whole(source.name, None, slice(3, None)) if has_behaviour else None,
         )
 
@@ -126,7 +124,10 @@ class Describer:
         }
 
     def _evidence_of(self, source: EnvSource, given: Any, registered: Any) -> record.Evidence:
-        """Gymnasium's and fnrl's own environments are not run."""
+        """Of what is `given`, what is `registered`, its kwargs, its tensor form and its classes.
+
+        Gymnasium's and fnrl's own environments are not run.
+        """
         if source.make and source.make in _evidence:
             return _evidence[source.make]
         is_users = not source.id or registered or holds_code(Describer()(withheld(source.kwargs)))

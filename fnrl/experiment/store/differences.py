@@ -15,6 +15,7 @@ from fnrl.experiment.store.identity import (
     holds_code,
     readable,
 )
+from fnrl.experiment.text import listed
 
 SHOWN_LETTERS, SHOWN_NAMES = 120, 4
 
@@ -58,8 +59,7 @@ def _edit(stored: Code, given: Code) -> str:
         return edited if upgrade.is_edited(stored, given) else ""
     if not (names := what_differs(stored, given)):
         return edited if stored.digest != given.digest else ""
-    more = ", and more" if len(names) > SHOWN_NAMES else ""
-    return f"{edited} (see {', '.join(names[:SHOWN_NAMES])}{more})"
+    return f"{edited} (see {listed(names, SHOWN_NAMES)})"
 
 
 def task_differences(name: str, stored: EnvRecords, given: EnvRecords) -> Iterator[str]:

@@ -5,30 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple
 
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.configurations import conflicts, located, merged
 from fnrl.experiment.store.differences import differences, task_differences
-from fnrl.experiment.store.identity import (
-    ConfigurationRecord,
-)
+from fnrl.experiment.store.identity import ConfigurationRecord
 from fnrl.experiment.store.manifest import Manifest
 
 SCORING = ("eval_greedy", "eval_max_steps")
 SHOWN_DIFFERENCES = 3
 
 
-class Joined(NamedTuple):
-    """The configurations of all the runs, with each run's `indices` among them."""
+def joined(
+    runs: Mapping[Path, Manifest],
+) -> tuple[list[ConfigurationRecord], list[list[int]], list[str]]:
+    """The configurations of all the runs; each run's indices among them; and any caveats.
 
-    configurations: list[ConfigurationRecord]
-    indices: list[list[int]]
-    notes: list[str]
-
-
-def joined(runs: Mapping[Path, Manifest]) -> Joined:
-    """A variant that means different things in two of them is named `DIRECTORY/VARIANT`."""
+    A variant that means different things in two of them is named `DIRECTORY/VARIANT`.
+    """
     named = dict(zip(short_names(list(runs)), runs.values(), strict=True))
     notes: list[str] = []
     clashes: dict[str, str] = {}
@@ -37,23 +31,23 @@ def joined(runs: Mapping[Path, Manifest]) -> Joined:
         for env in (env for env in a.environments if env in b.environments):
             if changes := env_changes(a, b, env):
                 notes.append(f"{env} differs between {name} and {other} ({changes}).")
-    result = Joined([], [], notes)
+    so_far, indices = list[ConfigurationRecord](), []
     renamed: dict[str, dict[str, None]] = {variant: {} for variant in clashes}
     for name, manifest in named.items():
-        given, so_far = list(manifest.configurations), result.configurations
+        given = list(manifest.configurations)
         for index, c in enumerate(given):
             if c.variant in clashes:
                 given[index] = replace(c, variant=f"{name}/{c.variant}")
                 renamed[c.variant][given[index].variant] = None
         places = located(so_far, given) if so_far else [None] * len(given)
-        so_far[:], indices = merged(so_far, given, places)
-        result.indices.append(indices)
+        so_far, found = merged(so_far, given, places)
+        indices.append(found)
     notes += [
         f"{variant} differs between the directories ({why}), so it goes by "
         f"{', '.join(renamed[variant])}."
         for variant, why in clashes.items()
     ]
-    return result
+    return so_far, indices, notes
 
 
 def short_names(directories: Sequence[Path]) -> list[str]:

@@ -4,10 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from fnrl.experiment.store.identity import (
-    ConfigurationRecord,
-    readable,
-)
+from fnrl.experiment.store.identity import ConfigurationRecord, readable
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.text import label
 

@@ -13,10 +13,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves
 from fnrl.experiment.store.files import read_tensors, write_tensors, writing
-from fnrl.experiment.store.identity import (
-    ParentRecord,
-    to_json,
-)
+from fnrl.experiment.store.identity import ParentRecord, to_json
 from fnrl.experiment.store.learned import TensorName, held_by, learned
 from fnrl.experiment.store.manifest import Manifest
 

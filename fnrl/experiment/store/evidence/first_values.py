@@ -5,8 +5,8 @@ So a counter or a list of episodes counts by how it began, however often the cod
 
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from operator import is_
 from types import CellType, MemberDescriptorType
 from typing import Any, NamedTuple
@@ -30,18 +30,17 @@ class Change(NamedTuple):
 _changes: dict[int, tuple[Any, dict[Hashable, Change]]] = {}  # by the id of the holder
 
 
-class Snapshot:
-    """Of some holders, such as dicts, lists and objects, before the code runs."""
-
-    def __init__(self, holders: Iterable[Any]) -> None:
-        self._before = []
-        for holder in holders:
-            with suppress(Exception):  # such as a proxy for something that has closed
-                self._before.append((holder, _copied(holder)))
-
-    def note_changes(self) -> None:
-        """Takes all that has changed since as the work of the code."""
-        for holder, before in self._before:
+@contextmanager
+def changes_noted(holders: Iterable[Any]) -> Iterator[None]:
+    """Takes all that changes meanwhile in these dicts, lists and objects as the code's work."""
+    copies = []
+    for holder in holders:
+        with suppress(Exception):  # such as a proxy for something that has closed
+            copies.append((holder, {key: _copy(x, key) for key, x in _entries(holder).items()}))
+    try:
+        yield
+    finally:
+        for holder, before in copies:
             with suppress(Exception):
                 now = _entries(holder)
                 for key in before.keys() | now.keys():
@@ -103,10 +102,6 @@ def _entries(holder: Any) -> Entries:
         slots = (n for n, x in vars(base).items() if isinstance(x, MemberDescriptorType))
         found |= {name: getattr(holder, name, None) for name in slots}
     return found
-
-
-def _copied(holder: Any) -> Entries:
-    return {key: _copy(value, key) for key, value in _entries(holder).items()}
 
 
 def _copy(value: Any, key: Hashable) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.store.evidence.data_files import Input, alike, digests_of, watching_files
-from fnrl.experiment.store.evidence.first_values import Snapshot
+from fnrl.experiment.store.evidence.first_values import changes_noted
 from fnrl.experiment.store.evidence.outputs import Row, are_close, undisturbed
 from fnrl.experiment.store.evidence.ownership import is_users
 from fnrl.experiment.store.evidence.values import hashed
@@ -68,11 +68,8 @@ class Evidence(NamedTuple):
 def noting_changes(*values: Any) -> Iterator[Walk]:
     """Takes what changes in `values` meanwhile as the work of their code."""
     walk = Walk(values, hashes_arrays=False)
-    snapshot = Snapshot(walk.holders.values())
-    try:
+    with changes_noted(walk.holders.values()):
         yield walk
-    finally:
-        snapshot.note_changes()
 
 
 @contextmanager
