@@ -8,11 +8,9 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.envs.space_json import space_from_json
 from fnrl.experiment.store.differences import differences
-from fnrl.experiment.store.identity import (
-    EnvRecords,
-    Values,
-)
+from fnrl.experiment.store.identity import EnvRecords, Values
 from fnrl.experiment.store.learned import TensorName, held_by
+from fnrl.experiment.text import listed
 
 Learned = Mapping[TensorName, Tensor]  # with a leading axis of members
 
@@ -96,6 +94,4 @@ def _space_changes(old: EnvRecords, new: EnvRecords) -> Iterator[str]:
 
 
 def _parts(names: Iterable[TensorName]) -> str:
-    parts = sorted({name.part for name in names})
-    more = len(parts) - SHOWN_PARTS
-    return ", ".join(parts[:SHOWN_PARTS]) + (f" and {more} more" if more > 0 else "")
+    return listed(sorted({name.part for name in names}), SHOWN_PARTS)
