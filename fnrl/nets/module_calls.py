@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.gradients import stop_gradient
 from fnrl.core.torch_private import write_count
 from fnrl.core.tree import stack
 from fnrl.nets.layers import PureLayers
@@ -40,10 +41,10 @@ def call_in_mode(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
     stretch = training_of(weights[PREFIX + name] for name in tensors)
     buffers = {n: weights[PREFIX + n] for n, _ in module.named_buffers() if n in tensors}
     moved = stretch.moved if stretch else {}
-    tensors |= {name: moved.get(first, first).detach().clone() for name, first in buffers.items()}
+    tensors |= {name: stop_gradient(moved.get(x, x)).clone() for name, x in buffers.items()}
     with in_mode(module, bool(stretch)), PureLayers(stretch.next_key if stretch else _no_key):
         out = torch.func.functional_call(module, tensors, inputs)
-    moved.update({first: tensors[name].detach() for name, first in buffers.items()})
+    moved.update({first: stop_gradient(tensors[name]) for name, first in buffers.items()})
     return out
 
 
