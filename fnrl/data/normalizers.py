@@ -1,5 +1,6 @@
 """Running statistics of what a member has seen, and the normalisation that they give."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import node
+from fnrl.data.samplers.base import DISCOUNT
 from fnrl.data.transition import Transition
 from fnrl.kernels.returns import backward_recurrence
 
-LIMIT = 10.0
+LIMIT, EPSILON = 10.0, 1e-8
 
 
 class Moments(NamedTuple):
@@ -36,9 +38,9 @@ class Moments(NamedTuple):
             rows, self.mean + share * shift, variance + share * (x - mean).square().mean(0)
         )
 
-    def scale(self, x: Tensor) -> Tensor:
-        """`clamp(x / sqrt(variance + 1e-8), -10, 10)`."""
-        return (x * (self.variance + 1e-8).rsqrt()).clamp(-LIMIT, LIMIT)
+    def scale(self, x: Tensor, limit: float = LIMIT) -> Tensor:
+        """`clamp(x / sqrt(variance + 1e-8), -limit, limit)`."""
+        return (x * (self.variance + EPSILON).rsqrt()).clamp(-limit, limit)
 
     def standardize(self, x: Tensor) -> Tensor:
         return self.scale(x - self.mean)
@@ -58,12 +60,12 @@ class SpanMoments:
 
     def including(self, x: Tensor) -> "SpanMoments":
         pairs = zip(self.parts, self.spans, strict=True)
-        return SpanMoments(tuple(own.including(x[..., a:b]) for own, (a, b) in pairs), self.spans)
+        return SpanMoments(tuple(part.including(x[..., a:b]) for part, (a, b) in pairs), self.spans)
 
     def standardize(self, x: Tensor) -> Tensor:
         pieces, done = [], 0
-        for own, (start, stop) in zip(self.parts, self.spans, strict=True):
-            pieces += [x[..., done:start], own.standardize(x[..., start:stop])]
+        for part, (start, stop) in zip(self.parts, self.spans, strict=True):
+            pieces += [x[..., done:start], part.standardize(x[..., start:stop])]
             done = stop
         return torch.cat([*pieces, x[..., done:]], -1)
 
@@ -107,14 +109,24 @@ class Experience(NamedTuple):
         return obs if moments is None else moments.standardize(obs)
 
     def normalize(self, batch: Transition) -> Transition:
-        """Standardise the observations. Rewards are scaled, but not centred."""
+        """Standardise the observations. Rewards are scaled, but not centred.
+
+        A row with a discount of its own holds a sum of rewards, and that is not clamped.
+        """
+        limit = math.inf if DISCOUNT in batch.extras else LIMIT
         return batch._replace(
             obs=self.normalize_obs(batch.obs),
             next_obs=self.normalize_obs(batch.next_obs),
-            reward=scaled_reward(self, batch.reward),
+            reward=scaled_reward(self, batch.reward, limit),
         )
 
 
-def scaled_reward(experience: Experience, reward: Tensor) -> Tensor:
+def scaled_reward(experience: Experience, reward: Tensor, limit: float = LIMIT) -> Tensor:
     returns = experience.moments.get("return")
-    return reward if returns is None else returns.scale(reward)
+    return reward if returns is None else returns.scale(reward, limit)
+
+
+def reward_limit(experience: Experience) -> Tensor | float:
+    """The size of a raw reward at which `scaled_reward` clamps it."""
+    returns = experience.moments.get("return")
+    return math.inf if returns is None else LIMIT * (returns.variance + EPSILON).sqrt()

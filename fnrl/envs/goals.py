@@ -6,28 +6,34 @@ The observation is a Dict with `achieved_goal` and `desired_goal`. The environme
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import RewardWrapper, spaces
 from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import observation_size, observation_spans, one_line
-from fnrl.core.tree import take
-from fnrl.data.samplers.hindsight import Span, Verdict
+from fnrl.core.tree import stack
+from fnrl.data.samplers.hindsight import Span, Verdict, real_pairs, real_reward
+from fnrl.data.transition import Transition
 from fnrl.envs.gymnasium.maker import Maker, failure
 from fnrl.envs.source import EnvSource
+from fnrl.envs.task.stack import layers_of
 from fnrl.envs.trial_policies import random_legal
 
 NAMES = ("achieved_goal", "desired_goal")
 METHODS = ("compute_reward", "compute_terminated")
-TRIAL_STEPS = 8
+VOUCHES = "rest_of_reward_ignores_goal"
+TRIAL_STEPS, TRIAL_ACTIONS, TRIAL_BATCH = 64, 4, 8
+MOST_EVENTS = TRIAL_STEPS // 4  # steps whose reward their goals and action need not explain
 _NO_INFO = "(hindsight gives it an empty info)"
+
+Step = tuple[Tensor, Tensor, Tensor]  # the observations before and after it, and its reward
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +42,7 @@ class _Goals:
     space: Any  # of one goal
     achieved: Span
     desired: Span
+    knows_endings: bool = False
 
     def decode(self, flat: Tensor) -> Tensor:
         """Flat goals `[N, size]` as members of their space."""
@@ -46,8 +53,8 @@ class _Goals:
             flat = torch.stack([part.argmax(-1) + int(start) for part, start in parts], -1)
         return flat.reshape(len(flat), *space.shape)
 
-    def random_action(self, obs: Tensor, step: int) -> Any:
-        return random_legal(self.source.action_space, self.source.mask, obs, random.key(step))
+    def random_action(self, obs: Tensor, key: Tensor) -> Any:
+        return random_legal(self.source.action_space, self.source.mask, obs, key)
 
     def close(self) -> None:
         """Release any environment that it holds."""
@@ -58,7 +65,7 @@ class TensorGoals(_Goals):
 
     def judge(self, achieved: Tensor, desired: Tensor, asked: Tensor) -> Verdict:
         def one(*pair: Tensor) -> Verdict:
-            methods = (getattr(self.source.tensor, name, lambda *_: False) for name in METHODS)
+            methods = (self.declared(name) or (lambda *_: False) for name in METHODS)
             zero = pair[0].new_zeros((), dtype=achieved.dtype)
             reward, ends = ((zero + method(*pair, {})).reshape(()) for method in methods)
             return reward.to(achieved.dtype), ends != 0
@@ -67,10 +74,17 @@ class TensorGoals(_Goals):
         reward, ends = torch.func.vmap(one)(*goals)
         return reward.view(asked.shape), ends.view(asked.shape)
 
-    def trial(self) -> tuple[Tensor, Tensor]:
-        envs = self.source.tensor_batch(TRIAL_STEPS)
-        first = envs.start(random.key(0))
-        return envs.step(first, self.random_action(first.obs, 0))[1][:2]
+    def declared(self, name: str) -> Any:
+        return getattr(self.source.tensor, name, None)
+
+    def trial(self, keys: Tensor) -> list[Step]:
+        envs, steps = self.source.tensor_batch(1), []
+        state = envs.start(random.key(0))
+        for key in keys:
+            obs = state.obs
+            state, (next_obs, reward, *_) = envs.step(state, self.random_action(obs, key))
+            steps.append((obs[0], next_obs[0], reward[0]))
+        return steps
 
 
 class PythonGoals(_Goals):
@@ -82,15 +96,17 @@ class PythonGoals(_Goals):
         return Maker(self.source.make)
 
     @cached_property
-    def _methods(self) -> list["_Method | None"]:
+    def env(self) -> Any:
         env = self._maker.adopt(self._maker.call())
         env.reset(seed=0)
-        if not env.has_wrapper_attr(METHODS[0]):
-            raise _no_reward(self.source)
-        return [
-            _Method(env.get_wrapper_attr(name)) if env.has_wrapper_attr(name) else None
-            for name in METHODS
-        ]
+        return env
+
+    @cached_property
+    def _methods(self) -> list["_Method | None"]:
+        return [(method := self.declared(name)) and _Method(method) for name in METHODS]
+
+    def declared(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
 
     def judge(self, achieved: Tensor, desired: Tensor, asked: Tensor) -> Verdict:
         found = torch.zeros(len(METHODS), *asked.shape, dtype=achieved.dtype)
@@ -106,16 +122,19 @@ class PythonGoals(_Goals):
             raise FnrlError(f"{self.source.name}.compute_reward gave a reward that is not finite")
         return found[0].to(asked.device), (found[1] != 0).to(asked.device)
 
-    def trial(self) -> tuple[Tensor, Tensor]:
+    def trial(self, keys: Tensor) -> list[Step]:
+        steps = []
         with closing(self.source.open(torch.arange(1), 1)) as envs:
-            actions = (self.random_action(envs.observe(), step) for step in range(TRIAL_STEPS))
-            steps = [[x[0, 0].clone() for x in envs.step(action, None)[:2]] for action in actions]
-        next_obs, reward = map(torch.stack, zip(*steps, strict=True))
-        return next_obs, reward
+            for key in keys:
+                obs = envs.observe().clone()
+                next_obs, reward = envs.step(self.random_action(obs, key), None)[:2]
+                steps.append((obs[0, 0], next_obs[0, 0].clone(), reward[0, 0].clone()))
+        return steps
 
     def close(self) -> None:
         self._maker.close()
-        vars(self).pop("_methods", None)
+        for name in ("env", "_methods"):
+            vars(self).pop(name, None)
 
 
 class _Method:
@@ -132,7 +151,7 @@ class _Method:
 
     def _agrees_on_a_batch(self, achieved: np.ndarray, desired: np.ndarray) -> bool:
         """The trial has goals that are met, and a length that no axis of a goal shares."""
-        rows = np.arange(max([TRIAL_STEPS, *achieved.shape[1:]]) + 1) % len(achieved)
+        rows = np.arange(max([TRIAL_BATCH, *achieved.shape[1:]]) + 1) % len(achieved)
         pairs = achieved[[*rows, *rows]], np.concatenate([achieved[rows], desired[rows]])
         expected = self._each(*pairs)
         try:
@@ -150,7 +169,7 @@ class _Method:
 
 
 def goals_of(source: EnvSource) -> TensorGoals | PythonGoals:
-    """Refuses an environment that lacks goals, or that pays other rewards than it computes."""
+    """Refuses an environment that lacks goals, or whose rewards cannot be relabelled."""
     whole = source.observation_space
     parts = {path: (leaf, (at.start, at.stop)) for path, leaf, at in observation_spans(whole)}
     if any((name,) not in parts for name in NAMES):
@@ -169,34 +188,64 @@ def goals_of(source: EnvSource) -> TensorGoals | PythonGoals:
             "hindsight calls the compute_reward of a single environment; pass an id or a factory "
             "of those in place of a vector environment, and set num_envs"
         )
-    if source.tensor and not hasattr(source.tensor, METHODS[0]):
-        raise _no_reward(source)
     kind = TensorGoals if source.tensor else PythonGoals
     with closing(goals := kind(source, space, achieved, desired)):
+        if not goals.declared(METHODS[0]):
+            raise FnrlError(
+                "hindsight needs the environment's compute_reward(achieved_goal, desired_goal, "
+                f"info), which {source.name} lacks; define it, or drop hindsight"
+            )
         _check_rewards(goals)
-    return goals
+        return replace(goals, knows_endings=bool(goals.declared(METHODS[1])))
 
 
 def _check_rewards(goals: TensorGoals | PythonGoals) -> None:
-    source, (next_obs, paid) = goals.source, goals.trial()
-    achieved, desired = (next_obs[:, slice(*span)] for span in (goals.achieved, goals.desired))
+    """Relabelling keeps the rest of a reward, beyond `compute_reward`, so it must ignore the goal.
+
+    The trial repeats a few actions. The rest may be a cost of the action, and that of rare events.
+    """
+    choice = random.randint(random.key(0), (TRIAL_STEPS,), TRIAL_ACTIONS)
+    obs, next_obs, paid = stack(goals.trial(torch.stack([random.key(int(i)) for i in choice])))
+    steps = Transition(obs, choice, paid, next_obs, choice, choice, {})
+    pairs = real_pairs(goals, steps, torch.ones(TRIAL_STEPS, dtype=torch.bool))
     try:
-        computed, _ = goals.judge(achieved, desired, torch.ones(TRIAL_STEPS, dtype=torch.bool))
+        computed = real_reward(paid, goals.judge(*pairs)[0], pairs.asked)
+        met = goals.judge(pairs.achieved, pairs.achieved, pairs.asked)[0][0]
     except FnrlError:
         raise
     except Exception as error:
         raise failure(f"in a trial of {' or '.join(METHODS)} {_NO_INFO}", error) from error
-    if (wrong := ~torch.isclose(paid, computed, 1e-4, 1e-4)).any():
-        step, own = (float(x[0]) for x in take((paid, computed), wrong))
+    rest = paid - computed
+    costs = torch.stack([rest[choice == i].median() for i in range(TRIAL_ACTIONS)])
+    events = ~_close(paid, computed + costs[choice])
+    # With one reward throughout, a cost of each step looks like a factor on the goal's reward.
+    is_flat = _close(computed, computed[0]).all() and _close(costs, costs[0]).all()
+    is_unclear = is_flat and not _close(paid, computed).any()
+    if (events.sum() > MOST_EVENTS or is_unclear) and not goals.declared(VOUCHES):
+        step = int(rest.abs().argmax())
         raise FnrlError(
-            f"a step of {source.name} paid {step:g}, but compute_reward gives {own:g} for its "
-            f"goals {_NO_INFO}; make the reward depend on the goals alone, and let any wrapper "
-            "that changes rewards or goals define compute_reward too"
+            f"a step of {goals.source.name} paid {paid[step]:g}, but compute_reward gives "
+            f"{computed[step]:g} for its goals {_NO_INFO}, and fnrl cannot tell whether the rest "
+            "depends on the goal; if it does, move it into compute_reward, which a wrapper may "
+            f"define too, and if not, give the environment the attribute {VOUCHES} = True"
         )
+    if isinstance(goals, PythonGoals):
+        _check_wrappers(goals.env, torch.cat([computed, met]))
 
 
-def _no_reward(source: EnvSource) -> FnrlError:
-    return FnrlError(
-        f"hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info), "
-        f"which {source.name} lacks; define it, or drop hindsight"
-    )
+def _check_wrappers(env: Any, rewards: Tensor) -> None:
+    """Those outside `compute_reward` may add to the `rewards` that it gives, but do no more."""
+    for layer in reversed(layers_of(env)):
+        if hasattr(layer, METHODS[0]):
+            return
+        if isinstance(layer, RewardWrapper):
+            given = rewards.new_tensor([float(layer.reward(x)) for x in rewards.tolist()])
+            if not _close(given, rewards + (given - rewards)[0]).all():
+                raise FnrlError(
+                    f"{type(layer).__name__} changes what a goal pays, and hindsight would pay "
+                    "new goals without it; let that wrapper define compute_reward too, or drop it"
+                )
+
+
+def _close(a: Tensor, b: Tensor) -> Tensor:
+    return torch.isclose(a, b, 1e-4, 1e-4)

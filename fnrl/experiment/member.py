@@ -27,6 +27,7 @@ from fnrl.experiment.store.identity import (
 from fnrl.experiment.store.kept_policies import kept_policies
 from fnrl.experiment.store.parents import env_key, inherit
 from fnrl.experiment.store.stored_shard import StoredShard
+from fnrl.experiment.store.upgrade import start_as_the_run_did
 from fnrl.experiment.video import write_video
 from fnrl.training.trainer import make_trainer
 from fnrl.training.untrained_policy import trial_policy_for
@@ -141,6 +142,7 @@ class Member:
             seeds = [seed for _, seed in shard.slots]
             trainer = make_trainer(slots, seeds, sources, call, device, self._target)
             with closing(trainer):
+                start_as_the_run_did(trainer.state, shard.manifest.is_upgraded)
                 if compile is False:
                     earlier = (
                         c for c in whole_checkpoints(shard.directory) if c.steps < self.steps

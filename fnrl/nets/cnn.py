@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import is_image, observation_spans, one_line
+from fnrl.core.spaces import is_image, is_real, observation_spans, one_line
 from fnrl.core.tree import under
 from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Weights
@@ -45,12 +45,14 @@ class Tower:
         start: of the image in the flat observation.
         shape: `[stack, height, width, channels]` if `channels_last`, or else `[1, channels, ...]`.
         scale: by which its values are divided.
+        keeps_scale: whether that is among its weights, where it is never trained.
     """
 
     start: int
     shape: tuple[int, ...]
     channels_last: bool
     scale: float
+    keeps_scale: bool
 
     @classmethod
     def of(cls, leaf: Any, start: int) -> "Tower":
@@ -60,9 +62,9 @@ class Tower:
         # The sides are the two equal axes, if there are two. Otherwise channels are the fewer.
         is_last = len(leaf.shape) == 2 or a == b or (b != c and c <= a)
         shape = (stack, a, b, c) if is_last else (1, stack * a, b, c)
-        whole = np.issubdtype(leaf.dtype, np.integer) and hasattr(leaf, "high")
-        high = float(leaf.high.max()) if whole else 1.0
-        return cls(start, shape, is_last, high if 1 < high <= LARGEST_SCALE else 1.0)
+        high = float(np.max(getattr(leaf, "high", 1)))
+        scale = high if 1 < high <= LARGEST_SCALE else 1.0
+        return cls(start, shape, is_last, scale, keeps_scale=scale > 1 and is_real(leaf))
 
     @property
     def design(self) -> tuple[list[Layer], int, int]:
@@ -83,26 +85,27 @@ class Tower:
         for filters, kernel, _ in layers:
             shapes.append((filters, channels, kernel, kernel))
             channels = filters
-        weights = {}
+        weights = {"scale": torch.tensor(self.scale)} if self.keeps_scale else {}
         for index, shape in enumerate([*shapes, (outputs, entries)]):
             dense = MLP((math.prod(shape[1:]), shape[0]), output_gain=gain)
-            own = dense.init(random.fold_in(key, index))
-            weights[f"{index}.weight"] = own["0.weight"].view(shape)
-            weights[f"{index}.bias"] = own["0.bias"]
+            drawn = dense.init(random.fold_in(key, index))
+            weights[f"{index}.weight"] = drawn["0.weight"].view(shape)
+            weights[f"{index}.bias"] = drawn["0.bias"]
         return weights
 
     def apply(self, weights: Weights, obs: Tensor) -> Tensor:
         """From flat observations `[B, features]`."""
         x = obs[:, self.start : self.start + math.prod(self.shape)]
-        x = (x if self.scale == 1 else x * (1 / self.scale)).unflatten(1, self.shape)
+        scale = weights["scale"].detach() if self.keeps_scale else self.scale
+        x = (x if self.scale == 1 else x * (1 / scale)).unflatten(1, self.shape)
         x = (x.movedim(-1, 2) if self.channels_last else x).flatten(1, -3)
         layers = self.design[0]
         *kernels, dense = (
             (weights[f"{index}.weight"], weights[f"{index}.bias"])
             for index in range(len(layers) + 1)
         )
-        for index, (layer, own) in enumerate(zip(layers, kernels, strict=True)):
-            x = functional.conv2d(x.relu() if index else x, *own, layer.stride)
+        for index, (layer, kernel) in enumerate(zip(layers, kernels, strict=True)):
+            x = functional.conv2d(x.relu() if index else x, *kernel, layer.stride)
         # With this ReLU after the flattening, its gradient fuses with the dense layer's.
         return functional.linear(x.movedim(1, -1).flatten(1).relu(), *dense).relu()
 
@@ -141,6 +144,9 @@ class CNN:
             for index, tower in enumerate(self.towers)
             for name, weight in tower.init(random.fold_in(key, index), self.gain).items()
         }
+
+    def fixed_names(self) -> set[str]:
+        return {f"image{i}.scale" for i, tower in enumerate(self.towers) if tower.keeps_scale}
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])

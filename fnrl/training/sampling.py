@@ -14,9 +14,19 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import added_value
 from fnrl.core.tree import Static, leaves, tree_map
+from fnrl.data.normalizers import reward_limit
 from fnrl.data.replay import Put, Ring
 from fnrl.data.samplers.base import DISCOUNT, NUMBER, WEIGHT, Replay, Sampler, overrides
-from fnrl.data.samplers.hindsight import Hindsight, Relabelled, Verdict, rewarded
+from fnrl.data.samplers.hindsight import (
+    Endings,
+    Episodes,
+    Hindsight,
+    Pairs,
+    Relabelled,
+    Verdict,
+    real_pairs,
+    real_reward,
+)
 from fnrl.data.samplers.n_step import NStep
 from fnrl.data.samplers.priorities import EXPONENTS, Prioritized
 from fnrl.data.transition import Transition
@@ -78,6 +88,8 @@ class Sampling:
         """Tell the samplers of the newest `rows`."""
         for name, _ in self._overriding("add"):
             loop = self._step(call, loop, self._add, name, Static(rows))
+        if (hindsight := self._hindsight) and not hindsight.goals.knows_endings:
+            loop = self._note_endings(call, loop, Static(rows))
         return loop
 
     def draw(self, call: Call, loop: LoopState, where: Tensor) -> tuple[LoopState, Transition, Any]:
@@ -86,7 +98,8 @@ class Sampling:
             self._sample, loop.sampling, loop.samplers, *_seen(loop), where=where
         )
         if goals := self._python_goals:  # so this iteration is not recorded
-            batch = call(self._reward, batch, goals.judge(*batch[1:]), loop.state.settings)
+            verdict = goals.judge(*batch.pairs)
+            batch = call(self._reward, loop.samplers["hindsight"], _seen(loop), batch, verdict)
         return loop._replace(sampling=stream), batch, noise
 
     def feedback(
@@ -111,9 +124,12 @@ class Sampling:
             goals.close()
 
     @property
+    def _hindsight(self) -> Any:
+        return dict(self.samplers).get("hindsight")
+
+    @property
     def _python_goals(self) -> PythonGoals | None:
-        last = self.samplers[-1][1]
-        goals = last.goals if isinstance(last, Hindsight) else None
+        goals = self._hindsight and self._hindsight.goals
         return goals if isinstance(goals, PythonGoals) else None
 
     def _overriding(self, method: str) -> list[tuple[str, Sampler]]:
@@ -133,15 +149,14 @@ class Sampling:
         return loop._replace(samplers=loop.samplers | {name: own})
 
     def _replay(self, state: Any, ring: Ring, frames: Any, put: Put = Tensor.index_put) -> Replay:
-        algo = self.algo
-        return Replay(algo.num_envs, state.settings, algo.remaining(state), ring, frames, put)
+        remaining, limit = self.algo.remaining(state), reward_limit(state.experience)
+        return Replay(self.algo.num_envs, state.settings, remaining, ring, frames, put, limit)
 
     def _add(
         self, put: Put, own: Any, name: Static[str], seen: Any, rows: Static[int]
     ) -> tuple[Any, tuple[()]]:
         replay = self._replay(*seen, put=put)  # type: ignore[misc]
-        number = replay.newest + torch.arange(1 - rows.value, 1, device=replay.newest.device)
-        return dict(self.samplers)[name.value].add(own, replay, number), ()
+        return dict(self.samplers)[name.value].add(own, replay, _newest(replay, rows.value)), ()
 
     def _feedback(
         self,
@@ -174,8 +189,35 @@ class Sampling:
                 batch = _checked(sampler.sample(*arguments), batch, name, ones)
         return stream, (batch, self.algo.update_noise(state, key))
 
-    def _reward(self, batch: Relabelled, verdict: Verdict, settings: Any) -> Transition:
-        return rewarded(batch, verdict, settings["gamma"])
+    def _reward(
+        self, episodes: Episodes, seen: Any, batch: Relabelled, verdict: Verdict
+    ) -> Transition:
+        return self._hindsight.reward(episodes, self._replay(*seen), batch, verdict)
+
+    def _note_endings(self, call: Call, loop: LoopState, rows: Static[int]) -> LoopState:
+        """Tell hindsight what the goals of the newest `rows` paid, and which rows terminated."""
+        episodes, goals = loop.samplers["hindsight"], self._python_goals
+        pairs, paid, terminated = call(self._newest_pairs, _seen(loop), rows)
+        rewards, _ = goals.judge(*pairs) if goals else call(self._hindsight.goals.judge, *pairs)
+        endings, _ = call.step(_include, episodes.endings, paid, rewards, pairs.asked, terminated)
+        noted = {"hindsight": episodes._replace(endings=endings)}
+        return loop._replace(samplers=loop.samplers | noted)
+
+    def _newest_pairs(self, seen: Any, rows: Static[int]) -> tuple[Pairs, Tensor, Tensor]:
+        replay = self._replay(*seen)
+        new = replay.read(_newest(replay, rows.value))
+        pairs = real_pairs(self._hindsight.goals, new, torch.ones_like(new.terminated))
+        return pairs, new.reward, new.terminated
+
+
+def _include(
+    endings: Endings, paid: Tensor, rewards: Tensor, asked: Tensor, terminated: Tensor
+) -> tuple[Endings, tuple[()]]:
+    return endings.including(real_reward(paid, rewards, asked), terminated), ()
+
+
+def _newest(replay: Replay, rows: int) -> Tensor:
+    return replay.newest + torch.arange(1 - rows, 1, device=replay.newest.device)
 
 
 def _seen(loop: LoopState) -> tuple[Any, Ring, Any]:

@@ -4,6 +4,7 @@ from collections import namedtuple
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -312,9 +313,24 @@ def test_a_users_state_may_have_an_encoder_field_of_its_own(name):
     assert same_tensors({name: ours[name] for name in plain}, plain)
 
 
-def test_an_unbounded_image_of_whole_numbers_is_not_scaled():
-    [tower] = CNN.of(spaces.Box(0, np.inf, (8, 8, 2), np.int32), None).towers
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_an_unbounded_image_is_not_scaled(dtype):
+    [tower] = CNN.of(spaces.Box(0, np.inf, (8, 8, 2), dtype), None).towers
     assert tower.scale == 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"weight_decay": 0.5}])
+def test_floats_with_the_bounds_of_bytes_learn_as_bytes_do(settings):
+    algo = fnrl.PPO(encoder="cnn", hidden=(), rollout_steps=4, batch_size=4, num_envs=2, **settings)
+    as_bytes = partial(Noise, spaces.Box(0, 255, (4, 4, 1), np.uint8))
+
+    def as_floats():
+        space = spaces.Box(0, 255, (4, 4, 1), np.float32)
+        return gym.wrappers.TransformObservation(as_bytes(), np.float32, space)
+
+    whole, real = (train(algo, env).members[0].params for env in (as_bytes, as_floats))
+    assert real.pop("encoder.image0.scale") == 255
+    torch.testing.assert_close(real, whole)
 
 
 def test_a_loss_keyword_named_encoder_keeps_its_meaning():

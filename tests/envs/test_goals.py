@@ -21,6 +21,39 @@ class NeedsInfo(Walk):
         return info["cost"]
 
 
+class Bonus(Walk):
+    """No walk comes as far as its goal."""
+
+    def observe(self):
+        self.goal = 9
+        return super().observe()
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) * 1.0
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, 0.0, *rest
+
+
+class Magnified(Bonus):
+    def compute_reward(self, *goals):
+        return super().compute_reward(*goals) - 1
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, -10.0, *rest
+
+
+class Progress(Walk):
+    """It pays for coming nearer, which `compute_reward` does not."""
+
+    def step(self, action):
+        before = -abs(self.place - self.goal)
+        obs, reward, *rest = super().step(action)
+        return obs, reward - before, *rest
+
+
 def without_method():
     env = gym.Env()
     walk = Walk()
@@ -38,6 +71,12 @@ def without_method():
         (without_method, "compute_reward.*which Env lacks"),
         (NeedsInfo, "KeyError in compute_reward .*empty info"),
         (lambda: gym.wrappers.TransformReward(Walk(), abs), "paid ., but compute_reward gives -"),
+        (
+            lambda: gym.wrappers.TransformReward(Bonus(), lambda r: 9 * r),
+            "what a goal pays",
+        ),
+        (Progress, "cannot tell whether the rest depends on the goal"),
+        (Magnified, "paid -10, but compute_reward gives -1"),
         (lambda: gym.vector.SyncVectorEnv([Walk]), "a single environment"),
     ],
 )
@@ -87,6 +126,11 @@ def test_goals_are_given_as_their_space_has_them(space):
     raw = np.stack([space.sample() for _ in range(6)])
     flat = torch.tensor(observation_encoder(space)(raw))
     assert np.array_equal(PythonGoals(None, space, (), ()).decode(flat), raw)
+
+
+def test_an_environment_may_vouch_for_the_rest_of_its_reward():
+    vouching = type("Vouching", (Progress,), {"rest_of_reward_ignores_goal": True})
+    assert goals_of(resolve(vouching)).knows_endings
 
 
 @pytest.mark.slow

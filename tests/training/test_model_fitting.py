@@ -105,3 +105,31 @@ def test_the_model_learns_the_mean_the_noise_and_where_episodes_end():
     torch.testing.assert_close(mean, torch.tensor([[-2.0, 1], [2, -1]]), atol=0.15, rtol=0)
     assert (0.5 * log_variance[:, 0]).exp().tolist() == pytest.approx([0.3, 0.3], rel=0.3)
     assert (ending > 0).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("reward_unit", "obs_unit"), [(1e4, 1), (1, 1e4), (1e-6, 1e-6)])
+def test_the_model_does_not_depend_on_units(reward_unit, obs_unit):
+    replay, units = replay_of(2), torch.tensor([reward_unit, obs_unit])
+    replay.rows.reward[1] *= reward_unit
+    replay.rows.obs[1] *= obs_unit
+    replay.rows.next_obs[1] *= obs_unit
+    models, metrics = fit([SMALL.replace(model_batches=30)] * 2, replay)
+
+    obs, action = torch.tensor([[2.0], [8]]), torch.zeros(2, 1)
+    plain, scaled = (take(models, i).predict(obs * x, action) for i, x in enumerate([1, obs_unit]))
+    assert plain.mean[0].flatten().tolist() == pytest.approx([-1, 1, 1, -1], abs=0.2)
+    torch.testing.assert_close(scaled.mean / units, plain.mean, atol=1e-3, rtol=0)
+    log_variance = scaled.log_variance - 2 * units.log()
+    torch.testing.assert_close(log_variance, plain.log_variance, atol=0.01, rtol=0)
+    torch.testing.assert_close(*metrics["model_error"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("reward", [0.0, 1000.1])
+def test_a_constant_is_predicted_exactly_and_a_held_out_exception_spoils_nothing(reward):
+    replay = replay_of(2, torch.full((ROWS,), reward))
+    replay.rows.reward[1, holdout_split(replay)[1][0]] += 1
+    result = fit([SMALL] * 2, replay)
+
+    assert_same(take(result, 0), take(result, 1))
+    drawn, _, _ = take(result[0], 0).sample(OBS, OBS, random.key(0))
+    assert drawn.tolist() == pytest.approx([reward] * ROWS)

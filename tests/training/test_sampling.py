@@ -19,7 +19,7 @@ from fnrl.training.trainer import Trainer
 from tests.algorithms.off_policy_support import Still, assert_same, stored
 from tests.engine.rehearsal import rehearsal
 from tests.experiment.runs import assert_same_run, train
-from tests.goals import PIT, TensorWalk, Walk
+from tests.goals import PIT, TensorWalk, Walk, pay
 
 SMALL = {"hidden": (4,), "num_envs": 2, "batch_size": 6, "buffer_size": 19, "learning_starts": 4}
 SMALL |= {"schedule_steps": 100, "normalize_obs": True, "normalize_reward": True}
@@ -96,6 +96,106 @@ def test_a_relabelled_row_is_what_the_environment_would_have_given(env, steps):
     assert_close(batch.next_obs[:, DESIRED], batch.obs[:, DESIRED])
     if steps > 1:
         assert_close(batch.extras["discount"][~terminated], discount[~terminated])
+
+
+def sparse(place, goal):
+    return (place == goal).all(-1) * 1.0
+
+
+def costly_walk(base, pays, goal, goal_ends):
+    """It has no `compute_terminated`. A step up costs 0.25, and the pit at -3 costs 5."""
+
+    def outcome(obs, is_up):
+        place, aim = obs["achieved_goal"], obs["desired_goal"]
+        fell = place[0] == -3
+        ends = fell | (place[0] == aim[0]) & goal_ends
+        return obs, pays(place, aim) - 0.25 * is_up - 5 * fell, ends
+
+    class Costly(base):
+        compute_terminated = None
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return pays(achieved_goal, desired_goal)
+
+        def observe(self, *state):
+            obs = super().observe(*state)
+            return obs | {"desired_goal": 0 * obs["desired_goal"] + goal}
+
+        def step(self, *args):
+            if base is Walk:
+                return *outcome(super().step(*args)[0], args[0]), self.time == 5, {}
+            return outcome(self.observe(super().step(*args)[0]), args[1])
+
+    return Costly if base is Walk else Costly()
+
+
+@pytest.mark.parametrize(
+    ("base", "steps", "pays", "goal", "goal_ends"),
+    [
+        (Walk, 1, sparse, 2, True),
+        (TensorWalk, 3, sparse, 9, True),  # no real goal is ever reached
+        (TensorWalk, 1, sparse, 2, False),
+        (Walk, 3, pay, 2, True),
+        (Walk, 2, pay, 2, False),
+        (TensorWalk, 2, pay, 9, False),
+    ],
+)
+def test_costs_and_endings_survive_relabelling(base, steps, pays, goal, goal_ends):
+    settings = {"batch_size": 900, "buffer_size": 120, "learning_starts": 999, "train_freq": 6}
+    algo = DQN(**SMALL | settings, hindsight=3, n_step=steps, gamma=0.5)
+    env = costly_walk(base, pays, goal, goal_ends)
+    trainer = trained(algo.replace(normalize_reward=False), env, 120, seeds=[0])
+    batch, rows = take(batches(trainer), 0), stored(trainer, 0)
+    episode, place, expected = rows.obs[:, EPISODE].tolist(), rows.next_obs[:, :1].numpy(), []
+    assert -3 in place and (goal in place) == (goal == 2)
+    for number, aim in zip(batch.extras["number"], batch.obs[:, DESIRED].tolist(), strict=True):
+        total, future = 0.0, [i for i in range(number, 120) if episode[i] == episode[number]]
+        for k, i in enumerate(future[:steps]):
+            fell = place[i, 0] == -3
+            total += 0.5**k * (pays(place[i], aim) - 0.25 * int(rows.action[i]) - 5 * fell)
+            if ends := fell or (goal_ends and place[i, 0] == aim):
+                break
+        expected.append((float(total), bool(ends)))
+    assert list(zip(batch.reward.tolist(), batch.terminated.tolist(), strict=True)) == expected
+
+
+class Relay(Walk):
+    """A step that reaches the goal is paid for it, and already shows the next one."""
+
+    compute_terminated = None
+
+    def step(self, action):
+        _, reward, *_ = super().step(action)
+        self.goal += 3 * (self.place == self.goal)
+        return self.observe(), reward, False, self.time == 5, {}
+
+
+def test_the_reward_for_a_goal_that_has_moved_on_is_not_taken_for_a_cost():
+    settings = {"batch_size": 500, "buffer_size": 60, "learning_starts": 99, "train_freq": 6}
+    trainer = trained(DQN(**SMALL | settings, hindsight=1000), Relay, 60, seeds=[0])
+    batch = take(batches(trainer), 0)
+    assert (stored(trainer, 0).next_obs[:, DESIRED] == 5).any() and not batch.terminated.any()
+    assert_close(batch.reward, pay(batch.next_obs[:, :1], batch.obs[:, 1:2]))
+
+
+@pytest.mark.parametrize("hindsight", [0, 1])
+def test_normalize_reward_clamps_each_reward_of_a_window_and_not_their_sum(hindsight):
+    settings = {"batch_size": 50, "buffer_size": 60, "learning_starts": 99, "train_freq": 5}
+    algo = DQN(**SMALL | settings, n_step=5, hindsight=hindsight, gamma=1.0)
+
+    class Steady(TensorWalk):
+        rest_of_reward_ignores_goal = True
+        compute_reward = compute_terminated = lambda self, achieved, *_: 0 * achieved.sum()
+
+        def step(self, state, action, key):
+            after = super().step(state, action, key)[0]
+            return after, torch.where(after["observation"][1] == 5, 99.0, 2.0), False
+
+    trainer = trained(algo, Steady(), 20, seeds=[0])
+    trainer.state.experience.moments["return"].variance.fill_(0.25)
+    batch = take(batches(trainer), 0)
+    found = take(trainer.state.experience, 0).normalize(batch).reward
+    assert_close(found, 4 * (4 - batch.obs[:, TIME]) + 10)
 
 
 class Clock(TensorWalk):

@@ -10,7 +10,7 @@ from fnrl.algorithms.base import Settings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
 from fnrl.core.tree import Static, stack, take, tree_map
-from fnrl.data.normalizers import Moments
+from fnrl.data.normalizers import LIMIT, Moments
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Gaussian
@@ -18,6 +18,8 @@ from fnrl.kernels.likelihoods import bounded_log_variance, gaussian_loss, logist
 from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Net, Weights
 from fnrl.optim.learner import Learner, gradient
+
+ROUNDING = 1e-6  # a column that varies by less than this share of its mean is constant
 
 
 class Prediction(NamedTuple):
@@ -50,12 +52,16 @@ class Dynamics(NamedTuple):
 
     Attributes:
         nets: the ensemble, with its optimiser.
-        inputs: the moments of `(s, a)`, which standardise it.
+        inputs, targets: the moments of `(s, a)` and of `(r, s' - s)`. The nets see both
+            standardised, so their units do not matter.
+        fits_targets: `[]`, whether a fit takes the moments of its targets.
         elites: the numbers of the nets that predict.
     """
 
     nets: Learner
     inputs: Moments
+    targets: Moments
+    fits_targets: Tensor
     elites: Tensor
 
     @classmethod
@@ -70,15 +76,18 @@ class Dynamics(NamedTuple):
     ) -> "Dynamics":
         body = MLP((features + actions, *hidden, 2 * (1 + features) + 1), "silu")
         learner = Learner.of(Net.init(Ensemble(body, nets), key))
-        return cls(learner, Moments.start(features + actions), torch.arange(elites))
+        inputs, targets = Moments.start(features + actions), Moments.start(1 + features)
+        return cls(learner, inputs, targets, torch.tensor(True), torch.arange(elites))
 
     def standardise(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.inputs.scale(torch.cat([obs, action], -1) - self.inputs.mean)
+        return standard_score(self.inputs, torch.cat([obs, action], -1)).clamp(-LIMIT, LIMIT)
 
     def predict(self, obs: Tensor, action: Tensor) -> Prediction:
-        """What every elite predicts for `[B]` rows: `[elites, B, ...]`."""
+        """What every elite predicts for `[B]` rows: `[elites, B, ...]`, in raw units."""
         x = self.standardise(obs, action)
-        return take(self.nets.params, self.elites)(x.expand(len(self.elites), *x.shape))
+        elites, (_, centre, variance) = take(self.nets.params, self.elites), self.targets
+        mean, log_variance, ending = elites(x.expand(len(self.elites), *x.shape))
+        return Prediction(centre + variance.sqrt() * mean, log_variance + variance.log(), ending)
 
     def sample(self, obs: Tensor, action: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The reward, next observation and termination of `[B]` rows, each by a random elite."""
@@ -91,12 +100,23 @@ class Dynamics(NamedTuple):
         return drawn[:, 0], obs + drawn[:, 1:], ended
 
 
+def standard_score(moments: Moments, x: Tensor) -> Tensor:
+    """`(x - mean) / deviation`, or 0 in a column that is constant."""
+    deviation = moments.variance.sqrt()
+    varies = deviation > ROUNDING * moments.mean.abs()
+    return (x - moments.mean) * torch.where(varies, 1 / deviation, 0)
+
+
+def targets_of(rows: Transition) -> Tensor:
+    return torch.cat([rows.reward[..., None], rows.next_obs - rows.obs], -1)
+
+
 def row_losses(
     nets: Net, model: Dynamics, rows: Transition, learn_ending: bool, beta: Tensor | float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """The loss and the squared error of `[nets, B]` rows, as means over the outputs."""
+    """The loss and the squared error of `[nets, B]` rows, as means over standardised outputs."""
     mean, log_variance, ending = nets(model.standardise(rows.obs, rows.action))
-    target = torch.cat([rows.reward[..., None], rows.next_obs - rows.obs], -1)
+    target = standard_score(model.targets, targets_of(rows))
     loss = gaussian_loss(mean, log_variance, target, beta).mean(-1)
     if learn_ending:
         loss = loss + logistic_loss(ending, rows.terminated.to(ending.dtype))
@@ -124,8 +144,9 @@ def score_rows(model: Dynamics, index: Tensor, ring: Ring, learn_ending: Static[
     return torch.stack(row_losses(nets, model, rows, learn_ending.value)).permute(2, 0, 1)
 
 
-def set_inputs(model: Dynamics, inputs: Moments) -> tuple[Dynamics, tuple[()]]:
-    return model._replace(inputs=inputs), ()
+def set_moments(model: Dynamics, inputs: Moments, targets: Moments) -> tuple[Dynamics, tuple[()]]:
+    targets = tree_map(lambda new, old: new.where(model.fits_targets, old), targets, model.targets)
+    return model._replace(inputs=inputs, targets=targets), ()
 
 
 def choose_elites(model: Dynamics, score: Tensor, epochs: Tensor) -> tuple[Dynamics, Metrics]:

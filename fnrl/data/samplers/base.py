@@ -1,5 +1,6 @@
 """`Sampler`: how a batch is drawn from replay. `Replay` is what one sees of it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -31,6 +32,7 @@ class Replay:
     _ring: Ring
     _frames: Frames | tuple[()] = ()
     _put: Put = Tensor.index_put
+    _reward_limit: Tensor | float = math.inf  # at which `normalize_reward` clamps a step's
 
     @property
     def oldest(self) -> Tensor:

@@ -29,13 +29,13 @@ def window(replay: Replay, number: Tensor, steps: int) -> tuple[Transition, Tens
     return rows, until_first(rows.terminated | rows.truncated | is_latest)
 
 
-def discounted_sum(reward: Tensor, inside: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+def discounted_sum(replay: Replay, reward: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
     """`sum_{k < m} gamma^k reward[k]` and `gamma^m`, where the first m of `inside` are true.
 
-    Args:
-        reward, inside: `[n, B]`, with m >= 1.
-        gamma: `[]`.
+    Both are `[n, B]`, with m >= 1. Each reward is clamped as `normalize_reward` would clamp it.
     """
+    gamma, limit = replay.settings["gamma"], replay._reward_limit
+    reward = reward.clamp(-limit, limit)  # type: ignore[arg-type]
     total, power = reward[0], gamma.expand_as(reward[0])
     for k in range(1, len(reward)):
         total = torch.where(inside[k], total + power * reward[k], total)
@@ -52,7 +52,7 @@ class NStep(Sampler):
     def sample(self, state: Any, replay: Replay, key: Tensor, batch: Transition) -> Transition:
         number = batch.extras[NUMBER]
         rows, inside = window(replay, number, self.steps)
-        reward, discount = discounted_sum(rows.reward, inside, replay.settings["gamma"])
+        reward, discount = discounted_sum(replay, rows.reward, inside)
         last = replay.read(number + replay.num_envs * (inside.sum(0) - 1))
         return batch._replace(
             reward=reward,

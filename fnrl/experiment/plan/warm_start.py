@@ -22,6 +22,7 @@ from fnrl.experiment.store.identity import (
 from fnrl.experiment.store.labels import configuration_labels
 from fnrl.experiment.store.learned import learned
 from fnrl.experiment.store.parents import fingerprint, keep
+from fnrl.experiment.store.upgrade import lacking_tensors
 from fnrl.training.sources import first_state
 
 Parents = Mapping[tuple[int, int], Candidate]  # by configuration index and seed
@@ -124,7 +125,8 @@ def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
         if kind not in templates:
             state = first_state(plan.named.algos[index], 0, plan.named.envs[child.env])
             templates[kind] = learned(named_leaves(stack([state])))
-        tensors = read(parent)[0], templates[kind]
+        old, fresh = read(parent)[0], templates[kind]
+        tensors = {**old, **lacking_tensors(old, fresh)}, fresh
         settings = parent.configuration.settings, child.settings
         try:
             check_tensors(*tensors, parent.shard.envs, plan.manifest.environments[child.env])

@@ -32,6 +32,7 @@ class Orders:
     seeds: list[int]
     vacant: list[int]
     parents: list[ParentRecord]
+    is_upgraded: bool
     env: Sources
     steps: int
     compile: bool | str

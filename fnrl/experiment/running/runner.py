@@ -109,6 +109,7 @@ def _job(
         seeds=[seed for _, seed in shard],
         vacant=manifest.vacant.get(number, []),
         parents=[parents[member] for member in manifest.shards[number]] if parents else [],
+        is_upgraded=manifest.is_upgraded,
         env=plan.named.envs[manifest.configurations[shard[0][0]].env],
         steps=manifest.target(number),
         tensorboard=tensorboard_slots(residents, labels) if options.tensorboard else {},

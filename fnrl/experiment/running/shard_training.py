@@ -18,6 +18,7 @@ from fnrl.experiment.store.checkpoints import Checkpoint, Saver
 from fnrl.experiment.store.files import write_tensors
 from fnrl.experiment.store.kept_policies import keep_policies
 from fnrl.experiment.store.parents import inherit
+from fnrl.experiment.store.upgrade import start_as_the_run_did
 from fnrl.training.logbook import Log
 from fnrl.training.loop_state import NEVER
 from fnrl.training.trainer import Trainer, next_multiple
@@ -39,6 +40,7 @@ class ShardTraining:
     ) -> None:
         self.orders, self.trainer = orders, trainer
         self.status_files, self.on_report = status_files, on_report
+        start_as_the_run_did(trainer.state, orders.is_upgraded)
         self.saver = Saver(orders.directory, trainer, orders.checkpoint_seconds is not None)
         self.require_replay()
         if orders.parents and not self.saver.last:

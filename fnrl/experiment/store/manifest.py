@@ -42,6 +42,7 @@ class Manifest:
     vacant: dict[int, list[int]] = field(default_factory=dict)
     env_edits: list[str] = field(default_factory=list)
     parents: list[ParentRecord] = field(default_factory=list)
+    is_upgraded: bool = False
 
     def members(self) -> Shard:
         """In the order of their indices."""

@@ -19,6 +19,7 @@ from fnrl.experiment.store.identity import (
 )
 from fnrl.experiment.store.learned import TensorName, held_by, learned
 from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.store.upgrade import lacking_tensors
 
 FILES = "parents-*.safetensors*"
 
@@ -61,6 +62,9 @@ def inherit(run: Path, state: Any, heirs: Mapping[int, tuple[Algorithm, ParentRe
         for name in tensors.keys() - held_by(algo.settings()):
             if str(name) in kept:
                 tensors[name][slot].copy_(kept[str(name)][parent.row])
+        first = {str(name): x[slot] for name, x in tensors.items()}
+        for path, x in lacking_tensors(kept, first).items():
+            first[path].copy_(x)
 
 
 def _read(path: Path) -> dict[str, Tensor]:

@@ -4,15 +4,18 @@ A run of format 3 may still hold their entries, for the code that no call has br
 """
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import withheld
+from fnrl.core.tree import named_leaves
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.store.bytecode_hashes import code_hash
 from fnrl.experiment.store.identity import (
@@ -23,6 +26,7 @@ from fnrl.experiment.store.identity import (
     Json,
 )
 
+K = TypeVar("K")
 # What a run did, if it lacks the entry. Nothing told it what `shaping` there was.
 _OPTIONS: Json = {
     "tf32": False,
@@ -40,6 +44,14 @@ _ENVIRONMENT: Json = {
     "eval_env": None,
 }
 _ADAM_COUNTS = ("critics.0.adam.steps", "critic.adam.steps")
+# Tensors that they lack, and the value that makes a state act as theirs did. None is its first.
+_LATER_TENSORS = {
+    r".*\.adam\..*image\d+\.scale": None,
+    r".*\.image\d+\.scale": 1,  # of an image of floats
+    r"(.*\.)?model\.targets\.\w+": None,
+    r"(.*\.)?model\.fits_targets": False,
+    r"samplers\.hindsight\.endings\.\w+": None,
+}
 _CUT_AT = 20_000  # steps of an evaluation's episode, if there was no time limit
 
 
@@ -52,6 +64,7 @@ def upgraded_run(stored: Json) -> Json:
         for name, own in stored["environments"].items()
     }
     return stored | {
+        "is_upgraded": stored.get("is_upgraded", True),
         "options": _OPTIONS | stored["options"],
         "environments": _with_digests(environments),
         "configurations": _with_digests(stored["configurations"]),
@@ -74,6 +87,24 @@ def _with_digests(value: Json) -> Json:
 
 def _hash_of_name(name: str) -> str:
     return hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def lacking_tensors(stored: Container[K], first: Mapping[K, Tensor]) -> dict[K, Tensor]:
+    """What stands in for those of a new state, `first`, that they had no place for."""
+    found = {}
+    for path, x in first.items():
+        values = [v for form, v in _LATER_TENSORS.items() if re.fullmatch(form, str(path))]
+        if values and path not in stored:
+            found[path] = x if values[0] is None else torch.full_like(x, values[0])
+    return found
+
+
+def start_as_the_run_did(state: Any, is_upgraded: bool) -> None:
+    """Members that join one of their runs get the scales that its others have."""
+    if is_upgraded:
+        first = named_leaves(state)
+        for path, x in lacking_tensors((), first).items():
+            first[path].copy_(x)
 
 
 def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

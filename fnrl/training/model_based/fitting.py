@@ -1,6 +1,8 @@
 """Fits every member's dynamics model to the weighted rows of its replay."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +13,8 @@ from fnrl.algorithms.common.dynamics import (
     choose_elites,
     model_step,
     score_rows,
-    set_inputs,
+    set_moments,
+    targets_of,
 )
 from fnrl.algorithms.mbpo import MBPOSettings
 from fnrl.core.call import Call
@@ -29,7 +32,7 @@ from fnrl.training.model_based.replay_rows import (
 )
 
 LEAST_PROGRESS = 0.01  # of the holdout loss, for an epoch to count as an improvement
-MOMENT_ROWS = 16_384  # rows copied at a time for the input statistics
+MOMENT_ROWS = 16_384  # rows copied at a time for the moments
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,9 @@ def fit_model(
         weights = weights.minimum(settings["max_weight"][:, None])
     training, held = holdout_split(replay)
     lottery, held_shares = Lottery(training, weights[:, training]), shares(weights[:, held])
-    model, _ = call.step(set_inputs, model, _input_moments(model.inputs, replay, training))
+    inputs = _input_moments(model.inputs, replay, training)
+    targets = _target_moments(model.targets, replay, training, weights[:, training])
+    model, _ = call.step(set_moments, model, inputs, targets)
 
     def holdout_score(model: Dynamics) -> Tensor:
         rows = for_each_row(
@@ -90,3 +95,19 @@ def _input_moments(like: Moments, replay: Ring, places: Tensor) -> Moments:
         inputs = torch.cat([replay.rows.obs[:, part], replay.rows.action[:, part]], -1)
         moments = vmapped(Moments.including, moments, inputs)
     return moments
+
+
+def _target_moments(like: Moments, replay: Ring, places: Tensor, weights: Tensor) -> Moments:
+    """Rows count by their `weights` `[members, len(places)]`, as they do in the loss."""
+    parts = [*zip(places.split(MOMENT_ROWS), shares(weights).split(MOMENT_ROWS, 1), strict=True)]
+
+    def average(function: Callable[[Tensor], Tensor]) -> Tensor:
+        total = torch.zeros_like(like.mean, dtype=torch.float64)
+        for part, share in parts:
+            rows = tree_map(partial(torch.index_select, dim=1, index=part), replay.rows)
+            total += (share[..., None] * function(targets_of(rows))).sum(1)
+        return total.to(like.mean.dtype)
+
+    mean = average(lambda x: x)
+    variance = average(lambda x: (x - mean[:, None]).square())
+    return Moments(torch.full_like(like.rows, len(places)), mean, variance)

@@ -9,7 +9,7 @@ import pytest
 
 import fnrl
 from tests.experiment.runs import same_tensors
-from tests.fixtures import training_signals
+from tests.fixtures import other_scales, training_signals
 from tests.fixtures.training_signals import (
     PPO,
     SECRET,
@@ -136,3 +136,35 @@ def test_an_old_run_stops_holding_its_secret():
 
     assert SECRET not in Path("secret/run.json").read_text()
     assert run.evaluate(1, env=lambda: Pays(api_key=SECRET)).tolist() == [[15], [15]]
+
+
+def with_other_scales():
+    with zipfile.ZipFile(other_scales.ARCHIVE) as runs:
+        runs.extractall()
+    return json.loads(other_scales.EXPECTED.read_text())
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3"])
+def test_a_policy_that_took_floats_unscaled_still_does_and_so_does_its_child(name):
+    expected, [old] = with_other_scales()["read"][name], fnrl.load(name).members
+    algo, env = other_scales.RUNS[name]
+    child = fnrl.train(algo.replace(lr=0), env, steps=4, init=old, compile=False, progress=False)
+
+    for member in (old, child.members[0]):
+        assert other_scales.actions(member) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3", "model"])
+def test_old_and_new_members_of_an_old_run_keep_its_scales(name):
+    expected = with_other_scales()["grown"][name]
+
+    run = other_scales.train(name, name, other_scales.RESUMED_STEPS, seeds=2)
+
+    for member, actions in zip(run.members, expected, strict=True):
+        assert other_scales.actions(member) == pytest.approx(actions, abs=2e-4)
+
+
+def test_an_old_run_with_hindsight_resumes():
+    with_other_scales()
+    [member] = other_scales.train("goals", "goals", other_scales.RESUMED_STEPS).members
+    assert (member.status, member.steps) == ("finished", other_scales.RESUMED_STEPS)
