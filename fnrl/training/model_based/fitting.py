@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.base import Settings
 from fnrl.algorithms.common.dynamics import (
     Dynamics,
     choose_elites,
@@ -16,7 +15,8 @@ from fnrl.algorithms.common.dynamics import (
     set_moments,
     targets_of,
 )
-from fnrl.algorithms.mbpo import MBPOSettings
+from fnrl.algorithms.mbpo import MBPO
+from fnrl.algorithms.state import Settings
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
 from fnrl.core.tree import Static, tree_map
@@ -48,7 +48,7 @@ class Patience:
 
 
 def fit_model(
-    algo: MBPOSettings,
+    algo: MBPO,
     call: Call,
     model: Dynamics,
     replay: Ring,
