@@ -58,7 +58,10 @@ def continued(plan: Plan, store: Store) -> Plan:
     edits = _accepted_edits(store.directory, *changes, plan.options.accept_env_edits)
 
     configurations, indices = merged(stored.configurations, given.configurations, places)
-    for index, brought in zip(indices, given.configurations, strict=True):
+    for index, brought, c in zip(
+        indices, given.configurations, plan.sweep.configurations, strict=True
+    ):
+        upgrade.refuse_a_captured_field(configurations[index], c.algo)
         configurations[index] = upgrade.with_evidence(configurations[index], brought)
     requests, algos = list(stored.requests), {}
     for c, index, new in zip(plan.sweep.configurations, indices, given.requests, strict=True):

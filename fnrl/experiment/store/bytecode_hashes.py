@@ -12,15 +12,18 @@ import sysconfig
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+
+from fnrl.core.settings import Configurable
+from fnrl.experiment.store.earlier_classes import earlier_fields
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, np.generic, Enum, range)
@@ -104,7 +107,7 @@ class _Walk:
             yield _source(cls)
         except (OSError, TypeError, SyntaxError):
             yield from self._public(vars(cls))
-        for _, member in sorted(vars(cls).items()):
+        for _, member in sorted(_earlier_members(cls).items()):
             function = getattr(member, "__func__", getattr(member, "fget", member))
             if isinstance(function, FunctionType) and function.__code__.co_filename != "<string>":
                 yield from self._used(function)
@@ -146,6 +149,24 @@ class _Walk:
             return False
         file = getattr(inspect.getmodule(value), "__file__", None) or ""
         return package == self._package or not file.startswith(_INSTALLED)
+
+
+def _earlier_members(cls: type) -> dict[str, Any]:
+    """An algorithm now inherits its `__repr__`. Then, `dataclass` wrote one, which was hashed."""
+    members = dict(vars(cls))
+    inherited = [base.__repr__ for base in cls.__mro__[1:]]
+    if issubclass(cls, Configurable) and members["__repr__"] in inherited:
+        del members["__repr__"]
+        if getattr(members.get("__dataclass_params__"), "repr", False):
+            members["__repr__"] = _generated_repr(cls)
+    return members
+
+
+@cache  # it also keeps the function alive, since a walk goes by `id`
+def _generated_repr(cls: type) -> Any:
+    shown = {name: Any for name, is_shown in earlier_fields(cls).items() if is_shown}
+    namespace = {"__annotations__": shown, "__module__": cls.__module__}
+    return dataclass(type(cls.__name__, (), namespace)).__repr__
 
 
 def _package(value: Any) -> str:

@@ -25,7 +25,7 @@ from fnrl.experiment.store.files import (
 from fnrl.experiment.store.kept_policies import POLICIES
 from fnrl.experiment.store.outdated import OUTDATED
 from fnrl.experiment.store.replay_files import Segment, read_rows, write_rows
-from fnrl.experiment.store.upgrade import lacking_tensors, with_update_counts
+from fnrl.experiment.store.upgrade import upgraded_tensors
 from fnrl.nets.net import named_weights
 from fnrl.training.trainer import Trainer
 
@@ -154,8 +154,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, list[Segment]
     """Bring a new trainer to where the checkpoint was written."""
     stored = read_tensors(checkpoint.path)
     with making_sense_of(checkpoint.path):
-        first = named_leaves({"state": trainer.state, "samplers": trainer.current.samplers})
-        trainer.restore(with_update_counts(stored) | lacking_tensors(stored, first))
+        first = {"state": trainer.state, "samplers": trainer.current.samplers}
+        trainer.restore(upgraded_tensors(stored, first))
         buffers = trainer.buffers if checkpoint.rows else {}  # without them it can only be scored
         counts = {name: (stored[f"added.{name}"], checkpoint.rows[name]) for name in buffers}
     segments = {}

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.common.critic_heads import CriticHead
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.secrets import withheld
 from fnrl.core.user_code import is_fnrls
@@ -76,7 +77,9 @@ class Describer:
         return AlgorithmRecord(built_in_name(algo) or self._probe(algo, "", type(algo)), settings)
 
     def _gathered(self, value: Any, probe: record.Probe | None) -> Code:
-        self._code[id(value)] = record.gathered([value], probe).whole(name_of(value), value)
+        # The default head goes by its name, as fnrl's functions do, whatever fields it may gain.
+        known = CriticHead if type(value) is CriticHead else value
+        self._code[id(value)] = record.gathered([known], probe).whole(name_of(value), value)
         return self._code[id(value)]
 
     def _setting(self, algo: Algorithm, name: str, value: Any) -> Value:

@@ -20,7 +20,7 @@ from fnrl.experiment.store.directory import Scratch
 from fnrl.experiment.store.files import making_sense_of, read_tensors
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.outdated import without_outdated
-from fnrl.experiment.store.upgrade import lacking_tensors, with_update_counts
+from fnrl.experiment.store.upgrade import lacking_tensors
 from fnrl.training.loop_state import NEVER
 
 
@@ -112,7 +112,7 @@ class StoredShard:
         # Nor need its optimiser be the one that trained, and acting reads no optimiser's state.
         first = {path: x.expand((*width, *x.shape)) for path, x in named_leaves(template).items()}
         optimizers = {path: x for path, x in first.items() if ".adam." in path}
-        named = settings | optimizers | under("state", with_update_counts(tensors))
+        named = settings | optimizers | under("state", tensors)
         named |= lacking_tensors(named, first)
         if lacking := sorted(named_leaves(template).keys() - named.keys()):
             raise FnrlError(

@@ -13,11 +13,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fnrl.algorithms.base import Algorithm
+from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import withheld
 from fnrl.core.tree import named_leaves
+from fnrl.core.user_code import is_fnrls
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.store.bytecode_hashes import code_hash
+from fnrl.experiment.store.earlier_classes import earlier_fields, later_fields, unset_values
 from fnrl.experiment.store.identity import (
     AlgorithmRecord,
     Code,
@@ -25,6 +29,7 @@ from fnrl.experiment.store.identity import (
     EnvRecord,
     Json,
 )
+from fnrl.optim.learner import is_learner, learned, weight_names
 
 K = TypeVar("K")
 # What a run did, if it lacks the entry. Nothing told it what `shaping` there was.
@@ -46,10 +51,13 @@ _ENVIRONMENT: Json = {
 _ADAM_COUNTS = ("critics.0.adam.steps", "critic.adam.steps")
 # Tensors that they lack, and the value that makes a state act as theirs did. None is its first.
 _LATER_TENSORS = {
-    r".*\.adam\..*image\d+\.scale": None,
     r".*\.image\d+\.scale": 1,  # of an image of floats
     r"(.*\.)?model\.targets\.\w+": None,
     r"(.*\.)?model\.fits_targets": False,
+    r"(.*\.)?settings\.(adam_eps|adam_beta[12]|priority_alpha|priority_beta)": None,
+    r".*\.adam\.settings\.\w+": None,
+    r"(.*\.)?exploration\.key": None,
+    r"(.*\.)?updates": None,  # of a kept policy, which has no optimiser to count them by
     r"samplers\.hindsight\.endings\.\w+": None,
 }
 _CUT_AT = 20_000  # steps of an evaluation's episode, if there was no time limit
@@ -57,17 +65,19 @@ _CUT_AT = 20_000  # steps of an evaluation's episode, if there was no time limit
 
 def upgraded_run(stored: Json) -> Json:
     """The entries of a `run.json`, as format 3 has them."""
+    if "is_upgraded" in stored:
+        return stored
     environments = {
         name: [
-            [task, _ENVIRONMENT | env | {"kwargs": withheld(env["kwargs"])}] for task, env in own
+            [task, _ENVIRONMENT | env | {"kwargs": withheld(env["kwargs"])}] for task, env in tasks
         ]
-        for name, own in stored["environments"].items()
+        for name, tasks in stored["environments"].items()
     }
     return stored | {
-        "is_upgraded": stored.get("is_upgraded", True),
+        "is_upgraded": True,
         "options": _OPTIONS | stored["options"],
-        "environments": _with_digests(environments),
-        "configurations": _with_digests(stored["configurations"]),
+        "environments": upgraded_values(environments),
+        "configurations": upgraded_values(stored["configurations"]),
         "parents": [
             {"history": [[parent["env"], None, parent["steps"]]]} | parent
             for parent in stored.get("parents", ())
@@ -75,14 +85,25 @@ def upgraded_run(stored: Json) -> Json:
     }
 
 
-def _with_digests(value: Json) -> Json:
-    """A library's function was known by its name alone, and so it still is."""
-    is_hashed = isinstance(value, dict) and value.keys() == {"code", "hash"}
-    if is_hashed and value["hash"] in ("", _hash_of_name(value["code"])):
+def upgraded_values(value: Json) -> Json:
+    """Code and algorithms, at any depth. A library's function is still known by its name alone."""
+    if not isinstance(value, dict):
+        return list(map(upgraded_values, value)) if isinstance(value, list) else value
+    if value.keys() == {"code", "hash"} and value["hash"] in ("", _hash_of_name(value["code"])):
         return {"code": value["code"], "digest": value["hash"]}
-    if isinstance(value, dict):
-        return {key: _with_digests(part) for key, part in value.items()}
-    return list(map(_with_digests, value)) if isinstance(value, list) else value
+    if "algorithm" in value and isinstance(value.get("settings"), dict):
+        value = value | {"settings": _upgraded_settings(value["algorithm"], value["settings"])}
+    return {key: upgraded_values(part) for key, part in value.items()}
+
+
+def _upgraded_settings(algorithm: Json, stored: Json) -> Json:
+    """With real defaults. A loss's keyword that had a static setting's name gains an underscore."""
+    if isinstance(algorithm, str) and (cls := ALGORITHMS.get(algorithm)):
+        first = earlier_fields(cls)
+        later = [n for n, rule in cls._rules().items() if not (rule.swept or first.get(n))]
+        taken = {name for name in later if isinstance(stored.get(name), float)}
+        stored = {f"{name}_" if name in taken else name: x for name, x in stored.items()}
+    return stored | {n: x for n, x in unset_values(stored).items() if stored.get(n) is None}
 
 
 def _hash_of_name(name: str) -> str:
@@ -107,15 +128,43 @@ def start_as_the_run_did(state: Any, is_upgraded: bool) -> None:
             first[path].copy_(x)
 
 
-def with_update_counts(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Format 1 has no `updates` in a state. It counted them by the first critic's Adam steps."""
-    counts = {
-        path.removesuffix(count) + "updates": steps
-        for path, steps in stored.items()
-        for count in _ADAM_COUNTS
-        if path.endswith("." + count)
-    }
-    return counts | dict(stored)
+def upgraded_tensors(stored: Mapping[str, Tensor], first: Any) -> dict[str, Tensor]:
+    """Those of a checkpoint, as format 3 has them. `first` is a new tree with the same paths."""
+    found = dict(stored)
+    for path, steps in stored.items():  # the first critic's Adam steps served as `updates`
+        for count in (count for count in _ADAM_COUNTS if path.endswith("." + count)):
+            found.setdefault(path.removesuffix(count) + "updates", steps)
+    for path, learner in named_leaves(first, is_learner).items():
+        if is_learner(learner) and f"{path}.adam.first.0" in stored:
+            found |= _adam_state(stored, path, learner.params)
+    return found | lacking_tensors(found, named_leaves(first))
+
+
+def _adam_state(stored: Mapping[str, Tensor], path: str, params: Any) -> dict[str, Tensor]:
+    """Plain Adam had moments for every tensor of `params` that it knew, frozen or not."""
+    pairs = zip(weight_names(params), named_leaves({path: {"params": params}}), strict=True)
+    old = [name for name, place in pairs if place in stored]
+    found = {f"{path}.adam.inner.steps": stored[f"{path}.adam.steps"]}
+    for index, name in enumerate(sorted(learned(params, params))):
+        for moment in ("first", "second"):
+            was = f"{path}.adam.{moment}.{old.index(name)}"
+            found[f"{path}.adam.inner.{moment}.{index}"] = stored[was]
+    return found
+
+
+def refuse_a_captured_field(stored: ConfigurationRecord, algo: Algorithm) -> None:
+    """A user's field once hid a setting of its name from fnrl, and is now that setting."""
+    if not (isinstance(stored.algorithm, Code) and stored.algorithm.is_bytecode):
+        return
+    cls, fields = type(algo), earlier_fields(type(algo))
+    built_in = next(base for base in cls.__mro__ if is_fnrls(base))
+    for name in sorted(name for name in later_fields(cls) if fields[name]):
+        if getattr(algo, name) not in (None, getattr(built_in, name, None)):
+            raise FnrlError(
+                f"{cls.__name__}.{name} was hidden from the earlier fnrl that trained this run, "
+                "and this one would apply it as the setting of that name; finish the run with "
+                "that fnrl, or start another from it with init="
+            )
 
 
 def is_edited(stored: Code, given: Code) -> bool:

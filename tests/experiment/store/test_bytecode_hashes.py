@@ -1,6 +1,5 @@
-import json
 import linecache
-from dataclasses import fields, make_dataclass
+from dataclasses import make_dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -8,7 +7,6 @@ from types import ModuleType
 
 import pytest
 
-import fnrl.parts
 from fnrl.experiment.store.bytecode_hashes import code_hash
 
 CELLS = count()
@@ -115,16 +113,3 @@ def test_the_arguments_of_a_partial_and_the_attributes_of_an_object_count():
 
     assert len(set(hashes)) == len(hashes)
     assert hashes == list(map(code_hash, build()))
-
-
-FORMAT_1_FIELDS = json.loads(
-    (Path(__file__).parents[2] / "fixtures/format-1-fields.json").read_text()
-)
-
-
-@pytest.mark.parametrize("name", FORMAT_1_FIELDS)
-def test_a_subclass_of_a_built_in_algorithm_keeps_its_hash(name):
-    """The hash covers the generated `__repr__`, so a new setting needs `repr=False`."""
-    cls = getattr(fnrl.parts if name.endswith("Policy") else fnrl, name)
-
-    assert [each.name for each in fields(cls) if each.repr] == FORMAT_1_FIELDS[name].split()

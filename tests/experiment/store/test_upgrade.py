@@ -3,13 +3,14 @@
 import json
 import math
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 import fnrl
 from tests.experiment.runs import same_tensors
-from tests.fixtures import other_scales, training_signals
+from tests.fixtures import other_scales, subclasses, training_signals
 from tests.fixtures.training_signals import (
     PPO,
     SECRET,
@@ -168,3 +169,49 @@ def test_an_old_run_with_hindsight_resumes():
     with_other_scales()
     [member] = other_scales.train("goals", "goals", other_scales.RESUMED_STEPS).members
     assert (member.status, member.steps) == ("finished", other_scales.RESUMED_STEPS)
+
+
+def with_subclasses():
+    with zipfile.ZipFile(subclasses.ARCHIVE) as runs:
+        runs.extractall()
+    return json.loads(subclasses.EXPECTED.read_text())
+
+
+@pytest.mark.parametrize("name", ["undecorated", "grandchild", "betas"])
+def test_users_classes_and_optimisers_resume_as_they_did_and_join_a_new_run(name):
+    expected, algo = with_subclasses()[name], subclasses.RUNS[name]
+    kept = fnrl.load(name).members[0].at(8).policy(algo=algo)
+
+    [member] = subclasses.train(algo, name).members
+    new = subclasses.train(algo, "new", seeds=[1])
+
+    assert subclasses.digests(member) == pytest.approx(expected, abs=1e-4)
+    assert same_tensors(kept.state_dict(), member.at(8).policy().state_dict())
+    assert list(fnrl.load(name, new.dir).scores()["variant"].value_counts()) == [2]
+
+
+def test_an_edited_subclass_does_not_resume_an_old_run():
+    with_subclasses()
+
+    @dataclass(frozen=True, kw_only=True)
+    class Grandchild(subclasses.Named):
+        depth: int = 1 + 1
+
+    with pytest.raises(fnrl.FnrlError, match="Grandchild, or code that it uses, has been edited"):
+        subclasses.train(Grandchild(**subclasses.OFF, optimizer="rmsprop"), "grandchild")
+
+
+def test_a_field_that_hid_a_setting_does_not_become_it_in_the_middle_of_a_run():
+    with_subclasses()
+    with pytest.raises(fnrl.FnrlError, match=r"Captured.n_step was hidden .* init="):
+        subclasses.train(subclasses.RUNS["captured"], "captured")
+
+
+def test_a_loss_keyword_with_a_settings_name_is_not_read_as_that_setting():
+    with_subclasses()
+    [old] = fnrl.load("keyword").members
+
+    [child] = subclasses.train(fnrl.SAC(**subclasses.OFF, lr=0), None, 4, init=old).members
+
+    assert (old.settings["critics"], old.settings["critics_"]) == (2, 0.5)
+    assert same_tensors(old.policy().state_dict(), child.policy().state_dict())

@@ -10,6 +10,7 @@ from fnrl.experiment.analysis.normalizing import normalized
 from fnrl.experiment.store.identity import Json, from_json, readable
 from fnrl.experiment.store.manifest import FORMAT
 from fnrl.experiment.store.records import read_record, write_record
+from fnrl.experiment.store.upgrade import upgraded_values
 
 NAME = "study.json"
 SEARCH = "search"
@@ -91,9 +92,8 @@ def holds_study(directory: Path) -> bool:
 def read_journal(directory: Path) -> Journal:
     stored = read_record(directory / NAME, FORMAT)
     try:
-        return Journal(
-            from_json(stored["terms"]), stored["command"], [Trial(**t) for t in stored["trials"]]
-        )
+        terms: Json = from_json(upgraded_values(stored["terms"]))
+        return Journal(terms, stored["command"], [Trial(**t) for t in stored["trials"]])
     except (TypeError, LookupError) as error:
         raise FnrlError(f"{directory / NAME} is damaged, or not fnrl's ({error!r:.100})") from None
 

@@ -1,0 +1,51 @@
+"""The settings that algorithms had in formats 1 and 2. Only `upgrade` and its hash read this."""
+
+import tomllib
+from collections.abc import Collection
+from functools import cache
+from inspect import get_annotations
+from pathlib import Path
+from typing import Any
+
+from fnrl.core.user_code import is_fnrls
+
+Fields = dict[str, bool]  # in their order, and whether each had a place in `repr`
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+
+
+def _built_in_fields(name: str) -> Fields:
+    words = _table().get(name, {}).get("fields", "").split()
+    return {word.strip("[]"): not word.startswith("[") for word in words}
+
+
+def earlier_fields(cls: type) -> Fields:
+    """Those that a dataclass of the user's had then, or a built-in one."""
+    if is_fnrls(cls):
+        return _built_in_fields(cls.__name__)
+    found = {name: x for base in cls.__bases__[::-1] for name, x in earlier_fields(base).items()}
+    fields = vars(cls).get("__dataclass_fields__", {})
+    declared = (fields[name] for name in get_annotations(cls) if name in fields)
+    return found | {f.name: f.repr for f in declared if f._field_type.name == "_FIELD"}
+
+
+def later_fields(cls: type) -> set[str]:
+    """The settings that gave way to a field of the user's with the same name."""
+    built_in = [_built_in_fields(base.__name__) for base in cls.__mro__ if is_fnrls(base)]
+    return {name for fields in built_in for name, is_shown in fields.items() if not is_shown}
+
+
+def unset_values(stored: Collection[str]) -> dict[str, Any]:
+    """What None stood for. A user's class is not at hand, so its base is told by the settings."""
+
+    def required(name: str) -> set[str]:
+        fields = _built_in_fields(name)
+        return {field for field, is_shown in fields.items() if is_shown} or set(fields)
+
+    bases = [name for name in _table() if required(name) <= set(stored)]
+    nearest = max(bases, key=lambda name: len(required(name)), default="Algorithm")
+    names = ["Algorithm", *{"ReplaySettings"}.intersection(bases), nearest]
+    return {key: x for name in names for key, x in _table()[name].get("unset", {}).items()}
