@@ -33,7 +33,7 @@ class Training:
         if self._key is None:
             raise FnrlError(
                 "a network with Dropout or another random layer needs a key to learn; "
-                "call gradient(loss, params, key)"
+                "give descend one, or call gradient(loss, params, key)"
             )
         self.draws += 1
         return random.fold_in(self._key, self.draws)
@@ -54,5 +54,5 @@ def training(params: Any, key: Tensor | None) -> Iterator[Training]:
 
 
 def training_of(weights: Iterable[Tensor]) -> Training | None:
-    own = set(weights)
-    return next((stretch for stretch in _stretches.get() if own <= stretch.weights), None)
+    wanted = set(weights)
+    return next((stretch for stretch in _stretches.get() if wanted <= stretch.weights), None)
