@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Collection
 from functools import cache
-from inspect import get_annotations
+from inspect import get_annotations, isabstract
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +32,16 @@ def earlier_fields(cls: type) -> Fields:
     return found | {f.name: f.repr for f in declared if f._field_type.name == "_FIELD"}
 
 
-def later_fields(cls: type) -> set[str]:
-    """The settings that gave way to a field of the user's with the same name."""
-    built_in = [_built_in_fields(base.__name__) for base in cls.__mro__ if is_fnrls(base)]
-    return {name for fields in built_in for name, is_shown in fields.items() if not is_shown}
+def captured_fields(cls: type) -> set[str]:
+    """The fields of the user's that hid a setting of their name from a built-in algorithm."""
+    built_in = next(base for base in cls.__mro__ if is_fnrls(base))
+    if built_in.__name__ not in _table() or isabstract(built_in):
+        return set()
+    first = {name for name, is_shown in earlier_fields(built_in).items() if is_shown}
+    declared = {
+        name for base in cls.__mro__ if not is_fnrls(base) for name in get_annotations(base)
+    }
+    return declared & getattr(built_in, "__dataclass_fields__", {}).keys() - first
 
 
 def unset_values(stored: Collection[str]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from fnrl.core.tree import named_leaves
 from fnrl.core.user_code import is_fnrls
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.store.bytecode_hashes import code_hash
-from fnrl.experiment.store.earlier_classes import earlier_fields, later_fields, unset_values
+from fnrl.experiment.store.earlier_classes import captured_fields, earlier_fields, unset_values
 from fnrl.experiment.store.identity import (
     AlgorithmRecord,
     Code,
@@ -76,8 +76,8 @@ def upgraded_run(stored: Json) -> Json:
     return stored | {
         "is_upgraded": True,
         "options": _OPTIONS | stored["options"],
-        "environments": upgraded_values(environments),
-        "configurations": upgraded_values(stored["configurations"]),
+        "environments": _upgraded_values(environments),
+        "configurations": _upgraded_values(stored["configurations"]),
         "parents": [
             {"history": [[parent["env"], None, parent["steps"]]]} | parent
             for parent in stored.get("parents", ())
@@ -85,15 +85,20 @@ def upgraded_run(stored: Json) -> Json:
     }
 
 
-def upgraded_values(value: Json) -> Json:
+def _upgraded_values(value: Json) -> Json:
     """Code and algorithms, at any depth. A library's function is still known by its name alone."""
     if not isinstance(value, dict):
-        return list(map(upgraded_values, value)) if isinstance(value, list) else value
+        return list(map(_upgraded_values, value)) if isinstance(value, list) else value
     if value.keys() == {"code", "hash"} and value["hash"] in ("", _hash_of_name(value["code"])):
         return {"code": value["code"], "digest": value["hash"]}
     if "algorithm" in value and isinstance(value.get("settings"), dict):
         value = value | {"settings": _upgraded_settings(value["algorithm"], value["settings"])}
-    return {key: upgraded_values(part) for key, part in value.items()}
+    return {key: _upgraded_values(part) for key, part in value.items()}
+
+
+def upgraded_terms(terms: Json) -> Json:
+    """Those of a study. Its last rung was the only record of its steps."""
+    return terms if "steps" in terms else _upgraded_values(terms) | {"steps": terms["rungs"][-1]}
 
 
 def _upgraded_settings(algorithm: Json, stored: Json) -> Json:
@@ -156,9 +161,9 @@ def refuse_a_captured_field(stored: ConfigurationRecord, algo: Algorithm) -> Non
     """A user's field once hid a setting of its name from fnrl, and is now that setting."""
     if not (isinstance(stored.algorithm, Code) and stored.algorithm.is_bytecode):
         return
-    cls, fields = type(algo), earlier_fields(type(algo))
+    cls = type(algo)
     built_in = next(base for base in cls.__mro__ if is_fnrls(base))
-    for name in sorted(name for name in later_fields(cls) if fields[name]):
+    for name in sorted(captured_fields(cls)):
         if getattr(algo, name) not in (None, getattr(built_in, name, None)):
             raise FnrlError(
                 f"{cls.__name__}.{name} was hidden from the earlier fnrl that trained this run, "

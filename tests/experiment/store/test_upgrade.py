@@ -187,7 +187,7 @@ def test_users_classes_and_optimisers_resume_as_they_did_and_join_a_new_run(name
 
     assert subclasses.digests(member) == pytest.approx(expected, abs=1e-4)
     assert same_tensors(kept.state_dict(), member.at(8).policy().state_dict())
-    assert list(fnrl.load(name, new.dir).scores()["variant"].value_counts()) == [2]
+    assert list(fnrl.load([name, new.dir]).scores()["variant"].value_counts()) == [2]
 
 
 def test_an_edited_subclass_does_not_resume_an_old_run():

@@ -10,7 +10,7 @@ from fnrl.experiment.analysis.normalizing import normalized
 from fnrl.experiment.store.identity import Json, from_json, readable
 from fnrl.experiment.store.manifest import FORMAT
 from fnrl.experiment.store.records import read_record, write_record
-from fnrl.experiment.store.upgrade import upgraded_values
+from fnrl.experiment.store.upgrade import upgraded_terms
 
 NAME = "study.json"
 SEARCH = "search"
@@ -92,7 +92,7 @@ def holds_study(directory: Path) -> bool:
 def read_journal(directory: Path) -> Journal:
     stored = read_record(directory / NAME, FORMAT)
     try:
-        terms: Json = from_json(upgraded_values(stored["terms"]))
+        terms: Json = from_json(upgraded_terms(stored["terms"]))
         return Journal(terms, stored["command"], [Trial(**t) for t in stored["trials"]])
     except (TypeError, LookupError) as error:
         raise FnrlError(f"{directory / NAME} is damaged, or not fnrl's ({error!r:.100})") from None

@@ -133,10 +133,7 @@ def _terms(sweep: Sweep, space: Space, trials: int, options: Options) -> Json:
 def _continued(directory: Path, terms: Json, command: Json) -> Journal:
     """A study that has scored nothing yet is replaced, so that a mistake can be put right."""
     stored = journals.read_journal(directory) if journals.holds_study(directory) else Journal(terms)
-    # A study keeps its rungs. Before format 3, the last one was the only record of its steps.
-    sides = (
-        {"steps": each["rungs"][-1]} | each | {"rungs": None} for each in (stored.terms, terms)
-    )
+    sides = (each | {"rungs": None} for each in (stored.terms, terms))  # a study keeps its rungs
     if changes := "; ".join(islice(differences("", *sides), 8)):
         if any((directory / SEARCH).glob("shards/*/checkpoint-*.safetensors")):
             raise FnrlError(
