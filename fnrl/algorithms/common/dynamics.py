@@ -75,7 +75,7 @@ class Dynamics(NamedTuple):
         elites: int,
     ) -> "Dynamics":
         body = MLP((features + actions, *hidden, 2 * (1 + features) + 1), "silu")
-        learner = Learner.of(Net.init(Ensemble(body, nets), key))
+        learner = Learner.of(Net.init(Ensemble(body, nets), key), "adam")
         inputs, targets = Moments.start(features + actions), Moments.start(1 + features)
         return cls(learner, inputs, targets, torch.tensor(True), torch.arange(elites))
 

@@ -19,7 +19,6 @@ from fnrl.experiment.plan.memory_limits import host_memory
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.manifest import Shard
 from fnrl.experiment.text import size_text
-from fnrl.nets.module import refuse_shared_modules
 from fnrl.training.footprint import working_bytes
 from fnrl.training.interventions import intervened
 from fnrl.training.loop_table import loop_of
@@ -63,11 +62,11 @@ def needs_of(sweep: Sweep, steps: Sequence[int], device: torch.device) -> list[N
     """For each configuration. An algorithm that cannot train in its environment is refused."""
     known: list[tuple[Any, Needs]] = []
     result = []
-    for c, own in zip(sweep.configurations, steps, strict=True):
-        kind = c.env, own, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
+    for c, count in zip(sweep.configurations, steps, strict=True):
+        kind = c.env, count, type(c.algo), c.algo.static_settings(), c.algo.swept_settings().keys()
         needs = next((needs for other, needs in known if other == kind), None)
         if needs is None:
-            needs = measure(c.algo, sweep.envs[c.env], own, device)
+            needs = measure(c.algo, sweep.envs[c.env], count, device)
             known.append((kind, needs))
         result.append(needs)
     return result
@@ -80,7 +79,6 @@ def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> 
         if "allocate memory" not in str(error):
             raise
         raise FnrlError("one member's networks do not fit in memory; make them smaller") from None
-    refuse_shared_modules(state)
     intervened(algo, state, random.key(0))  # a trial, so that a mistake in it shows at once
     features = sum(seen_by(algo, source).features for source in sources)
     loop, on_cpu = loop_of(algo, env), device.type == "cpu"

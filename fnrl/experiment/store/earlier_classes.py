@@ -38,9 +38,8 @@ def captured_fields(cls: type) -> set[str]:
     if built_in.__name__ not in _table() or isabstract(built_in):
         return set()
     first = {name for name, is_shown in earlier_fields(built_in).items() if is_shown}
-    declared = {
-        name for base in cls.__mro__ if not is_fnrls(base) for name in get_annotations(base)
-    }
+    users = (base for base in cls.__mro__ if not is_fnrls(base))
+    declared = {name for base in users for name in get_annotations(base)}
     return declared & getattr(built_in, "__dataclass_fields__", {}).keys() - first
 
 
