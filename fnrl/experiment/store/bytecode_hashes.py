@@ -158,7 +158,7 @@ def _earlier_members(cls: type) -> dict[str, Any]:
     if issubclass(cls, Configurable) and members["__repr__"] in inherited:
         del members["__repr__"]
         if getattr(members.get("__dataclass_params__"), "repr", False):
-            members["__repr__"] = _generated_repr(cls)
+            members["__repr__"] = _generated_repr(cls)  # type: ignore[arg-type]
     return members
 
 
