@@ -94,6 +94,7 @@ def _jobs(
             seeds=[seed for _, seed in shard],
             vacant=manifest.vacant.get(number, []),
             parents=[parents[member] for member in manifest.shards[number]] if parents else [],
+            is_upgraded=manifest.is_upgraded,
             env=plan.named.envs[manifest.configurations[shard[0][0]].env],
             steps=manifest.target(number),
             tensorboard=tensorboard_slots(residents, tracker.labels) if options.tensorboard else {},

@@ -3,13 +3,14 @@
 import json
 import math
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 import fnrl
 from tests.experiment.runs import same_tensors
-from tests.fixtures import training_signals
+from tests.fixtures import other_scales, subclasses, training_signals
 from tests.fixtures.training_signals import (
     PPO,
     SECRET,
@@ -136,3 +137,81 @@ def test_an_old_run_stops_holding_its_secret():
 
     assert SECRET not in Path("secret/run.json").read_text()
     assert run.evaluate(1, env=lambda: Pays(api_key=SECRET)).tolist() == [[15], [15]]
+
+
+def with_other_scales():
+    with zipfile.ZipFile(other_scales.ARCHIVE) as runs:
+        runs.extractall()
+    return json.loads(other_scales.EXPECTED.read_text())
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3"])
+def test_a_policy_that_took_floats_unscaled_still_does_and_so_does_its_child(name):
+    expected, [old] = with_other_scales()["read"][name], fnrl.load(name).members
+    algo, env = other_scales.RUNS[name]
+    child = fnrl.train(algo.replace(lr=0), env, steps=4, init=old, compile=False, progress=False)
+
+    for member in (old, child.members[0]):
+        assert other_scales.actions(member) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3", "model"])
+def test_old_and_new_members_of_an_old_run_keep_its_scales(name):
+    expected = with_other_scales()["grown"][name]
+
+    run = other_scales.train(name, name, other_scales.RESUMED_STEPS, seeds=2)
+
+    for member, actions in zip(run.members, expected, strict=True):
+        assert other_scales.actions(member) == pytest.approx(actions, abs=2e-4)
+
+
+def test_an_old_run_with_hindsight_resumes():
+    with_other_scales()
+    [member] = other_scales.train("goals", "goals", other_scales.RESUMED_STEPS).members
+    assert (member.status, member.steps) == ("finished", other_scales.RESUMED_STEPS)
+
+
+def with_subclasses():
+    with zipfile.ZipFile(subclasses.ARCHIVE) as runs:
+        runs.extractall()
+    return json.loads(subclasses.EXPECTED.read_text())
+
+
+@pytest.mark.parametrize("name", ["undecorated", "grandchild", "betas"])
+def test_users_classes_and_optimisers_resume_as_they_did_and_join_a_new_run(name):
+    expected, algo = with_subclasses()[name], subclasses.RUNS[name]
+    kept = fnrl.load(name).members[0].at(8).policy(algo=algo)
+
+    [member] = subclasses.train(algo, name).members
+    new = subclasses.train(algo, "new", seeds=[1])
+
+    assert subclasses.digests(member) == pytest.approx(expected, abs=1e-4)
+    assert same_tensors(kept.state_dict(), member.at(8).policy().state_dict())
+    assert list(fnrl.load([name, new.dir]).scores()["variant"].value_counts()) == [2]
+
+
+def test_an_edited_subclass_does_not_resume_an_old_run():
+    with_subclasses()
+
+    @dataclass(frozen=True, kw_only=True)
+    class Grandchild(subclasses.Named):
+        depth: int = 1 + 1
+
+    with pytest.raises(fnrl.FnrlError, match="Grandchild, or code that it uses, has been edited"):
+        subclasses.train(Grandchild(**subclasses.OFF, optimizer="rmsprop"), "grandchild")
+
+
+def test_a_field_that_hid_a_setting_does_not_become_it_in_the_middle_of_a_run():
+    with_subclasses()
+    with pytest.raises(fnrl.FnrlError, match=r"Captured.n_step was hidden .* init="):
+        subclasses.train(subclasses.RUNS["captured"], "captured")
+
+
+def test_a_loss_keyword_with_a_settings_name_is_not_read_as_that_setting():
+    with_subclasses()
+    [old] = fnrl.load("keyword").members
+
+    [child] = subclasses.train(fnrl.SAC(**subclasses.OFF, lr=0), None, 4, init=old).members
+
+    assert (old.settings["critics"], old.settings["critics_"]) == (2, 0.5)
+    assert same_tensors(old.policy().state_dict(), child.policy().state_dict())
