@@ -40,7 +40,7 @@ from fnrl.nets.masking import MaskAppended
 from fnrl.nets.mlp import ACTIVATIONS, MLP
 from fnrl.nets.module import AnyModule, FromModule, ModuleFactory
 from fnrl.nets.net import Architecture, Net
-from fnrl.optim import adam, optimizers, schedules
+from fnrl.optim import optimizers, schedules
 from fnrl.optim.learner import Learner
 
 
@@ -58,28 +58,30 @@ class Algorithm(Configurable, ABC, Generic[S]):
 
     lr: float = swept(3e-4)
     """The learning rate of every network that has no rate of its own."""
-    lr_schedule: str | schedules.Schedule = choice(*schedules.SCHEDULES, or_function=True)
+    lr_schedule: str | schedules.Schedule = choice(
+        "constant", *schedules.SCHEDULES, or_function=True
+    )
     """Scales the learning rates: "constant", "linear", "cosine", or f(share of steps to come)."""
     schedule_steps: float | None = positive(None)
-    """The steps over which schedules run. None takes `steps` of the first call of `train`."""
+    """The steps over which schedules run, and then hold. None is `steps` of the first `train`."""
     gamma: float = swept(0.99, high=1.0)
     """The discount factor."""
     num_envs: int = count(1, high=65_536)
     """The environments that each member steps side by side."""
     normalize_obs: bool = flag(False)
-    """Standardise observations by their running mean and variance."""
+    """Standardise observations by their running mean and variance, and clamp to [-10, 10]."""
     normalize_reward: bool = flag(False)
-    """Divide rewards by the running deviation of the discounted return."""
+    """Divide rewards by the running deviation of the discounted return, and clamp to [-10, 10]."""
 
     hidden: tuple[int, ...] = widths((64, 64))
     """The widths of the hidden layers, in each network that is not your own."""
     activation: str = choice("tanh", *ACTIVATIONS)
-    """The activation of those hidden layers."""
+    """The activation of the `hidden` layers: "tanh", "relu", "elu" or "silu"."""
     actor_network: ModuleFactory | None = function()
     """f(inputs, outputs) builds an `nn.Module` for the actor. None is the MLP of `hidden`."""
     critic_network: ModuleFactory | None = function()
-    """The same for each critic, and for DQN's Q network."""
-    encoder: str | EncoderFactory | None = choice("cnn", or_function=True, optional=True)
+    """f(inputs, outputs) builds an `nn.Module` for each critic, or DQN's Q. None is the MLP."""
+    encoder: str | EncoderFactory | None = choice(None, "cnn", or_function=True)
     """A network before the actor and the critics: "cnn", or f(space) that builds a module."""
 
     optimizer: Any = optimizers.RULE.field("adam")
@@ -88,11 +90,11 @@ class Algorithm(Configurable, ABC, Generic[S]):
     """Each network's gradient is clipped to this norm, by itself. None does not clip."""
     weight_decay: float | None = swept(None)
     """Each step multiplies weights by 1 - lr * this. None is 0.01 for "adamw", and else 0."""
-    adam_eps: float = positive(adam.EPSILON)
+    adam_eps: float = positive(1e-8)
     """Added to the denominator of Adam's step."""
-    adam_beta1: float = below_one(adam.BETA1)
+    adam_beta1: float = below_one(0.9)
     """The decay of Adam's mean of the gradients."""
-    adam_beta2: float = below_one(adam.BETA2)
+    adam_beta2: float = below_one(0.999)
     """The decay of Adam's mean of the squared gradients."""
 
     extra_loss: Loss | None = function_of("nets", "batch", "key")
@@ -238,6 +240,7 @@ class OnPolicy(Algorithm[S]):
     loop: ClassVar[str] = "on_policy"
 
     num_envs: int = count(4, high=65_536)
+    """The environments that each member steps side by side."""
     rollout_steps: int = count(128, high=2**20)
     """The steps of each environment between updates."""
 
@@ -249,11 +252,13 @@ class OffPolicy(Algorithm[S]):
     loop: ClassVar[str] = "replay"
 
     lr: float = swept(1e-3)
+    """The learning rate of every network that has no rate of its own."""
     activation: str = choice("relu", *ACTIVATIONS)
+    """The activation of the `hidden` layers: "tanh", "relu", "elu" or "silu"."""
     batch_size: int = count(256, high=2**20)
     """The rows of replay in one update."""
     buffer_size: int = count(1_000_000)
-    """The rows that replay keeps."""
+    """The rows that replay keeps for each member."""
     learning_starts: int = count(100, low=0)
     """The steps of uniform actions before the first update."""
     train_freq: int = count(1, high=2**20)

@@ -55,13 +55,14 @@ class DDPG(ActorCritic[DDPGState]):
     }
 
     critics: int = count(1, high=MAX_CRITICS)
+    """How many critics there are. Each adds to the time to compile."""
     actor_tau: float | None = swept(None, high=1.0)
     """In place of `tau`, for the actor's target. None takes `tau`."""
     critic_step_tau: float | None = swept(None, high=1.0)
     """If set, the critics' targets also move by this after each step of the critics."""
     train_freq_unit: str = choice("step", "episode")
     """What `train_freq` counts: a "step" or an "episode"."""
-    exploration: str = choice(*_explorers)
+    exploration: str = choice("gaussian", *_explorers)
     """The noise on actions: "gaussian", or "ou" for Ornstein-Uhlenbeck."""
     exploration_noise: float = swept(0.1)
     """The scale of "gaussian" or "ou" noise, for actions in [-1, 1]."""

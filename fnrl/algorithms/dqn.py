@@ -49,6 +49,7 @@ class DQN(MaskSettings, CriticSettings, OffPolicy[DQNState]):
     """Q-learning from replay with a target network, for discrete actions."""
 
     batch_size: int = count(64, high=2**20)
+    """The rows of replay in one update."""
     tau: float = swept(1.0, high=1.0)
     """How far the target moves towards the Q network each time. 1 copies it."""
     target_interval: int = count(250)
@@ -60,7 +61,7 @@ class DQN(MaskSettings, CriticSettings, OffPolicy[DQNState]):
     epsilon_end: float = swept(0.05, high=1.0)
     """The last chance of a uniform action."""
     epsilon_fraction: float = positive(0.1)
-    """The share of `schedule_steps` over which that chance moves from first to last."""
+    """The share of `schedule_steps` over which epsilon moves from its start to its end."""
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> DQNState:
         actions, shape = describe_actions(action_space), self.critic_head.shape

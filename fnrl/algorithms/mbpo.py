@@ -52,26 +52,32 @@ class MBPO(SAC):
     loop: ClassVar[str] = "model_based"
 
     lr: float = swept(3e-4)
+    """The learning rate of every network that has no rate of its own."""
     hidden: tuple[int, ...] = widths((256, 256))
+    """The widths of the hidden layers, in each network that is not your own."""
     buffer_size: int = count(1_000_000, low=FEWEST_ROWS)
+    """The rows that replay keeps for each member."""
     learning_starts: int = count(5_000, low=FEWEST_ROWS)
+    """The steps of uniform actions before the first update."""
     train_freq: int = count(4, high=2**20)
+    """The steps of each environment between rounds of updates."""
     gradient_steps: int = count(20, low=-1)
+    """The updates in a round. -1 is one for each step collected."""
     real_share: float = number(0.05, 0.0, 1.0)
     """The share of each batch that comes from replay. The rest comes from the model."""
 
     model_interval: int = count(250)
     """The environment steps between fits of the model."""
     model_lr: float = swept(1e-3)
-    """The model's learning rate, with plain Adam."""
+    """The model's learning rate, with plain Adam. 0 leaves it untrained."""
     model_beta: float = swept(0.0, high=1.0)
-    """Each output's loss is scaled by its variance to this power."""
+    """From 0 to 1: each output's loss in the model is scaled by its variance to this power."""
     model_hidden: tuple[int, ...] = widths((200, 200, 200, 200))
     """The hidden layers of each of the model's nets."""
     model_nets: int = count(7, high=256)
     """The nets in the model's ensemble."""
     model_elites: int = count(5, high=256)
-    """How many of them predict: those that did best on the held-out rows."""
+    """How many of the model's nets predict: those that did best on the held-out rows."""
     model_batch_size: int = count(256, high=2**16)
     """The rows for each net in one step of a fit."""
     model_batches: int = count(100, high=10_000)
@@ -84,7 +90,7 @@ class MBPO(SAC):
     model_rollouts: int = count(100_000)
     """The rollouts that start in the model after each fit."""
     model_buffer_size: int = count(400_000)
-    """The rows of those rollouts that are kept."""
+    """The rows of the model's rollouts that are kept for each member."""
     rollout_length: int = count(1, high=1_000)
     """The steps of a rollout in the model."""
     final_rollout_length: int | None = count(None, high=1_000)

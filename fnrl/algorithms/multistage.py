@@ -104,7 +104,7 @@ class MultiStage(OffPolicy[MultiStageState]):
     epsilon_end: float = _from("dqn", "epsilon_end")
     """A DQN unit's last chance of a uniform action."""
     epsilon_fraction: float = _from("dqn", "epsilon_fraction")
-    """The share of `schedule_steps` over which that chance moves from first to last."""
+    """The share of `schedule_steps` over which epsilon moves from its start to its end."""
 
     def check_settings(self) -> None:
         if self.batch_size > self.buffer_size:

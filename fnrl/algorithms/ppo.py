@@ -51,7 +51,9 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient[PPOState]):
     """Clipped policy gradients over minibatches of a fresh rollout. For any actions."""
 
     lr: float = swept(1e-3)
+    """The learning rate of every network that has no rate of its own."""
     max_grad_norm: float | None = swept(0.5, optional=True)
+    """Each network's gradient is clipped to this norm, by itself. None does not clip."""
     epochs: int = count(4, high=1000)
     """The passes over each rollout."""
     batch_size: int = count(128)

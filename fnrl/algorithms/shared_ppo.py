@@ -60,12 +60,13 @@ class SharedPPO(PPO):
     multi_task: ClassVar[bool] = True
 
     activation: str = choice("elu", *ACTIVATIONS)
+    """The activation of the `hidden` layers: "tanh", "relu", "elu" or "silu"."""
     first_width: int = count(64, high=MAX_WIDTH)
     """The width of each task's own first layer."""
     heads: int = count(2, high=256)
     """The parallel MLPs in a block."""
     head_widths: tuple[int, ...] = widths((32, 16))
-    """The layers of one of those MLPs."""
+    """The layers of each of a block's `heads`."""
     hidden: tuple[int, ...] = widths((64,))
     """The layers between the blocks and each task's output."""
     lr_first: float | None = swept(None)
@@ -73,7 +74,7 @@ class SharedPPO(PPO):
     lr_shared: float | None = swept(None)
     """The learning rate of the blocks that two tasks share. None takes `lr`."""
     lr_rest: float | None = swept(None)
-    """The learning rate of the other layers. None takes `lr`."""
+    """The learning rate of the layers that are neither first nor shared. None takes `lr`."""
 
     def check_settings(self) -> None:
         super().check_settings()

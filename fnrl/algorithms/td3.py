@@ -23,12 +23,14 @@ class TD3(GSDESettings, DDPG):
     }
 
     critics: int = count(2, high=MAX_CRITICS)  # the target takes the smaller value
+    """How many critics there are. Each adds to the time to compile."""
     policy_delay: int = count(2)
+    """The critics' steps for each step of the actor."""
     target_noise: float = swept(0.2)
     """The scale of the noise that smooths the target's action."""
     target_noise_clip: float = swept(0.5)
-    """That noise is clipped to plus or minus this."""
-    exploration: str = choice(*_explorers)
+    """The `target_noise` is clipped to plus or minus this."""
+    exploration: str = choice("gaussian", *_explorers)
     """The noise on actions: "gaussian", "ou" for Ornstein-Uhlenbeck, or state-dependent "gsde"."""
 
     def update_noise(self, state: DDPGState, key: Tensor) -> DDPGNoise:

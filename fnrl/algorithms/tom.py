@@ -32,8 +32,8 @@ from fnrl.optim.learner import Learner
 class TOM(MBPO):
     """MBPO that fits its model, and starts its rollouts, where the current policy goes."""
 
-    divergence: str = choice(*DIVERGENCES)
-    """The divergence between the occupancies that the weights minimise."""
+    divergence: str = choice("chi", *DIVERGENCES)
+    """The divergence between the occupancies that the weights minimise: "chi" or "kl"."""
     max_weight: float = positive(10.0)
     """Weights are clipped to this in the model's fit."""
     uniform_share: float = swept(0.0, high=1.0)

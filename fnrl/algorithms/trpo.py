@@ -86,23 +86,25 @@ class TRPO(PolicyGradient[TRPOState]):
     """
 
     lr: float = swept(1e-2)
+    """The learning rate of every network that has no rate of its own."""
     rollout_steps: int = count(256, high=2**20)
+    """The steps of each environment between updates."""
     max_kl: float = positive(0.01)
     """The trust region: the mean KL divergence that one step may reach."""
     damping: float = swept(0.1)
     """Added to the diagonal of the Fisher matrix."""
     cg_iters: int = count(10, high=1000)
-    """The iterations of conjugate gradients that solve for the natural gradient."""
+    """The most iterations of conjugate gradients that solve for the natural gradient."""
     cg_tol: float = swept(1e-10)
-    """The squared residual at which those iterations stop."""
+    """The squared residual at which conjugate gradients stop."""
     max_backtracks: int = count(10, high=100)
-    """The trials in a line search, the full step included."""
+    """The most trials in a line search, the full step included."""
     backtrack_coef: float = swept(0.5, high=1.0)
-    """Each trial's step is this share of the one before."""
+    """Each step that the line search tries is this share of the one before."""
     accept_ratio: float = swept(0.1, high=1.0)
-    """A trial must gain this share of what the gradient predicts."""
+    """A trial of the line search must gain this share of what the gradient predicts."""
     check_kl: bool = flag(True)
-    """A trial must also stay within `max_kl`."""
+    """A trial of the line search must also stay within `max_kl`."""
     critic_fit: str = choice("adam", "lbfgs")
     """The critic is fitted by "adam", which is the `optimizer` at `lr`, or by "lbfgs"."""
     critic_iters: int = count(10, high=10_000)

@@ -19,6 +19,7 @@ from fnrl.cli import (
     tune,
 )
 from fnrl.cli.flags import flag
+from fnrl.cli.setting_help import settings_help
 from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, causes
 
@@ -92,9 +93,12 @@ def _parse(words: list[str]) -> argparse.Namespace:
         for span in (slice(index, index + 1), slice(index, index + 2)):
             if "=".join(words[span]).lower() == train.INDUCTOR:
                 words[span] = [train.INDUCTOR]
-    if words and words[0] in COMMANDS:  # only a command's own parser lets settings follow flags
-        return commands.choices[words[0]].parse_intermixed_args(words[1:])
-    return parser.parse_args(words)
+    if not words or words[0] not in COMMANDS:
+        return parser.parse_args(words)
+    command, others = commands.choices[words[0]], [x for x in words if x not in ("-h", "--help")]
+    if words[0] in ("train", "tune") and others != words:
+        command.epilog = settings_help(command.parse_known_intermixed_args(others[1:])[0].algo)
+    return command.parse_intermixed_args(words[1:])  # only so may settings follow flags
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -4,6 +4,7 @@
   fnrl train ppo,my.py:spo my.py:Point lr=3e-4,1e-3 hidden=[64,64] --steps 200000 --seeds 10
   fnrl train ppo CartPole-v1 lr=1e-4 --init runs/first:best --seeds 10
   fnrl train --config experiment.toml
+  fnrl train ppo --help       # the settings of one algorithm; those of all are below
 
 A built-in algorithm starts from its preset for the environment, if it has one, and the preset's
 steps are then the default. The same command with the same --dir resumes the run, and one with other

@@ -4,23 +4,29 @@ A swept setting is a number that enters kernels as a tensor: it may differ betwe
 never causes a compilation. Every other setting is static, and changes the graph or the loop.
 """
 
+import copyreg
 import math
+import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from inspect import get_annotations, getattr_static, ismemberdescriptor, signature
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import declarable, declared_settings, refuse_lost_defaults
+from fnrl.core.setting_docs import ClassDoc, Keywords
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.user_code import is_fnrls
 
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
+
+# Or the fields of a class that is sent to a worker by value would each seem to have a factory.
+copyreg.pickle(type(MISSING), lambda _: (pkgutil.resolve_name, ("dataclasses:MISSING",)))
 
 
 class Rule(NamedTuple):
@@ -105,12 +111,9 @@ def flag(default: bool) -> Any:
     )
 
 
-def choice(default: str, *others: str, or_function: bool = False, optional: bool = False) -> Any:
-    """One of some names, in any letter case; or, if `or_function`, the user's own function.
-
-    An `optional` one may be None, and that is then its default.
-    """
-    options = (default, *(other for other in others if other != default))
+def choice(default: str | None, *others: str, or_function: bool = False) -> Any:
+    """One of some names, in any letter case; or, if `or_function`, the user's own function."""
+    options = dict.fromkeys(filter(None, (default, *others)))
 
     def accepts(value: Any) -> bool:
         return (
@@ -119,7 +122,7 @@ def choice(default: str, *others: str, or_function: bool = False, optional: bool
 
     expects = "one of " + ", ".join(options) + (", or a function" if or_function else "")
     rule = Rule(expects, accepts, lambda value: value.lower() if isinstance(value, str) else value)
-    return rule.field(None if optional else default)
+    return rule.field(default)
 
 
 def widths(default: tuple[int, ...]) -> Any:
@@ -157,7 +160,12 @@ class Configurable:
     """A frozen dataclass whose fields are checked settings. A plain field is static."""
 
     # Values given to the settings that the losses declare. Set them through `replace`.
-    _loss_settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+    if TYPE_CHECKING:  # so that editors do not offer it as a keyword
+        _loss_settings: tuple[tuple[str, float], ...] = field(init=False)
+    else:
+        _loss_settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+
+    __signature__ = Keywords()
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         cls._rules()
@@ -172,6 +180,7 @@ class Configurable:
         super().__init_subclass__(**keywords)
         bases = (vars(base) for base in cls.__mro__ if issubclass(base, Configurable))
         cls.__repr__ = next(each["__repr__"] for each in bases if "__repr__" in each)  # type: ignore[method-assign]
+        ClassDoc.attach(cls)
 
     def __post_init__(self) -> None:
         for name, rule in self._rules().items():

@@ -68,6 +68,23 @@ def test_help_does_not_import_torch():
     )
 
 
+@pytest.mark.parametrize(
+    ("line", "shown", "absent"),
+    [
+        ("train --help", ["clip=0.2 (swept)", "max_kl=0.01"], []),
+        ("train ppo CartPole-v1 lr=1 -h", ["--seeds", "clip=0.2 (swept)\n        The"], ["max_kl"]),
+        ("tune --help td3-gsde,dqn", ["sde_lr=0.0003", "double=False"], [" clip="]),
+        ("train my.py:spo --help", ["PPO(policy_loss=spo_loss)", "clip=0.2"], ["max_kl"]),
+    ],
+)
+def test_help_has_the_settings_of_the_named_algorithms(cli, capsys, line, shown, absent):
+    with pytest.raises(SystemExit, match="0"):
+        cli(line)
+
+    text = capsys.readouterr().out
+    assert [each for each in shown + absent if each in text] == shown
+
+
 def test_workers_can_start_before_torch_loads():
     run_python(
         "import sys; from fnrl.cli.launching import Options, early_workers\n"

@@ -80,7 +80,7 @@ class ActorCritic(CriticSettings, OffPolicy[S]):
     """Each target uses this many of several critics, drawn anew. None uses all."""
     combine_targets: Callable[..., Tensor] | None = function_of("values", "key")
     """f(values [critics, B], key) gives a target's value [B]. None takes the smallest."""
-    actor_q: str | None = choice("min", "mean", "first", optional=True)
+    actor_q: str | None = choice(None, "min", "mean", "first")
     """Of several critics the actor climbs the "min", the "mean" or the "first". None is "mean"
     with a `critic_subset`, and else "min" in SAC and "first" in DDPG and TD3."""
     target_mode: str = choice("eval", "train")

@@ -33,7 +33,7 @@ NEXT = "next_critic_memory"  # of a step's extras: what its episode would have g
 
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings:
-    memory: str | ModuleFactory | None = choice(*CELLS, or_function=True, optional=True)
+    memory: str | ModuleFactory | None = choice(None, *CELLS, or_function=True)
     """A recurrent cell before each network: "gru", "lstm", or f(inputs, size) that builds one."""
     memory_size: int = count(64, high=8192)
     """With `memory`, the cell's outputs."""

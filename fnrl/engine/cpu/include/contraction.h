@@ -19,9 +19,9 @@ template <class Outer, class... Inner> struct Axes<Outer, Inner...> {
   static constexpr i64 SIZE = Outer::SIZE * Rest::SIZE;
 
   INLINE Offsets at(unsigned index) {
-    const i64 own = index / unsigned(Rest::SIZE);
+    const i64 outer = index / unsigned(Rest::SIZE);
     const Offsets rest = Rest::at(index % unsigned(Rest::SIZE));
-    return {own * Outer::FIRST + rest.first, own * Outer::SECOND + rest.second};
+    return {outer * Outer::FIRST + rest.first, outer * Outer::SECOND + rest.second};
   }
 
   template <class F> INLINE void each(i64 first, i64 second, const F& visit) {

@@ -61,15 +61,15 @@ template <i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep> struct Sparse {
       UNROLL(1) for (i64 r = 0; r < rows; ++r) {
         const f32* row = a + r * ARow + d * SIDE * AStep;
         if constexpr (AStep == 1) EACH(line, 4) __builtin_prefetch(row + 2 * ARow + line * 16);
-        V own[8] = {};
-        if (d) EACH(v, 8) own[v] = sums[r][v];
+        V partial[8] = {};
+        if (d) EACH(v, 8) partial[v] = sums[r][v];
         for (Bits left = bits[d][r] | forced; left; left &= left - 1) {
           const i64 k = __builtin_ctzl(left);
           const V weight = splat<8>(row[k * AStep]), *x = block[k];
           asm("" : "+r"(x));  // one address for the eight loads
-          EACH(v, 8) own[v] += weight * x[v];
+          EACH(v, 8) partial[v] += weight * x[v];
         }
-        EACH(v, 8) sums[r][v] = own[v];
+        EACH(v, 8) sums[r][v] = partial[v];
       }
     }
   }
