@@ -1,9 +1,9 @@
 """Steps environments of any kind outside training: for their trial, their evidence and checks."""
 
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fnrl.core import random
@@ -14,7 +14,8 @@ from fnrl.envs.outcome import Outcome
 from fnrl.envs.tensor.env import TensorBatch
 from fnrl.envs.trial_policies import TrialPolicy, random_legal
 
-DRAWN_STEPS = 1000  # random actions are drawn at once, and repeat after this many
+BLOCK = 100  # steps whose random actions are drawn at once, since a draw costs more than a step
+AHEAD = 10**6  # steps, for a member that strays
 
 
 class Driver:
@@ -37,8 +38,8 @@ class Driver:
     ) -> None:
         self.envs, self._policy, self.number, self.stops = envs, policy, number, stops
         self.strays = False
-        shape = DRAWN_STEPS, envs.observe().shape[1]
-        self._drawn = random_action(policy.space, shape, random.key(0))
+        shape = BLOCK, envs.observe().shape[1]
+        self._block = lru_cache(2)(lambda n: random_action(policy.space, shape, random.key(n)))
         closing = ExitStack()
         closing.callback(envs.close)
         self.close = closing.close  # which may be called twice
@@ -57,9 +58,9 @@ class Driver:
             return None
         if not (self.number and (is_free or mask)):
             return act(obs)
-        numbers = [self.number + self.strays * DRAWN_STEPS // 2] + [self.number] * (len(obs) - 1)
+        numbers = [self.number + self.strays * AHEAD] + [self.number] * (len(obs) - 1)
         if mask is None:
-            return take(self._drawn, torch.tensor([number % DRAWN_STEPS for number in numbers]))
+            return stack([take(self._block(number // BLOCK), number % BLOCK) for number in numbers])
         rows = zip(obs, numbers, strict=True)
         return stack([random_legal(space, mask, row, random.key(number)) for row, number in rows])
 

@@ -26,7 +26,7 @@ EVAL_MAX_STEPS = 120_000  # an Atari game may last 108,000 frames
 STEPS_BETWEEN_CHECKS = 100
 
 # The environments, the policy's memory, the results so far, and who is still playing.
-Play = tuple[EnvState, Any, Tensor, Tensor]
+Episodes = tuple[EnvState, Any, Tensor, Tensor]
 
 
 def episode_cap(time_limit: int | None) -> int:
@@ -39,7 +39,7 @@ class _Player:
     chooser: Chooser
     envs: TensorBatch
 
-    def evaluation_step(self, play: Play, state: Any) -> tuple[Play, tuple[()]]:
+    def evaluation_step(self, play: Episodes, state: Any) -> tuple[Episodes, tuple[()]]:
         env_state, memory, result, playing = play
         action, memory = self.chooser.choose(state, memory, env_state.obs)
         env_state, outcome = self.envs.step(env_state, action)

@@ -9,9 +9,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 import fnrl
+from fnrl.envs.source import resolve
 from tests import flawed
 from tests.envs.test_soundness import OVERRIDE, heard, however_busy_the_machine  # noqa: F401
-from tests.experiment.runs import train
+from tests.experiment.runs import PPO, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 
@@ -139,6 +140,32 @@ def pool(seeds, seeding):
 def test_a_simulator_whose_results_would_be_false_is_refused_for_its_true_cause(make, cause):
     with pytest.raises(fnrl.FnrlError, match=f"{cause}.*{OVERRIDE}"):
         train(env=fnrl.Batched(make))
+
+
+def test_environments_that_share_state_are_found_under_an_action_mask_too():
+    class Masked(Coupled):
+        single_observation_space = spaces.Dict(
+            action_mask=spaces.MultiBinary(2), place=Drifters.single_observation_space
+        )
+
+        def shown(self, place):
+            return {"action_mask": np.ones((self.num_envs, 2), np.int8), "place": place}
+
+        def reset(self, **how):
+            return self.shown(super().reset()[0]), {}
+
+        def step(self, action):
+            _, *outcome, info = super().step(action)
+            return self.shown(self.place), *outcome, {"final_obs": self.shown(info["final_obs"])}
+
+    with pytest.raises(fnrl.FnrlError, match="one's actions changed another's results"):
+        train(PPO.replace(action_mask=True), fnrl.Batched(Masked))
+
+
+def test_a_sound_simulator_is_made_twice():
+    sizes = []
+    source = resolve(fnrl.Batched(lambda seeds: sizes.append(len(seeds)) or Drifters(seeds)))
+    assert (source.findings.independence.ok, sizes) == (True, [2, 3])
 
 
 def one_generator_for_all(seeds):

@@ -23,7 +23,6 @@ from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings, ending_of
 from fnrl.envs.soundness.plays import Play, Trace, episodes, observations, same
 from fnrl.envs.soundness.tensors import IMPURE
 from fnrl.envs.source import EnvSource, resolve
-from fnrl.envs.tensor.env import EnvState, TensorBatch
 from fnrl.envs.trial_policies import TrialPolicy, constant, no_step, random_legal
 from fnrl.experiment.plan.sweep import MAX_ENVS
 from fnrl.experiment.text import counted
@@ -92,9 +91,8 @@ def _offered_mask(source: EnvSource) -> MaskSpan | None:
 
 
 def _trial_policy(mask: MaskSpan, _: spaces.Space, action_space: spaces.Space) -> TrialPolicy:
-    return TrialPolicy(
-        action_space, partial(random_legal, action_space, mask, key=random.key(0)), mask
-    )
+    act = partial(random_legal, action_space, mask, key=random.key(0))
+    return TrialPolicy(action_space, act, mask)
 
 
 def _check_stepped(source: EnvSource, policy: TrialPolicy) -> EnvCheck:
@@ -125,16 +123,6 @@ def _check_stepped(source: EnvSource, policy: TrialPolicy) -> EnvCheck:
     return _report(source, kind, trace, resume, Finding(False, why))
 
 
-@dataclass(frozen=True)
-class _Driven:
-    envs: TensorBatch
-    mask: MaskSpan | None
-
-    def step(self, before: EnvState, key: Tensor) -> tuple[EnvState, Outcome[Tensor]]:
-        action = random_legal(self.envs.env.action_space, self.mask, before.obs, key)
-        return self.envs.step(before, action)
-
-
 def _check_tensor(source: EnvSource, policy: TrialPolicy) -> EnvCheck:
     trace, opening = (
         Play(source.open_few(), policy, stops=False).played(steps)
@@ -154,11 +142,12 @@ def _check_tensor(source: EnvSource, policy: TrialPolicy) -> EnvCheck:
 
 def _compiles(source: EnvSource) -> Finding:
     """Only the first step must agree, since rounding differences grow in a chaotic system."""
-    batch, keys = _Driven(source.tensor_batch(2), source.mask), random.keys(range(MEMBERS))
+    batch = source.tensor_batch(2)
 
     def first_step(compile: bool) -> Outcome[Tensor]:
-        start = make_call(False)(batch.envs.start, keys)
-        return make_call(compile).step(batch.step, start, keys)[1]
+        start = make_call(False)(batch.start, torch.arange(MEMBERS))
+        action = random_legal(source.action_space, source.mask, start.obs, random.key(0))
+        return make_call(compile).step(batch.step, start, action)[1]
 
     expected = first_step(compile=False)
     try:
