@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
@@ -45,7 +45,7 @@ from fnrl.optim.learner import Learner
 
 
 @dataclass(frozen=True, kw_only=True)
-class Algorithm(Configurable, ABC, Generic[S]):
+class Algorithm(Configurable, ABC):
     """Pure functions of one member's state, and the settings that shape them.
 
     A state is a named tuple of finite tensors, with at least the fields `settings` (from
@@ -112,19 +112,19 @@ class Algorithm(Configurable, ABC, Generic[S]):
             raise FnrlError("an intervention needs intervene_every, the steps between its calls")
 
     @abstractmethod
-    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> S:
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> State:
         """One member's first state. Spaces that the algorithm cannot learn on are refused."""
 
     @abstractmethod
-    def act_noise(self, state: S, key: Tensor) -> Any:
+    def act_noise(self, state: State, key: Tensor) -> Any:
         """The randomness that one call of `act` takes."""
 
     @abstractmethod
-    def act(self, state: S, carry: Any, obs: Tensor, noise: Any) -> tuple[Any, Any, Metrics]:
+    def act(self, state: State, carry: Any, obs: Tensor, noise: Any) -> tuple[Any, Any, Metrics]:
         """For `obs` `[E, features]`: the exploring action, the next carry, and extras to store."""
 
     @abstractmethod
-    def greedy(self, state: S, obs: Tensor) -> Any:
+    def greedy(self, state: State, obs: Tensor) -> Any:
         """The action without exploration, for `obs` `[..., features]`."""
 
     @abstractmethod
@@ -134,7 +134,7 @@ class Algorithm(Configurable, ABC, Generic[S]):
         A metric may have any shape. NaN in one marks a step that was skipped.
         """
 
-    def update_noise(self, state: S, key: Tensor) -> Any:
+    def update_noise(self, state: State, key: Tensor) -> Any:
         """The randomness that one update takes. By default a key, as `descend` takes one."""
         return random.fold_in(key, "update")
 
@@ -143,15 +143,15 @@ class Algorithm(Configurable, ABC, Generic[S]):
         with in_update():
             return self.run_update(direct, state, batch, noise)
 
-    def new_carry(self, state: S) -> Any:
+    def new_carry(self, state: State) -> Any:
         """What `act` carries between steps, as it is when an episode starts; leaves `[E, ...]`."""
         return ()
 
-    def first_memory(self, state: S) -> Any:
+    def first_memory(self, state: State) -> Any:
         """What a greedy policy remembers as an episode starts: tensors with no batch axis."""
         return ()
 
-    def greedy_with_memory(self, state: S, memory: Any, obs: Tensor, /) -> tuple[Any, Any]:
+    def greedy_with_memory(self, state: State, memory: Any, obs: Tensor, /) -> tuple[Any, Any]:
         """`greedy`, and the next memory. Both lead with the batch axes of `obs`."""
         return self.greedy(state, obs), memory
 
@@ -234,7 +234,7 @@ class Algorithm(Configurable, ABC, Generic[S]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicy(Algorithm[S]):
+class OnPolicy(Algorithm):
     """Each update learns from one fresh rollout, with leading axes `[rollout_steps, num_envs]`."""
 
     loop: ClassVar[str] = "on_policy"
@@ -246,7 +246,7 @@ class OnPolicy(Algorithm[S]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicy(Algorithm[S]):
+class OffPolicy(Algorithm):
     """Each update learns from `[batch_size]` rows of replay."""
 
     loop: ClassVar[str] = "replay"
@@ -266,7 +266,7 @@ class OffPolicy(Algorithm[S]):
     gradient_steps: int = count(1, low=-1)
     """The updates in a round. -1 is one for each step collected."""
 
-    def warming_up(self, state: S) -> Tensor:
+    def warming_up(self, state: State) -> Tensor:
         return state.experience.steps < self.learning_starts
 
 
@@ -276,7 +276,7 @@ def encoder_of(algo: Algorithm, space: Space) -> encoders.Encoder | None:
     return encoders.architecture(algo.encoder, space, gain)
 
 
-def memory_for(algo: Algorithm[S], state: S, *batch: int) -> Any:
+def memory_for(algo: Algorithm, state: State, *batch: int) -> Any:
     """The first memory, for observations `[*batch, features]`."""
     return tree_map(lambda x: x.expand((*batch, *x.shape)).clone(), algo.first_memory(state))
 

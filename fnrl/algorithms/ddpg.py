@@ -46,7 +46,7 @@ class DDPGNoise(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(ActorCritic[DDPGState]):
+class DDPG(ActorCritic):
     """A deterministic actor that climbs its critic, for continuous actions."""
 
     _explorers: ClassVar[dict[str, type[GaussianNoise]]] = {
@@ -72,7 +72,7 @@ class DDPG(ActorCritic[DDPGState]):
     """The time step of "ou" noise."""
 
     @property
-    def loop(self) -> str:  # type: ignore[override]
+    def loop(self) -> str:
         return "episodic" if self.train_freq_unit == "episode" else "replay"
 
     @property

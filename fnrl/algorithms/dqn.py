@@ -45,7 +45,7 @@ class DQNState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(MaskSettings, CriticSettings, OffPolicy[DQNState]):
+class DQN(MaskSettings, CriticSettings, OffPolicy):
     """Q-learning from replay with a target network, for discrete actions."""
 
     batch_size: int = count(64, high=2**20)

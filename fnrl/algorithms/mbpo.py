@@ -117,7 +117,7 @@ class MBPO(SAC):
                 f"rollout_ramp_start ({self.rollout_ramp_start:,})"
             )
 
-    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> ModelBasedState:  # type: ignore[override]
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> ModelBasedState:
         agent = super().init(key, observation_space, action_space)
         sizes = observation_size(observation_space), continuous_actions(self, action_space).size
         if self.termination is not None:

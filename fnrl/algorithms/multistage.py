@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fnrl.algorithms.base import OffPolicy
 from fnrl.algorithms.common.stages import Stages
-from fnrl.algorithms.ddpg import DDPG
+from fnrl.algorithms.ddpg import DDPG, DDPGNoise
 from fnrl.algorithms.dqn import DQN
 from fnrl.algorithms.state import Settings
 from fnrl.core import random
@@ -61,7 +61,7 @@ class StageBatch(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiStage(OffPolicy[MultiStageState]):
+class MultiStage(OffPolicy):
     """A step that finishes a stage bootstraps from the value of the stage that follows.
 
     An update takes a `StageBatch` for each stage. The units get normalised inputs from here.
@@ -170,27 +170,22 @@ class MultiStage(OffPolicy[MultiStageState]):
         units = tuple(unit._replace(settings={}) for unit in observed)
         return super().observe(state._replace(units=units), rollout)
 
-    def update_noise(self, state: MultiStageState, key: Tensor) -> tuple[Any, ...]:
-        return tuple(
-            algo.update_noise(unit, random.fold_in(key, stage))
-            for stage, (algo, unit) in enumerate(self._units(state))
-        )
-
     def run_update(
-        self, call: Call, state: MultiStageState, batch: tuple[StageBatch, ...], noise: Any
+        self, call: Call, state: MultiStageState, batch: tuple[StageBatch, ...], key: Tensor
     ) -> tuple[MultiStageState, Metrics]:
         """The last stage goes first, so that each sees the targets that later ones just moved."""
         metrics: Metrics = {}
         for stage, (algo, unit) in reversed(list(enumerate(self._units(state)))):
-            rows = call(self._hand_over, state, Static(stage), batch[stage].rows, noise)
-            unit, more = algo.run_update(Masked(call, batch[stage].ready), unit, rows, noise[stage])
+            rows = call(self._hand_over, state, Static(stage), batch[stage].rows, key)
+            noise = _noise_of(algo, key)
+            unit, more = algo.run_update(Masked(call, batch[stage].ready), unit, rows, noise)
             units = *state.units[:stage], unit._replace(settings={}), *state.units[stage + 1 :]
             state = state._replace(units=units)
             metrics |= {f"stage{stage}_{name}": value for name, value in more.items()}
         return state, metrics
 
     def _hand_over(
-        self, state: MultiStageState, stage: Static[int], rows: Transition, noise: Any
+        self, state: MultiStageState, stage: Static[int], rows: Transition, key: Tensor
     ) -> Transition:
         """A stage's rows as its unit learns from them: as if the stage were the whole episode.
 
@@ -202,7 +197,7 @@ class MultiStage(OffPolicy[MultiStageState]):
         for later, (algo, unit) in enumerate(self._units(state)):
             if later > stage.value:
                 entered = stages.is_in(later, rows.next_obs)
-                [value] = algo.next_qs(unit, next_obs, noise[later])
+                [value] = algo.next_qs(unit, next_obs, _noise_of(algo, key))
                 later_value = torch.where(entered, value, later_value)
         return scaled._replace(
             obs=stages.without_stage(scaled.obs),
@@ -230,3 +225,7 @@ class MultiStage(OffPolicy[MultiStageState]):
             owner, there = entry.metadata.get("unit", (None, None))
             names |= {there: entry.name} if owner == kind else {}
         return {there: getattr(self, name) for there, name in names.items()}
+
+
+def _noise_of(unit: DDPG | DQN, key: Tensor) -> DDPGNoise | Tensor:
+    return DDPGNoise(key) if isinstance(unit, DDPG) else key

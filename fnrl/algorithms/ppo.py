@@ -47,7 +47,7 @@ class PPONoise(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(MemorySettings, PhilosopherSettings, PolicyGradient[PPOState]):
+class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
     """Clipped policy gradients over minibatches of a fresh rollout. For any actions."""
 
     lr: float = swept(1e-3)

@@ -48,7 +48,7 @@ class SACNoise(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(SoftActorCritic[SACState]):
+class SAC(SoftActorCritic):
     """Maximum-entropy learning with twin critics, for continuous actions."""
 
     alpha: float = positive(1.0)

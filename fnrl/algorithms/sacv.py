@@ -45,7 +45,7 @@ class SACVNoise(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACV(SoftActorCritic[SACVState]):
+class SACV(SoftActorCritic):
     """The first form of SAC: twin critics bootstrap from a network of the soft state value."""
 
     alpha: float = swept(0.2)

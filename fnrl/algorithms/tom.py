@@ -65,7 +65,7 @@ class TOM(MBPO):
     dual_steps: int = count(1_000, high=10**6)
     """The dual Q's steps in each fit."""
 
-    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> ModelBasedState:  # type: ignore[override]
+    def init(self, key: Tensor, observation_space: Space, action_space: Space) -> ModelBasedState:
         state = super().init(key, observation_space, action_space)
         return state._replace(dual=Occupancy(self).new_dual(key, len(state.model.inputs.mean)))
 

@@ -78,7 +78,7 @@ class Search(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(PolicyGradient[TRPOState]):
+class TRPO(PolicyGradient):
     """One natural-gradient step a rollout, bounded by a KL divergence. For any actions.
 
     `lr`, `lr_schedule` and `max_grad_norm` belong to the critic's Adam. Each network has an

@@ -14,7 +14,7 @@ from fnrl.algorithms.base import OffPolicy
 from fnrl.algorithms.common import critic_heads
 from fnrl.algorithms.common.critic_heads import CriticHead
 from fnrl.algorithms.common.sampled_rows import TD_ERROR, ReplaySettings, row_weights
-from fnrl.algorithms.state import S, State
+from fnrl.algorithms.state import State
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss, call_with_settings
@@ -60,7 +60,7 @@ class WithCritics(State, Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCritic(CriticSettings, OffPolicy[S]):
+class ActorCritic(CriticSettings, OffPolicy):
     """An actor that climbs any number of critics `Q(s, a)`."""
 
     actor_lr: float | None = swept(None)
@@ -103,7 +103,7 @@ class ActorCritic(CriticSettings, OffPolicy[S]):
         keys = (random.fold_in(random.fold_in(key, "critic"), i) for i in range(self.critics))
         return tuple(self.new_learner(Net.init(architecture, each)) for each in keys)
 
-    def critic_rates(self, state: S) -> dict[str, Tensor]:
+    def critic_rates(self, state: State) -> dict[str, Tensor]:
         """For `descend`. An encoder learns from the critics alone (Yarats et al. 2021)."""
         lr = self.rate(state, "critic_lr")
         extra = {"extra": self.rate(state)} if getattr(state, "extra", ()) else {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnrl.algorithms.base import OnPolicy
 from fnrl.algorithms.common.action_masks import MaskSettings, only_legal, without_mask
-from fnrl.algorithms.state import S, Settings
+from fnrl.algorithms.state import Settings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
 from fnrl.core.masks import MaskSpan
@@ -23,7 +23,7 @@ from fnrl.nets.net import Architecture, Net
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyGradient(MaskSettings, OnPolicy[S]):
+class PolicyGradient(MaskSettings, OnPolicy):
     """A stochastic policy for any actions, and a value network that gives its advantages."""
 
     lam: float = swept(0.95, high=1.0)

@@ -1,7 +1,7 @@
 """The tanh-Gaussian actor of the soft actor-critics, and how it acts."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +18,9 @@ from fnrl.nets.heads import Stochastic, check_log_std_range
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
 
-A = TypeVar("A", bound=WithActor)
-
 
 @dataclass(frozen=True, kw_only=True)
-class SoftActorCritic(ActorCritic[A]):
+class SoftActorCritic(ActorCritic):
     target_interval: int = count(1)
     """The updates between moves of the targets."""
     log_std_min: float = number(-20.0)
@@ -39,19 +37,19 @@ class SoftActorCritic(ActorCritic[A]):
         actor = Stochastic(body, actions, None, (self.log_std_min, self.log_std_max))
         return self.new_learner(Net.init(actor, random.fold_in(key, "actor")))
 
-    def act_noise(self, state: A, key: Tensor) -> tuple[Tensor, Tensor]:
+    def act_noise(self, state: WithActor, key: Tensor) -> tuple[Tensor, Tensor]:
         """`[E, size]` each: standard normal draws, and the uniform action of the warm-up."""
         normal = policy_noise(state.actor, key, self.num_envs)
         return normal, random.uniform(random.fold_in(key, "warm-up"), normal.shape, -1, 1)
 
     def act(
-        self, state: A, carry: Any, obs: Tensor, noise: tuple[Tensor, Tensor]
+        self, state: WithActor, carry: Any, obs: Tensor, noise: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Any, Metrics]:
         normal, uniform = noise
         action = policy_at(state, obs).sample(normal).tanh()
         return torch.where(self.warming_up(state), uniform, action), carry, {}
 
-    def greedy(self, state: A, obs: Tensor) -> Tensor:
+    def greedy(self, state: WithActor, obs: Tensor) -> Tensor:
         return policy_at(state, obs).mode().tanh()
 
 
