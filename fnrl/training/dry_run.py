@@ -38,7 +38,7 @@ from fnrl.training.trainer import Trainer
 # The most of each that a cheap dry run takes.
 SMALL = {"num_envs": 4, "rollout_steps": 16, "batch_size": 16, "train_freq": 8, "gradient_steps": 1}
 SMALL |= {"buffer_size": 64, "model_buffer_size": 64, "model_rollouts": 4, "model_epochs": 1}
-SMALL |= {"rollout_length": 1, "dual_steps": 1, "max_backtracks": 2}
+SMALL |= {"rollout_length": 1, "dual_steps": 1, "max_backtracks": 2, "sequence_length": 4}
 
 # Some settings only put something in the state or in a batch, which must then be used.
 NETWORKS = {"encoder": "encoder", "memory": "memory", "extra_network": "extra"}

@@ -87,14 +87,14 @@ def first_states(
     """
     parts = []
     for _, group in groupby(zip(members, seeds, strict=True), key=lambda pair: id(pair[0])):
-        (algo, *_), own = zip(*group, strict=True)
+        (algo, *_), its_seeds = zip(*group, strict=True)
         built_in = type(algo) in ALGORITHMS.values()
         networks = "actor_network", "critic_network", "encoder", "extra_network", "memory"
         modules = (getattr(algo, name, None) for name in networks)
         if batched and built_in and not any(map(callable, modules)):
-            parts.append(vmapped(partial(_initial, algo, env), random.keys(own)))
+            parts.append(vmapped(partial(_initial, algo, env), random.keys(its_seeds)))
         else:
-            parts.append(stack([first_state(algo, seed, env) for seed in own]))
+            parts.append(stack([first_state(algo, seed, env) for seed in its_seeds]))
     return tree_map(lambda *columns: torch.cat(columns), *parts)
 
 

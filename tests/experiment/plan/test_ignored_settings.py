@@ -343,5 +343,21 @@ def test_there_is_one_dry_run_for_a_grid_of_swept_settings_and_none_without_a_ch
 
 
 def test_sizes_that_cannot_shrink_are_run_as_they_are():
+    class Large(fnrl.PPO):
+        def check_settings(self):
+            assert self.batch_size > 100
+
     with refused("^swap_every has no effect"):
-        check(fnrl.PPO(memory="gru", sequence_length=32, swap_every=3))
+        check(Large(swap_every=3))
+
+
+def test_a_module_in_both_networks_is_refused_unless_the_run_is_stored():
+    trunk = nn.Linear(3, 4)
+
+    def network(inputs, outputs):
+        return nn.Sequential(trunk, nn.Linear(4, outputs))
+
+    sweep = make_sweep(fnrl.PPO(actor_network=network, critic_network=network), BOX, *[None] * 3)
+    refuse_ignored(sweep, stored={0})
+    with refused("hold the same module"):
+        refuse_ignored(sweep)
