@@ -10,6 +10,7 @@ from typing import Any
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.presets import given_by_preset
 from fnrl.core.errors import FnrlError
+from fnrl.core.setting_docs import setting_docs
 from fnrl.core.settings import changed_settings
 from fnrl.core.spaces import one_line
 from fnrl.core.user_code import is_fnrls
@@ -131,7 +132,7 @@ def refuse_ignored(sweep: Sweep, stored: Container[int] = ()) -> None:
         ):
             ignored[c.variant][name] = next(iter(forms))
     if ignored:
-        raise FnrlError(". ".join(_refusal(*pair, sweep) for pair in ignored.items()))
+        raise FnrlError("\n".join(_refusal(*pair, sweep) for pair in ignored.items()))
     for form, mates in shard_mates.items():
         _refuse_reading_from_self(form, mates)
         if _built_in_key(form.algo, form.env) is None:
@@ -152,20 +153,17 @@ def _changes(c: Configuration) -> Iterator[tuple[str, Algorithm]]:
 
 def _refusal(variant: str, ignored: dict[str, _Form], sweep: Sweep) -> str:
     *others, last = ignored
-    names, them = (
-        (f"{', '.join(others)} and {last} have", "them") if others else (f"{last} has", "it")
-    )
-    cls = type(ignored[last].algo)
+    names = f"{', '.join(others)} and {last} have" if others else f"{last} has"
+    cls, them = type(ignored[last].algo), "them" if others else "it"
     several = any(c.variant != variant for c in sweep.configurations)
     where = cls.__name__ + (f" (the variant {variant!r})" if several else "")
-    text = (
-        f"{names} no effect in {where}, with its other settings and this environment; drop {them}"
-    )
+    text = f"{names} no effect in {where}, with its other settings and this environment; "
     if is_fnrls(cls):
-        return f"{text}, or turn on what uses {them}, as help(fnrl.{cls.__name__}) describes"
-    usual = f"read {them} in the class's code"
+        meanings = (f"\n  {x.name}: {x.meaning}" for x in setting_docs(cls) if x.name in ignored)
+        return f"{text}drop {them}, or turn on what uses {them}{''.join(meanings)}"
+    usual = f"use {them} in the class's code"
     remedies = (form.usage.remedies.get(n, usual) for n, form in ignored.items() if form.usage)
-    return f"{text}, or {', and '.join(dict.fromkeys(remedies))}"
+    return f"{text}drop {them}, or {', and '.join(dict.fromkeys(remedies))}"
 
 
 def _refuse_reading_from_self(form: _Form, mates: list[Configuration]) -> None:

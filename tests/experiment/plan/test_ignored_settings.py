@@ -155,10 +155,12 @@ def test_a_subclass_is_told_all_that_its_update_ignores():
     lost = {"max_grad_norm": 1e-9, "extra_loss": small_actions, "critic_loss": l1}
     lost |= {"actor_q": "mean", "encoder": same_size, "n_step": 3, "prioritized": True}
     with refused("have no effect in Bare") as caught:
-        check(Bare(**lost, normalize_reward=True, adam_beta1=0.5, gamma=0.9, hidden=(4,)))
+        check(Bare(**lost, adam_beta1=0.5, gamma=0.9, hidden=(4,)))
     names = str(caught.value).partition(" have")[0].replace(" and ", ", ").split(", ")
-    assert set(names) == {*lost, "normalize_reward"}
+    assert set(names) == {*lost}
     assert all(x in str(caught.value) for x in ("parts.discount", "row_weights", "state.encoder"))
+    with refused("^normalize_reward has no effect.*experience.normalize"):
+        check(Bare(normalize_reward=True))
 
 
 def test_an_update_that_fails_on_a_part_is_told_which(every_dry_run_ends):
@@ -272,7 +274,7 @@ def test_a_grid_may_have_controls_but_no_class_that_ignores_its_key():
     check(fnrl.SAC(priority_alpha=0.7), prioritized=[False, True], **betas)
     check({"plain": fnrl.SAC(), "prioritized": fnrl.SAC(prioritized=True)}, **betas)
     check(fnrl.PPO(log_std_init=-1), {"choice": CHOICE, "box": BOX})
-    with refused("^priority_beta has no effect"):
+    with refused("^priority_beta has no effect.*\n  priority_beta: .*prioritized"):
         check(fnrl.SAC(), **betas)
     with refused(r"^critic_loss has no effect in Bare \(the variant 'mine'\)"):
         check({"sac": fnrl.SAC(), "mine": Bare()}, critic_loss=[parts.mse, l1])
@@ -304,7 +306,7 @@ def test_a_stored_run_resumes_and_takes_no_new_idle_setting():
     with mock.patch.object(ignored_settings, "refuse_ignored"):
         fnrl.train(algo, CHOICE, steps=16, **how)
     assert fnrl.train(algo, CHOICE, steps=32, **how).members[0].steps == 32
-    with refused(r"^swap_every has no effect in PPO \(the variant 'new'\),(?!.*no effect)"):
+    with refused(r"(?s)^swap_every has no effect in PPO \(the variant 'new'\),(?!.*no effect)"):
         fnrl.train({"ppo": algo, "new": algo.replace(lr=0.1)}, CHOICE, steps=32, **how)
 
 
