@@ -99,7 +99,7 @@ def build_every_phase(name: str) -> Counter[str]:
     (algo, env), call = tiny(name), rehearsal(then=build)
     trainer = advanced(new_trainer([algo] * 2, [0, 1], env, call), 32)
     for task, source in by_task(trainer.env).items():
-        Evaluator(algo.for_task(task), source, 2, call)(trainer.state, [0, 1], "final")
+        Evaluator(algo.for_task(task), source, 2, call).play(trainer.state, [0, 1], "final")
     return counts
 
 

@@ -1,12 +1,14 @@
 """An experiment as plain data, from a TOML file and the command line."""
 
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from fnrl.cli.loading import anchored, short_name
-from fnrl.cli.values import map_values, parse_seeds, split_commas
+from fnrl.cli.values import given_secrets, map_values, parse_seeds, split_commas
 from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.secrets import withheld
 from fnrl.experiment.plan.options import WRITTEN
 
 Config = dict[str, Any]
@@ -61,11 +63,8 @@ def read_config(path: Path) -> Config:
             raise FnrlError(f"{key} in {path} must be {expected}; got {value!r:.80}{remedy}")
     if isinstance(config.get("seeds"), str):
         config["seeds"] = parse_seeds(config["seeds"])
-    tables = {
-        key: _with_none(config[key])
-        for key in ("settings", "grid", "points", "space")
-        if key in config
-    }
+    named = config.keys() & {"settings", "grid", "points", "space"}
+    tables = {key: _with_none(config[key]) for key in named}
     return normalised(config | tables, path.parent)
 
 
@@ -94,3 +93,11 @@ def _by_name(key: str, value: Any) -> dict[str, Any]:
 def _with_none(value: Any) -> Any:
     """TOML has no null, so it is written "none"."""
     return map_values(lambda x: None if isinstance(x, str) and x.lower() == "none" else x, value)
+
+
+def with_secrets(command: Config, words: Iterable[str]) -> Config:
+    """A stored command line, made whole by the words of `--env-kwarg`."""
+    from fnrl.experiment.plan import rebuilding
+
+    kwargs = withheld(command.get("env_kwargs", {}))
+    return command | {"env_kwargs": rebuilding.with_secrets(kwargs, given_secrets(words))}

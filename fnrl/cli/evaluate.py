@@ -5,7 +5,7 @@ import sys
 
 from fnrl.cli import flags
 from fnrl.cli.loading import loaded
-from fnrl.cli.secrets import given_secrets
+from fnrl.cli.values import given_secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

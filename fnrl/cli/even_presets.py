@@ -21,15 +21,13 @@ def with_even_presets(config: Config, say: Callable[[str], None]) -> Config:
     sources = {name: variant_entry(name, entry)[0] for name, entry in config["algo"].items()}
     envs, stored, allowed = environments(config), _stored(config), []
     # A name such as td3-gsde means nothing without its preset.
-    is_asked_for = "preset" in config or any(
-        "-" in s and not is_reference(s) for s in sources.values()
-    )
+    names_preset = any("-" in s and not is_reference(s) for s in sources.values())
+    is_asked_for = "preset" in config or names_preset
     for env_name, env in envs.items():
         before = {(variant, use) for variant, place, use in stored if place == env_name}
         uses = before | {(name, _use(source, env)) for name, source in sources.items()}
-        given, lacking = (
-            sorted({n for n, use in uses if use == kind}) for kind in ("given", "none")
-        )
+        given = sorted({name for name, use in uses if use == "given"})
+        lacking = sorted({name for name, use in uses if use == "none"})
         if given and lacking:
             cause = f"{', '.join(lacking)} has no preset for {env_name}"
             if not is_asked_for and not any(use == "given" for _, use in before):
@@ -43,10 +41,9 @@ def with_even_presets(config: Config, say: Callable[[str], None]) -> Config:
 def _use(source: str, env: object) -> str:
     if preset_for(source, env):
         return "given"
-    is_copied = is_reference(source) and follows_preset(
-        as_algorithm(loaded(source)).settings(), env
-    )
-    return "own" if is_copied else "none"
+    if is_reference(source) and follows_preset(as_algorithm(loaded(source)).settings(), env):
+        return "own"
+    return "none"
 
 
 def _stored(config: Config) -> list[tuple[str, str, str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fnrl.cli import flags
 from fnrl.cli.loading import loaded
-from fnrl.cli.secrets import given_secrets
+from fnrl.cli.values import given_secrets
 from fnrl.core.errors import FnrlError
 
 POLICIES, VIDEOS = (".onnx", ".pt2"), (".mp4", ".gif")
@@ -36,10 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     member, *others = found if isinstance(found, list) else [found]
     if others:
         raise FnrlError(f"that is {len(others) + 1} members; name one, as in DIR:best or DIR:3")
-    member, algo = (
-        member if arguments.at is None else member.at(arguments.at),
-        loaded(arguments.algo),
-    )
+    member = member if arguments.at is None else member.at(arguments.at)
+    algo = loaded(arguments.algo)
     member._trained_with.accepts_edits = arguments.accept_edits
     member._trained_with.allows_flaws = bool(arguments.allow_flawed_env)
     with writing(arguments.out):

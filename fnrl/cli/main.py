@@ -24,18 +24,8 @@ from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, causes
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
-COMMANDS = {
-    "train": train,
-    "resume": resume,
-    "tune": tune,
-    "report": report,
-    "plot": plot,
-    "compare": compare,
-    "evaluate": evaluate,
-    "export": export,
-    "profile": profile,
-    "check-env": check_env,
-}
+_MODULES = train, resume, tune, report, plot, compare, evaluate, export, profile, check_env
+COMMANDS = {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in _MODULES}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

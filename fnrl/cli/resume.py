@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fnrl.cli import flags, launching, train, tune
-from fnrl.cli.config import Config
-from fnrl.cli.secrets import given_secrets, with_secrets
+from fnrl.cli.config import Config, with_secrets
+from fnrl.cli.values import given_secrets
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
 

@@ -31,10 +31,8 @@ def read_scores(path: Path) -> dict[str, list[float]]:
     reader, rows = _cells(lines[start:], delimiter), {}
     try:
         for cells in ([cell.strip() for cell in row] for row in reader):
-            place, row = (
-                f"{path}, line {start + reader.line_num}",
-                dict(zip(names, cells, strict=False)),
-            )
+            place = f"{path}, line {start + reader.line_num}"
+            row = dict(zip(names, cells, strict=False))
             if not any(cells) or [folded(cell) for cell in cells] == names:
                 continue
             if len(cells) < len(names) or any(cells[len(names) :]) or not row["env"]:
@@ -91,9 +89,8 @@ def _scores(texts: dict[str, str], delimiter: str) -> list[float]:
             f"{place}: {texts[place]!r:.40} is not a finite number such as -1234.5; give a seed "
             "that failed the worst score"
         )
-    no_point, no_comma = (
-        [place for place in texts if numbers[place] is None] for numbers in (point, comma)
-    )
+    no_point = [place for place in texts if point[place] is None]
+    no_comma = [place for place in texts if comma[place] is None]
     if no_point and no_comma:
         raise FnrlError(
             f"{no_point[0]} has a decimal comma, but {no_comma[0]} a decimal point; use one of them"

@@ -86,10 +86,8 @@ def config_of(arguments: argparse.Namespace, *others: str) -> Config:
         "grid": {key: value for key, value in values.items() if len(value) > 1},
         "env_kwargs": parse_keywords(arguments.env_kwarg),
     }
-    typed, filed = (
-        normalised(typed, Path()),
-        read_config(arguments.config) if arguments.config else {},
-    )
+    typed = normalised(typed, Path())
+    filed = read_config(arguments.config) if arguments.config else {}
     for key in values:
         if any(isinstance(point, dict) and key in point for point in filed.get("points", ())):
             raise FnrlError(f"{key} is set by the points of {arguments.config}; change it there")

@@ -77,6 +77,18 @@ def parse_keywords(words: Iterable[str]) -> dict[str, Any]:
     return {key: value for key, (value,) in found.items()}
 
 
+def given_secrets(words: Iterable[str]) -> dict[str, Any]:
+    """By path, from the words of `--env-kwarg`: those that a stored run is given again."""
+    secrets = parse_keywords(words)
+    for path, value in secrets.items():
+        name = path.rpartition(".")[2]
+        if not (name.isdigit() or is_secret(name, "") or is_secret(name, value)):
+            raise FnrlError(
+                f"{path} is no secret, and a run keeps its other env_kwargs; leave it out"
+            )
+    return secrets
+
+
 def parse_seeds(text: str) -> Any:
     """A count such as `8`, or the seeds themselves, such as `3,5,7`, `[3]`, `3-5` or `0-2,7`."""
     if _SPAN.fullmatch(text) or re.fullmatch(r"[^\[(].*,.*", text):
@@ -120,8 +132,7 @@ def parse_normalize(words: list[str]) -> Any:
 
 def parse_range(value: Any) -> tuple[Any, ...] | None:
     """`low:high` or `low:high:log` as a tuple, or None for any other value."""
-    parts = (
-        [parse_value(part.strip()) for part in value.split(":")] if isinstance(value, str) else []
-    )
+    words = value.split(":") if isinstance(value, str) else []
+    parts = [parse_value(word.strip()) for word in words]
     is_range = len(parts) > 1 and all(type(part) in (int, float) for part in parts[:2])
     return tuple(parts) if is_range else None

@@ -1,10 +1,10 @@
-"""The protocol of environments that step outside the compiled code, for a whole shard at once.
+"""What a batch of environments gives, and the protocol of those that step outside compiled code.
 
-A tensor environment needs none: its step is part of the phase that acts.
+A tensor environment needs no protocol: its step is part of the phase that acts.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +12,24 @@ from torch import Tensor
 
 from fnrl.core.tree import tree_map
 from fnrl.envs.codecs import numpy_float
-from fnrl.envs.outcome import Outcome
+
+Array = TypeVar("Array")
+
+
+class Outcome(NamedTuple, Generic[Array]):
+    """Tensors or NumPy arrays with the same leading axes, one entry for each environment.
+
+    Attributes:
+        next_obs: `[..., features]`, the true next observation, never that of a reset.
+        reward: `[...]`.
+        terminated: `[...]` bool; the return ends here.
+        truncated: `[...]` bool; a time limit ends the episode here.
+    """
+
+    next_obs: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
 
 
 class Steppable(Protocol):

@@ -150,12 +150,8 @@ def _leaf_encoder(path: Path, leaf: Any) -> Codec:
         arange: Any = np.arange
         if isinstance(value, Tensor):
             arange = partial(torch.arange, device=value.device)
-        return _join(
-            [
-                value[..., i : i + 1] == arange(start, start + n)
-                for i, (start, n) in enumerate(ranges)
-            ]
-        )
+        choices = (arange(start, start + n) for start, n in ranges)
+        return _join([value[..., i : i + 1] == each for i, each in enumerate(choices)])
 
     return one_hot
 

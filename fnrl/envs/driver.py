@@ -8,9 +8,8 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.tree import stack, take, tree_map
-from fnrl.envs.batch import Steppable
+from fnrl.envs.batch import Outcome, Steppable
 from fnrl.envs.codecs import random_action
-from fnrl.envs.outcome import Outcome
 from fnrl.envs.tensor.env import TensorBatch
 from fnrl.envs.trial_policies import TrialPolicy, random_legal
 

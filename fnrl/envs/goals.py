@@ -21,9 +21,10 @@ from fnrl.core.spaces import observation_size, observation_spans, one_line
 from fnrl.core.tree import stack
 from fnrl.data.samplers.hindsight import Span, Verdict, real_pairs, real_reward
 from fnrl.data.transition import Transition
-from fnrl.envs.gymnasium.maker import Maker, failure
+from fnrl.envs.driver import EagerBatch
+from fnrl.envs.gymnasium.maker import Maker, failure, reported
+from fnrl.envs.gymnasium.wrappers import layers_of
 from fnrl.envs.source import EnvSource
-from fnrl.envs.task.stack import layers_of
 from fnrl.envs.trial_policies import random_legal
 
 NAMES = ("achieved_goal", "desired_goal")
@@ -32,8 +33,6 @@ VOUCHES = "rest_of_reward_ignores_goal"
 TRIAL_STEPS, TRIAL_ACTIONS, TRIAL_BATCH = 64, 4, 8
 MOST_EVENTS = TRIAL_STEPS // 4  # steps whose reward their goals and action need not explain
 _NO_INFO = "(hindsight gives it an empty info)"
-
-Step = tuple[Tensor, Tensor, Tensor]  # the observations before and after it, and its reward
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +51,6 @@ class _Goals:
             parts = zip(flat.split(counts.tolist(), -1), np.ravel(space.start), strict=True)
             flat = torch.stack([part.argmax(-1) + int(start) for part, start in parts], -1)
         return flat.reshape(len(flat), *space.shape)
-
-    def random_action(self, obs: Tensor, key: Tensor) -> Any:
-        return random_legal(self.source.action_space, self.source.mask, obs, key)
 
     def close(self) -> None:
         """Release any environment that it holds."""
@@ -76,15 +72,6 @@ class TensorGoals(_Goals):
 
     def declared(self, name: str) -> Any:
         return getattr(self.source.tensor, name, None)
-
-    def trial(self, keys: Tensor) -> list[Step]:
-        envs, steps = self.source.tensor_batch(1), []
-        state = envs.start(random.key(0))
-        for key in keys:
-            obs = state.obs
-            state, (next_obs, reward, *_) = envs.step(state, self.random_action(obs, key))
-            steps.append((obs[0], next_obs[0], reward[0]))
-        return steps
 
 
 class PythonGoals(_Goals):
@@ -121,15 +108,6 @@ class PythonGoals(_Goals):
         if not found.isfinite().all():
             raise FnrlError(f"{self.source.name}.compute_reward gave a reward that is not finite")
         return found[0].to(asked.device), (found[1] != 0).to(asked.device)
-
-    def trial(self, keys: Tensor) -> list[Step]:
-        steps = []
-        with closing(self.source.open(torch.arange(1), 1)) as envs:
-            for key in keys:
-                obs = envs.observe().clone()
-                next_obs, reward = envs.step(self.random_action(obs, key), None)[:2]
-                steps.append((obs[0, 0], next_obs[0, 0].clone(), reward[0, 0].clone()))
-        return steps
 
     def close(self) -> None:
         self._maker.close()
@@ -205,16 +183,12 @@ def _check_rewards(goals: TensorGoals | PythonGoals) -> None:
     The trial repeats a few actions. The rest may be a cost of the action, and that of rare events.
     """
     choice = random.randint(random.key(0), (TRIAL_STEPS,), TRIAL_ACTIONS)
-    obs, next_obs, paid = stack(goals.trial(torch.stack([random.key(int(i)) for i in choice])))
+    obs, next_obs, paid = _played(goals.source, choice)
     steps = Transition(obs, choice, paid, next_obs, choice, choice, {})
     pairs = real_pairs(goals, steps, torch.ones(TRIAL_STEPS, dtype=torch.bool))
-    try:
+    with reported(f"in a trial of {' or '.join(METHODS)} {_NO_INFO}"):
         computed = real_reward(paid, goals.judge(*pairs)[0], pairs.asked)
         met = goals.judge(pairs.achieved, pairs.achieved, pairs.asked)[0][0]
-    except FnrlError:
-        raise
-    except Exception as error:
-        raise failure(f"in a trial of {' or '.join(METHODS)} {_NO_INFO}", error) from error
     rest = paid - computed
     costs = torch.stack([rest[choice == i].median() for i in range(TRIAL_ACTIONS)])
     events = ~_close(paid, computed + costs[choice])
@@ -231,6 +205,19 @@ def _check_rewards(goals: TensorGoals | PythonGoals) -> None:
         )
     if isinstance(goals, PythonGoals):
         _check_wrappers(goals.env, torch.cat([computed, met]))
+
+
+def _played(source: EnvSource, choice: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The observations before and after each step, and its reward. `choice` seeds the actions."""
+    envs = EagerBatch(source.tensor_batch(1)) if source.tensor else source.open(torch.arange(1), 1)
+    steps = []
+    with closing(envs):
+        for number in choice.tolist():
+            obs = envs.observe().clone()
+            action = random_legal(source.action_space, source.mask, obs, random.key(number))
+            next_obs, reward = envs.step(action, None)[:2]
+            steps.append((obs[0, 0], next_obs[0, 0].clone(), reward[0, 0].clone()))
+    return stack(steps)
 
 
 def _check_wrappers(env: Any, rewards: Tensor) -> None:

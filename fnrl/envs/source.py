@@ -24,6 +24,7 @@ from fnrl.envs.batch import EnvBatch, Steppable
 from fnrl.envs.driver import EagerBatch
 from fnrl.envs.generators import ALL, generators_kept
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
+from fnrl.envs.gymnasium.bridge import Bridge
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
 from fnrl.envs.gymnasium.wrappers import time_limit
 from fnrl.envs.masks.checks import CheckedBatch, CheckedTensorBatch
@@ -107,17 +108,9 @@ class EnvSource:
         return observation_size(self.observation_space) + added
 
     @property
-    def shaping(self) -> tuple[str, ...]:
-        return self.wrapping.shaping
-
-    @property
-    def normalizes(self) -> tuple[str, ...]:
-        return self.wrapping.normalizes
-
-    @property
     def is_shaped(self) -> bool:
         """Whether `open` gives other rewards or endings than the task's."""
-        return bool(self.shaping) and self.form != "scored"
+        return bool(self.wrapping.shaping) and self.form != "scored"
 
     def masked(self, mask: MaskSpan | None) -> "EnvSource":
         """With that action mask in its flat observations. The spaces stay the user's."""
@@ -144,26 +137,24 @@ class EnvSource:
         """For a `Driver`: of any kind, and within any `max_envs`."""
         if self.tensor:
             return EagerBatch(self.tensor_batch(FEW_TENSOR_ENVS))
-        return self.open(
-            torch.arange(2 if self.stepping == "batched" else 1), self.vector_size or 1
-        )
+        members = 2 if self.stepping == "batched" else 1
+        return self.open(torch.arange(members), self.vector_size or 1)
 
     def _open(self, keys: Tensor, num_envs: int, processes: int) -> EnvBatch:
         assert self.make is not None
         if self.stepping == "mujoco.batch":
             from fnrl.envs.mujoco.batch import MujocoBatch
 
-            return MujocoBatch(
-                self.make, keys, num_envs, processes, self.logged, self.form == "scored"
-            )
+            is_scored = self.form == "scored"
+            return MujocoBatch(self.make, keys, num_envs, processes, self.logged, is_scored)
         make = self.wrapping.factory(self.make, self.form)
         if self.stepping == "batched":
             return VectorBatch(make, keys, num_envs, self.logged, self.is_shaped)
         if self.mask and self.mask.is_added:
             make = partial(make_masked, make)
         replays = False not in (self.findings.seed.ok, self.findings.independence.ok)
-        how = self.logged, self.is_shaped, self.draws if replays else ALL
-        return GymnasiumBatch(make, keys, num_envs, processes, *how)
+        how = num_envs, self.logged, self.is_shaped, self.draws if replays else ALL
+        return GymnasiumBatch(lambda keys: Bridge(make, keys, *how), keys, processes)
 
     def scored(self) -> "EnvSource":
         """Where its members are scored."""
@@ -210,33 +201,31 @@ def resolve(
     with ExitStack() as stack:
         for watcher in watchers:
             stack.enter_context(watcher(env, kwargs))
-        return _from_any(env, kwargs, make_policy, max_envs)
+        source = _from_any(env, kwargs, make_policy, max_envs)
+    return replace(source, kwargs=kwargs, origin=env)
 
 
 def _from_any(
     env: Any, kwargs: dict[str, Any], make_policy: TrialPolicyFactory, max_envs: int | None
 ) -> EnvSource:
     if isinstance(env, str):
-        source = _from_id(env, kwargs, make_policy, max_envs)
-    elif isinstance(env, TensorEnv):
-        source = _from_tensor(env, kwargs, make_policy)
-    elif isinstance(env, Batched):
+        return _from_id(env, kwargs, make_policy, max_envs)
+    if isinstance(env, TensorEnv):
+        return _from_tensor(env, kwargs, make_policy)
+    if isinstance(env, Batched):
         if max_envs is not None and max_envs < EVALUATED_AT_ONCE:
             raise FnrlError(f"a Batched environment needs max_envs of at least {EVALUATED_AT_ONCE}")
-        source = _from_batched(partial(env.make, **kwargs), make_policy)
-    elif isinstance(env, gym.Env | VectorEnv):
+        return _from_batched(partial(env.make, **kwargs), make_policy)
+    if isinstance(env, gym.Env | VectorEnv):
         raise FnrlError(
             "env is an environment object, but every member needs its own; pass its id, its class "
             "or a factory such as `lambda: MyEnv()`"
         )
-    elif callable(env):
-        source = _from_factory(partial(env, **kwargs), make_policy, max_envs)
-    else:
-        raise FnrlError(
-            f"env must be an id, a factory, a fnrl.Batched or a fnrl.TensorEnv, "
-            f"not {one_line(env):.80}"
-        )
-    return replace(source, kwargs=kwargs, origin=env)
+    if callable(env):
+        return _from_factory(partial(env, **kwargs), make_policy, max_envs)
+    raise FnrlError(
+        f"env must be an id, a factory, a fnrl.Batched or a fnrl.TensorEnv, not {one_line(env):.80}"
+    )
 
 
 def _from_id(
@@ -247,11 +236,10 @@ def _from_id(
     spec = _look_up(env_id)
     make = partial(gym.make, _portable(spec), **kwargs)
     if kwargs or not _has_twin(spec):
-        return replace(
-            _from_factory(make, make_policy, max_envs, by_id=True), name=spec.id, id=env_id
-        )
-    twin = TWINS[spec.id]
-    return replace(_describe_tensor(twin), name=spec.id, id=env_id, make=make)
+        source = _from_factory(make, make_policy, max_envs, by_id=True)
+    else:
+        source = replace(_describe_tensor(TWINS[spec.id]), make=make)
+    return replace(source, name=spec.id, id=env_id)
 
 
 def _look_up(env_id: str) -> EnvSpec:
@@ -385,10 +373,9 @@ def _from_tensor(
     if kwargs:
         raise FnrlError(f"{source.name} is already built, so it takes no env_kwargs")
     subject = _subject(source, make_policy)
+    tried = MaskedTensorEnv(env) if subject.policy.adds_mask else env
     with generators_kept():
-        return _tried(
-            source, TensorTrial(MaskedTensorEnv(env) if subject.policy.adds_mask else env, subject)
-        )
+        return _tried(source, TensorTrial(tried, subject))
 
 
 def _describe_tensor(env: TensorEnv) -> EnvSource:

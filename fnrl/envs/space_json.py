@@ -17,12 +17,8 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
             return {"type": "Box", "shape": list(space.shape), "dtype": dtype, **bounds}
         case spaces.Discrete():
-            return {
-                "type": "Discrete",
-                "n": int(space.n),
-                "start": int(space.start),
-                "dtype": dtype,
-            }
+            choices = {"n": int(space.n), "start": int(space.start)}
+            return {"type": "Discrete", **choices, "dtype": dtype}
         case spaces.MultiDiscrete():
             ranges = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
             return {"type": "MultiDiscrete", **ranges, "dtype": dtype}

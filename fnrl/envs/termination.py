@@ -63,11 +63,8 @@ MUJOCO_RULES: dict[str, Termination] = {
     "Swimmer": never,
     "Walker2d": walker2d,
 }
-RULES: dict[str, Termination] = {"Pendulum-v1": never} | {
+# By id, for its default `env_kwargs`.
+RULES: dict[str | None, Termination] = {
     f"{name}-v{version}": rule for name, rule in MUJOCO_RULES.items() for version in (4, 5)
 }
-
-
-def termination_for(env_id: str | None) -> Termination | None:
-    """The rule for an id with its default `env_kwargs`, or None if there is none."""
-    return RULES.get(env_id or "")
+RULES["Pendulum-v1"] = never

@@ -110,14 +110,9 @@ def _check_termination(algo: Algorithm, inputs: Inputs) -> None:
         batch = tree_map(terminate, inputs.batch, is_leaf=lambda x: isinstance(x, Transition))
         return _named(algo.update(inputs.state, batch, inputs.noise))
 
-    if _pools_rows(inputs.state):
-        return
+    if any(name.endswith("running_mean") for name in named_weights(inputs.state)):
+        return  # batch statistics may count any next observation, as CrossQ's do
     _require_same("a terminated step's next observation is used", update(0.25), update(0.0))
-
-
-def _pools_rows(state: Any) -> bool:
-    """Batch statistics may count any next observation, as CrossQ's do."""
-    return any(name.endswith("running_mean") for name in named_weights(state))
 
 
 def _check_intervention(algo: Algorithm, state: Any) -> None:

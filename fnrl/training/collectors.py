@@ -85,10 +85,8 @@ class Actor:
         carry = select(fresh, self.algo.new_carry(state), acting.carry)
         key = random.fold_in(acting.key, self.algo.noise_index(acting.step))
         action, carry, extras = self.algo.act(state, carry, obs, self.algo.act_noise(state, key))
-        return collecting._replace(acting=Acting(carry, acting.key, acting.step + 1)), (
-            action,
-            extras,
-        )
+        acting = Acting(carry, acting.key, acting.step + 1)
+        return collecting._replace(acting=acting), (action, extras)
 
     def rollout_step(
         self, collecting: Collecting, state: Any
@@ -99,11 +97,9 @@ class Actor:
         collecting, (action, extras) = self.decide(collecting, state, obs)
         after, (next_obs, reward, terminated, truncated) = self.envs.step(before, action)
         tally, finished = count_step(collecting.tally, (reward, terminated, truncated))
+        finished = finished._replace(logged=after.logged)
         transition = Transition(obs, action, reward, next_obs, terminated, truncated, extras)
-        return Collecting(collecting.acting, tally, after), (
-            transition,
-            finished._replace(logged=after.logged),
-        )
+        return Collecting(collecting.acting, tally, after), (transition, finished)
 
     def framing_step(
         self, put: Put, carry: tuple[Collecting, Frames], state: Any, alive: Tensor
@@ -120,7 +116,6 @@ class Collector:
     def __init__(self, actor: Actor, source: EnvSource, place: int, steps: int) -> None:
         self.actor, self._place, self._steps = actor, place, steps
         self._choices = ChoiceWatch(source.observation_space, source.name, source.allow_flaws)
-        self.taken = 0  # steps of the rollout that `prepare` is in
         self.skips_frozen = False  # a mask costs eager code time, so only stopped members get one
 
     def prepare(self, call: Call, loop: LoopState) -> LoopState:
@@ -148,12 +143,6 @@ class Collector:
             self.actor.envs.check(env_state := loop.collectors[self._place].env)
             self._choices.check(env_state.obs)
 
-    def mark(self) -> None:
-        """As in `EnvBatch`."""
-
-    def roll_back(self) -> None:
-        """Likewise."""
-
     def snapshot(self) -> dict[str, Tensor]:
         """What its environments hold outside the loop state."""
         return {}
@@ -177,9 +166,9 @@ class SteppedCollector(Collector):
     ) -> None:
         super().__init__(actor, source, place, steps)
         self._envs, self._is_shaped = envs, source.is_shaped
-        self._deciding, self._counting = (
-            Repeated(f, stacked=steps) for f in (self._decide, self._count)
-        )
+        self._deciding = Repeated(self._decide, stacked=steps)
+        self._counting = Repeated(self._count, stacked=steps)
+        self.taken = 0  # steps of the rollout that `prepare` is in
         self._collected: Any = None  # at fixed addresses, for the recording that learns from it
         self._obs = envs.observe().clone()  # a step overwrites the environments' own
 
@@ -193,12 +182,9 @@ class SteppedCollector(Collector):
             self._outcome = self._envs.step(self._deciding.log[1], active)
             loop = self._counting.run(call, loop)
         obs, action, extras = self._deciding.take_stacked()
-        framed_obs, outcome, finished = self._counting.take_stacked()
+        framed_obs, (next_obs, reward, *flags), finished = self._counting.take_stacked()
         self._choices.check(self._obs if loop.frames else obs)
-        next_obs, reward, terminated, truncated = outcome
-        rollout = Transition(
-            framed_obs or obs, action, reward, next_obs, terminated, truncated, extras
-        )
+        rollout = Transition._make((framed_obs or obs, action, reward, next_obs, *flags, extras))
         self._collected = rollout, finished
         return loop
 

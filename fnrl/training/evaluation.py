@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,26 +63,20 @@ class Evaluator:
     ) -> None:
         """For a multi-task algorithm, `algo` is its `for_task` and `source` is that task's."""
         self.source = source = seen_by(algo, source.scored())
-        if "normalize_obs" in source.normalizes and not algo.normalize_obs:
+        if "normalize_obs" in source.wrapping.normalizes and not algo.normalize_obs:
             raise FnrlError(
                 f"{source.name} is wrapped in NormalizeObservation, but this policy has no "
                 "statistics to normalise by; drop the wrapper, or train with it"
             )
         self._cap = max_steps or episode_cap(source.max_steps)
         self.episodes, self.call = episodes, call
-        self._width = (
-            episodes if source.tensor else source.vector_size or min(episodes, EVALUATED_AT_ONCE)
-        )
+        at_once = source.vector_size or min(episodes, EVALUATED_AT_ONCE)
+        self._width = episodes if source.tensor else at_once
         self._chooser = (Greedy if greedy else Exploring)(algo, self._width)
         self._player = source.tensor and _Player(self._chooser, source.tensor_batch(episodes))
         self._choices = ChoiceWatch(source.observation_space, source.name, source.allow_flaws)
         self.envs = EvaluationEnvs(source, processes)
         self.on_progress: Callable[[float], None] = lambda share_of_episodes: None
-
-    def __call__(self, state: Any, seeds: list[int], purpose: str) -> np.ndarray:
-        """Returns `[members, episodes]`."""
-        with closing(self):
-            return self.play(state, seeds, purpose)[..., 0]
 
     def play(
         self, state: Any, seeds: list[int], purpose: str, wanted: Tensor | None = None
@@ -111,9 +104,8 @@ class Evaluator:
         self.envs.close()
 
     def _play_tensor(self, player: _Player, state: Any, keys: Tensor, wanted: Tensor) -> np.ndarray:
-        result = torch.zeros(
-            len(keys), self.episodes, 1 + len(self.source.logged), device=keys.device
-        )
+        columns = 1 + len(self.source.logged)
+        result = torch.zeros(len(keys), self.episodes, columns, device=keys.device)
         first = vmapped(player.envs.start, keys), vmapped(self._chooser.start, state, keys)
         play = *first, result, wanted[:, None].repeat(1, self.episodes)
         for taken in range(0, self._cap, STEPS_BETWEEN_CHECKS):

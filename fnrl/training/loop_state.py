@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fnrl.core import random
-from fnrl.core.tree import from_named, named_leaves
+from fnrl.core.torch_private import copy_each
+from fnrl.core.tree import from_named, leaves, named_leaves, tree_map
 from fnrl.data.frames import Frames
 from fnrl.data.replay import Ring
 
@@ -42,6 +43,11 @@ class LoopState(NamedTuple):
     fresh: Any = ()
     samplers: Any = ()
 
+    @property
+    def stored_frames(self) -> tuple[Ring, ...]:
+        """The rings of frames that outlast an iteration."""
+        return self.frames.rings if self.frames and self.buffers else ()
+
     def with_buffer(self, name: str, ring: Ring) -> "LoopState":
         return self._replace(buffers=self.buffers | {name: ring})
 
@@ -62,6 +68,32 @@ class LoopState(NamedTuple):
         return self._replace(alive=(), buffers={}, frames=(), samplers=())  # type: ignore[arg-type]
 
 
+class Backup:
+    """Copies what a rollout changes, to go back to if an environment fails."""
+
+    _loop: LoopState | None = None  # a recording keeps one, so walking its tree once is enough
+    _leaves: tuple[list[Tensor], list[Tensor]]
+
+    def of(self, loop: LoopState) -> Any:
+        """Its collectors, and its counts of stored frames. The next call may overwrite them."""
+        if loop is self._loop:
+            copy_each(*self._leaves)
+        else:
+            part = loop.collectors, [ring.added for ring in loop.stored_frames]
+            self._loop, self._copy = loop, tree_map(torch.clone, part)
+            self._leaves = leaves(self._copy), leaves(part)
+        return self._copy
+
+
 def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
     """The stream's next position, and a key to use now."""
     return stream + 1, random.fold_in(stream, 0)
+
+
+def freeze(
+    health: tuple[Tensor, Tensor], state: Any, steps: Tensor
+) -> tuple[tuple[Tensor, Tensor], tuple[()]]:
+    """The phase that moves `alive` and `diverged_at`, once a member's state is not finite."""
+    finite = [leaf.flatten().isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
+    alive, diverged_at = health[0] & torch.stack(finite).all(), health[1]
+    return (alive, torch.where(~alive & (diverged_at == NEVER), steps, diverged_at)), ()

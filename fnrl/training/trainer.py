@@ -23,13 +23,11 @@ from fnrl.engine.compiled import now
 from fnrl.engine.eager import vmapped
 from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
-from fnrl.training.backup import Backup
 from fnrl.training.collectors import SteppedCollector, open_collector
 from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
-from fnrl.training.health import freeze
 from fnrl.training.interventions import Interventions
 from fnrl.training.logbook import REVIEW_STEPS, Log, Logbook
-from fnrl.training.loop_state import NEVER, LoopState
+from fnrl.training.loop_state import NEVER, Backup, LoopState, freeze
 from fnrl.training.loop_table import loop_of
 from fnrl.training.loops.base import Buffer, Stage
 from fnrl.training.sources import Sources, by_task, first_states
@@ -45,11 +43,6 @@ class _Work:
     starts: list[int] = field(default_factory=list)
     per_second: float = 0.0
     most: int = 1
-
-
-def _stored(loop: LoopState) -> tuple[Ring, ...]:
-    """The rings of frames that outlast an iteration."""
-    return loop.frames.rings if loop.frames and loop.buffers else ()
 
 
 class Trainer:
@@ -98,10 +91,8 @@ class Trainer:
             self.collectors, collecting = {}, []
             for place, (task, source) in enumerate(by_task(env).items()):
                 roots = keys if task is None else random.fold_in(keys, task)
-                algo = self.algo.for_task(task)
-                collector = open_collector(
-                    algo, source, roots, place, loop.rollout_steps, processes
-                )
+                algo, steps = self.algo.for_task(task), loop.rollout_steps
+                collector = open_collector(algo, source, roots, place, steps, processes)
                 self.collectors[task] = stack.enter_context(closing(collector))
                 collecting.append(vmapped(collector.actor.start, state, roots))
             self._closing = stack.pop_all()
@@ -110,12 +101,12 @@ class Trainer:
         self.current = loop.start(
             LoopState(state, (*collecting,), sampling, alive, never, buffers, frames)
         )
-        self._is_stepped = any(isinstance(c, SteppedCollector) for c in self.collectors.values())
+        self._stepped = [c for c in self.collectors.values() if isinstance(c, SteppedCollector)]
         self._stages: dict[Any, _Work] = {}
         self._further = self._work(self._further_update)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
         self._interventions = Interventions(self.algo, keys, loop.iteration_steps)
-        self._backup = Backup(lambda loop: (loop.collectors, [r.added for r in _stored(loop)]))
+        self._backup = Backup()
         self.is_stepping = False
         self.broke_off_at: int | None = None
         self._has_begun, self.stopped = False, torch.zeros(len(keys), dtype=torch.bool)
@@ -127,11 +118,8 @@ class Trainer:
     @property
     def buffers(self) -> dict[str, Ring]:
         """The rings that a checkpoint holds."""
-        return self.current.buffers | {f"frames{i}": r for i, r in enumerate(self._stored_frames)}
-
-    @property
-    def _stored_frames(self) -> tuple[Ring, ...]:
-        return _stored(self.current)
+        frames = {f"frames{i}": ring for i, ring in enumerate(self.current.stored_frames)}
+        return self.current.buffers | frames
 
     @property
     def diverged_at(self) -> Tensor:
@@ -211,7 +199,7 @@ class Trainer:
             "iterations": torch.tensor(self.steps // self.loop.iteration_steps),
             "logbook": self.logbook.snapshot(self.steps),
             "collectors": [{"env": collector.snapshot()} for collector in self.collectors.values()],
-            "frame_room": [torch.tensor(ring.capacity) for ring in self._stored_frames],
+            "frame_room": [torch.tensor(ring.capacity) for ring in self.current.stored_frames],
             "stopped": self.stopped if self.stopped.any() else (),
         }
         return self.loop.snapshot(self.current) | named_leaves(outside)
@@ -220,8 +208,8 @@ class Trainer:
         self.steps = int(stored["iterations"]) * self.loop.iteration_steps
         self.logbook.restore(self.steps, under("logbook", stored))
         self.current = self.loop.restored(self.current, stored)
-        if self.current.frames and self._stored_frames:
-            room = [int(stored[f"frame_room.{i}"]) for i in range(len(self._stored_frames))]
+        if self.current.frames and (rings := self.current.stored_frames):
+            room = [int(stored[f"frame_room.{i}"]) for i in range(len(rings))]
             self.current = self.current._replace(frames=widened(self.current.frames, room))
         for place, collector in enumerate(self.collectors.values()):
             self.current = collector.restore(self.current, under(f"collectors.{place}.env", stored))
@@ -240,8 +228,8 @@ class Trainer:
 
     def _iterate(self, stage: Stage, work: _Work, count: int, record: bool) -> None:
         """`count` iterations, or just one if Python has to step in."""
-        count = 1 if self._is_stepped or stage.further else max(count, 1)
-        if self._is_stepped:
+        count = 1 if self._stepped or stage.further else max(count, 1)
+        if self._stepped:
             self._step_environments(work)
         start, length = self.steps, self.loop.iteration_steps
         self.current = work.repeated.run(self.call, self.current, count, record)
@@ -255,23 +243,23 @@ class Trainer:
         """If that fails or is interrupted, go back to the last whole iteration, and raise."""
         began, loop = time.perf_counter(), self.current
         before = self._backup.of(loop)
-        for collector in self.collectors.values():
+        for collector in self._stepped:
             collector.mark()
         try:
             self.is_stepping = True
-            for collector in self.collectors.values():
+            for collector in self._stepped:
                 self.current = collector.prepare(self.call, self.current)
             self.is_stepping = False
         except (FnrlError, Interrupted):
             self.is_stepping = False
-            for collector in self.collectors.values():
+            for collector in self._stepped:
                 collector.roll_back()
             self.current = loop._replace(collectors=before[0])
-            for ring, added in zip(self._stored_frames, before[1], strict=True):
+            for ring, added in zip(loop.stored_frames, before[1], strict=True):
                 ring.added.copy_(added)
             self._log(work)
             self._log(self._further)
-            taken = max(collector.taken for collector in self.collectors.values())
+            taken = max(collector.taken for collector in self._stepped)
             self.broke_off_at = self.steps + taken * self.algo.num_envs
             raise
         self.stepping_seconds += time.perf_counter() - began

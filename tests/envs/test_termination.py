@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 import torch
 
-from fnrl.envs.termination import MUJOCO_RULES, never, termination_for
+from fnrl.envs.termination import MUJOCO_RULES, RULES, never
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("env_id", [*(f"{name}-v5" for name in MUJOCO_RULES), "Pendulum-v1"])
 def test_rules_agree_with_the_real_flags(env_id):
     pytest.importorskip("mujoco")
-    env, rule, rows = gym.make(env_id), termination_for(env_id), []
+    env, rule, rows = gym.make(env_id), RULES.get(env_id), []
     env.action_space.seed(0)
     obs, _ = env.reset(seed=0)
     for _ in range(600):
@@ -38,9 +38,9 @@ def test_rules_agree_with_the_real_flags(env_id):
 )
 def test_a_non_finite_prediction_terminates(env_id, healthy):
     obs = torch.tensor([[*healthy, last] for last in (0.0, torch.nan, torch.inf)])
-    assert termination_for(env_id)(obs, None, obs).tolist() == [False, True, True]
+    assert RULES.get(env_id)(obs, None, obs).tolist() == [False, True, True]
 
 
 @pytest.mark.parametrize("env_id", [None, "CartPole-v1", "HumanoidStandup-v5", "mine/Hopper-v5"])
 def test_other_tasks_have_no_rule(env_id):
-    assert termination_for(env_id) is None
+    assert RULES.get(env_id) is None

@@ -69,7 +69,7 @@ def test_training_through_torch_compile(name):
 
     state = trainers[1].state
     plays = [
-        Evaluator(each.algo.for_task(task), source, 2, each.call)(state, [0, 1], "final")
+        Evaluator(each.algo.for_task(task), source, 2, each.call).play(state, [0, 1], "final")
         for each in trainers
         for task, source in list(by_task(each.env).items())[-1:]
     ]

@@ -1,5 +1,6 @@
 """What the loops feed to the algorithms, and what they report."""
 
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -117,14 +118,15 @@ def test_toy_text_environments_train(env):
 @pytest.mark.parametrize("env", [Timed(), Counter])
 def test_evaluation_counts_each_episode_once(env):
     trainer = run([PPO(hidden=(4,))] * 2, [0, 1], env, False, steps=0)
-    returns = Evaluator(trainer.algo, resolve(env), 12, Eager())(trainer.state, [0, 1], "final")
+    with closing(Evaluator(trainer.algo, resolve(env), 12, Eager())) as evaluator:
+        returns = evaluator.play(trainer.state, [0, 1], "final")[..., 0]
     assert returns.tolist() == [[6] * 12] * 2
 
 
 def test_evaluation_episodes_differ_by_seed_and_purpose():
     source, algo = resolve("Pendulum-v1"), PPO(hidden=(4,))
     twins = run([algo] * 2, [0, 0], source, False, steps=0).state
-    evaluate = Evaluator(algo, source, 2, Eager())
+    evaluate = Evaluator(algo, source, 2, Eager()).play
     returns = np.concatenate([evaluate(twins, [0, 1], "final"), evaluate(twins, [0, 1], "other")])
     assert len(np.unique(returns)) == 8
 

@@ -389,7 +389,7 @@ def test_environments_on_several_cores_give_and_resume_the_same():
     algo, env = tiny("ppo-gymnasium")
     arguments = [algo] * 3, [0, 1, 2], resolve_sources(env), make_call(False)
     alone, spread = Trainer(*arguments), Trainer(*arguments, processes=2)
-    processes = [part.process for part in spread.collectors[None]._envs._parts]
+    processes = [part.process for part in spread.collectors[None]._envs._bridge._parts]
 
     with closing(spread):
         assert_same(advanced(spread, 32), advanced(alone, 32))

@@ -44,9 +44,8 @@ class ActionLog:
             for _ in range(min(len(steps), now[member] - clock[member])):
                 steps.pop()
             # An episode whose first actions have been pushed out counts as too long to keep.
-            self._began[member, clock[member] - self._began[member] > len(steps)] -= (
-                MAX_LOGGED_STEPS
-            )
+            is_cut = clock[member] - self._began[member] > len(steps)
+            self._began[member, is_cut] -= MAX_LOGGED_STEPS
 
     def append(self, member: int, action: Any) -> None:
         """Record one step of a member: raw actions `[E, ...]`, nested as the space is."""

@@ -13,26 +13,23 @@ from gymnasium import spaces
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError, blamed
-from fnrl.core.spaces import Path, check_spaces, observation_leaves, observation_size
+from fnrl.core.spaces import Path, check_spaces, nested, observation_leaves, observation_size
 from fnrl.core.tree import take
 from fnrl.envs import infos
-from fnrl.envs.batch import episode_seed
+from fnrl.envs.batch import Outcome, episode_seed
 from fnrl.envs.codecs import (
     action_decoder,
     all_finite,
     neutral_if_not_finite,
     numpy_float,
     observation_encoder,
-    part_at,
 )
 from fnrl.envs.generators import ALL, DrawWatch
 from fnrl.envs.gymnasium.action_log import MAX_LOGGED_STEPS, ActionLog
-from fnrl.envs.gymnasium.groups import Destination
+from fnrl.envs.gymnasium.groups import Destination, SameStepVector
 from fnrl.envs.gymnasium.maker import Maker, failure, single_spaces
-from fnrl.envs.gymnasium.replaying import repeat_episodes
-from fnrl.envs.gymnasium.reward_statistics import RewardStatistics
 from fnrl.envs.gymnasium.vectors import local_envs
-from fnrl.envs.outcome import Outcome
+from fnrl.envs.gymnasium.wrappers import RewardStatistics
 
 
 class Bridge:
@@ -99,16 +96,13 @@ class Bridge:
         self._paid: Any = None  # if some members stand still: the rewards before that, and which
         self._is_bytes = observation_space.dtype in (np.uint8, np.bool_)
         self._is_flat = isinstance(observation_space, spaces.Box)  # so it needs no encoding
-        self._raw_obs = (
-            self.obs.reshape(*grid, *observation_space.shape)  # type: ignore[misc]
-            if self._is_flat
-            else _empty_observations(observation_space, grid)
-        )
+        leaves = dict(observation_leaves(observation_space))
+        parts = {path: self._blank(leaf, grid) for path, leaf in leaves.items()}
+        self._raw_obs = nested(observation_space, parts)
         self.dtypes: dict[Path, str] = {}
-        paths = [path for path, _ in observation_leaves(observation_space)]
         self._rows = [
             Destination(
-                [(path, part_at(self._raw_obs, path)[member]) for path in paths],
+                [(path, part[member]) for path, part in parts.items()],
                 self._reward[member],
                 self._terminated[member],
                 self._truncated[member],
@@ -116,6 +110,17 @@ class Bridge:
             )
             for member in range(grid[0])
         ]
+
+    def _blank(self, leaf: Any, grid: tuple[int, int]) -> np.ndarray:
+        """For one part of the observations, in a type that keeps whatever really comes."""
+        if self._is_flat:
+            return self.obs.reshape(*grid, *leaf.shape)
+        is_box = isinstance(leaf, spaces.Box)
+        return np.zeros((*grid, *leaf.shape), numpy_float() if is_box else np.int64)
+
+    def arrays(self) -> list[np.ndarray]:
+        """As `HostOutputs` takes them."""
+        return [self.obs, self.logged, *self.outcome]
 
     def step(self, action: Any, active: np.ndarray | None = None) -> Outcome[np.ndarray]:
         """Apply `[M, E, ...]` actions, nested or not, as algorithms give them.
@@ -164,8 +169,8 @@ class Bridge:
         self._episode += over
         self._start(over, done & ~over if self._is_shaped else None)
 
-    def restart(self, seeds: np.ndarray | None, anew: bool = False) -> np.ndarray:
-        """Begin an episode everywhere, with these seeds `[M, E]` or else the first. Gives `obs`.
+    def restart(self, seeds: np.ndarray | None, anew: bool = False) -> None:
+        """Begin an episode everywhere, with these seeds `[M, E]` or else the first.
 
         It is in new instances if `anew`, or if what an instance is depends on its seed.
         """
@@ -177,7 +182,6 @@ class Bridge:
         self._watch.look()
         self._start(np.ones_like(self._terminated))
         self._log.mark()
-        return self.obs
 
     def mark(self) -> None:
         self._log.mark()
@@ -268,15 +272,37 @@ class Bridge:
     def _repeat_episodes(
         self, member: int, length: np.ndarray, mid_step: bool = False
     ) -> np.ndarray:
+        """Repeat a member's episodes of `length` `[E]` steps, and say which ones ended too soon.
+
+        A vector steps all its environments together. So shorter episodes begin later, and all
+        arrive on the last step; what an environment does before it begins is discarded.
+
+        Args:
+            mid_step: leave out the resets that follow the last step.
+        """
+        group, rows = self._groups[member], self._rows[member]
+        if isinstance(group, SameStepVector):
+            return np.ones_like(rows.terminated)
         seeds = [self._seed(member, index) for index in range(len(length))]
-        actions = self._log.latest(member, int(length.max()))
-        how = {"is_shaped": self._is_shaped, "mid_step": mid_step}
+        actions, lost = self._log.latest(member, int(length.max())), np.zeros_like(rows.terminated)
         try:
-            return repeat_episodes(
-                self._groups[member], self._rows[member], seeds, length, actions, **how
-            )
+            group.reset(dict(enumerate(seeds)), rows)
+            for remaining, action in zip(reversed(range(len(actions))), actions, strict=True):
+                group.step(action, rows)
+                if mid_step and not remaining:
+                    break
+                done, has_begun = rows.terminated | rows.truncated, length > remaining
+                lives = np.zeros_like(done)
+                for index in np.flatnonzero(done & has_begun).tolist() if self._is_shaped else ():
+                    lives[index] = not group.task_episode(index)[1]
+                lost |= done & has_begun & ~lives
+                if again := np.flatnonzero(done & ~lives | (length == remaining)).tolist():
+                    group.reset({index: seeds[index] for index in again}, rows)
+                if lives.any():
+                    group.reset(dict.fromkeys(np.flatnonzero(lives).tolist()), rows)
         except Exception as error:
             _raise_for(member, "as it repeated an episode", error)
+        return lost
 
     def _redo(self, members: Iterable[int], mid_step: bool) -> None:
         """Play their episodes again, now that the environments have generators of their own."""
@@ -345,13 +371,3 @@ def _raise_for(member: int, doing: str, error: Exception) -> NoReturn:
     if isinstance(error, FnrlError):
         raise blamed(error, member)
     raise blamed(failure(doing, error), member) from error
-
-
-def _empty_observations(space: Any, grid: tuple[int, int]) -> Any:
-    """Zeros nested as `space` is, in a type that keeps whatever the environment really gives."""
-    if isinstance(space, spaces.Dict):
-        return {name: _empty_observations(part, grid) for name, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_empty_observations(part, grid) for part in space)
-    is_box = isinstance(space, spaces.Box)
-    return np.zeros((*grid, *space.shape), numpy_float() if is_box else np.int64)

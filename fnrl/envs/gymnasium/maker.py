@@ -1,7 +1,8 @@
 """Builds Gymnasium environments from a user's factory, and closes them again."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -33,6 +34,17 @@ def failure(doing: str, error: Exception) -> FnrlError:
         detail = "a process that it relies on has died"
     kind = type(error).__name__
     return FnrlError(f"{user_line(error)}the environment raised {kind} {doing}: {detail}")
+
+
+@contextmanager
+def reported(doing: str) -> Iterator[None]:
+    """Turns an exception into a `failure`."""
+    try:
+        yield
+    except FnrlError:
+        raise
+    except Exception as error:
+        raise failure(doing, error) from error
 
 
 class NotMade(FnrlError):

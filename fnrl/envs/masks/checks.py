@@ -10,8 +10,7 @@ from torch import Tensor
 
 from fnrl.core.errors import FnrlError, blamed
 from fnrl.core.masks import MaskSpan
-from fnrl.envs.batch import EnvBatch
-from fnrl.envs.outcome import Outcome
+from fnrl.envs.batch import EnvBatch, Outcome
 from fnrl.envs.tensor.env import EnvState, TensorBatch
 
 _ELAPSED = "elapsed"

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from fnrl.envs import infos
-from fnrl.envs.batch import HostOutputs, episode_seed
+from fnrl.envs.batch import HostOutputs, Outcome, episode_seed
 from fnrl.envs.codecs import action_decoder, all_finite, neutral_if_not_finite
 from fnrl.envs.gymnasium.wrappers import time_limit
 from fnrl.envs.mujoco.simulations import Simulations, stopped_clock
-from fnrl.envs.outcome import Outcome
 
 NO_LIMIT = np.iinfo(np.int64).max
 

@@ -49,9 +49,8 @@ class Diagnosis:
             return Findings(ROUNDS) if is_close else self._of_new_instances(shared)
         if not self.has_room:
             return self._of_its_past()._replace(independence=ONLY_ONE)
-        if (
-            index := first_difference(self._beside(self.expected, nullcontext), self.expected)
-        ) is None:
+        beside = self._beside(self.expected, nullcontext)
+        if (index := first_difference(beside, self.expected)) is None:
             return self._of_its_past()._replace(independence=APART)
         return self._of_neighbours(shared, self.expected[: index + 2])._replace(seed=FOLLOWS)
 

@@ -11,6 +11,7 @@ import torch
 from fnrl.core.errors import FnrlError
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
+from fnrl.envs.gymnasium.bridge import Bridge
 from fnrl.envs.gymnasium.vectors import local_envs
 from fnrl.envs.soundness.places import intercept, note_draws
 from fnrl.envs.soundness.plays import Play, Trace
@@ -45,7 +46,7 @@ class Instance(Play):
         self.strayed: States = {}
         self._seeds = np.array([[episode_seed(key, index, 0) for index in range(size)]])
         watched = partial(self._watched, make, draws, resetting)
-        self.batch = GymnasiumBatch(watched, torch.tensor([key]), size, 1)
+        self.batch = GymnasiumBatch(partial(Bridge, watched, num_envs=size), torch.tensor([key]))
         super().__init__(self.batch, policy)
 
     def _watched(self, make: Callable[[], Any], draws: set[str], resetting: Resetting) -> Any:

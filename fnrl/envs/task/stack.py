@@ -71,9 +71,8 @@ class Stack:
         marks = [0] * is_marked_below + [i for i, x in enumerate(layers) if is_a(x, *MARKS)]
         shapers: list[Any] = []
         for wrapper in layers[1:]:
-            if is_a(wrapper, *_REWARD_SHAPERS) or (
-                (shapers or not marks) and _clips_rewards(wrapper)
-            ):
+            may_clip = shapers or not marks
+            if is_a(wrapper, *_REWARD_SHAPERS) or (may_clip and _clips_rewards(wrapper)):
                 shapers.append(wrapper)
         lives = [wrapper for wrapper in layers[1:] if is_a(wrapper, *_LIFE_SHAPERS)]
         return cls(layers, min(marks, default=None), shapers, lives)
@@ -101,9 +100,8 @@ def _clips_rewards(wrapper: Any) -> bool:
     """To any bounds, or to their sign."""
     if not is_a(wrapper, "TransformReward"):
         return False
-    given = _probed(
-        wrapper.func, (wrapper.num_envs,) if isinstance(wrapper, VectorWrapper) else ()
-    ).T
+    shape = (wrapper.num_envs,) if isinstance(wrapper, VectorWrapper) else ()
+    given = _probed(wrapper.func, shape).T
     low, high = given[0, 0], given[0, -1]
     is_clip = _PROBES[0] < low < high < _PROBES[-1] and (given == np.clip(_PROBES, low, high)).all()
     return bool(is_clip or (given == np.sign(_PROBES)).all())

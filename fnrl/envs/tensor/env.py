@@ -11,9 +11,9 @@ from torch import Tensor
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import select, tree_map
+from fnrl.envs.batch import Outcome
 from fnrl.envs.codecs import Codec, action_decoder, observation_encoder
 from fnrl.envs.infos import entry
-from fnrl.envs.outcome import Outcome
 
 
 class TensorEnv(ABC):

@@ -1,8 +1,7 @@
 """One vector environment as an `EnvBatch`. Tensors that it gives never leave their device."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,11 +14,10 @@ from fnrl.core.errors import FnrlError, blamed
 from fnrl.core.spaces import check_spaces, observation_size, one_line
 from fnrl.core.tree import leaves, tree_map
 from fnrl.envs import infos
-from fnrl.envs.batch import episode_seed
+from fnrl.envs.batch import Outcome, episode_seed
 from fnrl.envs.codecs import action_decoder, given_dtypes, observation_encoder
 from fnrl.envs.generators import made
-from fnrl.envs.gymnasium.maker import close_env, failure, single_spaces
-from fnrl.envs.outcome import Outcome
+from fnrl.envs.gymnasium.maker import close_env, reported, single_spaces
 from fnrl.envs.vector.libraries import final_observations, library_of
 
 NO_PARTIAL_RESET = (
@@ -75,7 +73,7 @@ class VectorBatch:
         """A member that is not `active` moves too, but nothing is heard of it."""
         rows = self._rows
         raw = self._decode(tree_map(lambda x: _neutral(x).flatten(0, 1), action))
-        with _reported("in step"):
+        with reported("in step"):
             obs, *others, info = self.library.env.step(tree_map(self._for_env, raw))
             self._obs.copy_(self._encoded(obs, len(self._obs)))
             for column, values in zip(rows[1:], others, strict=True):
@@ -158,7 +156,7 @@ class VectorBatch:
     def _open(self) -> None:
         places = range(self._grid[1])
         seeds = [episode_seed(key, place, self._steps) for key in self._keys for place in places]
-        with _reported("while being made"):
+        with reported("while being made"):
             self.library = library_of(make_vector(self._make, seeds), seeds)
         try:
             self._start(seeds)
@@ -172,20 +170,17 @@ class VectorBatch:
                 f"Batched's function was given {len(seeds)} seeds, but made {count} environments; "
                 "pass num_envs=len(seeds)"
             )
-        self.spaces = single_spaces(self.library.env)
-        check_spaces(*self.spaces)
-        self._encode, self._decode = (
-            observation_encoder(self.spaces[0]),
-            action_decoder(self.spaces[1]),
-        )
+        space, action_space = single_spaces(self.library.env)
+        check_spaces(space, action_space)
+        self._encode, self._decode = observation_encoder(space), action_decoder(action_space)
         if self._outcome is None:
-            self._allocate(observation_size(self.spaces[0]))
-        with _reported("in reset"):
+            self._allocate(observation_size(space))
+        with reported("in reset"):
             obs = self.library.start(seeds)
             first = leaves(obs)[0]
             self._env_device = first.device if isinstance(first, Tensor) else None
             self._obs.copy_(self._encoded(obs, count))
-            self.dtypes = given_dtypes(self.spaces[0], obs)
+            self.dtypes = given_dtypes(space, obs)
 
     def _allocate(self, features: int) -> None:
         self._shown = torch.zeros(*self._grid, features, device=self._device)
@@ -209,7 +204,7 @@ class VectorBatch:
 
 
 def make_vector(make: Callable[[list[int]], Any], seeds: list[int]) -> VectorEnv:
-    with _reported("while being made"):
+    with reported("while being made"):
         env, _ = made(partial(make, list(seeds)), seeds[0])
     if not isinstance(env, VectorEnv):
         raise FnrlError(
@@ -221,13 +216,3 @@ def make_vector(make: Callable[[list[int]], Any], seeds: list[int]) -> VectorEnv
 
 def _neutral(action: Tensor) -> Tensor:
     return action.nan_to_num(0.0, 0.0, 0.0) if action.is_floating_point() else action
-
-
-@contextmanager
-def _reported(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except FnrlError:
-        raise
-    except Exception as error:
-        raise failure(doing, error) from error

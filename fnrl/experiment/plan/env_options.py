@@ -67,7 +67,7 @@ def _paired(trained: EnvSource, scored: EnvSource) -> EnvSource:
                 f"eval_env {scored.name} has the {name} {one_line(theirs):.150}, but "
                 f"{trained.name} has {one_line(ours):.150}; one policy needs the same in both"
             )
-    if "normalize_obs" in set(scored.normalizes) - set(trained.normalizes):
+    if "normalize_obs" in set(scored.wrapping.normalizes) - set(trained.wrapping.normalizes):
         raise FnrlError(
             f"eval_env {scored.name} is wrapped in NormalizeObservation and {trained.name} is not; "
             "drop that wrapper, since a policy normalises by its own statistics"

@@ -110,7 +110,7 @@ def make_sweep(
 
 def _normalizing(algo: Algorithm, point: Mapping[str, Any], env: Sources) -> Algorithm:
     """With the settings that take the place of `env`'s normalising wrappers."""
-    settings = {name: True for source in by_task(env).values() for name in source.normalizes}
+    settings = {name: True for each in by_task(env).values() for name in each.wrapping.normalizes}
     for name in settings.keys() & point.keys():
         raise FnrlError(
             f"{name} cannot be swept in an environment whose wrapper always normalises; "

@@ -110,7 +110,7 @@ class Describer:
             max_steps=source.max_steps,
             observation_space=space_to_json(source.observation_space),
             action_space=space_to_json(source.action_space),
-            shaping=list(source.shaping),
+            shaping=list(source.wrapping.shaping),
             allow_flaws=source.allow_flaws,
             eval_env=self.environment(source.eval_env) if source.eval_env else None,
             registered=registered and evidence.source(name_of(registered[0]), registered, which),

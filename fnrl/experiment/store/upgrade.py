@@ -206,7 +206,7 @@ def doubts_about_scores(stored: EnvRecord, current: EnvRecord) -> list[str]:
 
 def refuse_lost_statistics(stored: EnvRecord, source: EnvSource, to_train: bool = True) -> None:
     """Those of the wrappers that an algorithm's settings now stand in for."""
-    lost = source.normalizes if stored.shaping is None else ()
+    lost = source.wrapping.normalizes if stored.shaping is None else ()
     if "normalize_obs" in lost:
         wrapper, harm = "NormalizeObservation", f"its policies cannot act in {source.name}"
     elif "normalize_reward" in lost and to_train:

@@ -17,7 +17,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.masks import MaskSpan
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.engine.calls import make_call
-from fnrl.envs.outcome import Outcome
+from fnrl.envs.batch import Outcome
 from fnrl.envs.soundness.bounds import keeps_to_space
 from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings, ending_of
 from fnrl.envs.soundness.plays import Play, Trace, episodes, observations, same

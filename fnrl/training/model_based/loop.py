@@ -7,13 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.mbpo import (
-    MBPO,
-    imagine,
-    mixed_batch,
-    rollout_length_at,
-    sample_action,
-)
+from fnrl.algorithms.mbpo import MBPO, imagine, mixed_batch, rollout_length_at, sample_action
 from fnrl.algorithms.tom import TOM, Occupancy
 from fnrl.core import random
 from fnrl.core.call import Call, Masked, Scattering
@@ -21,7 +15,7 @@ from fnrl.core.tree import Static
 from fnrl.data.replay import Put, Ring, append
 from fnrl.data.transition import Termination, Transition
 from fnrl.envs.source import EnvSource
-from fnrl.envs.termination import termination_for
+from fnrl.envs.termination import RULES
 from fnrl.training.loop_state import LoopState
 from fnrl.training.loops.base import Buffer, Learned, Stage
 from fnrl.training.loops.replay import ReplayLoop
@@ -40,10 +34,8 @@ def store_starts(
 ) -> tuple[tuple[Ring, Tensor], tuple[()]]:
     """The carry's `[1, E]` flags mark the episodes that start with this rollout."""
     fresh = torch.cat([carry[1], rollout.terminated | rollout.truncated])
-    return (
-        carry[0].including(rollout.obs.flatten(0, 1), put, fresh[:-1].flatten()),
-        fresh[-1:],
-    ), ()
+    ring = carry[0].including(rollout.obs.flatten(0, 1), put, fresh[:-1].flatten())
+    return (ring, fresh[-1:]), ()
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,7 @@ class ModelBasedLoop(ReplayLoop[MBPO]):
     @classmethod
     def of(cls, algo: MBPO, env: Sources) -> Self:
         assert isinstance(env, EnvSource)
-        rule = algo.termination or (None if env.kwargs else termination_for(env.id))
+        rule = algo.termination or (None if env.kwargs else RULES.get(env.id))
         return cls(algo, rule, Occupancy(algo) if isinstance(algo, TOM) else None)
 
     def buffers(self, state: Any, env: Sources) -> dict[str, Buffer]:
@@ -132,11 +124,8 @@ class ModelBasedLoop(ReplayLoop[MBPO]):
         self, call: Call, loop: LoopState, weights: Tensor, keys: Tensor, length: int
     ) -> LoopState:
         """Follow the policy in the model, from real observations drawn in proportion to weight."""
-        count, replay, ring = (
-            self.algo.model_rollouts,
-            loop.buffers["replay"],
-            loop.buffers["model"],
-        )
+        count = self.algo.model_rollouts
+        replay, ring = loop.buffers["replay"], loop.buffers["model"]
         lottery, width = Lottery(present_rows(replay), weights), min(count, ROLLOUTS_AT_ONCE)
         members = torch.arange(len(keys), device=keys.device)[:, None]
         for first in range(0, count, width):

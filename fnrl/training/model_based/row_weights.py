@@ -1,7 +1,6 @@
 """Gives every row of each member's replay its TOM weight."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,22 +13,9 @@ from fnrl.core.tree import stack
 from fnrl.data.replay import Ring
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
-from fnrl.training.model_based.replay_rows import (
-    for_each_row,
-    key_table,
-    present_rows,
-    shares,
-)
+from fnrl.training.model_based.replay_rows import for_each_row, key_table, present_rows, shares
 
 Policy = Callable[[Tensor, Tensor], Tensor]  # actions for obs [members, B, n] and keys [members]
-
-
-class Weighed(NamedTuple):
-    """The trained dual Q, and the weight of each row present in replay, `[members, size]`."""
-
-    dual: Learner
-    weights: Tensor
-    metrics: Metrics
 
 
 def weigh_rows(
@@ -41,8 +27,11 @@ def weigh_rows(
     policy: Policy,
     settings: Settings,
     keys: Tensor,
-) -> Weighed:
-    """Train a fresh discriminator, go on training `dual`, and weigh every row by its residual."""
+) -> tuple[Learner, Tensor, Metrics]:
+    """Train a fresh discriminator, go on training `dual`, and weigh every row by its residual.
+
+    Gives the trained dual Q, and the weight of each row present in replay, `[members, size]`.
+    """
     places = present_rows(replay)
     discriminator, metrics = _train_discriminator(occupancy, call, replay, settings, keys)
     losses = []
@@ -58,11 +47,10 @@ def weigh_rows(
         next_action = policy(rows.next_obs, random.fold_in(chunk_keys, index[:, 0]))
         return call(dual_residual, dual.params, rows, next_action, settings)
 
-    weights = occupancy.weights(
-        for_each_row(residuals, places, len(keys)), settings["uniform_share"]
-    )
+    residual = for_each_row(residuals, places, len(keys))
+    weights = occupancy.weights(residual, settings["uniform_share"])
     effective = 1 / (shares(weights).square().sum(1) * len(places))
-    return Weighed(dual, weights, metrics | stack(losses, 1) | {"effective_share": effective})
+    return dual, weights, metrics | stack(losses, 1) | {"effective_share": effective}
 
 
 def _train_discriminator(
