@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from fnrl.core.gradients import stop_gradient
+from fnrl.core.gradients import grad_and_aux, stop_gradient
 from fnrl.core.shapes import same_shape
 
 LOG_VARIANCE_RANGE = (-10.0, 0.5)
@@ -40,7 +39,7 @@ def logistic_loss(logit: Tensor, label: Tensor | float) -> Tensor:
 
 def gradient_penalty(logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`mean((|grad D(x)| - 1)^2)` (Gulrajani et al. 2017). `logits` maps `[B, n]` to `[B]`."""
-    slope = torch.func.grad(lambda x: logits(x).sum())(x)
+    [slope], _ = grad_and_aux(lambda x: (logits(x).sum(), ()), x)
     excess = ((slope * slope).sum(-1) + NORM_FLOOR).sqrt() - 1
     return (excess * excess).mean()
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fnrl.core.flat import dot
-from fnrl.core.gradients import divided_where
+from fnrl.core.gradients import divided_where, grad_and_aux, stop_gradient
 from fnrl.core.shapes import same_shape
-from fnrl.core.tree import select
+from fnrl.core.tree import leaves, select
 from fnrl.kernels.distributions import Categorical, Gaussian, Joint, Policy
 
 
@@ -28,16 +28,19 @@ def fisher_product(
 
     The KL's gradient vanishes there, so `H = J^T M J` exactly: `J` is the Jacobian of the
     distribution's parameters, and `M` is the KL's Hessian in those. That takes one `jvp` and
-    one `vjp`, which share their forward pass.
+    one backward pass, which share their forward pass.
     """
     same_shape(params=params, vector=vector)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`torch.jit.script`")  # torch's first jvp calls it
-        policy, pull_back, change = torch.func.vjp(  # type: ignore[misc]
-            lambda at: torch.func.jvp(policy_at, (at,), (vector,)), params, has_aux=True
-        )
-    (total,) = pull_back(_kl_curvature(policy, change))
-    return total / policy.entropy().numel() + damping * vector
+
+    def along_curvature(at: Tensor) -> tuple[Any, Tensor]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch.jit.script`")  # torch's first jvp calls it
+            policy, change = torch.func.jvp(policy_at, (at,), (vector,))  # type: ignore[misc]
+        pairs = zip(leaves(policy), leaves(_kl_curvature(policy, change)), strict=True)
+        return sum((x * stop_gradient(slope)).sum() for x, slope in pairs), policy.entropy()
+
+    [total], entropy = grad_and_aux(along_curvature, params)
+    return total / entropy.numel() + damping * vector
 
 
 def _kl_curvature(policy: Policy, change: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fnrl.core.call import Carry, Out, direct
 from fnrl.core.errors import FnrlError
-from fnrl.core.gradients import in_loss
+from fnrl.core.gradients import grad_and_aux
 from fnrl.core.torch_private import dispatch_modes
 from fnrl.core.tree import flatten, leaves, take, tree_map
 from fnrl.nets.module import moded_layer
@@ -158,10 +158,9 @@ def _pull_back(
     """The gradients of the inputs at `places`, from those of the floating-point results."""
 
     # Not `vjp`: its pull-back runs after its level has closed, which a nested scan cannot take.
-    def weighted(some: tuple[Tensor, ...]) -> Any:
+    def weighted(*some: Tensor) -> Any:
         given = dict(enumerate(inputs)) | dict(zip(places, some, strict=True))
-        with in_loss():
-            reals = [x for x in function(*given.values()) if x.is_floating_point()]
-        return sum((x * g).sum() for x, g in zip(reals, grads, strict=True))
+        reals = [x for x in function(*given.values()) if x.is_floating_point()]
+        return sum((x * g).sum() for x, g in zip(reals, grads, strict=True)), ()
 
-    return torch.func.grad(weighted)(tuple(inputs[place] for place in places))
+    return grad_and_aux(weighted, *(inputs[place] for place in places))[0]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.flat import dot
-from fnrl.core.gradients import divided_where, safe_sqrt
+from fnrl.core.gradients import divided_where, grad_and_aux, safe_sqrt
 from fnrl.core.tree import select, tree_map
 
 MEMORY = 10
@@ -57,7 +57,7 @@ def lbfgs_update(loss: Callable[[Tensor], Tensor], state: LBFGSState) -> LBFGSSt
     """
     step = state.length * state.direction
     point = state.point + step
-    gradient, value = torch.func.grad_and_value(loss)(point)
+    [gradient], value = grad_and_aux(lambda at: (loss(at),) * 2, point)
     slope, new_slope = dot(state.gradient, step).clamp(max=0.0), dot(gradient, step)
     low_enough = (value <= state.value + DECREASE * slope) & (value + new_slope).isfinite()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.gradients import in_loss
+from fnrl.core.gradients import grad_and_aux
 from fnrl.core.losses import call_with_settings, declarable, settings_taken
 from fnrl.core.tree import flatten, leaves, named_leaves, node, tree_map
 from fnrl.nets.modes import training
@@ -32,12 +32,13 @@ def gradient(
     """
     tensors, structure = flatten(params)
 
-    def on_leaves(flat: list[Tensor]) -> tuple[Tensor, tuple[Aux, dict[int, Tensor]]]:
-        with in_loss(), training(flat, key) as mode:
+    def on_leaves(*flat: Tensor) -> tuple[Tensor, Any]:
+        with training(flat, key) as mode:
             value, aux = loss(structure.unflatten(flat))  # type: ignore[arg-type]
-        return value, (aux, {i: x - mode.moved[x] for i, x in enumerate(flat) if x in mode.moved})
+        moves = {i: x - mode.moved[x] for i, x in enumerate(flat) if x in mode.moved}
+        return value, (value, aux, moves)
 
-    grads, (value, (aux, moves)) = torch.func.grad_and_value(on_leaves, has_aux=True)(tensors)
+    grads, (value, aux, moves) = grad_and_aux(on_leaves, *tensors)
     return structure.unflatten([moves.get(i, g) for i, g in enumerate(grads)]), value, aux  # type: ignore[return-value]
 
 
