@@ -579,10 +579,17 @@ def test_no_part_that_works_is_refused(name):
     check_before_training(name, reduce(or_, taken.values(), hidden), environment(name))
 
 
+def unsettled_spectral_norm():
+    """Its power iteration would otherwise have converged, and both modes would be the same."""
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    layer.parametrizations.weight[0]._v.add_(0.3)
+    return layer
+
+
 MODED_LAYERS = {
     "dropout": lambda: nn.Dropout(0.5),
     "batch_norm": lambda: nn.BatchNorm1d(4),
-    "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "spectral_norm": unsettled_spectral_norm,
 }
 
 
@@ -626,10 +633,7 @@ def test_ppos_ratio_measures_only_what_was_learned(layer, place, memory):
 @pytest.mark.parametrize("layer", MODED_LAYERS)
 def test_ppo_still_learns_through_a_layer_in_training_mode(layer, place):
     def slopes(is_on):
-        trial = moded_ppo(layer, place, None, is_on)
-        # Otherwise spectral normalisation's vector has already converged.
-        trial = trial.with_tensors(lambda path, x: x.flip(0) if path.endswith("._v") else x)
-        return among(trial.slopes(), place)
+        return among(moded_ppo(layer, place, None, is_on).slopes(), place)
 
     assert are_apart(slopes(True), slopes(False))
 
