@@ -15,9 +15,8 @@ from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import Rule, count_rule
 from fnrl.core.spaces import one_line
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
-from fnrl.experiment.analysis.normalizing import Normalize
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import seed_warnings
+from fnrl.experiment.analysis.statistics import Normalize, seed_warnings
 from fnrl.experiment.analysis.summary import summary_html
 from fnrl.experiment.evaluating import evaluated
 from fnrl.experiment.gathering import gathered

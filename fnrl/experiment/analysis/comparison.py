@@ -9,10 +9,15 @@ import numpy as np
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis import contest, sides
-from fnrl.experiment.analysis.normalizing import Normalize, normalized
 from fnrl.experiment.analysis.score_tables import by_env, folded
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, seed_warnings
+from fnrl.experiment.analysis.statistics import (
+    FEWEST_SEEDS,
+    Estimate,
+    Normalize,
+    normalized,
+    seed_warnings,
+)
 from fnrl.experiment.text import aligned, counted, html_table, setting_text, steps_text
 
 if TYPE_CHECKING:
@@ -88,18 +93,16 @@ class Comparison:
 
     def _title(self) -> str:
         of = "" if self.metric == RETURN else f", by {self.metric}"
-        return (
-            f"{self.a} against {self.b} on {', '.join(self.envs)}{self._when}{of} (95% intervals)"
-        )
+        envs = ", ".join(self.envs)
+        return f"{self.a} against {self.b} on {envs}{self._when}{of} (95% intervals)"
 
     def _rows(self) -> list[tuple[str, str]]:
-        rows = [
-            (f"IQM of {self.a}", self.iqm_a),
-            (f"IQM of {self.b}", self.iqm_b),
-            ("difference", self.difference),
-            ("probability of improvement", self.probability_of_improvement),
+        return [
+            (f"IQM of {self.a}", str(self.iqm_a)),
+            (f"IQM of {self.b}", str(self.iqm_b)),
+            ("difference", str(self.difference)),
+            ("probability of improvement", str(self.probability_of_improvement)),
         ]
-        return [(name, str(estimate)) for name, estimate in rows]
 
 
 def compare(
@@ -115,7 +118,7 @@ def compare(
     candidates = _candidates(board, (a, b), at)
     board, obstacle, steps = _levelled(board, _entrants(board, candidates, env))
     chosen = _chosen(board, candidates, env)
-    labels = tuple(board.configurations[position].label for position in chosen)
+    labels = board.configurations[chosen[0]].label, board.configurations[chosen[1]].label
     if chosen[0] == chosen[1]:
         raise FnrlError(f"both sides are {labels[0]!r}; name two variants, or two points with at=")
 
@@ -150,16 +153,15 @@ def compare(
         notes.append("Steps differ, so these are the last evaluations that all members reached.")
     notes += [*_scale_notes(normalize, envs), *board.notes(chosen)]
     if not scored.intersection(envs):
-        estimates, obstacle = sides.Estimates(), "no member of either side has a score"
+        estimates, obstacle = sides.UNKNOWN, "no member of either side has a score"
     elif board.metric == RETURN:
         estimates = sides.of_returns(both[0], both[1], extremes["min"][envs].tolist())
     else:
         estimates = sides.of_values(*both, *(extremes[end][envs].tolist() for end in extremes))
     seeds = min(map(len, both[0] + both[1]))
-    caveats, (a, b) = (*notes, *seed_warnings(seeds)), labels
-    result = Comparison(
-        a, b, tuple(envs), seeds, *estimates, caveats, board.metric, obstacle, steps
-    )
+    notes += seed_warnings(seeds)
+    result = Comparison(*labels, tuple(envs), seeds, *estimates, tuple(notes), board.metric)
+    result = replace(result, obstacle=obstacle, steps=steps)
     missing = sum(int(np.isnan(scores).sum()) for side in both for scores in side)
     if board.metric == RETURN or not missing or result.obstacle or result.winner:
         return result

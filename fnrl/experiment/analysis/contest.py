@@ -113,9 +113,8 @@ def _parents(members: pd.DataFrame) -> str | None:
 def _by_value(members: pd.DataFrame, values: pd.Series) -> str:
     """The lowest values and the highest, with who has them."""
     groups = [f"{value:,.0f} for {_labels(alike)}" for value, alike in members.groupby(values)]
-    return "; ".join(
-        groups if len(groups) <= _NAMED else [*groups[: _NAMED - 1], "...", groups[-1]]
-    )
+    shown = groups if len(groups) <= _NAMED else [*groups[: _NAMED - 1], "...", groups[-1]]
+    return "; ".join(shown)
 
 
 def _labels(members: pd.DataFrame) -> str:

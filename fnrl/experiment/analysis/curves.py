@@ -7,21 +7,21 @@ import numpy as np
 import pandas as pd
 
 from fnrl.core.errors import unknown
-from fnrl.experiment.analysis.normalizing import Normalize, normalized
 from fnrl.experiment.analysis.scoreboard import EVAL_RETURN, RETURN, Scoreboard, worst_of
-from fnrl.experiment.analysis.statistics import Band, iqm, iqm_band
+from fnrl.experiment.analysis.statistics import Band, Normalize, iqm, iqm_band, normalized
 
 _WINDOWS = 50
 _RESAMPLES = 500
 
 
 class Curve(NamedTuple):
-    """One configuration's IQM in one stratum, at the ends of windows of steps."""
+    """One configuration's band in one stratum. `axis` names what its `steps` are."""
 
     stratum: str
     configuration: int
     steps: np.ndarray
     band: Band
+    axis: str = "step"  # or "share_of_training", or a profile's "threshold"
 
 
 class _Seeds(NamedTuple):
@@ -51,17 +51,20 @@ def learning_curves(
 
 def aggregate_curves(
     board: Scoreboard, positions: Sequence[int], metric: str, normalize: Normalize, env: str | None
-) -> tuple[list[Curve], list[str], bool]:
-    """The IQM over the strata that all those configurations have; the strata; and whether the
-    curves are against steps. If the strata's steps differ, they are against a share of each one's.
+) -> list[Curve]:
+    """The IQM over the strata that all those configurations have.
+
+    If the strata's steps differ, the curves are against a share of each one's.
     """
     found = [each for each in _by_seed(board, metric) if each.configuration in positions]
     present = {each.configuration for each in found}
     strata = [
         stratum
         for stratum in board.strata_within(env)
-        if present and {each.configuration for each in found if each.stratum == stratum} == present
+        if {each.configuration for each in found if each.stratum == stratum} == present
     ]
+    if not (present and strata):
+        return []
     shares, lengths = np.linspace(0, 1, _WINDOWS + 1)[1:], []
     by_position: dict[int, list[np.ndarray]] = {position: [] for position in sorted(present)}
     for stratum in strata:
@@ -72,13 +75,18 @@ def aggregate_curves(
         cuts = np.cumsum([values.shape[1] for values in resampled])
         for each, values in zip(in_stratum, np.split(pooled, cuts[:-1], 1), strict=True):
             by_position[each.configuration].append(values)
-    in_steps = bool(strata) and max(lengths) <= (1 + 1 / _WINDOWS) * min(lengths)
-    x, curves = shares * max(lengths) if in_steps else shares, []
-    for position, parts in by_position.items() if strata else ():
+    in_steps = max(lengths) <= (1 + 1 / _WINDOWS) * min(lengths)
+    x, axis = (shares * max(lengths), "step") if in_steps else (shares, "share_of_training")
+    curves = []
+    for position, parts in by_position.items():
         if (known := ~np.isnan(np.concatenate(parts, 1)).any(1)).any():
             band = iqm_band(*(values[known] for values in parts), resamples=_RESAMPLES)
-            curves.append(Curve("", position, x[known], band))
-    return curves, strata, in_steps
+            curves.append(Curve(title_over(strata), position, x[known], band, axis))
+    return curves
+
+
+def title_over(strata: Sequence[str]) -> str:
+    return strata[0] if len(strata) == 1 else f"Over {len(strata)} environments"
 
 
 def _at(steps: np.ndarray, curve: _Seeds) -> np.ndarray:
@@ -92,7 +100,7 @@ def _by_seed(board: Scoreboard, metric: str) -> Iterator[_Seeds]:
     if metric in (RETURN, *board.logged):
         for stratum, members, rows in board.episodes(metric):
             ends = _window_ends(max(members["steps"].max(), rows["step"].max()))
-            yield from _windowed(stratum, members, rows, rows[metric], ends, metric)
+            yield from _windowed(stratum, members, rows.assign(value=rows[metric]), ends, metric)
         return
     if metric not in (names := board.metric_names()):
         hint = "; eval_return needs eval_every, and a value of info needs log_info"
@@ -102,7 +110,7 @@ def _by_seed(board: Scoreboard, metric: str) -> Iterator[_Seeds]:
             steps = np.unique(points["step"])
             ends = steps if len(steps) <= 2 * _WINDOWS else _window_ends(steps[-1])
             alike = members[members["configuration"] == position]
-            yield from _windowed(stratum, alike, points, points["value"], ends, metric)
+            yield from _windowed(stratum, alike, points, ends, metric)
 
 
 def _window_ends(last: int) -> np.ndarray:
@@ -110,25 +118,21 @@ def _window_ends(last: int) -> np.ndarray:
 
 
 def _windowed(
-    stratum: str,
-    members: pd.DataFrame,
-    rows: pd.DataFrame,
-    column: pd.Series,
-    ends: np.ndarray,
-    metric: str,
+    stratum: str, members: pd.DataFrame, rows: pd.DataFrame, ends: np.ndarray, metric: str
 ) -> Iterator[_Seeds]:
-    worst = worst_of(column) if metric.partition("/")[0] in (RETURN, EVAL_RETURN) else np.nan
-    means, trained = _window_means(members, rows, column, ends, worst), members["steps"].to_numpy()
+    """`rows` has a `member`, a `step` and a `value`."""
+    is_return = metric.partition("/")[0] in (RETURN, EVAL_RETURN)
+    means = _window_means(members, rows, ends, worst_of(rows["value"]) if is_return else np.nan)
     for position, slots in members.groupby("configuration").indices.items():
         values = means[slots][~np.isnan(means[slots, -1])].T
-        reached = np.arange(len(ends)) <= np.searchsorted(ends, trained[slots].max())
+        reached = np.arange(len(ends)) <= np.searchsorted(ends, members["steps"].iloc[slots].max())
         drawn = reached & ~np.isnan(values).any(axis=1)
         if values.size and drawn.any():
             yield _Seeds(stratum, int(position), ends[drawn], values[drawn])
 
 
 def _window_means(
-    members: pd.DataFrame, rows: pd.DataFrame, column: pd.Series, ends: np.ndarray, worst: float
+    members: pd.DataFrame, rows: pd.DataFrame, ends: np.ndarray, worst: float
 ) -> np.ndarray:
     """Each member's value in the windows that have those last steps: `[members, windows]`.
 
@@ -136,7 +140,7 @@ def _window_means(
     """
     window = np.searchsorted(ends, rows["step"].to_numpy())
     cell = members.index.get_indexer(rows["member"]) * len(ends) + window
-    size, values = len(members) * len(ends), column.to_numpy(dtype=float)
+    size, values = len(members) * len(ends), rows["value"].to_numpy(dtype=float)
     values = np.where(np.isfinite(values), values, worst)
     totals = np.bincount(cell, np.nan_to_num(values), size)
     counts = np.bincount(cell, ~np.isnan(values), size)

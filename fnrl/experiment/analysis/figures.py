@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from fnrl.experiment.analysis.curves import Curve
 from fnrl.experiment.analysis.scoreboard import Scoreboard
 from fnrl.experiment.analysis.sheets import GREY, MAX_PANELS, Sheet, literal
-from fnrl.experiment.analysis.statistics import Band, Estimate
+from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.text import setting_text
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, then a purple and a brown.
@@ -24,15 +24,11 @@ _MAX_JOINED_VALUES = 20
 _MAX_TICKS = 8
 
 Colors = Mapping[int, str]  # of the configurations that lead
+Marks = Mapping[str, Mapping[int, tuple[Estimate, np.ndarray]]]  # an IQM, and its scores
 
 
 def draw_curves(
-    sheet: Sheet,
-    board: Scoreboard,
-    curves: Sequence[Curve],
-    colors: Colors,
-    quantity: str,
-    in_steps: bool = True,
+    board: Scoreboard, colors: Colors, curves: Sequence[Curve], quantity: str, sheet: Sheet
 ) -> Figure:
     """One panel for each stratum: the leaders in colour with their intervals, the rest in grey."""
     drawn = {curve.configuration for curve in curves}
@@ -40,13 +36,14 @@ def draw_curves(
     if others := len(drawn - colors.keys()):
         legend[f"{others} more"] = GREY
     strata = list(dict.fromkeys(curve.stratum for curve in curves))
+    in_steps = all(curve.axis == "step" for curve in curves)
     figure, panels = sheet.panels(strata or ["No training episode has ended yet"], legend)
     for stratum, axes in panels.items():
         inside = [curve for curve in curves if curve.stratum == stratum]
         rest = [np.c_[c.steps, c.band.value] for c in inside if c.configuration not in colors]
         axes.add_collection(LineCollection(rest, colors=GREY, lw=0.7, alpha=_alpha(len(rest))))
         for curve in (curve for curve in inside if curve.configuration in colors):
-            _draw_band(sheet, axes, curve.steps, curve.band, colors[curve.configuration])
+            _draw_band(sheet, axes, curve, colors)
         sheet.label(axes, "steps" if in_steps else "share of training", literal(quantity, 60))
         axes.autoscale_view()
         axes.set_xlim(left=0)
@@ -56,11 +53,7 @@ def draw_curves(
 
 
 def draw_scores(
-    sheet: Sheet,
-    board: Scoreboard,
-    rows: Mapping[str, Mapping[int, tuple[Estimate, np.ndarray]]],
-    colors: Colors,
-    quantity: str,
+    board: Scoreboard, colors: Colors, rows: Marks, quantity: str, sheet: Sheet
 ) -> Figure:
     """By panel and configuration: a dot for each score, under the IQM and its interval."""
     alone = len(rows) == 1  # then there is room for labels beside the rows
@@ -83,25 +76,20 @@ def draw_scores(
 
 
 def draw_profiles(
-    sheet: Sheet,
-    board: Scoreboard,
-    title: str,
-    thresholds: np.ndarray,
-    profiles: Mapping[int, Band],
-    colors: Colors,
-    quantity: str,
+    board: Scoreboard, colors: Colors, curves: Sequence[Curve], quantity: str, sheet: Sheet
 ) -> Figure:
     """For each leader, the share of its members that score above each threshold."""
-    figure, panels = sheet.panels([title], _legend(board, {i: colors[i] for i in profiles}))
-    for position, band in profiles.items():
-        _draw_band(sheet, panels[title], thresholds, band, colors[position])
+    title, drawn = curves[0].stratum, {c.configuration: colors[c.configuration] for c in curves}
+    figure, panels = sheet.panels([title], _legend(board, drawn))
+    for curve in curves:
+        _draw_band(sheet, panels[title], curve, colors)
     sheet.label(panels[title], literal(quantity, 60), "share of members above")
     panels[title].set_ylim(-0.02, 1.02)
     return figure
 
 
 def draw_sensitivity(
-    sheet: Sheet, board: Scoreboard, estimates: pd.DataFrame, keys: Sequence[str]
+    board: Scoreboard, estimates: pd.DataFrame, keys: Sequence[str], sheet: Sheet
 ) -> Figure:
     """Final IQM against each swept setting: a dot for each configuration, and for each variant
     a line through the one that ranks first at each value."""
@@ -153,6 +141,7 @@ def _alpha(marks: int) -> float:
     return max(0.1, min(0.7, 50 / (marks + 1)))
 
 
-def _draw_band(sheet: Sheet, axes: Axes, x: np.ndarray, band: Band, color: str) -> None:
+def _draw_band(sheet: Sheet, axes: Axes, curve: Curve, colors: Colors) -> None:
+    x, band, color = curve.steps, curve.band, colors[curve.configuration]
     axes.fill_between(x, band.low, band.high, color=color, alpha=0.16, linewidth=0)
     axes.plot(x, band.value, color=color, lw=1.8 * sheet.stroke, marker="o" if len(x) == 1 else "")

@@ -4,6 +4,7 @@ import warnings
 from functools import cache
 
 from matplotlib import font_manager
+from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
@@ -18,11 +19,13 @@ def spelt_out(name: str) -> str:
     return name.translate(nowhere).rstrip() if nowhere else name
 
 
-def legible(text: Text) -> None:
-    """Give `text` the further fonts that it needs."""
-    lacking = _lacking(text.get_text(), text.get_fontproperties())
-    if families := list(filter(None, map(_family_with, lacking))):
-        text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
+def legible(figure: Figure) -> Figure:
+    """With the further fonts that its texts need."""
+    for text in figure.findobj(Text):
+        lacking = _lacking(text.get_text(), text.get_fontproperties())
+        if families := list(filter(None, map(_family_with, lacking))):
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
+    return figure
 
 
 def _lacking(words: str, font: FontProperties | None) -> list[str]:

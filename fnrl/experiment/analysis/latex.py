@@ -31,30 +31,24 @@ def latex_table(
 ) -> str:
     """A `tabular`, to `\\input` into a table. Each cell is an IQM with its interval."""
     lines = [
-        " & ".join([escaped(name), *map(_cell, cells)]) + r" \\" for name, cells in rows.items()
+        r"% IQMs with 95% bootstrap intervals. Needs \usepackage{booktabs}.",
+        rf"\begin{{tabular}}{{l{'r' * len(columns)}}}",
+        r"\toprule",
+        " & ".join(map(escaped, [corner, *columns])) + r" \\",
+        r"\midrule",
+        *(" & ".join([escaped(name), *map(_cell, row)]) + r" \\" for name, row in rows.items()),
+        r"\bottomrule",
+        r"\end{tabular}",
     ]
-    return "\n".join(
-        [
-            r"% IQMs with 95% bootstrap intervals. Needs \usepackage{booktabs}.",
-            rf"\begin{{tabular}}{{l{'r' * len(columns)}}}",
-            r"\toprule",
-            " & ".join(map(escaped, [corner, *columns])) + r" \\",
-            r"\midrule",
-            *lines,
-            r"\bottomrule",
-            r"\end{tabular}",
-            "",
-        ]
-    )
+    return "\n".join(lines) + "\n"
 
 
 def _cell(estimate: Estimate | None) -> str:
     if estimate is None or math.isnan(estimate.value):
         return "--"
     value, low, high = map(_number, estimate)
-    return f"${value}$" + (
-        "" if math.isnan(estimate.low) else rf" {{\scriptsize $[{low}, {high}]$}}"
-    )
+    interval = "" if math.isnan(estimate.low) else rf" {{\scriptsize $[{low}, {high}]$}}"
+    return f"${value}${interval}"
 
 
 def _number(value: float) -> str:

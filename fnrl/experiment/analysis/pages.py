@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Callable, Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fnrl.core.errors import FnrlError
+from fnrl.experiment.analysis.fonts import legible
 from fnrl.experiment.analysis.report_tables import to_csv
 from fnrl.experiment.analysis.sheets import COLUMN, PAGE, Sheet, rendered
 
@@ -29,13 +29,12 @@ def write_page(
     """
     files, images = {name: text.encode() for name, text in texts.items()}, {}
     for name, draw in drawings.items():
-        files[f"{name}.png"], narrow = rendered(draw(Sheet(PAGE)), "png"), draw(Sheet(COLUMN))
+        wide, narrow = legible(draw(Sheet(PAGE))), legible(draw(Sheet(COLUMN)))
+        files[f"{name}.png"] = rendered(wide, "png")
         files |= {f"{name}.{format}": rendered(narrow, format) for format in ("pdf", "svg")}
         images[name] = base64.b64encode(files[f"{name}.png"]).decode()
     files |= {f"{name}.csv": to_csv(table) for name, table in tables.items()}
-    loader = jinja2.FunctionLoader(
-        lambda name: resources.files("fnrl.experiment.analysis").joinpath(name).read_text("utf-8")
-    )
+    loader = jinja2.PackageLoader("fnrl.experiment", "analysis")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     page = pages.get_template(template).render(context, images=images, files=sorted(files))
     try:

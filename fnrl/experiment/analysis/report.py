@@ -3,17 +3,23 @@
 import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis import report_tables
 from fnrl.experiment.analysis.comparison import Comparison, compare
 from fnrl.experiment.analysis.latex import latex_table
-from fnrl.experiment.analysis.normalizing import Normalize, scale_name
 from fnrl.experiment.analysis.pages import write_page
 from fnrl.experiment.analysis.plots import NothingToPlot, Plot, Plots
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, seed_warnings
+from fnrl.experiment.analysis.statistics import (
+    FEWEST_SEEDS,
+    Estimate,
+    Normalize,
+    scale_name,
+    seed_warnings,
+)
 from fnrl.experiment.analysis.summary import run_notes
 from fnrl.experiment.text import listed, setting_text
 
@@ -36,7 +42,7 @@ def write_report(
     scale, estimates = plots.scale, plots.estimates
     board.scores(board.final, scale)  # refuses bad bounds, which the comparisons would pass over
     more = _more_curves(board, [curves] if isinstance(curves, str) else curves)
-    found = _plots(plots) | {name: plots.of(metric).curves() for name, metric in more.items()}
+    found = _plots(plots) | {name: replace(plots, metric=x).curves() for name, x in more.items()}
     tables = {
         "summary": report_tables.labelled(board, estimates),
         "scores": report_tables.scores(board),
@@ -49,7 +55,7 @@ def write_report(
     return write_page(
         directory,
         "report.html",
-        {name: plot.on for name, plot in found.items()},
+        {name: plot.drawing for name, plot in found.items()},
         tables,
         {"summary.tex": _latex(plots, found.get("aggregate"))},
         title=title,

@@ -1,6 +1,6 @@
 """The tables of a report, and their CSV form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import pandas as pd
 from fnrl.experiment.analysis.comparison import Comparison
 from fnrl.experiment.analysis.curves import Curve
 from fnrl.experiment.analysis.scoreboard import Scoreboard
-from fnrl.experiment.analysis.statistics import Band
 from fnrl.experiment.text import setting_text
 
 
@@ -41,57 +40,37 @@ def scores(board: Scoreboard) -> pd.DataFrame:
 
 def members(board: Scoreboard) -> pd.DataFrame:
     """Each member's status, steps and settings."""
-    settings = pd.DataFrame(
-        [{key: _cell(value) for key, value in each.items()} for each in board.settings],
-        dtype=object,  # keeps whole numbers whole where another variant lacks the setting
-    )
+    cells = [
+        {key: x if isinstance(x, int | float) else setting_text(x) for key, x in each.items()}
+        for each in board.settings
+    ]
+    settings = pd.DataFrame(cells, dtype=object)  # whole numbers stay whole beside absent ones
     columns = ["configuration", "env", "seed", "status", "steps"]
     table = labelled(board, board.members[columns].reset_index())
     return table.join(settings.add_prefix("settings."))
 
 
 def curves(board: Scoreboard, curves: Sequence[Curve]) -> pd.DataFrame:
-    """The points of the learning curves."""
+    """Their points."""
     rows = [
         (curve.configuration, curve.stratum, *point)
         for curve in curves
         for point in zip(curve.steps, *curve.band, strict=True)
     ]
-    columns = ["configuration", "stratum", "step", "iqm", "low", "high"]
-    return labelled(board, pd.DataFrame(rows, columns=columns))
-
-
-def profiles(board: Scoreboard, thresholds: np.ndarray, bands: Mapping[int, Band]) -> pd.DataFrame:
-    """The points of the performance profiles."""
-    rows = [
-        (position, *point)
-        for position, band in bands.items()
-        for point in zip(thresholds, *band, strict=True)
-    ]
-    columns = ["configuration", "threshold", "share", "low", "high"]
+    axis = curves[0].axis if curves else "step"
+    columns = ["configuration", "stratum", axis, "iqm", "low", "high"]
     return labelled(board, pd.DataFrame(rows, columns=columns))
 
 
 def comparisons(comparisons: Sequence[Comparison]) -> pd.DataFrame:
     """One row for each pair of variants."""
-    estimates = ["iqm_a", "iqm_b", "difference", "probability_of_improvement"]
-    rows = [
-        (
-            c.a,
-            c.b,
-            c.seeds,
-            c.winner,
-            *(x for name in estimates for x in getattr(c, name)),
-            c.verdict,
-        )
-        for c in comparisons
-    ]
-    numbers = [name + suffix for name in estimates for suffix in ("", "_low", "_high")]
-    return pd.DataFrame(rows, columns=["a", "b", "seeds", "winner", *numbers, "verdict"])
-
-
-def _cell(setting: Any) -> Any:
-    return setting if isinstance(setting, int | float) else setting_text(setting)
+    rows = []
+    for c in comparisons:
+        row = {"a": c.a, "b": c.b, "seeds": c.seeds, "winner": c.winner}
+        for name in ("iqm_a", "iqm_b", "difference", "probability_of_improvement"):
+            row[name], row[f"{name}_low"], row[f"{name}_high"] = getattr(c, name)
+        rows.append(row | {"verdict": c.verdict})
+    return pd.DataFrame(rows)
 
 
 def _as_text(cell: Any) -> Any:

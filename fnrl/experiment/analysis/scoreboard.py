@@ -9,12 +9,10 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis.contest import absences
-from fnrl.experiment.analysis.normalizing import Normalize, normalized
-from fnrl.experiment.analysis.statistics import iqm, iqm_band
+from fnrl.experiment.analysis.statistics import Normalize, iqm, iqm_band, normalized
 from fnrl.experiment.text import label, listed
 
 if TYPE_CHECKING:
@@ -34,11 +32,9 @@ class VariantPoint:
     point: Mapping[str, Any] = field(hash=False)
 
 
-def worst_of(returns: ArrayLike) -> float:
+def worst_of(returns: pd.Series) -> float:
     """The lowest finite value, or NaN if there is none."""
-    values = np.asarray(returns, dtype=float)
-    finite = values[np.isfinite(values)]
-    return float(finite.min()) if finite.size else np.nan
+    return float(returns[np.isfinite(returns)].min())
 
 
 class Scoreboard:
@@ -84,13 +80,9 @@ class Scoreboard:
         if metric not in (RETURN, *logged):
             raise unknown("metric", str(metric), (RETURN, *logged), "; log_info records others")
         self.logged, self.metric = logged, metric
-        positions: dict[VariantPoint, int] = {}
-        by_member = [
-            positions.setdefault(
-                VariantPoint(label(variant, point), variant, point), len(positions)
-            )
-            for variant, point in zip(members["variant"], members["point"], strict=True)
-        ]
+        pairs = zip(members["variant"], members["point"], strict=True)
+        points = [VariantPoint(label(variant, point), variant, point) for variant, point in pairs]
+        positions = {point: position for position, point in enumerate(dict.fromkeys(points))}
         self._notes = notes
         self._read_episodes, self.read_metrics = cache(read_episodes), cache(read_metrics)
         self.read_evaluations = cache(read_evaluations)
@@ -99,8 +91,8 @@ class Scoreboard:
         self.members = members.drop(columns=["point", "settings"]).set_index("member")
         diverged = self.members["status"] == "diverged"
         self.members = self.members.assign(
-            configuration=by_member,
-            label=[self.configurations[position].label for position in by_member],
+            configuration=[positions[point] for point in points],
+            label=[point.label for point in points],
             budget=self.members["steps"].mask(diverged, self.members["offered"]),
         )
         self.variants: list[str] = list(self.members["variant"].unique())
@@ -164,9 +156,8 @@ class Scoreboard:
         rows = rows[rows["task"] == task] if task else rows
         counted = self._counted(rows.assign(status=""), RETURN)
         rows = rows.assign(stratum=counted["stratum"], value=counted["score"])
-        for (env, stratum), values in rows.dropna(subset="value").groupby(
-            ["env", "stratum"], sort=False
-        ):
+        rows = rows.dropna(subset="value")
+        for (env, stratum), values in rows.groupby(["env", "stratum"], sort=False):
             yield stratum, self.members[self.members["env"] == env], values
 
     def metric_names(self) -> list[str]:
@@ -185,9 +176,8 @@ class Scoreboard:
         table = table.dropna(subset="score")
         values = self.scaled(table, normalize)
         arranged: dict[int, dict[str, np.ndarray]] = {}
-        for (position, stratum), rows in table.groupby(
-            ["configuration", "stratum"]
-        ).indices.items():
+        groups = table.groupby(["configuration", "stratum"])
+        for (position, stratum), rows in groups.indices.items():
             arranged.setdefault(int(position), {})[stratum] = values[rows]
         return arranged
 
@@ -290,19 +280,10 @@ class Scoreboard:
     def notes(self, positions: Sequence[int], named: int = 10) -> list[str]:
         """What a reader of these configurations' results should know."""
         members = self.members[self.members["configuration"].isin(positions)]
-        return [*self._notes, *absences(members), *self._member_notes(members, named)]
-
-    def unscored(self, members: pd.DataFrame) -> np.ndarray:
-        """Which of them were interrupted, or have not begun."""
-        return ~members.index.isin(self._stored[0]["member"])
-
-    def _member_notes(self, members: pd.DataFrame, named: int) -> list[str]:
-        """Sentences that name the diverged, stopped and unscored ones."""
         waiting, diverged = self.unscored(members), members["status"] == "diverged"
         failed = members.index.isin(self.final["member"][self.final["failed"]])
-        rule = (
-            _WORST_RULE if self.metric == RETURN else f"The IQMs of {self.metric} leave them out."
-        )
+        left_out = f"The IQMs of {self.metric} leave them out."
+        rule = _WORST_RULE if self.metric == RETURN else left_out
         rule = rule if self.final["score"].notna().any() else "No member has a score."
         kinds = [
             (diverged, "diverged", rule),
@@ -310,12 +291,16 @@ class Scoreboard:
             (~waiting & (members["status"] == "stopped"), "stopped early", ""),
             (waiting, "without a score yet", "They are left out until the run is resumed."),
         ]
-        return [
+        return [*self._notes, *absences(members)] + [
             f"{which.sum()} of {len(members)} members {what}: "
             f"{self._name(members[which], named)}. {rule}".strip()
             for which, what, rule in kinds
             if which.any()
         ]
+
+    def unscored(self, members: pd.DataFrame) -> np.ndarray:
+        """Which of them were interrupted, or have not begun."""
+        return ~members.index.isin(self._stored[0]["member"])
 
     def _name(self, members: pd.DataFrame, limit: int) -> str:
         envs = ", " + members["env"] if self._has_several_envs else [""] * len(members)

@@ -11,10 +11,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.text import Text
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.analysis.fonts import legible, spelt_out
+from fnrl.experiment.analysis.fonts import spelt_out
 
 MAX_PANELS = 24
 GREY = "#B8BEC6"
@@ -109,13 +108,6 @@ class Sheet:
         labels = [literal(label, 60) for label in legend]
         _add_legend(given[0], labels, list(legend.values()), 2, fontsize="small")
         return given[0].figure, dict(zip(titles, given, strict=False))
-
-
-def finished(figure: Figure) -> Figure:
-    """With a font for every character."""
-    for text in figure.findobj(Text):
-        legible(text)
-    return figure
 
 
 def _add_legend(

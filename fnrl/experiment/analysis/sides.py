@@ -1,7 +1,6 @@
 """The estimates of a comparison, where some members may have no score. Those are NaN here."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,20 +8,14 @@ from fnrl.experiment.analysis import statistics
 from fnrl.experiment.analysis.statistics import Estimate
 
 Side = Sequence[np.ndarray]  # each stratum's scores
-UNKNOWN = Estimate(np.nan, np.nan, np.nan)
-
-
-class Estimates(NamedTuple):
-    iqm_a: Estimate = UNKNOWN
-    iqm_b: Estimate = UNKNOWN
-    difference: Estimate = UNKNOWN
-    probability_of_improvement: Estimate = UNKNOWN
+Estimates = tuple[Estimate, Estimate, Estimate, Estimate]  # those of a `Comparison`
+UNKNOWN = (Estimate(np.nan, np.nan, np.nan),) * 4
 
 
 def of_returns(a: Side, b: Side, worst: Sequence[float] = ()) -> Estimates:
     """A missing score loses to every other. In an IQM it counts as its stratum's `worst`."""
     ours, theirs = (_filled(side, worst) if worst else side for side in (a, b))
-    return Estimates(
+    return (
         statistics.iqm_estimate(ours),
         statistics.iqm_estimate(theirs),
         statistics.iqm_difference(ours, theirs),
@@ -40,9 +33,9 @@ def of_values(a: Side, b: Side, low: Sequence[float], high: Sequence[float]) -> 
         return of_returns(a, b)
     known = [[x[~np.isnan(x)] for x in side] for side in (a, b)]
     if not all(x.size for side in known for x in side):
-        return Estimates()
+        return UNKNOWN
     least, most = (
-        Estimates(
+        (
             statistics.iqm_estimate(_filled(a, ours)),
             statistics.iqm_estimate(_filled(b, ours)),
             statistics.iqm_difference(_filled(a, ours), _filled(b, theirs)),
@@ -51,9 +44,8 @@ def of_values(a: Side, b: Side, low: Sequence[float], high: Sequence[float]) -> 
         for ours, theirs, sign in ((low, high, -1), (high, low, 1))
     )
     rows = zip(of_returns(known[0], known[1]), least, most, strict=True)
-    return Estimates(
-        *(Estimate(middle.value, lower.low, upper.high) for middle, lower, upper in rows)
-    )
+    iqm_a, iqm_b, difference, chance = (Estimate(x.value, y.low, z.high) for x, y, z in rows)
+    return iqm_a, iqm_b, difference, chance
 
 
 def _filled(side: Side, values: Sequence[float]) -> Side:

@@ -7,8 +7,8 @@ Its generator has a fixed seed, so the same scores always give the same interval
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +21,7 @@ FEWEST_SEEDS = 5  # for an interval: with 4, even their range misses the median 
 _VALUES_PER_BATCH = 2_000_000  # bounds the memory of a bootstrap
 
 Strata = Sequence[ArrayLike]
+Normalize = Literal["minmax"] | Mapping[str, tuple[float, float]] | None
 
 
 class Estimate(NamedTuple):
@@ -103,11 +104,50 @@ def performance_profile(strata: Strata, thresholds: ArrayLike) -> Band:
     return _bootstrap(statistic, strata, RESAMPLES)
 
 
-def normalize_scores(scores: ArrayLike, low: float, high: float) -> np.ndarray:
-    """(score - low) / (high - low): `low` becomes 0 and `high` 1. Nothing is clipped."""
+def normalized(scores: np.ndarray, stratum: str, normalize: Normalize) -> np.ndarray:
+    """(score - low) / (high - low), of all of one stratum's scores. Nothing is clipped.
+
+    With "minmax", equal ones become 0.5.
+    """
+    if normalize is None:
+        return scores
+    if isinstance(normalize, Mapping):
+        try:
+            low, high = map(float, normalize[stratum])
+        except (KeyError, TypeError, ValueError):
+            raise FnrlError(f"normalize needs two numbers, (low, high), for {stratum!r}") from None
+    elif normalize == "minmax":
+        low, high = np.nanmin(scores), np.nanmax(scores)
+        if not low < high:
+            return 0 * scores + 0.5
+    else:
+        raise FnrlError(f"normalize is 'minmax' or {{environment: (low, high)}}; got {normalize!r}")
     if not (math.isfinite(low) and math.isfinite(high) and low < high):
         raise FnrlError(f"normalising needs finite bounds with low < high; got ({low}, {high})")
     return (np.asarray(scores, dtype=float) - low) / (high - low)
+
+
+def scale_name(normalize: Normalize) -> str:
+    """What goes before a quantity's name."""
+    return "min-max scaled " if normalize == "minmax" else "normalised " if normalize else ""
+
+
+def importance(values: np.ndarray, outcomes: np.ndarray, is_choice: bool) -> float:
+    """How much one setting matters to the trials of a study.
+
+    It is epsilon squared (Kelley 1935): `1 - variance within groups / variance of all`, at least 0.
+    Both variances are unbiased, so a setting with no effect gets about 0. A group is a choice, or a
+    quarter of the trials by their `values` `[trials]`.
+    """
+    edges = np.quantile(values, [0.25, 0.5, 0.75])
+    labels = values if is_choice else np.searchsorted(edges, values)
+    _, groups = np.unique(labels, return_inverse=True)
+    freedom = len(values) - groups.max() - 1
+    if freedom < 1 or np.ptp(outcomes) == 0:
+        return 0.0
+    means = np.bincount(groups, outcomes) / np.bincount(groups)
+    within = np.square(outcomes - means[groups]).sum() / freedom
+    return max(0.0, float(1 - within / outcomes.var(ddof=1)))
 
 
 def seed_warnings(seeds: int) -> list[str]:

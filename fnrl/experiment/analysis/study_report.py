@@ -1,6 +1,6 @@
 """A study's report: the confirmed result, then the trials and which settings mattered."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from fnrl.experiment.analysis.figures import COLORS, place_on_x_axis
 from fnrl.experiment.analysis.pages import write_page
 from fnrl.experiment.analysis.plots import Plots
 from fnrl.experiment.analysis.scoreboard import Scoreboard
-from fnrl.experiment.analysis.sheets import GREY, Sheet, finished, literal
+from fnrl.experiment.analysis.sheets import GREY, Sheet, literal
 from fnrl.experiment.analysis.statistics import format_score
 from fnrl.experiment.text import setting_text
 
@@ -32,9 +32,9 @@ def write_study_report(
     comparison: Comparison,
 ) -> Path:
     plots = Plots(confirmation)
-    drawings: dict[str, Callable[[Sheet], Figure]] = {
-        "confirmation_scores": plots.scores().on,
-        "confirmation_curves": plots.curves().on,
+    drawings = {
+        "confirmation_scores": plots.scores().drawing,
+        "confirmation_curves": plots.curves().drawing,
         "importances": partial(_draw_importances, importances),
         "trials": partial(_draw_trials, trials),
     }
@@ -61,7 +61,7 @@ def _draw_importances(importances: Mapping[str, float], sheet: Sheet) -> Figure:
     axes.set(ylim=(len(places) - 0.4, -0.6), xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
     sheet.label(axes, "variance in rank explained")
-    return finished(figure)
+    return figure
 
 
 def _draw_trials(trials: pd.DataFrame, sheet: Sheet) -> Figure:
@@ -77,4 +77,4 @@ def _draw_trials(trials: pd.DataFrame, sheet: Sheet) -> Figure:
         axes.scatter(x, y, s=24 * sheet.stroke**2, c=worst_first["steps"].map(colors), linewidths=0)
         axes.plot(x[-1], y[-1], "k*", markersize=11 * sheet.stroke)
         sheet.label(axes, "", "score")
-    return finished(figure)
+    return figure

@@ -10,8 +10,7 @@ _SUMMARY_CONFIGURATIONS = 12
 
 def summary(board: Scoreboard) -> str:
     """Plain text: the IQM of final scores for each configuration and environment."""
-    everything = range(len(board.configurations))
-    shown = board.leaders(_SUMMARY_CONFIGURATIONS)
+    shown, total = board.leaders(_SUMMARY_CONFIGURATIONS), len(board.configurations)
     estimates = board.estimates(shown)
     lines = []
     for stratum in board.strata:
@@ -25,13 +24,11 @@ def summary(board: Scoreboard) -> str:
             )
             for row in estimates[estimates["stratum"] == stratum].itertuples()
         ]
-        lines += [
-            f"{stratum}: final {board.acting}{board.metric}, IQM [95% interval]",
-            *aligned(rows),
-        ]
-    if len(shown) < len(everything):
+        lines.append(f"{stratum}: final {board.acting}{board.metric}, IQM [95% interval]")
+        lines += aligned(rows)
+    if len(shown) < total:
         lines.append(
-            f"These are the leading {len(shown)} of {len(everything)} configurations, "
+            f"These are the leading {len(shown)} of {total} configurations, "
             "chosen on the selection episodes. The report has them all."
         )
     lines += run_notes(board)
@@ -42,8 +39,7 @@ def summary(board: Scoreboard) -> str:
 
 def summary_html(board: Scoreboard, title: str) -> str:
     """The same, for a notebook."""
-    everything = range(len(board.configurations))
-    shown = board.leaders(_SUMMARY_CONFIGURATIONS)
+    shown, total = board.leaders(_SUMMARY_CONFIGURATIONS), len(board.configurations)
     rows = [
         (
             board.configurations[row.configuration].label,
@@ -55,8 +51,8 @@ def summary_html(board: Scoreboard, title: str) -> str:
         for row in board.estimates(shown).itertuples()
     ]
     header = "Configuration", "Environment", "Final return: IQM [95% interval]", "Seeds", "No score"
-    cut = [f"These are the leading {len(shown)} of {len(everything)} configurations."]
-    return html_table(title, header, rows, cut * (len(shown) < len(everything)) + run_notes(board))
+    cut = [f"These are the leading {len(shown)} of {total} configurations."]
+    return html_table(title, header, rows, cut * (len(shown) < total) + run_notes(board))
 
 
 def run_notes(board: Scoreboard, named: int = 10) -> list[str]:

@@ -117,7 +117,7 @@ def test_stratified_intervals_cover_the_true_values():
 
 
 def test_normalising_maps_the_bounds_to_zero_and_one_and_does_not_clip():
-    assert stats.normalize_scores([-200, -100, 100], -200, 0).tolist() == [0, 0.5, 1.5]
+    assert stats.normalized([-200, -100, 100], "e", {"e": (-200, 0)}).tolist() == [0, 0.5, 1.5]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_normalising_maps_the_bounds_to_zero_and_one_and_does_not_clip():
         lambda: stats.iqm_estimate([1.0, 2.0]),
         lambda: stats.iqm_estimate([[1, np.nan]]),
         lambda: stats.probability_of_improvement([[1], [2]], [[1]]),
-        lambda: stats.normalize_scores([1], 2, 2),
+        lambda: stats.normalized([1], "e", {"e": (2, 2)}),
     ],
 )
 def test_bad_input_is_refused(call):

@@ -8,7 +8,7 @@ import pytest
 
 import fnrl
 from fnrl.cli.main import main
-from fnrl.experiment.analysis.importance import importance
+from fnrl.experiment.analysis.statistics import importance
 from fnrl.experiment.tools.tuning.journal import Journal, Trial
 from fnrl.experiment.tools.tuning.proposals import propose
 from fnrl.experiment.tools.tuning.space import Range, Space

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fnrl.experiment.analysis.normalizing import normalized
+from fnrl.experiment.analysis.statistics import normalized
 from fnrl.experiment.store import upgrade
 from fnrl.experiment.store.identity import Json, from_json, readable
 from fnrl.experiment.store.manifest import FORMAT

@@ -9,7 +9,7 @@ import numpy as np
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis.comparison import Comparison, compare
-from fnrl.experiment.analysis.importance import importance
+from fnrl.experiment.analysis.statistics import importance
 from fnrl.experiment.run import Run, scoreboard
 from fnrl.experiment.store.identity import HORIZON
 from fnrl.experiment.text import counted, html_table, label, listed
