@@ -1,6 +1,6 @@
 """The members that one or more stored runs hold."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,9 @@ from fnrl.experiment.member import Member
 from fnrl.experiment.plan.sweep import GivenCode
 from fnrl.experiment.plan.trained_with import RunNames, TrainedWith
 from fnrl.experiment.store.directory import Scratch
-from fnrl.experiment.store.identity import readable
+from fnrl.experiment.store.identity import readable, readable_points
 from fnrl.experiment.store.joining import joined
-from fnrl.experiment.store.labels import readable_points
 from fnrl.experiment.store.manifest import Manifest, in_order
-from fnrl.experiment.store.outdated import has_outdated_scores, returns_outdated_until
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.loop_state import NEVER
 
@@ -59,7 +57,6 @@ def gathered(
                     "score": scores[slot],
                     "settings": dict(settings[places[index]]),
                     "parent": parent and {name: getattr(parent, name) for name in _OF_A_PARENT},
-                    "_dir": None if scratch else directory,
                     "_shard": shard,
                     "_trained_with": trained_with,
                     "_slot": slot,
@@ -76,29 +73,7 @@ def gathered(
         notes.append(
             f"Members that are in more than one directory count once ({repeats:,} left out)."
         )
-    return result, list(shards.items()), notes + _notes_on_outdated(shards)
-
-
-def _notes_on_outdated(shards: Iterable[StoredShard]) -> list[str]:
-    notes = []
-    for shard in shards:
-        env = shard.env_name
-        if edits := shard.manifest.edits_to(env):
-            notes.append(
-                f"{env} was edited while this run trained ({edits[-1]}). Scores are of the edited "
-                "one, but members trained for different shares of their steps in it."
-            )
-        if returns_outdated_until(shard.directory):
-            notes.append(
-                f"Returns that were logged in {env} before it was last scored anew are left out, "
-                "since they were not those of today's task."
-            )
-        if not shard.result and has_outdated_scores(shard.directory):
-            notes.append(
-                f"Some members have no score in {env}, since theirs no longer held. To score them "
-                "again, resume the run with their variants."
-            )
-    return list(dict.fromkeys(notes))
+    return result, list(shards.items()), notes
 
 
 def _progress(shard: StoredShard) -> tuple[int, bool]:

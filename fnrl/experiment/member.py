@@ -56,7 +56,6 @@ class Member:
     score: float
     settings: dict[str, Any] = field(repr=False)
     parent: dict[str, Any] | None = field(repr=False)
-    _dir: Path | None = field(repr=False)
     _shard: StoredShard = field(repr=False)
     _trained_with: TrainedWith = field(repr=False)
     _slot: int = field(repr=False)
@@ -80,10 +79,9 @@ class Member:
 
     def at(self, step: int) -> "Member":
         """As it was at a multiple of `keep_every`, rounded up to whole iterations; unscored."""
-        step, shard = count_rule(1, MAX_STEPS).check("step", step), self._shard
-        kept = {
-            s: path for s, path in kept_policies(shard.directory).items() if s[-1] <= self.steps
-        }
+        step = count_rule(1, MAX_STEPS).check("step", step)
+        stored = kept_policies(self._shard.directory)
+        kept = {span: path for span, path in stored.items() if span[-1] <= self.steps}
         for span, path in kept.items():
             if step in span:
                 tensors = read_tensors(path, "state.", self._slot)
@@ -135,22 +133,18 @@ class Member:
         with reproducible(options.dtype, device, options.tf32):
             sources = self._trained_with.sources(env, trial_policy_for(slots[:1]), to_train=True)
             call = make_call(options.compile if compile is None else compile, device)
-            seeds = [seed for _, seed in shard.slots]
-            trainer = make_trainer(slots, seeds, sources, call, device, self._target)
+            trainer = make_trainer(slots, shard.seeds, sources, call, device, self._target)
             with closing(trainer):
                 if compile is False:
-                    earlier = (
-                        c for c in whole_checkpoints(shard.directory) if c.steps < self.steps
-                    )
-                    if checkpoint := next(earlier, None):
+                    stored = whole_checkpoints(shard.directory)
+                    if checkpoint := next((c for c in stored if c.steps < self.steps), None):
                         restore(trainer, checkpoint)
                 parent = shard.manifest.parents_by_member.get(shard.slots[self._slot])
                 if parent and not trainer.steps:
                     heirs = {self._slot: (slots[self._slot], parent)}
-                    inherit(shard.directory.parents[1], trainer.state, heirs)
-                trainer.current.alive.logical_and_(
-                    torch.arange(len(slots), device=device) == self._slot
-                )
+                    inherit(shard.run, trainer.state, heirs)
+                is_this_one = torch.arange(len(slots), device=device) == self._slot
+                trainer.current.alive.logical_and_(is_this_one)
                 while trainer.steps < self.steps:
                     trainer.advance(self.steps, seconds=0.5)  # so that Ctrl-C is answered
                     trainer.drain()
@@ -172,7 +166,7 @@ class Member:
 
 
 def as_candidate(member: Member) -> Candidate:
-    shard, place = member._shard, str(member._dir) if member._dir else None
+    shard, place = member._shard, None if member._shard.scratch else str(member._shard.run)
     earlier = shard.manifest.parents_by_member.get(shard.slots[member._slot])
     last = Stage(member.env, env_key(shard.manifest, member.env), member.steps)
     history = [*(earlier.history if earlier else ()), last]

@@ -1,23 +1,26 @@
 """One member's greedy policy as an `nn.Module`, from raw observations to raw actions."""
 
+import logging
+import warnings
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from fnrl.algorithms.base import Algorithm, memory_for
 from fnrl.algorithms.common.action_masks import added_size, span_of
-from fnrl.core.errors import FnrlError
+from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.torch_private import DispatchMode, storage_id
 from fnrl.core.tree import flatten, leaves, named_leaves, tree_map
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.codecs import action_decoder, observation_encoder
 from fnrl.envs.masks.reading import flat_mask
-from fnrl.experiment import exporting
 from fnrl.nets.net import named_weights
 
 
@@ -97,14 +100,24 @@ class Policy(nn.Module):
 
         Either takes a batch, and needs nothing of fnrl.
         """
-        device = next(self.parameters()).device
-        given = {"obs": exporting.example(self.observation_space, device)}
+        is_onnx = isinstance(path, str | Path) and Path(path).suffix.lower() == ".onnx"
+        if is_onnx and not find_spec("onnxscript"):
+            raise missing_extra("ONNX", "onnx")
+        device, batch = next(self.parameters()).device, torch.export.Dim("batch")
+        given = {"obs": _example(self.observation_space, device)}
         if self._has_memory:
             given["memory"] = memory_for(self._algo, self._state(), 2)
         size = added_size(self._mask)
         named = {"mask": torch.ones(2, size, dtype=torch.bool, device=device)} if size else {}
+        shapes = tree_map(lambda _: {0: batch}, given | named)
         with reproducible(self._dtype):
-            exporting.export(self, given, named, self.action_space, path)
+            program = torch.export.export(self, (*given.values(),), named, dynamic_shapes=shapes)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own
+                program = program.run_decompositions({})  # torch 2.11 cannot store a `vmap`
+                if is_onnx:
+                    _save_onnx(program, given | named, self.action_space, Path(path))
+                else:
+                    torch.export.save(program, path)
 
     @property
     def _dtype(self) -> str:
@@ -150,3 +163,32 @@ class _Reads(DispatchMode):
         given = leaves((args, kwargs))
         self.storages |= {storage_id(x) for x in given if isinstance(x, Tensor)}
         return func(*args, **(kwargs or {}))
+
+
+def _save_onnx(program: Any, given: dict[str, Any], action_space: Space, path: Path) -> None:
+    memory = {"next_memory": given["memory"]} if "memory" in given else {}
+    outputs = {"action": _example(action_space, torch.device("cpu"))} | memory
+    names: dict[str, Any] = {"input_names": _names(given), "output_names": _names(outputs)}
+    logger = logging.getLogger("torch.onnx")  # it lists the optional libraries that are absent
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        converted: Any = torch.onnx.export(program, dynamo=True, verbose=False, **names)
+    converted.save(path)
+
+
+def _names(tree: Any, *path: Any) -> list[str]:
+    """Such as `obs.goal`, in the order in which torch flattens a tree, which keeps a dict's."""
+    if isinstance(tree, Tensor):
+        return [".".join(map(str, path))]
+    parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [name for key, part in parts for name in _names(part, *path, key)]
+
+
+def _example(space: Any, device: torch.device) -> Any:
+    """A batch of two of its values."""
+    if isinstance(space, spaces.Dict):
+        return {name: _example(part, device) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_example(part, device) for part in space)
+    return torch.from_numpy(np.zeros((2, *space.shape), space.dtype)).to(device)

@@ -4,21 +4,26 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import Rule, count_rule
 from fnrl.core.spaces import one_line
+from fnrl.engine.calls import make_call
+from fnrl.engine.reproducible import reproducible
+from fnrl.envs.source import EnvSource
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import Normalize, seed_warnings
 from fnrl.experiment.analysis.summary import summary_html
-from fnrl.experiment.evaluating import evaluated
 from fnrl.experiment.gathering import gathered
 from fnrl.experiment.member import Member, as_candidate
 from fnrl.experiment.plan.env_options import checked_keys
@@ -31,6 +36,8 @@ from fnrl.experiment.store.joining import short_names
 from fnrl.experiment.store.logs import info_column
 from fnrl.experiment.store.manifest import read_manifest
 from fnrl.experiment.text import steps_text
+from fnrl.training.evaluation import Evaluator
+from fnrl.training.untrained_policy import trial_policy_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -128,8 +135,34 @@ class Run:
         episodes = count_rule(1, MAX_EPISODES).check("episodes", episodes)
         purpose = f"fresh {count_rule(0, 2**63 - 1).check('seed', seed)}"
         logged = checked_keys([] if metric == RETURN else [metric])
-        how = {"task": task, "env": env, "algo": algo, "greedy": greedy}
-        return evaluated(self.members, self._shards, episodes, purpose, logged, **how)
+        results = np.full((len(self.members), episodes), np.nan)
+        healthy = np.array([member.status != "diverged" for member in self.members])
+        sources: dict[tuple[Path, str], EnvSource] = {}
+        for shard, indices in self._shards:
+            present, options = indices >= 0, shard.manifest.options
+            member, place = self.members[indices[present][0]], (shard.run, shard.env_name)
+            with reproducible(options.dtype):
+                trained = member._trained_with.algorithm(member._slot, algo)
+                if place not in sources:
+                    source = member._trained_with.source(task, env, trial_policy_for([trained]))
+                    sources[place] = replace(source, logged=logged)
+                if not shard.checkpoint:
+                    continue
+                acting, state = shard.agent(trained, task, shard.tensors("state."), stacked=True)
+                wanted = torch.from_numpy(present & healthy[indices])
+                evaluator = Evaluator(
+                    acting,
+                    sources[place],
+                    episodes,
+                    make_call(False),
+                    greedy=options.eval_greedy if greedy is None else greedy,
+                    max_steps=options.eval_max_steps,
+                )
+                with closing(evaluator):
+                    evaluator.envs.most = options.max_envs
+                    played = evaluator.play(state, shard.seeds, purpose, wanted)
+                results[indices[present]] = played[present, :, -1]
+        return results
 
     def episodes(self) -> "pd.DataFrame":
         """Training episodes: `member`, the `step` at their end, `return`, `length`, any `task`,

@@ -8,6 +8,7 @@ import torch
 
 from fnrl.experiment.store import logs
 from fnrl.experiment.store.identity import EnvRecord, OptionsRecord
+from fnrl.experiment.store.outdated import has_outdated_scores, returns_outdated_until
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.training.evaluation import episode_cap
 
@@ -17,7 +18,7 @@ FAR = 3  # standard deviations of a return
 
 def score_notes(shards: Sequence[tuple[StoredShard, np.ndarray]]) -> list[str]:
     """`shards` come with their slots' members, or -1."""
-    notes, far_below = list[str](), Counter[str]()
+    notes, far_below = [note for shard, _ in shards for note in _on_edits(shard)], Counter[str]()
     for shard, members in shards:
         for number, (task, env) in enumerate(shard.envs.items()):
             name = task or shard.env_name
@@ -39,6 +40,25 @@ def score_notes(shards: Sequence[tuple[StoredShard, np.ndarray]]) -> list[str]:
         if count
     ]
     return list(dict.fromkeys(notes))
+
+
+def _on_edits(shard: StoredShard) -> Iterator[str]:
+    env = shard.env_name
+    if edits := shard.manifest.edits_to(env):
+        yield (
+            f"{env} was edited while this run trained ({edits[-1]}). Scores are of the edited "
+            "one, but members trained for different shares of their steps in it."
+        )
+    if returns_outdated_until(shard.directory):
+        yield (
+            f"Returns that were logged in {env} before it was last scored anew are left out, "
+            "since they were not those of today's task."
+        )
+    if not shard.result and has_outdated_scores(shard.directory):
+        yield (
+            f"Some members have no score in {env}, since theirs no longer held. To score them "
+            "again, resume the run with their variants."
+        )
 
 
 def _on_environment(name: str, env: EnvRecord) -> Iterator[str]:

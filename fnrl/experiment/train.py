@@ -117,15 +117,11 @@ def train_sweep(
             plan = warm_started(plan, store, offer)
             run_plan(rescored(plan, store), store.directory, started)
         run = Run([store.directory], store.scratch, plan.named)
-    _warn_of_divergence(run)
-    return run
-
-
-def _warn_of_divergence(run: Run) -> None:
     if diverged := [member for member in run.members if member.status == "diverged"]:
         warnings.warn(
             f"{len(diverged):,} of {len(run.members):,} members diverged and were frozen; "
             f"the first is {diverged[0]!r}",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
+    return run

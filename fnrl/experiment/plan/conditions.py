@@ -27,18 +27,17 @@ def conditions(shards: Placed) -> pd.DataFrame:
     - `setup`: a number, the same wherever the environment and the way of scoring are;
     - `greedy`: its `eval_greedy`.
     """
-    manifests = {shard.directory.parent: shard.manifest for shard, _ in shards}
+    manifests = {shard.run: shard.manifest for shard, _ in shards}
     shared = {place: _by_configuration(manifest) for place, manifest in manifests.items()}
     setups, rows = dict(_setups(manifests)), []
     for shard, members in shards:
-        place, options = shard.directory.parent, shard.manifest.options
-        scoring = setups[place, shard.env_name], options.eval_greedy
+        scoring = setups[shard.run, shard.env_name], shard.manifest.options.eval_greedy
         here = env_key(shard.manifest, shard.env_name)
         for member, (index, seed) in zip(members.tolist(), shard.slots, strict=True):
             parent = shard.manifest.parents_by_member.get((index, seed))
             earlier = parent.history if parent else ()
             inherited = sum(n for env, key, n in earlier if env == shard.env_name or key == here)
-            rows.append((member, shard.steps, *shared[place][index], inherited, *scoring))
+            rows.append((member, shard.steps, *shared[shard.run][index], inherited, *scoring))
     table = pd.DataFrame(rows, columns=["member", *_COLUMNS]).astype({"horizon": float})
     return table[table["member"] >= 0].set_index("member")
 

@@ -13,7 +13,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import secrets_in
 from fnrl.core.user_code import is_fnrls
 from fnrl.experiment.plan.needs import needs_of
-from fnrl.experiment.plan.planning import Outdated, Plan, described
+from fnrl.experiment.plan.planning import Plan, described
 from fnrl.experiment.plan.rebuilding import as_stored, require_secrets
 from fnrl.experiment.plan.sweep import MAX_MEMBERS, GivenCode, Sweep, scheduled
 from fnrl.experiment.store import upgrade
@@ -21,12 +21,11 @@ from fnrl.experiment.store.checkpoints import saved_shards
 from fnrl.experiment.store.configurations import Places, conflicts, located, merged
 from fnrl.experiment.store.differences import Edit, differences, task_differences
 from fnrl.experiment.store.directory import Store
-from fnrl.experiment.store.evidence.record import has_other_outputs, noting_changes
+from fnrl.experiment.store.evidence.record import noting_changes
 from fnrl.experiment.store.identity import HORIZON, ConfigurationRecord, Request
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.text import listed
 from fnrl.optim import schedules
-from fnrl.training.evaluation import EVAL_MAX_STEPS
 from fnrl.training.sources import by_task
 
 SHOWN_DIFFERENCES = 8
@@ -43,7 +42,7 @@ def continued(plan: Plan, store: Store) -> Plan:
     if (stored := store.manifest) is None:
         return plan
     plan, saved = _with_stored_envs(plan, stored), saved_shards(store.directory)
-    stored, was = stored.loosened(saved), stored
+    stored = stored.loosened(saved)
     anew = {key: x for key in CHANGEABLE if (x := getattr(plan.manifest.options, key))}
     stored = replace(stored, options=replace(stored.options, **anew))
     given, asked = plan.manifest, _as_asked(plan)
@@ -88,7 +87,6 @@ def continued(plan: Plan, store: Store) -> Plan:
         named=GivenCode(algos, plan.sweep.envs),
         needs=dict(zip(indices, plan.needs.values(), strict=True)),
         first_new=len(stored.configurations),
-        outdated=_outdated(was, manifest, store.directory),
     )
 
 
@@ -105,27 +103,6 @@ def _as_asked(plan: Plan) -> list[ConfigurationRecord]:
     """Its configurations, without the horizons that it has filled in."""
     pairs = zip(plan.manifest.configurations, plan.sweep.configurations, strict=True)
     return [replace(x, settings={**x.settings, HORIZON: c.algo.schedule_steps}) for x, c in pairs]
-
-
-def _outdated(was: Manifest, now: Manifest, directory: Path) -> dict[str, Outdated]:
-    found, old_cap, cap = {}, was.options.eval_max_steps, now.options.eval_max_steps
-    for name in was.environments.keys() & now.environments.keys():
-        levels, before, after = [], was.environments[name], now.environments[name]
-        for old, new in ((before[task], after[task]) for task in before.keys() & after.keys()):
-            if cap and cap != old_cap:
-                limit = (old.eval_env or old).max_steps or 0
-                is_raised = cap >= (old_cap or max(limit, EVAL_MAX_STEPS))
-                levels.append(Outdated.UNENDED if is_raised else Outdated.SCORES)
-            if upgrade.doubts_about_scores(old, new) or was.edits_to(name) != now.edits_to(name):
-                levels.append(Outdated.SCORES)
-            if upgrade.logged_a_training_signal(old, new):
-                upgrade.refuse_a_search(directory)
-                levels.append(Outdated.RETURNS)
-            if old.behaviour and new.behaviour and has_other_outputs(old.behaviour, new.behaviour):
-                levels.append(Outdated.RETURNS)
-        if levels:
-            found[name] = max(levels)
-    return found
 
 
 def stored_places(stored: Manifest, sweep: Sweep) -> Places:

@@ -51,10 +51,10 @@ class Instances(NamedTuple):
 
 def instances_of(algo: Algorithm, env: Sources) -> Instances:
     sources = by_task(env).values()
-    own = [s for s in sources if s.tensor is None and s.stepping != "mujoco.batch"]
+    opened = [s for s in sources if s.tensor is None and s.stepping != "mujoco.batch"]
     return Instances(
-        training=algo.num_envs * len(own),
-        scoring=EVALUATED_AT_ONCE * any(source.stepping == "batched" for source in own),
-        judging=int(bool(own and has_hindsight(algo))),
-        least_scoring=max((source.vector_size or 1 for source in own), default=0),
+        training=algo.num_envs * len(opened),
+        scoring=EVALUATED_AT_ONCE * any(source.stepping == "batched" for source in opened),
+        judging=int(bool(opened and has_hindsight(algo))),
+        least_scoring=max((source.vector_size or 1 for source in opened), default=0),
     )

@@ -14,8 +14,8 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves
 from fnrl.engine.cuda.gpus import free_memory
+from fnrl.experiment.plan.allotment import host_memory
 from fnrl.experiment.plan.instances import Instances, instances_of
-from fnrl.experiment.plan.memory_limits import host_memory
 from fnrl.experiment.plan.sweep import Sweep
 from fnrl.experiment.store.manifest import Shard
 from fnrl.experiment.text import size_text

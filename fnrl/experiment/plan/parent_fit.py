@@ -1,15 +1,15 @@
 """Whether what a parent has learned suits a new member."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from torch import Tensor
 
-from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.envs.space_json import space_from_json
 from fnrl.experiment.store.differences import differences
 from fnrl.experiment.store.identity import EnvRecords, Values
-from fnrl.experiment.store.learned import TensorName, held_by
+from fnrl.experiment.store.parents import TensorName, held_by
 from fnrl.experiment.text import listed
 
 Learned = Mapping[TensorName, Tensor]  # with a leading axis of members
@@ -23,38 +23,37 @@ FIRST_VALUES = {
 }
 
 
-def check_tensors(old: Learned, new: Learned, old_envs: EnvRecords, new_envs: EnvRecords) -> None:
-    """A part may be on one side only, unless the other networks read through it."""
-    spaces = next(_space_changes(old_envs, new_envs), None)
-    mismatch = next(_mismatches(old, new), None)
-    if spaces:
+class Side(NamedTuple):
+    """A parent, or a new member."""
+
+    tensors: Learned
+    settings: Values
+    envs: EnvRecords
+
+
+def misfit(old: Side, new: Side) -> str | None:
+    """With its remedy. A part may be on one side only, unless other networks read through it."""
+    mismatch = next(_mismatches(old.tensors, new.tensors), None)
+    if spaces := next(_space_changes(old.envs, new.envs), None):
         cause = f"{mismatch[0]}, since {spaces}" if mismatch else spaces
-        raise FnrlError(f"{cause}; choose an environment with the parent's spaces")
-    if mismatch:
-        raise FnrlError("; ".join(mismatch))
+        return f"{cause}; choose an environment with the parent's spaces"
+    was, now = old.settings.get("alpha_form"), new.settings.get("alpha_form")
+    if not mismatch and was and now and was != now:
+        cause = f"temperature has the {was} form in the parent and the {now} form here"
+        mismatch = cause, f"set alpha_form={was!r}"
+    return "; ".join(mismatch) if mismatch else None
 
 
-def check_settings(old: Values, new: Values) -> None:
-    was, now = old.get("alpha_form"), new.get("alpha_form")
-    if was and now and was != now:
-        raise FnrlError(
-            f"temperature has the {was} form in the parent and the {now} form here; "
-            f"set alpha_form={was!r}"
-        )
-
-
-def remarks(
-    old: Learned, new: Learned, old_settings: Values, new_settings: Values
-) -> Iterator[str]:
+def remarks(old: Side, new: Side) -> Iterator[str]:
     """What a user should know of a start that fits."""
-    held = held_by(new_settings)
-    copied = (old.keys() & new.keys()) - held
-    if fresh := new.keys() - old.keys() - held:
+    held = held_by(new.settings)
+    copied = (old.tensors.keys() & new.tensors.keys()) - held
+    if fresh := new.tensors.keys() - copied - held:
         yield f"the parent has no {_parts(fresh)}, so that starts afresh"
-    if unused := old.keys() - copied - held_by(old_settings):
+    if unused := old.tensors.keys() - copied - held_by(old.settings):
         yield f"the parent's {_parts(unused)} is left behind, since these settings do not learn it"
-    for key in sorted(old_settings.keys() & new_settings.keys() & {*COMPUTING, *FIRST_VALUES}):
-        for change in differences(key, old_settings[key], new_settings[key]):
+    for key in sorted(old.settings.keys() & new.settings.keys() & {*COMPUTING, *FIRST_VALUES}):
+        for change in differences(key, old.settings[key], new.settings[key]):
             if key in COMPUTING:
                 yield f"the parent's weights will compute something else ({change})"
             elif FIRST_VALUES[key] in copied:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.store.identity import ConfigurationRecord, Origin, Shard
-from fnrl.experiment.store.labels import readable_points
+from fnrl.experiment.store.identity import ConfigurationRecord, Origin, Shard, readable_points
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.stored_shard import StoredShard
 from fnrl.experiment.text import label

@@ -1,8 +1,7 @@
 """From a sweep and its options to a checked plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from enum import IntEnum
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -44,14 +43,6 @@ MAX_TENSORBOARD_CONFIGURATIONS = 500  # each one holds a file and a thread
 _YES_OR_NO = Rule("True or False", lambda x: isinstance(x, bool))
 
 
-class Outdated(IntEnum):
-    """How much of what a run has stored for an environment no longer holds. Each has the last."""
-
-    UNENDED = 1  # the lack of a score, for episodes that reached the cap
-    SCORES = 2
-    RETURNS = 3  # of logged episodes and evaluations
-
-
 @dataclass(frozen=True)
 class Plan:
     """What is to be trained, and how.
@@ -63,7 +54,6 @@ class Plan:
         named: the part of that run which the sweep names, with a horizon for every schedule.
         needs: of one member, for each named configuration.
         first_new: the index of the first configuration that the directory lacks.
-        outdated: by environment.
     """
 
     options: Options
@@ -72,7 +62,6 @@ class Plan:
     named: GivenCode
     needs: dict[int, Needs]
     first_new: int = 0
-    outdated: dict[str, Outdated] = field(default_factory=dict)
 
     def members(self) -> Shard:
         """The named ones."""

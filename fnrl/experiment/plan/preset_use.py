@@ -34,7 +34,7 @@ def _stored_use(
         has_one = source.lower() in _tuned(env_id)
         if has_one and allows_presets(command, configuration.env):
             return "given"
-        if not _is_file(source):
+        if ":" not in source:  # no file of the user's
             return "none"
         held |= command.get("settings", {}).keys()
     return "own" if follows_preset(settings, env_id, held) else "none"
@@ -55,7 +55,3 @@ def follows_preset(settings: Mapping[str, Any], env_id: Any, held: Collection[st
 
 def _tuned(env_id: Any) -> Mapping[str, Mapping[str, Any]]:
     return tuned_settings(env_id) if isinstance(env_id, str) else {}
-
-
-def _is_file(source: str) -> bool:
-    return ":" in source

@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import algorithm_class
@@ -17,7 +18,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.settings import count_rule, setting_names
 from fnrl.core.spaces import one_line
-from fnrl.experiment.plan.memory_limits import check_width
+from fnrl.experiment.plan.allotment import check_width
 from fnrl.experiment.store.descriptions import Describer, built_in_name
 from fnrl.experiment.store.identity import readable, to_json
 from fnrl.training.sources import (
@@ -90,7 +91,7 @@ def make_sweep(
     algos = [each for pairs in expanded.values() for _, each in pairs]
     check_known((key for point in settings for key in point), algos, used)
     for each in {each.hidden: each for each in algos}.values():
-        check_width(each)
+        check_width(each.hidden, torch.get_default_dtype().itemsize)
     make_policy, max_envs = trial_policy_for(algos), MAX_ENVS.check("max_envs", max_envs)
     if isinstance(env, Mapping):
         envs = {

@@ -12,14 +12,12 @@ import torch
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, stack, under
 from fnrl.experiment.plan.needs import Needs
-from fnrl.experiment.plan.parent_fit import Learned, check_settings, check_tensors, remarks
+from fnrl.experiment.plan.parent_fit import Learned, Side, misfit, remarks
 from fnrl.experiment.plan.parent_matching import Candidate, Offer, matched
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.store.directory import Store
 from fnrl.experiment.store.identity import ParentRecord
-from fnrl.experiment.store.labels import configuration_labels
-from fnrl.experiment.store.learned import learned
-from fnrl.experiment.store.parents import fingerprint, keep
+from fnrl.experiment.store.parents import fingerprint, keep, learned
 from fnrl.training.sources import first_state
 
 Parents = Mapping[tuple[int, int], Candidate]  # by configuration index and seed
@@ -32,15 +30,13 @@ def warm_started(plan: Plan, store: Store, offer: Offer | None) -> Plan:
     if offer is None:
         if inherited and (orphans := [member for member in members if member not in stored]):
             index, seed = orphans[0]
-            who = (
-                f"seed {seed}" if index < plan.first_new else configuration_labels(manifest)[index]
-            )
+            who = f"seed {seed}" if index < plan.first_new else manifest.labels()[index]
             raise FnrlError(
                 f"the members of {store.directory} start from another run's, and {who} is new; "
                 "pass that run again, as init= or --init"
             )
         return plan
-    if store.directory.resolve() in _directories(offer):
+    if store.directory.resolve() in map(Path.resolve, {c.shard.run for c in offer.candidates}):
         raise FnrlError(
             f"init comes from {store.directory} itself; choose another dir for the new run, or "
             "leave out init to go on with that one"
@@ -71,17 +67,11 @@ class _Reader:
 
     def __call__(self, parent: Candidate) -> tuple[Learned, int]:
         """What it and the others of its shard have learned, and its row there."""
-        source = parent if parent.retrained else parent.shard
+        source, alone = parent if parent.retrained else parent.shard, parent.retrained
         if source not in self._read:
-            state = (
-                stack([parent.retrained]) if parent.retrained else parent.shard.tensors("state.")
-            )
+            state = stack([alone]) if alone else parent.shard.tensors("state.")
             self._read[source] = learned(under("state", state))
-        return self._read[source], 0 if parent.retrained else parent.slot
-
-
-def _directories(offer: Offer) -> set[Path]:
-    return {Path(name).resolve() for name in {c.origin.dir for c in offer.candidates} if name}
+        return self._read[source], 0 if alone else parent.slot
 
 
 def _compared(
@@ -122,16 +112,13 @@ def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
         if kind not in templates:
             state = first_state(plan.named.algos[index], 0, plan.named.envs[child.env])
             templates[kind] = learned(named_leaves(stack([state])))
-        tensors = read(parent)[0], templates[kind]
-        settings = parent.configuration.settings, child.settings
-        try:
-            check_tensors(*tensors, parent.shard.envs, plan.manifest.environments[child.env])
-            check_settings(*settings)
-        except FnrlError as error:
+        old = Side(read(parent)[0], parent.configuration.settings, parent.shard.envs)
+        heir = Side(templates[kind], child.settings, plan.manifest.environments[child.env])
+        if why := misfit(old, heir):
             raise FnrlError(
-                f"{child.variant} on {child.env} cannot start from {parent.origin}: {error}"
-            ) from None
-        yield from remarks(*tensors, *settings)
+                f"{child.variant} on {child.env} cannot start from {parent.origin}: {why}"
+            )
+        yield from remarks(old, heir)
 
 
 def _check_health(parent: Candidate, read: _Reader) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.plan.memory_limits import host_memory
+from fnrl.experiment.plan.allotment import host_memory
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.display import say
 from fnrl.experiment.store.directory import Scratch

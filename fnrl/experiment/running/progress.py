@@ -11,7 +11,6 @@ import numpy as np
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.status_files import Status
-from fnrl.experiment.store.labels import configuration_labels
 
 ESTIMATE_SECONDS = 2.0  # of training, before there is an estimate of the time left
 STALL_SECONDS = 60.0
@@ -53,7 +52,7 @@ class Tracker:
         self._members = {
             n: [index[m] for m in by_slot.values()] for n, by_slot in residents.items()
         }
-        self._residents, self.labels = residents, configuration_labels(manifest)
+        self._residents, self.labels = residents, manifest.labels()
         self._heard: dict[int, tuple[float, float]] = {}  # when, and the longest wait so far
         self._scored: dict[int, float] = {}
         self._named = [index[member] for member in plan.members()]

@@ -107,10 +107,7 @@ def _changes(
         # A swept loss brings keywords of its own.
         ignored |= {key for key in was.keys() ^ now.keys() if isinstance((was | now)[key], float)}
     blanks = dict.fromkeys(ignored)
-    sides = (
-        AlgorithmRecord(old.algorithm, was | blanks),
-        AlgorithmRecord(new.algorithm, now | blanks),
-    )
+    sides = replace(old.algo, settings=was | blanks), replace(new.algo, settings=now | blanks)
     is_strict = old.env == new.env or old.algorithm != new.algorithm
     return [c for c in differences(old.variant, *sides) if is_strict or isinstance(c, Edit)]
 

@@ -80,16 +80,13 @@ def claimed(directory: Path, record: str) -> Iterator[None]:
         raise FnrlError(
             f"{directory} is not a {kind}, and holds other files; choose a new or empty directory"
         )
-    lock = FileLock(directory / LOCK)
     with writing(directory):
         try:
-            lock.acquire(blocking=False)
+            lock = FileLock(directory / LOCK).acquire(blocking=False)
         except Timeout:
             raise FnrlError(
                 f"another process is training in {directory}; wait for it, or stop it; on a "
                 "network disk, the lock of a machine that died lasts about 90 s more"
             ) from None
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()

@@ -1,5 +1,6 @@
 """The records that say what a run is, and their JSON. `docs/stored-format.md` explains each key."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -230,3 +231,18 @@ def readable(value: Value, with_hash: bool = False) -> Any:
     if isinstance(value, list):
         return tuple(readable(part, with_hash) for part in value)
     return value
+
+
+def readable_points(configurations: Sequence[ConfigurationRecord]) -> list[dict[str, Any]]:
+    """Each configuration's point. Functions that share a name are told apart by their hash."""
+    meanings = defaultdict(set)
+    for configuration in configurations:
+        for key, value in configuration.point.items():
+            meanings[key, repr(readable(value))].add(repr(value))
+    return [
+        {
+            key: readable(value, with_hash=len(meanings[key, repr(readable(value))]) > 1)
+            for key, value in configuration.point.items()
+        }
+        for configuration in configurations
+    ]

@@ -17,21 +17,15 @@ def info_column(key: str) -> str:
 
 
 def pack(logs: Iterable[Log], tasks: Sequence[str | None]) -> dict[str, Tensor]:
-    pieces: dict[str, list[Tensor]] = defaultdict(list)
-    series: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
+    pieces = []
     for log in logs:
         for task, episodes in log.episodes.items():
-            for column, values in episodes._asdict().items():
-                if values.shape[1:] != (0,):
-                    pieces[f"episodes.{tasks.index(task)}.{column}"].append(values)
+            prefix, columns = f"episodes.{tasks.index(task)}.", episodes._asdict().items()
+            pieces.append({prefix + name: x for name, x in columns if x.shape[1:] != (0,)})
         for step, metrics in log.metrics:
-            for name, values in metrics.items():
-                series[name].append((step, values))
-    packed = {name: torch.cat(parts) for name, parts in pieces.items()}
-    for name, windows in series.items():
-        packed[f"metrics.step.{name}"] = torch.tensor([step for step, _ in windows])
-        packed[f"metrics.value.{name}"] = torch.stack([values for _, values in windows])
-    return packed
+            pieces.append({f"metrics.step.{name}": torch.tensor([step]) for name in metrics})
+            pieces.append({f"metrics.value.{name}": x[None] for name, x in metrics.items()})
+    return join(pieces)
 
 
 def join(packed: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
@@ -45,9 +39,8 @@ def join(packed: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 def episodes_in(packed: Mapping[str, Tensor], task: int) -> Episodes:
     names = (f"episodes.{task}.{column}" for column in Episodes._fields)
-    return Episodes(
-        *(packed.get(name, torch.zeros(0, dtype=torch.int64, device="cpu")) for name in names)
-    )
+    none = torch.zeros(0, dtype=torch.int64, device="cpu")
+    return Episodes(*(packed.get(name, none) for name in names))
 
 
 def metrics_in(packed: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -67,10 +60,8 @@ def check(packed: Mapping[str, Tensor], slots: int, tasks: int) -> None:
             fits = int(part) < tasks and {len(each) for each in (slot, *others)} == {len(x)}
             fits = fits and (rest != "slot" or bool(((x >= 0) & (x < slots)).all()))
         elif kind == "metrics":
-            fits = packed[f"metrics.value.{rest}"].shape == (
-                len(packed[f"metrics.step.{rest}"]),
-                slots,
-            )
+            windows = len(packed[f"metrics.step.{rest}"])
+            fits = packed[f"metrics.value.{rest}"].shape == (windows, slots)
         else:
             fits = part in ("final", "selection") and x.shape[:2] == (tasks, slots)
             fits = fits and kind in ("scores", "logged")

@@ -22,8 +22,10 @@ from fnrl.experiment.store.identity import (
     ParentRecord,
     Request,
     Shard,
+    readable_points,
 )
 from fnrl.experiment.store.records import read_record, write_record
+from fnrl.experiment.text import label
 
 FORMAT = 3
 NAME = "run.json"
@@ -46,6 +48,14 @@ class Manifest:
     def members(self) -> Shard:
         """In the order of their indices."""
         return [(i, s) for i in in_order(self.configurations) for s in self.requests[i].seeds]
+
+    def labels(self) -> list[str]:
+        """Of its configurations, with the environment if there are several."""
+        points = readable_points(self.configurations)
+        return [
+            label(f"{c.variant} {c.env}" if len(self.environments) > 1 else c.variant, point)
+            for c, point in zip(self.configurations, points, strict=True)
+        ]
 
     @cached_property
     def parents_by_member(self) -> dict[tuple[int, int], ParentRecord]:

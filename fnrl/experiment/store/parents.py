@@ -1,11 +1,15 @@
-"""A run's own copy of what its parents had learned, and starting a new trainer from it."""
+"""A run's own copy of what its parents had learned, and starting a new trainer from it.
+
+What a state has learned is told from its tensors' paths, so that a stored one needs no code.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,10 +18,45 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves
 from fnrl.experiment.store.files import read_tensors, write_tensors, writing
 from fnrl.experiment.store.identity import ParentRecord, to_json
-from fnrl.experiment.store.learned import TensorName, held_by, learned
 from fnrl.experiment.store.manifest import Manifest
 
 FILES = "parents-*.safetensors*"
+
+
+class TensorName(NamedTuple):
+    """A network and one of its weights, or a tensor that is a part by itself."""
+
+    part: str
+    weight: str = ""
+
+    def __str__(self) -> str:
+        """As in `member.params`."""
+        return f"{self.part}.{self.weight}" if self.weight else self.part
+
+
+def learned(stacked: Mapping[str, Tensor]) -> dict[TensorName, Tensor]:
+    """Of tensors `[members, ...]` by path: all but optimisers, settings, counts and episodes."""
+    found = {}
+    for path, x in stacked.items():
+        part, _, weight = path.partition(".weights.")
+        words = part.split(".")
+        owners = set(takewhile(lambda word: word != "params", words))  # a task's name may follow
+        is_count = x.ndim == 1 and not x.is_floating_point() and words[-1] != "rows"
+        is_episode = "experience" in words and words[-1] == "discounted"
+        if owners & {"adam", "settings"} and not {"experience", "moments"} <= owners:
+            continue
+        if weight or not (is_count or is_episode):
+            found[TensorName(".".join(word for word in words if word != "params"), weight)] = x
+    return found
+
+
+def held_by(settings: Mapping[str, Any]) -> set[TensorName]:
+    """The tensors that these settings dictate, though others let them be learned."""
+    held = {
+        "temperature": settings.get("alpha_lr") == 0,
+        "exploration.log_std": settings.get("sde_schedule") is not None,
+    }
+    return {TensorName(part) for part, is_held in held.items() if is_held}
 
 
 def env_key(manifest: Manifest, env: str) -> str:

@@ -43,9 +43,8 @@ def write_rows(directory: Path, stem: str, replay: Ring, saved: Tensor) -> Itera
         segment = Segment(f"{stem}-{piece}.safetensors", *bounds)
         places = segment.places(replay.capacity)
         columns = {name: x[places] for name, x in named_leaves({"rows": replay.rows}).items()}
-        write_tensors(
-            directory / segment.file, {"first": segment.first, "end": segment.end, **columns}
-        )
+        numbers = {"first": segment.first, "end": segment.end}
+        write_tensors(directory / segment.file, numbers | columns)
         yield segment
 
 

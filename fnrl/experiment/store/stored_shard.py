@@ -27,9 +27,10 @@ from fnrl.training.loop_state import NEVER
 class StoredShard:
     """A shard at its last whole checkpoint."""
 
-    def __init__(self, run: Path, manifest: Manifest, number: int, keep: Scratch | None) -> None:
-        self.manifest, self._keep = manifest, keep
+    def __init__(self, run: Path, manifest: Manifest, number: int, scratch: Scratch | None) -> None:
+        self.run, self.manifest, self.scratch = run, manifest, scratch
         self.slots = manifest.shards[number]
+        self.seeds = [seed for _, seed in self.slots]
         self.directory = shard_directory(run, number)
         self.checkpoint = last = last_checkpoint(self.directory, with_rows=False)
         self.steps = last.steps if last else 0
@@ -69,17 +70,15 @@ class StoredShard:
 
     def scores(self, purpose: str) -> Tensor:
         """Mean returns `[tasks, members]`, NaN where there are none."""
-        absent = torch.full(
-            (len(self.envs), len(self.slots), 1), torch.nan, dtype=torch.float64, device="cpu"
-        )
+        shape = len(self.envs), len(self.slots), 1
+        absent = torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")
         return self.result.get(f"scores.{purpose}", absent).mean(-1)
 
     def logged(self, purpose: str) -> Tensor:
         """Means of the logged info `[tasks, members, keys]`, likewise."""
         shape = len(self.envs), len(self.slots), 1, len(self.logged_keys)
-        return self.result.get(
-            f"logged.{purpose}", torch.full(shape, torch.nan, device="cpu")
-        ).mean(2)
+        absent = torch.full(shape, torch.nan, device="cpu")
+        return self.result.get(f"logged.{purpose}", absent).mean(2)
 
     def task(self, name: str | None) -> str | None:
         """`name`, once it is known to be one of its tasks."""

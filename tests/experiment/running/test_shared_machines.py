@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 
 import fnrl
-from fnrl.experiment.plan import allotment, memory_limits
+from fnrl.experiment.plan import allotment
 from fnrl.experiment.running import job
 from fnrl.experiment.running.executors.base import attempt, pack
 from fnrl.experiment.store import files
@@ -78,7 +78,7 @@ def test_the_tightest_limit_is_respected(monkeypatch, membership, limits, variab
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
 
-    assert memory_limits.host_memory() == megabytes * MB
+    assert allotment.host_memory() == megabytes * MB
     with pytest.raises(fnrl.FnrlError, match=r"MB is available; lower buffer_size"):
         train(SAC.replace(buffer_size=10**7), steps=10**7)
 

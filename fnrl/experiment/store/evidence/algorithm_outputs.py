@@ -24,25 +24,20 @@ from fnrl.training.trainer import Trainer
 
 ROWS, INPUTS, OUTPUTS = 32, 16, 4
 SETTING = 0.3  # for each swept setting that a function takes
-_TINY: dict[str, Any] = {
-    "hidden": (4,),
-    "num_envs": 2,
-    "rollout_steps": 4,
-    "batch_size": 8,
-    "epochs": 1,
-}
+_TINY = {"hidden": (4,), "num_envs": 2, "rollout_steps": 4, "batch_size": 8, "epochs": 1}
 _TINY_REPLAY = {"buffer_size": 16, "learning_starts": 0, "train_freq": 4, "gradient_steps": 1}
 _TRAINED = ("encoder", "memory", "extra_loss", "optimizer", "sampler", "combine_targets")
 
 
-def probe_of_class(cls: type[Algorithm]) -> Probe:
-    return _training(cls, {})
+def probe_of_class(cls: type[Algorithm], **settings: Any) -> Probe:
+    """Its outputs pass through fnrl's and torch's code, so they hold for these versions alone."""
+    return Probe(partial(_one_update, cls, settings), f"{VERSION} {torch.__version__}")
 
 
 def probe_of_setting(algo: Algorithm, name: str, value: Any) -> Probe | None:
     rule = type(algo)._rules().get(name)
     if name in _TRAINED:
-        return _training(type(algo), {name: value})
+        return probe_of_class(type(algo), **{name: value})
     if name.endswith("schedule"):
         return Probe(lambda: [row_of(map(value, torch.linspace(0, 1, 5)))])
     if name.endswith("network"):
@@ -73,11 +68,6 @@ def _network(factory: Any) -> Iterator[Row]:
     yield row_of([network.apply(weights, pattern(ROWS, INPUTS))])
 
 
-def _training(cls: type[Algorithm], settings: dict[str, Any]) -> Probe:
-    """Its outputs pass through fnrl's and torch's code, so they hold for these versions alone."""
-    return Probe(partial(_one_update, cls, settings), f"{VERSION} {torch.__version__}")
-
-
 def _one_update(cls: type[Algorithm], settings: dict[str, Any]) -> Iterator[Row]:
     """The state of one tiny member after its first iteration, on a built-in task."""
     if cls.loop not in ("on_policy", "replay"):
@@ -91,7 +81,7 @@ def _one_update(cls: type[Algorithm], settings: dict[str, Any]) -> Iterator[Row]
         trainer = Trainer([algo], [0], resolve("Pendulum-v1"), make_call(False))
     with closing(trainer):
         trainer.advance()
-        metrics = [own for _, own in trainer.drain(final=True).metrics]
+        metrics = [window for _, window in trainer.drain(final=True).metrics]
         state = named_leaves(trainer.state)
     floats = [x for path, x in state.items() if x.is_floating_point() and "settings." not in path]
-    yield row_of([floats, *(own[name] for own in metrics for name in sorted(own))])
+    yield row_of([floats, *(window[name] for window in metrics for name in sorted(window))])

@@ -1,10 +1,7 @@
 """A few numbers that stand for tensors, and whether two sets differ by more than rounding."""
 
 import math
-import random
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fnrl.core.tree import leaves
-from fnrl.envs.generators import generators_kept
 
 Row = list[float]  # for each tensor, a weighted mean and the mean of its magnitudes
 RELATIVE, ABSOLUTE = 1e-4, 1e-6
@@ -40,13 +36,3 @@ def are_close(a: Sequence[float], b: Sequence[float]) -> bool:
         return False
     ours, theirs = np.reshape(a, (-1, 2)), np.reshape(b, (-1, 2))
     return bool((np.abs(ours - theirs) <= RELATIVE * ours[:, 1:] + ABSOLUTE).all())
-
-
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """Global generators start from a fixed seed, and are put back. Nothing warns."""
-    with generators_kept(), warnings.catch_warnings(action="ignore"):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        yield

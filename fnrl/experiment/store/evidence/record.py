@@ -1,23 +1,25 @@
 """Gathers the evidence of one piece of the user's code, and compares two records of it."""
 
+import random
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fnrl.engine.reproducible import reproducible
+from fnrl.envs.generators import generators_kept
 from fnrl.experiment.store.evidence.data_files import Input, alike, digests_of, watching_files
 from fnrl.experiment.store.evidence.first_values import changes_noted
-from fnrl.experiment.store.evidence.outputs import Row, are_close, undisturbed
+from fnrl.experiment.store.evidence.outputs import Row, are_close
 from fnrl.experiment.store.evidence.ownership import is_users
 from fnrl.experiment.store.evidence.values import hashed
 from fnrl.experiment.store.evidence.walk import Walk
-from fnrl.experiment.store.identity import (
-    Code,
-)
+from fnrl.experiment.store.identity import Code
 
 MOST_PARTS = 200
 FIXED, ACTED = "fixed", "actions"
@@ -124,9 +126,16 @@ def _differ(ours: list[Row], theirs: list[Row], inputs: str) -> bool:
 
 
 def _run(probe: Probe) -> list[Row]:
-    """As far as it gets. The code need not take these inputs, and training reports real faults."""
+    """As far as it gets. The code need not take these inputs, and training reports real faults.
+
+    Global generators start from a fixed seed, and are put back.
+    """
     rows, dtype = [], str(torch.get_default_dtype()).removeprefix("torch.")
-    with undisturbed(), reproducible(dtype), suppress(Exception):
-        for row in probe.rows():
-            rows.append(row)
+    with generators_kept(), warnings.catch_warnings(action="ignore"):
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        with reproducible(dtype), suppress(Exception):
+            for row in probe.rows():
+                rows.append(row)
     return rows

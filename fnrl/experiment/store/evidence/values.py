@@ -24,8 +24,7 @@ from fnrl.core.secrets import is_secret
 from fnrl.experiment.store.evidence.data_files import named_file
 from fnrl.experiment.store.evidence.first_values import first_entries, first_whole, is_table
 from fnrl.experiment.store.evidence.ownership import file_of, is_users, module_of, unbound
-from fnrl.experiment.store.evidence.parts import parts_of
-from fnrl.experiment.store.evidence.scopes import closure_of
+from fnrl.experiment.store.evidence.scopes import closure_of, parts_of
 
 DEEPEST, LONG = 40, 1000
 _PLAIN = (type(None), int, float, Number, bytes, bytearray, array, range, slice, date, timedelta)
@@ -115,10 +114,8 @@ class ValueWalk(ABC):
         owner = f"{type(value).__name__}."
         pieces = [self._value(type(value)), self._parts(value, parts or {}, owner)]
         if isinstance(value, nn.Module):
-            pieces += [
-                self._all(value.children()),
-                self._all(value.state_dict(keep_vars=True).values()),
-            ]
+            pieces.append(self._all(value.children()))
+            pieces.append(self._all(value.state_dict(keep_vars=True).values()))
         return hashed(*pieces)
 
     def _contents(self, value: Any) -> str | None:
@@ -133,7 +130,8 @@ class ValueWalk(ABC):
             return self._all(value)
         if isinstance(value, set | frozenset):
             return hashed(*sorted(map(self._value, value)))
-        if not self._hashes_arrays and (is_table(value) or _is_numeric(value)):
+        is_numeric = type(value) is np.ndarray and not value.dtype.hasobject
+        if not self._hashes_arrays and (is_numeric or isinstance(value, Tensor) or is_table(value)):
             return ""
         if isinstance(value, Tensor):
             dense = value.detach().cpu().to_dense()
@@ -187,11 +185,6 @@ class ValueWalk(ABC):
             if closure := closure_of(value):
                 return hashed(value.__name__, self._all(closure.values()))
         return value.__name__
-
-
-def _is_numeric(value: Any) -> bool:
-    is_array = type(value) is np.ndarray and not value.dtype.hasobject
-    return is_array or isinstance(value, Tensor)
 
 
 def hashed(*pieces: str) -> str:

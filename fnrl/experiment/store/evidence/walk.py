@@ -4,8 +4,9 @@ A function that names a part, as in `args.beta` or `CONFIG["beta"]`, is given th
 """
 
 import os
+import re
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import MISSING
 from functools import partial
 from pathlib import Path
@@ -18,14 +19,20 @@ from gymnasium import registry
 from fnrl.core.secrets import is_secret
 from fnrl.experiment.store.evidence.configs import is_config, keys_read, parameter_of
 from fnrl.experiment.store.evidence.data_files import Input, named_file, read_by
+from fnrl.experiment.store.evidence.first_values import first_entries
 from fnrl.experiment.store.evidence.ownership import imported, is_users, unbound
-from fnrl.experiment.store.evidence.parts import parts_of
-from fnrl.experiment.store.evidence.scopes import Scope, holder_of, scope_of
+from fnrl.experiment.store.evidence.scopes import Scope, holder_of, parts_of, scope_of
 from fnrl.experiment.store.evidence.syntax import CLASS, Access, Step, Syntax, syntax_of
 from fnrl.experiment.store.evidence.values import ValueWalk, hashed
-from fnrl.experiment.store.evidence.variables import READERS, variables_named
 
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
+_READERS = {"environ", "getenv", "expandvars"}
+# These variables say where a job runs, and differ between harmless reruns.
+_OF_THE_JOB = re.compile(
+    r"SLURM_(?!ARRAY_TASK_ID$|PROCID$).*|(PBS|LSB)_JOBID|JOB_ID|HOSTNAME|HOME|USER|LOGNAME|PWD"
+    r"|(PYTHON|LD_LIBRARY_)?PATH|TMP(DIR)?|TEMP|DISPLAY|TERM|CUDA_VISIBLE_DEVICES|\w+_NUM_THREADS"
+    r"|MUJOCO_GL|SDL_\w+|WANDB_\w+|_"
+)
 
 
 class Config(NamedTuple):
@@ -117,10 +124,10 @@ class Walk(ValueWalk):
 
     def _add_variables(self) -> None:
         syntaxes = self.functions.values()
-        if any(READERS.intersection(syntax.uses or syntax.strings) for syntax in syntaxes):
+        if any(_READERS.intersection(syntax.uses or syntax.strings) for syntax in syntaxes):
             self._root, self.holders[id(os.environ)] = 0, os.environ
             keys = {str(step.key) for x in syntaxes for read in x.reads for step in read.steps}
-            for name, text in variables_named(self._texts | keys).items():
+            for name, text in _variables_named(self._texts | keys).items():
                 self._add(hashed(name, self._label(f"${name}", self._text(text))))
 
     def _add_registered(self, env_id: str) -> None:
@@ -140,9 +147,8 @@ class Walk(ValueWalk):
         self.holders[id(cls)] = cls
         entries = vars(cls).get("__dataclass_fields__", {}).values()
         factories = [e.default_factory for e in entries if e.default_factory is not MISSING]
-        return hashed(
-            self._all([*cls.__bases__, *factories]), self._parts(cls, parts, f"{cls.__name__}.")
-        )
+        bases = self._all([*cls.__bases__, *factories])
+        return hashed(bases, self._parts(cls, parts, f"{cls.__name__}."))
 
     def _function(self, function: FunctionType) -> str:
         syntax, code = syntax_of(function), function.__code__
@@ -155,10 +161,8 @@ class Walk(ValueWalk):
         scope = scope_of(function, syntax)
         for path in syntax.outputs:
             if isinstance(path, Access) and path.name in scope:
-                self.outputs.add(
-                    named_file(str(self._reached(*scope[path.name], path.steps)[2]), self._home)
-                )
-            elif isinstance(path, str):
+                path = str(self._reached(*scope[path.name], path.steps)[2])
+            if isinstance(path, str):
                 self.outputs.add(named_file(path, self._home))
         names = code.co_varnames[: code.co_argcount][::-1]
         defaults = dict(zip(names, (function.__defaults__ or ())[::-1], strict=False))
@@ -189,18 +193,16 @@ class Walk(ValueWalk):
         *_, value, count = self._reached(*scope[write.name], steps)
         if isinstance(value, _CONTAINERS):
             return not is_users(type(value))
-        is_plain = last.is_attribute and not hasattr(
-            getattr(type(value), str(last.key), 0), "__get__"
-        )
+        is_descriptor = hasattr(getattr(type(value), str(last.key), 0), "__get__")
+        is_plain = last.is_attribute and not is_descriptor
         return count == len(steps) and is_plain and not callable(getattr(value, str(last.key), 0))
 
     def _ways(self, access: Access, value: Any, syntax: Syntax) -> list[tuple[Step, ...]]:
         """With no source, it is taken to read the parts whose names it mentions."""
         parts = None if syntax.has_source else parts_of(value, self._given)
         words = [word for word in syntax.strings if word in (parts or ())]
-        return (
-            [(Step(w, True),) for w in words] if words and not callable(value) else [access.steps]
-        )
+        ways: list[tuple[Step, ...]] = [(Step(word, True),) for word in words]
+        return ways if ways and not callable(value) else [access.steps]
 
     def _reached(
         self, holder: Any, key: Hashable, value: Any, steps: Sequence[Step]
@@ -218,3 +220,15 @@ class Walk(ValueWalk):
                 return holder, key, value, count
             holder, key, value = owner[0], step.key, owner[1]
         return holder, key, value, len(steps)
+
+
+def _variables_named(texts: Collection[str]) -> dict[str, str]:
+    """Of the environment: in full, after a `$`, or by a beginning, as in `f"GAME_{name}"`."""
+    names = {*texts, *(n for text in texts if "$" in text for n in re.findall(r"\$\{?(\w+)", text))}
+    starts = tuple(text for text in texts if len(text) > 2 and text.endswith("_"))
+    return {
+        name: value
+        for name, value in sorted(first_entries(os.environ).items())
+        if (name in names or name.startswith(starts))
+        and not (_OF_THE_JOB.fullmatch(name) or is_secret(name, value))
+    }
