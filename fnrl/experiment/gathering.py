@@ -42,7 +42,7 @@ def gathered(
             scores, ends = shard.scores("final").mean(0).tolist(), shard.frozen_at.tolist()
             for slot, (index, seed) in manifest.residents(number).items():
                 key, target = (places[index], seed), manifest.requests[index].steps
-                if key in found and _progress(found[key]["_shard"]) >= _progress(shard):
+                if key in found and found[key]["_shard"].progress >= shard.progress:
                     continue
                 ending = "finished" if shard.steps >= target and shard.result else "stopped"
                 frozen = "stopped" if shard.stopped[slot] else "diverged"
@@ -74,7 +74,3 @@ def gathered(
             f"Members that are in more than one directory count once ({repeats:,} left out)."
         )
     return result, list(shards.items()), notes
-
-
-def _progress(shard: StoredShard) -> tuple[int, bool]:
-    return shard.steps, bool(shard.result)

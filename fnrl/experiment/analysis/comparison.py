@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.experiment.analysis import contest, sides
+from fnrl.experiment.analysis import contest, statistics
 from fnrl.experiment.analysis.score_tables import by_env, folded
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import (
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Point = Mapping[str, Any]
+Side = Sequence[np.ndarray]  # each stratum's scores, with NaN for a member that has none
+Estimates = tuple[Estimate, Estimate, Estimate, Estimate]  # those of a `Comparison`
+_UNKNOWN = (Estimate(np.nan, np.nan, np.nan),) * 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,11 +156,11 @@ def compare(
         notes.append("Steps differ, so these are the last evaluations that all members reached.")
     notes += [*_scale_notes(normalize, envs), *board.notes(chosen)]
     if not scored.intersection(envs):
-        estimates, obstacle = sides.UNKNOWN, "no member of either side has a score"
+        estimates, obstacle = _UNKNOWN, "no member of either side has a score"
     elif board.metric == RETURN:
-        estimates = sides.of_returns(both[0], both[1], extremes["min"][envs].tolist())
+        estimates = _of_returns(both[0], both[1], extremes["min"][envs].tolist())
     else:
-        estimates = sides.of_values(*both, *(extremes[end][envs].tolist() for end in extremes))
+        estimates = _of_values(*both, *(extremes[end][envs].tolist() for end in extremes))
     seeds = min(map(len, both[0] + both[1]))
     notes += seed_warnings(seeds)
     result = Comparison(*labels, tuple(envs), seeds, *estimates, tuple(notes), board.metric)
@@ -170,7 +173,7 @@ def compare(
 
 
 def _entrants(board: Scoreboard, candidates: Sequence[set[int]], env: str | None) -> "pd.DataFrame":
-    """The members of every grid point that may be chosen, in the environments of both sides."""
+    """The members of every grid point that may be chosen, in the environments of both _"""
     members = board.members
     if env is not None:
         named = members["env"][board.within(board.final, env)["member"]]
@@ -241,7 +244,7 @@ def compare_scores(
     for message in seed_warnings(seeds):
         warnings.warn(message, stacklevel=2)
     notes = (*_scale_notes(normalize, list(ours)), *seed_warnings(seeds))
-    return Comparison(*names, tuple(ours), seeds, *sides.of_returns(side_a, side_b), notes)
+    return Comparison(*names, tuple(ours), seeds, *_of_returns(side_a, side_b), notes)
 
 
 def _scale_notes(normalize: Normalize, envs: Sequence[str]) -> list[str]:
@@ -277,3 +280,48 @@ def _candidates(
                 raise FnrlError(f"{variant!r} has no grid point with {key}={value}; try {tried}")
         sides.append(set(side))
     return sides
+
+
+def _of_returns(a: Side, b: Side, worst: Sequence[float] = ()) -> Estimates:
+    """A missing score loses to every other. In an IQM it counts as its stratum's `worst`."""
+    ours, theirs = (_filled(side, worst) if worst else side for side in (a, b))
+    return (
+        statistics.iqm_estimate(ours),
+        statistics.iqm_estimate(theirs),
+        statistics.iqm_difference(ours, theirs),
+        statistics.probability_of_improvement(_beyond(a, -1), _beyond(b, -1)),
+    )
+
+
+def _of_values(a: Side, b: Side, low: Sequence[float], high: Sequence[float]) -> Estimates:
+    """For a metric that may be better high or low.
+
+    A value is of the members that have one. Its interval holds wherever the others would lie,
+    from their stratum's `low` to its `high`.
+    """
+    if not any(np.isnan(x).any() for x in (*a, *b)):
+        return _of_returns(a, b)
+    known = [[x[~np.isnan(x)] for x in side] for side in (a, b)]
+    if not all(x.size for side in known for x in side):
+        return _UNKNOWN
+    least, most = (
+        (
+            statistics.iqm_estimate(_filled(a, ours)),
+            statistics.iqm_estimate(_filled(b, ours)),
+            statistics.iqm_difference(_filled(a, ours), _filled(b, theirs)),
+            statistics.probability_of_improvement(_beyond(a, sign), _beyond(b, -sign)),
+        )
+        for ours, theirs, sign in ((low, high, -1), (high, low, 1))
+    )
+    rows = zip(_of_returns(known[0], known[1]), least, most, strict=True)
+    iqm_a, iqm_b, difference, chance = (Estimate(x.value, y.low, z.high) for x, y, z in rows)
+    return iqm_a, iqm_b, difference, chance
+
+
+def _filled(side: Side, values: Sequence[float]) -> Side:
+    return [np.nan_to_num(x, nan=value) for x, value in zip(side, values, strict=True)]
+
+
+def _beyond(side: Side, sign: int) -> Side:
+    """For a statistic of ranks: missing scores lie below all others, or above."""
+    return _filled(side, [sign * np.finfo(float).max] * len(side))

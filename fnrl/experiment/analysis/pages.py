@@ -10,9 +10,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.analysis.fonts import legible
 from fnrl.experiment.analysis.report_tables import to_csv
-from fnrl.experiment.analysis.sheets import COLUMN, PAGE, Sheet, rendered
+from fnrl.experiment.analysis.sheets import COLUMN, PAGE, Sheet, legible, rendered
 
 
 def write_page(

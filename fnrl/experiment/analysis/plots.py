@@ -12,9 +12,8 @@ from matplotlib.figure import Figure
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis import figures, report_tables
 from fnrl.experiment.analysis.curves import Curve, aggregate_curves, learning_curves, title_over
-from fnrl.experiment.analysis.fonts import legible
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.sheets import Sheet
+from fnrl.experiment.analysis.sheets import Sheet, legible
 from fnrl.experiment.analysis.statistics import (
     Estimate,
     Normalize,

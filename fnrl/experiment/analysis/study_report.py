@@ -1,6 +1,6 @@
 """A study's report: the confirmed result, then the trials and which settings mattered."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def write_study_report(
     comparison: Comparison,
 ) -> Path:
     plots = Plots(confirmation)
-    drawings = {
+    drawings: dict[str, Callable[[Sheet], Figure]] = {
         "confirmation_scores": plots.scores().drawing,
         "confirmation_curves": plots.curves().drawing,
         "importances": partial(_draw_importances, importances),

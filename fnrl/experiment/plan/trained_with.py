@@ -66,9 +66,7 @@ class TrainedWith:
         """A slot's algorithm: with the code of the one `given`, or else as best it is known."""
         index = self._shard.slots[slot][0]
         stored = self._shard.manifest.configurations[index]
-        if isinstance(given, Mapping):
-            _check_names("variant", given, self._names.variants)
-            given = given.get(self._names.variant_of[index])
+        given = _entry(given, self._names.variant_of[index], "variant", self._names.variants)
         if given is None and index in self._named.algos:
             return self._named.algos[index]
         if given is None:
@@ -94,9 +92,7 @@ class TrainedWith:
         """
         shard, most = self._shard, self._shard.manifest.options.max_envs
         given, secrets = given if isinstance(given, WithSecrets) else (given, {})
-        if isinstance(given, Mapping):
-            _check_names("environment", given, self._names.envs)
-            given = given.get(shard.env_name)
+        given = _entry(given, shard.env_name, "environment", self._names.envs)
         if given is None and shard.env_name in self._named.envs:
             return self._named.envs[shard.env_name]
         trained = shard.envs
@@ -143,10 +139,13 @@ class TrainedWith:
             )
 
 
-def _check_names(kind: str, given: Iterable[Any], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise unknown(kind, str(name), known)
+def _entry(given: Any, name: str, kind: str, known: Collection[str]) -> Any:
+    """Of a dict by name. Anything else is for all."""
+    if not isinstance(given, Mapping):
+        return given
+    for key in (key for key in given if key not in known):
+        raise unknown(kind, str(key), known)
+    return given.get(name)
 
 
 def _parts(env: Any) -> Mapping[Any, Any]:

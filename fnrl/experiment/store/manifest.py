@@ -13,6 +13,7 @@ import torch
 from fnrl._version import VERSION
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.store import upgrade
+from fnrl.experiment.store.files import read_record, write_record
 from fnrl.experiment.store.identity import (
     ConfigurationRecord,
     EnvRecord,
@@ -24,7 +25,6 @@ from fnrl.experiment.store.identity import (
     Shard,
     readable_points,
 )
-from fnrl.experiment.store.records import read_record, write_record
 from fnrl.experiment.text import label
 
 FORMAT = 3

@@ -38,6 +38,7 @@ class StoredShard:
         self.env_name, self._num_envs = first.env, first.count("num_envs")
         self.envs = manifest.environments[self.env_name]
         self.result = self._log_file(last.result) if last and last.is_scored() else {}
+        self.progress = self.steps, bool(self.result)  # of two copies, the greater is further on
         never = torch.full((len(self.slots),), NEVER, device="cpu")
         self.frozen_at = self.tensors("diverged_at")["diverged_at"] if last else never
         stopped = self.tensors("stopped") if last else {}

@@ -23,9 +23,8 @@ def episodes(shards: Placed) -> pd.DataFrame:
         for number, task in enumerate(shard.envs):
             slot, step, total, length, logged = (x.numpy() for x in logs.episodes_in(log, number))
             columns = {"member": members[slot], "step": step, "return": total.astype(np.float64)}
-            keys = shard.logged_keys
-            info = _info_columns(keys, logged.reshape(len(slot), len(keys)))
-            parts.append(pd.DataFrame({**columns, "length": length, **_task_column(task), **info}))
+            others = _other_columns(shard, task, logged.reshape(len(slot), len(shard.logged_keys)))
+            parts.append(pd.DataFrame({**columns, "length": length, **others}))
     return _in_order(parts, ["member", "step"])
 
 
@@ -34,12 +33,11 @@ def scores(shards: Placed, members: pd.DataFrame, purpose: str) -> pd.DataFrame:
     for shard, indices in shards:
         each = zip(shard.envs, shard.scores(purpose), shard.logged(purpose), strict=True)
         for task, values, logged in each:
-            info = _info_columns(shard.logged_keys, logged.numpy())
-            columns = {"member": indices, "score": values.numpy(), **_task_column(task), **info}
-            parts.append(pd.DataFrame(columns))
+            others = _other_columns(shard, task, logged.numpy())
+            parts.append(pd.DataFrame({"member": indices, "score": values.numpy(), **others}))
     infos = {info_column(key) for shard, _ in shards for key in shard.logged_keys}
     labels = _labels(members, ("variant", "env", "seed", "status"), infos)
-    rows = _labelled(labels, _in_order(parts, ["member"]))
+    rows = labels.merge(_in_order(parts, ["member"]), how="right", on="member")
     unscored = [index for shard, indices in shards if not shard.result for index in indices]
     known = ~rows["member"].isin(unscored) | (rows["status"] == "diverged")
     return rows[known].reset_index(drop=True)
@@ -49,7 +47,7 @@ def metrics(shards: Placed, members: pd.DataFrame) -> pd.DataFrame:
     labels = _labels(members, ("variant", "env", "seed"))
     taken = {*labels.columns, "step"}
     parts = [_shard_metrics(shard, indices, taken) for shard, indices in shards]
-    return _labelled(labels, _in_order(parts, ["member", "step"]))
+    return labels.merge(_in_order(parts, ["member", "step"]), how="right", on="member")
 
 
 def evaluations(shards: Placed) -> pd.DataFrame:
@@ -86,12 +84,10 @@ def _shard_metrics(shard: StoredShard, members: np.ndarray, taken: set[str]) -> 
     return pd.DataFrame(columns)[(steps <= shard.frozen_at.numpy()[:, None]).ravel()]
 
 
-def _info_columns(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
-    return dict(zip(map(info_column, keys), values.astype(np.float64).T, strict=True))
-
-
-def _task_column(task: str | None) -> dict[str, str]:
-    return {} if task is None else {"task": task}
+def _other_columns(shard: StoredShard, task: str | None, logged: np.ndarray) -> dict[str, Any]:
+    """Any task, and the logged info from `[rows, keys]`."""
+    info = dict(zip(map(info_column, shard.logged_keys), logged.astype(np.float64).T, strict=True))
+    return info if task is None else {"task": task, **info}
 
 
 def _labels(
@@ -103,11 +99,6 @@ def _labels(
         name = f"{key}_setting" if key in (*FIXED_COLUMNS, *taken) else key
         columns[name] = [settings.get(key) for settings in members["settings"]]
     return pd.DataFrame(columns)
-
-
-def _labelled(labels: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-    repeated = labels.iloc[rows["member"].to_numpy()].reset_index(drop=True)
-    return pd.concat([repeated, rows.drop(columns="member")], axis=1)
 
 
 def _in_order(parts: Sequence[pd.DataFrame], columns: list[str]) -> pd.DataFrame:

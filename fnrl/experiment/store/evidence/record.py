@@ -17,8 +17,7 @@ from fnrl.experiment.store.evidence.data_files import Input, alike, digests_of, 
 from fnrl.experiment.store.evidence.first_values import changes_noted
 from fnrl.experiment.store.evidence.outputs import Row, are_close
 from fnrl.experiment.store.evidence.ownership import is_users
-from fnrl.experiment.store.evidence.values import hashed
-from fnrl.experiment.store.evidence.walk import Walk
+from fnrl.experiment.store.evidence.walk import Walk, hashed
 from fnrl.experiment.store.identity import Code
 
 MOST_PARTS = 200

@@ -7,9 +7,9 @@ import numpy as np
 
 from fnrl.experiment.analysis.statistics import normalized
 from fnrl.experiment.store import upgrade
+from fnrl.experiment.store.files import read_record, write_record
 from fnrl.experiment.store.identity import Json, from_json, readable
 from fnrl.experiment.store.manifest import FORMAT
-from fnrl.experiment.store.records import read_record, write_record
 
 NAME = "study.json"
 SEARCH = "search"
