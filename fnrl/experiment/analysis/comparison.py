@@ -11,13 +11,7 @@ from fnrl.core.errors import FnrlError, unknown
 from fnrl.experiment.analysis import contest, statistics
 from fnrl.experiment.analysis.score_tables import by_env, folded
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import (
-    FEWEST_SEEDS,
-    Estimate,
-    Normalize,
-    normalized,
-    seed_warnings,
-)
+from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, Normalize, seed_warnings
 from fnrl.experiment.text import aligned, counted, html_table, setting_text, steps_text
 
 if TYPE_CHECKING:
@@ -173,7 +167,7 @@ def compare(
 
 
 def _entrants(board: Scoreboard, candidates: Sequence[set[int]], env: str | None) -> "pd.DataFrame":
-    """The members of every grid point that may be chosen, in the environments of both _"""
+    """The members of every grid point that may be chosen, in the environments of both sides."""
     members = board.members
     if env is not None:
         named = members["env"][board.within(board.final, env)["member"]]
@@ -237,8 +231,10 @@ def compare_scores(
             f"both sides need the same environments; "
             f"got {list(ours)!s:.200} and {list(theirs)!s:.200}"
         )
-    pooled = {env: np.concatenate([ours[env], theirs[env]]) for env in ours}
-    pairs = [np.split(normalized(x, env, normalize), [len(ours[env])]) for env, x in pooled.items()]
+    pairs = []
+    for env, scores in ours.items():
+        pooled = statistics.normalized(np.concatenate([scores, theirs[env]]), env, normalize)
+        pairs.append(np.split(pooled, [len(scores)]))
     side_a, side_b = zip(*pairs, strict=True)
     seeds = min(map(len, side_a + side_b))
     for message in seed_warnings(seeds):

@@ -18,6 +18,7 @@ from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.store.directory import Store
 from fnrl.experiment.store.identity import ParentRecord
 from fnrl.experiment.store.parents import fingerprint, keep, learned
+from fnrl.experiment.store.upgrade import lacking_tensors
 from fnrl.training.sources import first_state
 
 Parents = Mapping[tuple[int, int], Candidate]  # by configuration index and seed
@@ -112,7 +113,8 @@ def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
         if kind not in templates:
             state = first_state(plan.named.algos[index], 0, plan.named.envs[child.env])
             templates[kind] = learned(named_leaves(stack([state])))
-        old = Side(read(parent)[0], parent.configuration.settings, parent.shard.envs)
+        tensors = {**read(parent)[0], **lacking_tensors(read(parent)[0], templates[kind])}
+        old = Side(tensors, parent.configuration.settings, parent.shard.envs)
         heir = Side(templates[kind], child.settings, plan.manifest.environments[child.env])
         if why := misfit(old, heir):
             raise FnrlError(

@@ -32,6 +32,7 @@ class Orders(OptionsRecord):
     seeds: list[int]
     vacant: list[int]
     parents: list[ParentRecord]
+    is_upgraded: bool
     env: Sources
     steps: int
     checkpoint_seconds: float | None

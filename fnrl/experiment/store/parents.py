@@ -19,6 +19,7 @@ from fnrl.core.tree import named_leaves
 from fnrl.experiment.store.files import read_tensors, write_tensors, writing
 from fnrl.experiment.store.identity import ParentRecord, to_json
 from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.store.upgrade import lacking_tensors
 
 FILES = "parents-*.safetensors*"
 
@@ -97,6 +98,9 @@ def inherit(run: Path, state: Any, heirs: Mapping[int, tuple[Algorithm, ParentRe
         for name in tensors.keys() - held_by(algo.settings()):
             if str(name) in kept:
                 tensors[name][slot].copy_(kept[str(name)][parent.row])
+        first = {str(name): x[slot] for name, x in tensors.items()}
+        for path, x in lacking_tensors(kept, first).items():
+            first[path].copy_(x)
 
 
 def _read(path: Path) -> dict[str, Tensor]:
