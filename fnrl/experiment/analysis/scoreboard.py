@@ -96,6 +96,7 @@ class Scoreboard:
             budget=self.members["steps"].mask(diverged, self.members["offered"]),
         )
         self.variants: list[str] = list(self.members["variant"].unique())
+        self._has_several_envs = self.members["env"].nunique() > 1
         self._count(final, selection)
 
     def _count(self, final: pd.DataFrame, selection: pd.DataFrame) -> None:
@@ -306,10 +307,6 @@ class Scoreboard:
         envs = ", " + members["env"] if self._has_several_envs else [""] * len(members)
         rows = zip(members.index, members["label"], envs, members["seed"], strict=True)
         return listed([f"#{n} ({name}{env}, seed {seed})" for n, name, env, seed in rows], limit)
-
-    @cached_property
-    def _has_several_envs(self) -> bool:
-        return self.members["env"].nunique() > 1
 
     @cached_property
     def _worst_episodes(self) -> dict[str, float]:

@@ -1,17 +1,38 @@
-"""Which of the members that `init` offers is the parent of each new member."""
+"""Which of the members that `init` offers is the parent of each new one, and whether it fits."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.store.identity import ConfigurationRecord, Origin, Shard, readable_points
+from fnrl.core.spaces import one_line
+from fnrl.envs.space_json import space_from_json
+from fnrl.experiment.store.differences import differences
+from fnrl.experiment.store.identity import (
+    ConfigurationRecord,
+    EnvRecords,
+    Origin,
+    Shard,
+    Values,
+    readable_points,
+)
 from fnrl.experiment.store.manifest import Manifest
+from fnrl.experiment.store.parents import TensorName, held_by
 from fnrl.experiment.store.stored_shard import StoredShard
-from fnrl.experiment.text import label
+from fnrl.experiment.text import label, listed
+
+Learned = Mapping[TensorName, Tensor]  # with a leading axis of members
+
+SHOWN_PARTS = 6
+COMPUTING = ("activation", "squash", "actor_network", "critic_network", "encoder")
+FIRST_VALUES = {
+    "alpha": TensorName("temperature"),
+    "log_std_init": TensorName("actor", "log_std"),
+    "sde_log_std_init": TensorName("exploration.log_std"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,3 +114,76 @@ def _place(child: ConfigurationRecord, candidates: Sequence[Candidate], offer: O
         f"one for each seed, such as run.members[{min(alike)}:{max(alike) + 1}] or "
         f"DIR:{min(alike)}-{max(alike)}"
     )
+
+
+class Side(NamedTuple):
+    """A parent, or a new member."""
+
+    tensors: Learned
+    settings: Values
+    envs: EnvRecords
+
+
+def misfit(old: Side, new: Side) -> str | None:
+    """With its remedy. A part may be on one side only, unless other networks read through it."""
+    mismatch = next(_mismatches(old.tensors, new.tensors), None)
+    if spaces := next(_space_changes(old.envs, new.envs), None):
+        cause = f"{mismatch[0]}, since {spaces}" if mismatch else spaces
+        return f"{cause}; choose an environment with the parent's spaces"
+    was, now = old.settings.get("alpha_form"), new.settings.get("alpha_form")
+    if not mismatch and was and now and was != now:
+        cause = f"temperature has the {was} form in the parent and the {now} form here"
+        mismatch = cause, f"set alpha_form={was!r}"
+    return "; ".join(mismatch) if mismatch else None
+
+
+def remarks(old: Side, new: Side) -> Iterator[str]:
+    """What a user should know of a start that fits."""
+    held = held_by(new.settings)
+    copied = (old.tensors.keys() & new.tensors.keys()) - held
+    if fresh := new.tensors.keys() - copied - held:
+        yield f"the parent has no {_parts(fresh)}, so that starts afresh"
+    if unused := old.tensors.keys() - copied - held_by(old.settings):
+        yield f"the parent's {_parts(unused)} is left behind, since these settings do not learn it"
+    for key in sorted(old.settings.keys() & new.settings.keys() & {*COMPUTING, *FIRST_VALUES}):
+        for change in differences(key, old.settings[key], new.settings[key]):
+            if key in COMPUTING:
+                yield f"the parent's weights will compute something else ({change})"
+            elif FIRST_VALUES[key] in copied:
+                yield f"{key} has no effect, since {FIRST_VALUES[key]} starts from the parent's"
+
+
+def _mismatches(old: Learned, new: Learned) -> Iterator[tuple[str, str]]:
+    """Each with its remedy."""
+    in_both = {name.part for name in old} & {name.part for name in new}
+    same_networks = "use the parent's hidden and networks"
+    for name in sorted(old.keys() ^ new.keys()):
+        cause = f"{name} is {'in the parent but not here' if name in old else 'not in the parent'}"
+        if ".moments.obs." in name.part:
+            yield cause, f"its networks need normalize_obs={name in old}"
+        elif name.part == "encoder":
+            yield cause, "use the parent's encoder"
+        elif name.part in in_both:
+            yield cause, same_networks
+    for name in sorted(old.keys() & new.keys()):
+        if (was := list(old[name].shape[1:])) != (now := list(new[name].shape[1:])):
+            yield f"{name} has the shape {was} in the parent and {now} here", same_networks
+    if not in_both:
+        yield f"the parent has none of {_parts(new)}", "use the parent's algorithm"
+
+
+def _space_changes(old: EnvRecords, new: EnvRecords) -> Iterator[str]:
+    if old.keys() != new.keys():
+        was, now = ("no tasks" if None in e else f"the tasks {list(e)}" for e in (old, new))
+        yield f"the parent has {was} and this run has {now}"
+        return
+    for task in old:
+        for key in ("observation_space", "action_space"):
+            if getattr(old[task], key) != getattr(new[task], key):
+                was, now = (one_line(space_from_json(getattr(e[task], key))) for e in (old, new))
+                place = f"{task}'s" if task else "the"
+                yield f"{place} {key} is {was:.200} in the parent and {now:.200} here"
+
+
+def _parts(names: Iterable[TensorName]) -> str:
+    return listed(sorted({name.part for name in names}), SHOWN_PARTS)

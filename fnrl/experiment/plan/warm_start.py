@@ -12,8 +12,15 @@ import torch
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import named_leaves, stack, under
 from fnrl.experiment.plan.needs import Needs
-from fnrl.experiment.plan.parent_fit import Learned, Side, misfit, remarks
-from fnrl.experiment.plan.parent_matching import Candidate, Offer, matched
+from fnrl.experiment.plan.parent_matching import (
+    Candidate,
+    Learned,
+    Offer,
+    Side,
+    matched,
+    misfit,
+    remarks,
+)
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.store.directory import Store
 from fnrl.experiment.store.identity import ParentRecord

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fnrl._version import VERSION
 from fnrl.algorithms.base import Algorithm, OffPolicy
@@ -16,8 +17,7 @@ from fnrl.core.losses import call_with_settings
 from fnrl.core.tree import named_leaves
 from fnrl.engine.calls import make_call
 from fnrl.envs.source import resolve
-from fnrl.experiment.store.evidence.outputs import Row, pattern, row_of
-from fnrl.experiment.store.evidence.record import Probe
+from fnrl.experiment.store.evidence.record import Probe, Row, row_of
 from fnrl.nets.module import FromModule
 from fnrl.nets.module_calls import weights_of
 from fnrl.training.trainer import Trainer
@@ -49,8 +49,8 @@ def probe_of_setting(algo: Algorithm, name: str, value: Any) -> Probe | None:
 
 def _loss(loss: Callable[..., Any], count: int, swept: list[str]) -> Iterator[Row]:
     """Its value and its gradient. The first input is positive, as a ratio is."""
-    first = pattern(ROWS).exp().requires_grad_()
-    others = (2 * pattern(ROWS, phase=number) for number in range(1, count))
+    first = _pattern(ROWS).exp().requires_grad_()
+    others = (2 * _pattern(ROWS, phase=number) for number in range(1, count))
     settings = dict.fromkeys(swept, torch.tensor(SETTING))
     with torch.enable_grad():
         result = call_with_settings(loss, settings, first, *others)
@@ -64,8 +64,8 @@ def _network(factory: Any) -> Iterator[Row]:
     network = FromModule(factory, INPUTS, OUTPUTS)
     weights = weights_of(network.template.module)
     for name in weights.keys() - network.fixed_names():
-        weights[name] = pattern(*weights[name].shape) / math.prod(weights[name].shape[1:]) ** 0.5
-    yield row_of([network.apply(weights, pattern(ROWS, INPUTS))])
+        weights[name] = _pattern(*weights[name].shape) / math.prod(weights[name].shape[1:]) ** 0.5
+    yield row_of([network.apply(weights, _pattern(ROWS, INPUTS))])
 
 
 def _one_update(cls: type[Algorithm], settings: dict[str, Any]) -> Iterator[Row]:
@@ -85,3 +85,9 @@ def _one_update(cls: type[Algorithm], settings: dict[str, Any]) -> Iterator[Row]
         state = named_leaves(trainer.state)
     floats = [x for path, x in state.items() if x.is_floating_point() and "settings." not in path]
     yield row_of([floats, *(window[name] for window in metrics for name in sorted(window))])
+
+
+def _pattern(*shape: int, phase: float = 0.0) -> Tensor:
+    """Fixed values from -1 to 1, which need no generator."""
+    places = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu")
+    return torch.sin(2.4 * places + 1 + phase).to(torch.get_default_dtype()).reshape(shape)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from operator import is_
 from types import CellType, MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,14 +20,8 @@ _ABSENT = object()
 Entries = Mapping[Any, Any]
 
 
-class Change(NamedTuple):
-    """What a place held before the code changed it, and what the code was last seen to leave."""
-
-    first: Any
-    last: Any
-
-
-_changes: dict[int, tuple[Any, dict[Hashable, Change]]] = {}  # by the id of the holder
+# By the id of the holder: each changed place's first value, and what the code last left there.
+_changes: dict[int, tuple[Any, dict[Hashable, tuple[Any, Any]]]] = {}
 
 
 @contextmanager
@@ -51,8 +45,8 @@ def changes_noted(holders: Iterable[Any]) -> Iterator[None]:
 def _note(holder: Any, key: Hashable, old: Any, new: Any) -> None:
     """A place that the code goes on changing keeps its first value, as training changes it too."""
     changes = _changes.setdefault(id(holder), (holder, {}))[1]
-    goes_on = key in changes and type(changes[key].last) is type(old)
-    changes[key] = Change(changes[key].first if goes_on else old, new)
+    first, last = changes.get(key, (old, old))
+    changes[key] = first if type(last) is type(old) else old, new
 
 
 def first_entries(holder: Any) -> Entries:
@@ -60,12 +54,11 @@ def first_entries(holder: Any) -> Entries:
     now = _entries(holder)
     if id(holder) not in _changes:
         return now
-    first = {
-        key: change.first
-        for key, change in _changes[id(holder)][1].items()
-        if _is_same(change.last, now.get(key, _ABSENT), key)
-    }
-    return {key: x for key, x in {**now, **first}.items() if x is not _ABSENT}
+    entries = dict(now)
+    for key, (first, last) in _changes[id(holder)][1].items():
+        if _is_same(last, now.get(key, _ABSENT), key):
+            entries[key] = first
+    return {key: x for key, x in entries.items() if x is not _ABSENT}
 
 
 def first_whole(value: Any) -> Any:

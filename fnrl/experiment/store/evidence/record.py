@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fnrl.core.tree import leaves
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.generators import generators_kept
 from fnrl.experiment.store.evidence.data_files import Input, alike, digests_of, watching_files
 from fnrl.experiment.store.evidence.first_values import changes_noted
-from fnrl.experiment.store.evidence.outputs import Row, are_close
 from fnrl.experiment.store.evidence.ownership import is_users
 from fnrl.experiment.store.evidence.walk import Walk, hashed
 from fnrl.experiment.store.identity import Code
 
 MOST_PARTS = 200
 FIXED, ACTED = "fixed", "actions"
+Row = list[float]  # for each tensor, a weighted mean and the mean of its magnitudes
+RELATIVE, ABSOLUTE = 1e-4, 1e-6
 
 
 class Probe(NamedTuple):
@@ -117,9 +119,9 @@ def has_other_outputs(a: Code, b: Code) -> bool:
 
 def _differ(ours: list[Row], theirs: list[Row], inputs: str) -> bool:
     for a, b in zip(ours, theirs, strict=False):
-        if inputs == ACTED and not are_close(a[:2], b[:2]):  # another algorithm chose the actions
+        if inputs == ACTED and not _are_close(a[:2], b[:2]):  # another algorithm chose the actions
             return False
-        if not are_close(a, b):
+        if not _are_close(a, b):
             return True
     return False
 
@@ -138,3 +140,21 @@ def _run(probe: Probe) -> list[Row]:
             for row in probe.rows():
                 rows.append(row)
     return rows
+
+
+def row_of(values: Iterable[Any]) -> Row:
+    """One pair for each tree of tensors."""
+    row = []
+    for tree in values:
+        parts = [x.detach().cpu().double().numpy().ravel() for x in leaves(tree)]
+        flat = np.nan_to_num(np.concatenate([[], *parts]), posinf=0, neginf=0)
+        sums = (flat * np.sin(2.4 * np.arange(len(flat)) + 1)).sum(), np.abs(flat).sum()
+        row += [float(f"{np.nan_to_num(total) / max(len(flat), 1):.6g}") for total in sums]
+    return row
+
+
+def _are_close(a: Sequence[float], b: Sequence[float]) -> bool:
+    if len(a) != len(b):
+        return False
+    ours, theirs = np.reshape(a, (-1, 2)), np.reshape(b, (-1, 2))
+    return bool((np.abs(ours - theirs) <= RELATIVE * ours[:, 1:] + ABSOLUTE).all())

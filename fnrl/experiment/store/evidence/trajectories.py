@@ -11,8 +11,7 @@ from fnrl.envs.driver import Driver
 from fnrl.envs.gymnasium.wrappers import layers_of
 from fnrl.envs.source import EnvSource
 from fnrl.envs.trial_policies import TrialPolicy, TrialPolicyFactory
-from fnrl.experiment.store.evidence.outputs import Row, row_of
-from fnrl.experiment.store.evidence.record import ACTED, Probe
+from fnrl.experiment.store.evidence.record import ACTED, Probe, Row, row_of
 
 STEPS = 24
 FEW_STEPS = 6  # where each takes milliseconds: under vmap, or with a policy to ask
