@@ -1,10 +1,9 @@
 """The table of final scores as LaTeX. Names stay text, and it needs only `booktabs`."""
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from fnrl.experiment.analysis.plots import Plot, Plots
-from fnrl.experiment.analysis.statistics import format_score, scale_name
+from fnrl.experiment.analysis.statistics import Estimate, format_score
 
 _SPECIAL = {
     **{character: "\\" + character for character in "#$%&_{}"},
@@ -27,35 +26,28 @@ def escaped(text: str) -> str:
     return "".join(c if plain.get(c) else _SPECIAL.get(c, c) for c in words)
 
 
-def latex_table(plots: Plots, aggregate: Plot | None) -> str:
-    """A `tabular`, to `\\input` into a table: a column for each leader, a row for each stratum."""
-    board, leaders = plots.board, plots.colors
-    labels = [board.configurations[position].label for position in leaders]
-    cells = {(row.stratum, row.configuration): _cell(row) for row in plots.estimates.itertuples()}
-    rows = {name: [cells.get((name, i), "--") for i in leaders] for name in board.strata}
-    if aggregate:
-        overall = {row.configuration: _cell(row) for row in aggregate.table.itertuples()}
-        name = f"Aggregate, {scale_name(plots.scale)}".strip(", ")
-        rows[name] = [overall.get(label, "--") for label in labels]
+def latex_table(
+    corner: str, columns: Sequence[str], rows: Mapping[str, Sequence[Estimate | None]]
+) -> str:
+    """A `tabular`, to `\\input` into a table. Each cell is an IQM with its interval."""
     lines = [
         r"% IQMs with 95% bootstrap intervals. Needs \usepackage{booktabs}.",
-        rf"\begin{{tabular}}{{l{'r' * len(labels)}}}",
+        rf"\begin{{tabular}}{{l{'r' * len(columns)}}}",
         r"\toprule",
-        " & ".join(map(escaped, [f"Final {board.metric}", *labels])) + r" \\",
+        " & ".join(map(escaped, [corner, *columns])) + r" \\",
         r"\midrule",
-        *(" & ".join([escaped(name), *row]) + r" \\" for name, row in rows.items()),
+        *(" & ".join([escaped(name), *map(_cell, row)]) + r" \\" for name, row in rows.items()),
         r"\bottomrule",
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _cell(row: Any) -> str:
-    """Its IQM, with any interval."""
-    if math.isnan(row.iqm):
+def _cell(estimate: Estimate | None) -> str:
+    if estimate is None or math.isnan(estimate.value):
         return "--"
-    value, low, high = map(_number, (row.iqm, row.low, row.high))
-    interval = "" if math.isnan(row.low) else rf" {{\scriptsize $[{low}, {high}]$}}"
+    value, low, high = map(_number, estimate)
+    interval = "" if math.isnan(estimate.low) else rf" {{\scriptsize $[{low}, {high}]$}}"
     return f"${value}${interval}"
 
 

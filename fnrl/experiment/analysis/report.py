@@ -13,7 +13,13 @@ from fnrl.experiment.analysis.latex import latex_table
 from fnrl.experiment.analysis.pages import write_page
 from fnrl.experiment.analysis.plots import NothingToPlot, Plot, Plots
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, Normalize, seed_warnings
+from fnrl.experiment.analysis.statistics import (
+    FEWEST_SEEDS,
+    Estimate,
+    Normalize,
+    scale_name,
+    seed_warnings,
+)
 from fnrl.experiment.analysis.summary import run_notes
 from fnrl.experiment.text import listed, setting_text
 
@@ -51,7 +57,7 @@ def write_report(
         "report.html",
         {name: plot.drawing for name, plot in found.items()},
         tables,
-        {"summary.tex": latex_table(plots, found.get("aggregate"))},
+        {"summary.tex": _latex(plots, found.get("aggregate"))},
         title=title,
         board=board,
         envs=list(board.members["env"].unique()),
@@ -105,6 +111,23 @@ def _scale_text(scale: Normalize) -> str:
         return "In each environment, 0 is this run's worst value and 1 its best."
     bounds = [f"{env} from {low:g} to {high:g}" for env, (low, high) in (scale or {}).items()]
     return f"Scores are normalised by reference scores: {'; '.join(bounds)}." if scale else ""
+
+
+def _latex(plots: Plots, aggregate: Plot | None) -> str:
+    """A column for each leader, and a row for each stratum."""
+    board, leaders = plots.board, list(plots.colors)
+    labels = [board.configurations[position].label for position in leaders]
+    cells = {
+        (row.stratum, row.configuration): Estimate(row.iqm, row.low, row.high)
+        for row in plots.estimates.itertuples()
+    }
+    rows = {name: [cells.get((name, position)) for position in leaders] for name in board.strata}
+    if aggregate:
+        table = aggregate.table.itertuples()
+        overall = {row.configuration: Estimate(row.iqm, row.low, row.high) for row in table}
+        name = f"Aggregate, {scale_name(plots.scale)}".strip(", ")
+        rows[name] = [overall.get(label) for label in labels]
+    return latex_table(f"Final {board.metric}", labels, rows)
 
 
 def _comparisons(board: Scoreboard, normalize: Normalize) -> list[Comparison]:
