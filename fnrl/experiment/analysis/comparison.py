@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fnrl.core.errors import FnrlError, unknown
-from fnrl.experiment.analysis import contest, sides
-from fnrl.experiment.analysis.normalizing import Normalize, normalized
+from fnrl.experiment.analysis import contest, statistics
 from fnrl.experiment.analysis.score_tables import by_env, folded
 from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
-from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, seed_warnings
+from fnrl.experiment.analysis.statistics import FEWEST_SEEDS, Estimate, Normalize, seed_warnings
 from fnrl.experiment.text import aligned, counted, html_table, setting_text, steps_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Point = Mapping[str, Any]
+Side = Sequence[np.ndarray]  # each stratum's scores, with NaN for a member that has none
+Estimates = tuple[Estimate, Estimate, Estimate, Estimate]  # those of a `Comparison`
+_UNKNOWN = (Estimate(np.nan, np.nan, np.nan),) * 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,18 +90,16 @@ class Comparison:
 
     def _title(self) -> str:
         of = "" if self.metric == RETURN else f", by {self.metric}"
-        return (
-            f"{self.a} against {self.b} on {', '.join(self.envs)}{self._when}{of} (95% intervals)"
-        )
+        envs = ", ".join(self.envs)
+        return f"{self.a} against {self.b} on {envs}{self._when}{of} (95% intervals)"
 
     def _rows(self) -> list[tuple[str, str]]:
-        rows = [
-            (f"IQM of {self.a}", self.iqm_a),
-            (f"IQM of {self.b}", self.iqm_b),
-            ("difference", self.difference),
-            ("probability of improvement", self.probability_of_improvement),
+        return [
+            (f"IQM of {self.a}", str(self.iqm_a)),
+            (f"IQM of {self.b}", str(self.iqm_b)),
+            ("difference", str(self.difference)),
+            ("probability of improvement", str(self.probability_of_improvement)),
         ]
-        return [(name, str(estimate)) for name, estimate in rows]
 
 
 def compare(
@@ -115,7 +115,7 @@ def compare(
     candidates = _candidates(board, (a, b), at)
     board, obstacle, steps = _levelled(board, _entrants(board, candidates, env))
     chosen = _chosen(board, candidates, env)
-    labels = tuple(board.configurations[position].label for position in chosen)
+    labels = board.configurations[chosen[0]].label, board.configurations[chosen[1]].label
     if chosen[0] == chosen[1]:
         raise FnrlError(f"both sides are {labels[0]!r}; name two variants, or two points with at=")
 
@@ -150,16 +150,15 @@ def compare(
         notes.append("Steps differ, so these are the last evaluations that all members reached.")
     notes += [*_scale_notes(normalize, envs), *board.notes(chosen)]
     if not scored.intersection(envs):
-        estimates, obstacle = sides.Estimates(), "no member of either side has a score"
+        estimates, obstacle = _UNKNOWN, "no member of either side has a score"
     elif board.metric == RETURN:
-        estimates = sides.of_returns(both[0], both[1], extremes["min"][envs].tolist())
+        estimates = _of_returns(both[0], both[1], extremes["min"][envs].tolist())
     else:
-        estimates = sides.of_values(*both, *(extremes[end][envs].tolist() for end in extremes))
+        estimates = _of_values(*both, *(extremes[end][envs].tolist() for end in extremes))
     seeds = min(map(len, both[0] + both[1]))
-    caveats, (a, b) = (*notes, *seed_warnings(seeds)), labels
-    result = Comparison(
-        a, b, tuple(envs), seeds, *estimates, caveats, board.metric, obstacle, steps
-    )
+    notes += seed_warnings(seeds)
+    result = Comparison(*labels, tuple(envs), seeds, *estimates, tuple(notes), board.metric)
+    result = replace(result, obstacle=obstacle, steps=steps)
     missing = sum(int(np.isnan(scores).sum()) for side in both for scores in side)
     if board.metric == RETURN or not missing or result.obstacle or result.winner:
         return result
@@ -232,14 +231,16 @@ def compare_scores(
             f"both sides need the same environments; "
             f"got {list(ours)!s:.200} and {list(theirs)!s:.200}"
         )
-    pooled = {env: np.concatenate([ours[env], theirs[env]]) for env in ours}
-    pairs = [np.split(normalized(x, env, normalize), [len(ours[env])]) for env, x in pooled.items()]
+    pairs = []
+    for env, scores in ours.items():
+        pooled = statistics.normalized(np.concatenate([scores, theirs[env]]), env, normalize)
+        pairs.append(np.split(pooled, [len(scores)]))
     side_a, side_b = zip(*pairs, strict=True)
     seeds = min(map(len, side_a + side_b))
     for message in seed_warnings(seeds):
         warnings.warn(message, stacklevel=2)
     notes = (*_scale_notes(normalize, list(ours)), *seed_warnings(seeds))
-    return Comparison(*names, tuple(ours), seeds, *sides.of_returns(side_a, side_b), notes)
+    return Comparison(*names, tuple(ours), seeds, *_of_returns(side_a, side_b), notes)
 
 
 def _scale_notes(normalize: Normalize, envs: Sequence[str]) -> list[str]:
@@ -275,3 +276,48 @@ def _candidates(
                 raise FnrlError(f"{variant!r} has no grid point with {key}={value}; try {tried}")
         sides.append(set(side))
     return sides
+
+
+def _of_returns(a: Side, b: Side, worst: Sequence[float] = ()) -> Estimates:
+    """A missing score loses to every other. In an IQM it counts as its stratum's `worst`."""
+    ours, theirs = (_filled(side, worst) if worst else side for side in (a, b))
+    return (
+        statistics.iqm_estimate(ours),
+        statistics.iqm_estimate(theirs),
+        statistics.iqm_difference(ours, theirs),
+        statistics.probability_of_improvement(_beyond(a, -1), _beyond(b, -1)),
+    )
+
+
+def _of_values(a: Side, b: Side, low: Sequence[float], high: Sequence[float]) -> Estimates:
+    """For a metric that may be better high or low.
+
+    A value is of the members that have one. Its interval holds wherever the others would lie,
+    from their stratum's `low` to its `high`.
+    """
+    if not any(np.isnan(x).any() for x in (*a, *b)):
+        return _of_returns(a, b)
+    known = [[x[~np.isnan(x)] for x in side] for side in (a, b)]
+    if not all(x.size for side in known for x in side):
+        return _UNKNOWN
+    least, most = (
+        (
+            statistics.iqm_estimate(_filled(a, ours)),
+            statistics.iqm_estimate(_filled(b, ours)),
+            statistics.iqm_difference(_filled(a, ours), _filled(b, theirs)),
+            statistics.probability_of_improvement(_beyond(a, sign), _beyond(b, -sign)),
+        )
+        for ours, theirs, sign in ((low, high, -1), (high, low, 1))
+    )
+    rows = zip(_of_returns(known[0], known[1]), least, most, strict=True)
+    iqm_a, iqm_b, difference, chance = (Estimate(x.value, y.low, z.high) for x, y, z in rows)
+    return iqm_a, iqm_b, difference, chance
+
+
+def _filled(side: Side, values: Sequence[float]) -> Side:
+    return [np.nan_to_num(x, nan=value) for x, value in zip(side, values, strict=True)]
+
+
+def _beyond(side: Side, sign: int) -> Side:
+    """For a statistic of ranks: missing scores lie below all others, or above."""
+    return _filled(side, [sign * np.finfo(float).max] * len(side))
