@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fnrl.algorithms.table import ALGORITHMS
-from fnrl.cli.setting_help import OF_ALL
+from fnrl.cli.main import OF_ALL
 from fnrl.core.setting_docs import attribute_docstrings, setting_docs
 from fnrl.optim.adam import BETA1, BETA2, EPSILON
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from fnrl.cli import (
@@ -19,13 +20,15 @@ from fnrl.cli import (
     tune,
 )
 from fnrl.cli.flags import flag
-from fnrl.cli.setting_help import settings_help
+from fnrl.cli.loading import is_reference, loaded
+from fnrl.cli.values import split_commas
 from fnrl.core.clean_errors import with_clean_errors
 from fnrl.core.errors import FnrlError, causes
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 _MODULES = train, resume, tune, report, plot, compare, evaluate, export, profile, check_env
 COMMANDS = {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in _MODULES}
+OF_ALL = Path(__file__).with_name("settings.txt")  # written with the manual, so it needs no torch
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,9 +90,20 @@ def _parse(words: list[str]) -> argparse.Namespace:
         return parser.parse_args(words)
     command, others = commands.choices[words[0]], [x for x in words if x not in ("-h", "--help")]
     if words[0] in ("train", "tune") and others != words:
-        command.epilog = settings_help(command.parse_known_intermixed_args(others[1:])[0].algo)
+        command.epilog = _settings_help(command.parse_known_intermixed_args(others[1:])[0].algo)
     return command.parse_intermixed_args(words[1:])  # only so may settings follow flags
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
+
+
+def _settings_help(word: str | None) -> str:
+    """The settings of the algorithms that `word` names, such as `ppo,my.py:spo`, or of all."""
+    if not word or "=" in word:
+        return OF_ALL.read_text("utf-8")
+    from fnrl.experiment.plan.sweep import as_algorithm
+
+    # A name such as td3-gsde is that of a preset.
+    sources = (loaded(x) if is_reference(x) else x.partition("-")[0] for x in split_commas(word))
+    return "\n\n".join(f"{algo!r}: {type(algo).__doc__}" for algo in map(as_algorithm, sources))

@@ -52,9 +52,8 @@ class NoiseEnv(TensorEnv):
     max_steps = 3
 
     def __post_init__(self) -> None:
-        boxes = {
-            name: spaces.Box(-1, 1, shape) for name, shape in (("state", (FEATURES,)), *self.parts)
-        }
+        shapes = ("state", (FEATURES,)), *self.parts
+        boxes = {name: spaces.Box(-1, 1, shape) for name, shape in shapes}
         whole = spaces.Dict({"stage": spaces.Discrete(STAGES), **boxes})
         object.__setattr__(self, "observation_space", whole)
 
@@ -159,10 +158,10 @@ def _as_batch(algo: Algorithm, state: Any, rollout: Any) -> Any:
     index = torch.arange(algo.batch_size) % len(rows.reward)
     if not isinstance(algo, MultiStage):
         return take(rows, index)
-    began = (state.stages.is_in(stage, rows.obs) for stage in range(len(state.units)))
-    return tuple(
-        StageBatch(
-            take(rows, (~inside).argsort(stable=True)[index % inside.sum().clamp(1)]), inside.any()
-        )
-        for inside in began
-    )
+
+    def of_stage(stage: int) -> StageBatch:
+        inside = state.stages.is_in(stage, rows.obs)
+        places = (~inside).argsort(stable=True)[index % inside.sum().clamp(1)]
+        return StageBatch(take(rows, places), inside.any())
+
+    return tuple(map(of_stage, range(len(state.units))))

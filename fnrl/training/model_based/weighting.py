@@ -142,9 +142,8 @@ def _checked(name: str, values: ArrayLike, sizes: Sizes) -> Tensor:
     except (TypeError, ValueError) as error:
         raise FnrlError(f"{name} must be an array of numbers: {one_line(error):.120}") from None
     pairs = zip(sizes, tensor.shape, strict=False)
-    if tensor.ndim != len(sizes) or not all(
-        n > 0 and (isinstance(s, str) or s == n) for s, n in pairs
-    ):
+    fits = all(n > 0 and (isinstance(s, str) or s == n) for s, n in pairs)
+    if tensor.ndim != len(sizes) or not fits:
         expected = ", ".join(map(str, sizes))
         raise FnrlError(f"{name} must have the shape [{expected}]; got {list(tensor.shape)}")
     tensor = tensor.to(torch.get_default_dtype())
