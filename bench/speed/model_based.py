@@ -16,8 +16,8 @@ import fnrl
 from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.engine.calls import make_call
+from fnrl.engine.eager import Alone
 from fnrl.envs.source import resolve
-from fnrl.experiment.tools.profiling.alone import Alone
 from fnrl.training.loop_state import LoopState
 from fnrl.training.trainer import Trainer
 

@@ -36,7 +36,7 @@ from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.nets.encoder import EncoderFactory
-from fnrl.nets.masking import MaskAppended
+from fnrl.nets.heads import MaskAppended
 from fnrl.nets.mlp import ACTIVATIONS, MLP
 from fnrl.nets.module import AnyModule, FromModule, ModuleFactory
 from fnrl.nets.net import Architecture, Net

@@ -10,7 +10,7 @@ from fnrl.algorithms.learning import OPTIONAL
 from fnrl.algorithms.state import State
 from fnrl.core.tree import under
 from fnrl.nets.encoder import Encoded
-from fnrl.nets.masking import MaskAppended
+from fnrl.nets.heads import MaskAppended
 from fnrl.nets.net import Net, Weights
 from fnrl.optim.learner import Learner, is_learner
 

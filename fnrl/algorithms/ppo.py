@@ -18,7 +18,7 @@ from fnrl.core.call import Call, skipped
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, swept
-from fnrl.core.structured_actions import describe_any_actions
+from fnrl.core.spaces import describe_any_actions
 from fnrl.core.tree import select, tree_map
 from fnrl.data.frames import Frames, with_flat_observations
 from fnrl.data.normalizers import Experience, scaled_reward

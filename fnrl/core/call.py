@@ -13,6 +13,7 @@ from fnrl.core.tree import leaves, select, stack, take, tree_map
 Carry = TypeVar("Carry")
 Out = TypeVar("Out")
 Step = Callable[..., tuple[Carry, Out]]
+Where = Tensor | None  # whether each member takes a step; None if all do
 
 
 class Call(Protocol):
@@ -28,7 +29,7 @@ class Call(Protocol):
         """`phase(*args)`. The result shares no memory with the arguments."""
 
     def step(
-        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Tensor | None = None
+        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         """`carry, out = phase(carry, *args)`, where the carry keeps its shapes and dtypes.
 
@@ -37,12 +38,7 @@ class Call(Protocol):
         """
 
     def scan(
-        self,
-        phase: Step[Carry, Out],
-        carry: Carry,
-        xs: Any,
-        *args: Any,
-        where: Tensor | None = None,
+        self, phase: Step[Carry, Out], carry: Carry, xs: Any, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         """`step(phase, carry, x, *args)` for each `x` along the first axis of `xs`.
 
@@ -52,6 +48,7 @@ class Call(Protocol):
 
     def any(self, flag: Tensor) -> bool:
         """Whether `flag` is set for any member. This waits for the device, so use it rarely."""
+        return bool(flag.any())
 
 
 def skipped(out: Out) -> Out:
@@ -72,21 +69,21 @@ class Scattering:
         return self.function(Tensor.index_put, *args)
 
 
-def overwriting(phase: Step[Carry, Out], where: Tensor | None) -> Step[Carry, Out]:
+def overwriting(phase: Step[Carry, Out], where: Where) -> Step[Carry, Out]:
     """`phase`, in the form that is quickest to run uncompiled on a carry that is donated."""
     if isinstance(phase, Scattering) and where is None:
         return partial(phase.function, Tensor.index_put_)
     return phase
 
 
-class Direct:
+class Direct(Call):
     """The `Call` for one member: plain function calls that change no input."""
 
     def __call__(self, phase: Callable[..., Out], *args: Any) -> Out:
         return phase(*args)
 
     def step(
-        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Tensor | None = None
+        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         moved, out = phase(carry, *args)
         if where is None:
@@ -94,12 +91,7 @@ class Direct:
         return select(where, moved, carry), select(where, out, skipped(out))
 
     def scan(
-        self,
-        phase: Step[Carry, Out],
-        carry: Carry,
-        xs: Any,
-        *args: Any,
-        where: Tensor | None = None,
+        self, phase: Step[Carry, Out], carry: Carry, xs: Any, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         outs = []
         for index in range(xs if isinstance(xs, int) else len(leaves(xs)[0])):
@@ -107,9 +99,6 @@ class Direct:
             carry, out = self.step(phase, carry, *x, *args, where=where)
             outs.append(out)
         return carry, stack(outs)
-
-    def any(self, flag: Tensor) -> bool:
-        return bool(flag.any())
 
 
 @dataclass(frozen=True)
@@ -123,24 +112,19 @@ class Masked:
         return self.call(phase, *args)
 
     def step(
-        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Tensor | None = None
+        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         return self.call.step(phase, carry, *args, where=self._within(where))
 
     def scan(
-        self,
-        phase: Step[Carry, Out],
-        carry: Carry,
-        xs: Any,
-        *args: Any,
-        where: Tensor | None = None,
+        self, phase: Step[Carry, Out], carry: Carry, xs: Any, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         return self.call.scan(phase, carry, xs, *args, where=self._within(where))
 
     def any(self, flag: Tensor) -> bool:
         return self.call.any(flag & self.mask)
 
-    def _within(self, where: Tensor | None) -> Tensor:
+    def _within(self, where: Where) -> Tensor:
         return self.mask if where is None else self.mask & where
 
 

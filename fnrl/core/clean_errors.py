@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from fnrl.core.errors import FnrlError, hide_secrets
+from fnrl.core.errors import FnrlError, causes
+from fnrl.core.secrets import without_secrets
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -27,7 +28,10 @@ def with_clean_errors(function: Callable[Arguments, Result]) -> Callable[Argumen
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            hide_secrets(error)
+            for each in causes(error):  # the traceback will show their messages
+                if not isinstance(each, FnrlError):
+                    hidden = (without_secrets(x, 0) if isinstance(x, str) else x for x in each.args)
+                    each.args = tuple(hidden)
             if isinstance(error, FnrlError):
                 raise
             from fnrl.core.user_code import shorten  # it imports torch

@@ -48,13 +48,6 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def hide_secrets(error: BaseException) -> None:
-    """From the messages that its traceback will show."""
-    for each in causes(error):
-        if not isinstance(each, FnrlError):
-            each.args = tuple(without_secrets(x, 0) if isinstance(x, str) else x for x in each.args)
-
-
 def install_command(extra: str) -> str:
     # Only this interpreter's pip knows the installed fnrl, and so adds to it without replacing it.
     return shlex.join([sys.executable, "-m", "pip", "install", f"fnrl[{extra}]"])

@@ -70,10 +70,7 @@ class MaskSpan(NamedTuple):
         before, after = obs[..., : self.start], obs[..., self.stop :]
         return torch.cat([before, after], -1) if after.shape[-1] else before
 
-    def by_entry(self, obs: Tensor) -> tuple[Tensor, ...]:
-        """`[..., count]` for each entry: which of its choices are legal."""
-        return (self.flags(obs) != 0).split([*self.counts], -1)
-
     def is_empty(self, obs: Tensor) -> Tensor:
         """`[...]`: whether some entry has no legal choice."""
-        return ~torch.stack([legal.any(-1) for legal in self.by_entry(obs)]).all(0)
+        by_entry = (self.flags(obs) != 0).split([*self.counts], -1)
+        return ~torch.stack([legal.any(-1) for legal in by_entry]).all(0)

@@ -45,15 +45,13 @@ TRAIN_ARGUMENTS = {
 
 def unknown_setting(name: str, valid: Collection[str], owner: str = "") -> FnrlError:
     """The error for a setting that `owner` lacks, with the name that it has here if it has one."""
-    error = _hinted(name, valid, f"{owner} setting".lstrip())
+    kind = f"{owner} setting".lstrip()
+    if ours := [each for each in COUNTERPARTS.get(name, ()) if each in valid]:
+        error = FnrlError(f"unknown {kind} {name!r}; use {' and '.join(map(repr, ours))}")
+    elif argument := TRAIN_ARGUMENTS.get(name):
+        error = FnrlError(f"{name} is not a {kind}; give fnrl.train {argument}=, or --{argument}")
+    else:
+        declaring = f"; a loss declares a setting as a keyword-only float: (..., *, {name}=0.5)"
+        error = unknown(kind, name, valid, declaring)
     vars(error)["unknown_setting"] = name  # for the command line, which may have such a flag
     return error
-
-
-def _hinted(name: str, valid: Collection[str], kind: str) -> FnrlError:
-    if ours := [each for each in COUNTERPARTS.get(name, ()) if each in valid]:
-        return FnrlError(f"unknown {kind} {name!r}; use {' and '.join(map(repr, ours))}")
-    if argument := TRAIN_ARGUMENTS.get(name):
-        return FnrlError(f"{name} is not a {kind}; give fnrl.train {argument}=, or --{argument}")
-    declaring = f"; a loss declares a setting as a keyword-only float: (..., *, {name}=0.5)"
-    return unknown(kind, name, valid, declaring)

@@ -17,11 +17,9 @@ from torch.utils._python_dispatch import (
 )
 
 LAZY_ZEROS = torch.ops.aten._efficientzerotensor.default  # makes forward-mode autograd's zeros
-
-
-def register_torch_node(cls: type, split: Callable[..., Any], join: Callable[..., Any]) -> None:
-    """Let `torch.func` transforms see through `cls`."""
-    _pytree.register_pytree_node(cls, split, join)
+register_torch_node: Any = _pytree.register_pytree_node  # lets `torch.func` see through a class
+without_dispatch_modes = _disable_current_modes
+copy_each = torch._foreach_copy_  # many copies in one call: `(targets, sources)`
 
 
 def transform_level() -> int | None:
@@ -45,10 +43,6 @@ class DispatchMode(TorchDispatchMode):
 def dispatch_modes() -> list[Any]:
     """Those that are active, from the innermost out. Autograd's threads inherit them."""
     return _get_current_dispatch_mode_stack()[::-1]
-
-
-def without_dispatch_modes() -> Any:
-    return _disable_current_modes()
 
 
 def fake_mode() -> FakeTensorMode:
@@ -121,11 +115,6 @@ def decompose(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if is_view(operator) or operator not in decomposition_table:
         return NotImplemented
     return decomposition_table[operator](*args, **kwargs)
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Many copies in one call."""
-    torch._foreach_copy_(targets, sources)
 
 
 def inductor_pass_class() -> type:

@@ -24,9 +24,7 @@ def user_line(error: Exception | None = None) -> str:
     """
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-    if not users:
-        return ""
-    return _place(users[-1].filename, users[-1].lineno, users[-1].name)
+    return _place(users[-1].filename, users[-1].lineno, users[-1].name) if users else ""
 
 
 def is_fnrls(definition: object) -> bool:

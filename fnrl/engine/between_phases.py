@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fnrl.core.call import Call
 from fnrl.core.tree import Static, nodes
 from fnrl.engine.compiled import CompiledCall
 
@@ -40,6 +39,8 @@ _READS_NO_VALUE = {"shape", "dtype", "device", "ndim", "__len__", "size", "dim",
 class BetweenPhases(TorchFunctionMode):
     """Sees the work between phases. Masks are combined by phases, and anything else is noted.
 
+    It is also the `Call` of the recorded function, and the phases themselves run outside the mode.
+
     Attributes:
         held: what the phases' arguments and results hold besides tensors: the classes of named
             tuples, and the values of `Static`s.
@@ -47,30 +48,15 @@ class BetweenPhases(TorchFunctionMode):
 
     def __init__(self, compiled: CompiledCall) -> None:
         super().__init__()
-        self.is_repeatable, self.compiled = True, compiled
+        self.is_repeatable, self._call = True, compiled
         self.held: dict[Hashable, None] = {}
-
-    @property
-    def call(self) -> Call:
-        return _Unwatched(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _MASK_PHASES and not kwargs and all(_is_mask(x, args[0]) for x in args):
-            return self.compiled(_MASK_PHASES[name], *args)
+            return self._call(_MASK_PHASES[name], *args)
         self.is_repeatable &= name in _READS_NO_VALUE
         return func(*args, **(kwargs or {}))
-
-
-def _is_mask(x: Any, like: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype == torch.bool and x.ndim == 1 and len(x) == len(like)
-
-
-class _Unwatched:
-    """The `Call` for a recorded function. The phases themselves run outside the mode."""
-
-    def __init__(self, between: BetweenPhases) -> None:
-        self._between, self._call = between, between.compiled
 
     def __call__(self, phase: Callable[..., Any], *args: Any) -> Any:
         return self._outside(self._call, phase, *args)
@@ -85,13 +71,17 @@ class _Unwatched:
         return self._call.any(flag)  # the mode sees it read a value
 
     def _outside(self, method: Any, *args: Any, **keywords: Any) -> Any:
-        self._between.__exit__(None, None, None)
+        self.__exit__(None, None, None)
         try:
             result = method(*args, **keywords)
             for node in nodes((args[1:], result)):
                 if isinstance(node, tuple | Static):
                     held = node.value if isinstance(node, Static) else type(node)
-                    self._between.held[held] = None
+                    self.held[held] = None
             return result
         finally:
-            self._between.__enter__()
+            self.__enter__()
+
+
+def _is_mask(x: Any, like: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.bool and x.ndim == 1 and len(x) == len(like)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnrl.core.call import Carry, Out, Step, direct
+from fnrl.core.call import Carry, Out, Step, Where, direct
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import layout_check
 from fnrl.core.tree import Structure, flatten, named_leaves
@@ -97,17 +97,12 @@ class CompiledCall:
         return self._run(phase, "call", (None, None, args), None, None)[1]
 
     def step(
-        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Tensor | None = None
+        self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         return self._run(phase, "step", (carry, None, args), where, None)
 
     def scan(
-        self,
-        phase: Step[Carry, Out],
-        carry: Carry,
-        xs: Any,
-        *args: Any,
-        where: Tensor | None = None,
+        self, phase: Step[Carry, Out], carry: Carry, xs: Any, *args: Any, where: Where = None
     ) -> tuple[Carry, Out]:
         if isinstance(xs, int):
             return self._run(phase, "repeat", (carry, None, args), where, xs)
@@ -131,7 +126,7 @@ class CompiledCall:
         usage.seconds, usage.runs = usage.seconds + seconds, usage.runs + runs
 
     def _run(
-        self, function: Any, mode: Mode, tree: Any, where: Tensor | None, repeats: int | None
+        self, function: Any, mode: Mode, tree: Any, where: Where, repeats: int | None
     ) -> tuple[Any, Any]:
         binding, inputs = self._find(function, mode, tree, where, repeats)
         if self.usage is None:
@@ -143,31 +138,27 @@ class CompiledCall:
                 moved, outputs = binding.run(inputs, where)
                 self.note_usage(name, now(self._device) - start, members * binding.steps)
         if self._tape is not None:
-            self._tape.append(
-                Invocation(function, binding.run, inputs, where, outputs, moved is None)
-            )
+            in_place = moved is None
+            self._tape.append(Invocation(function, binding.run, inputs, where, outputs, in_place))
         carry = tree[0] if moved is None else binding.carry.unflatten(moved)
         return carry, binding.output.unflatten(outputs)
 
     def _find(
-        self, function: Any, mode: Mode, tree: Any, where: Tensor | None, repeats: int | None
+        self, function: Any, mode: Mode, tree: Any, where: Where, repeats: int | None
     ) -> tuple[_Binding, list[Tensor]]:
         site = self._sites[function, mode, repeats, where is None, torch.get_default_dtype()]
         inputs, structure = _flatten(tree, site)
         checked = inputs if where is None else [*inputs, where]
-        bindings = site.setdefault(structure, [])
-        for binding in bindings:
+        for binding in site.setdefault(structure, []):
             if binding.matches(*checked):
-                break
-        else:
-            inputs, structure = flatten(tree)
-            binding = self._bind(Phase(function, mode, structure), inputs, where, repeats)
-            kept = site.setdefault(structure, [])
-            kept[:] = [binding, *kept[: KEPT_LAYOUTS - 1]]
+                return binding, inputs
+        inputs, structure = flatten(tree)
+        binding = self._bind(Phase(function, mode, structure), inputs, where, repeats)
+        site[structure] = [binding, *site.get(structure, [])[: KEPT_LAYOUTS - 1]]
         return binding, inputs
 
     def _bind(
-        self, phase: Phase, inputs: list[Tensor], where: Tensor | None, steps: int | None
+        self, phase: Phase, inputs: list[Tensor], where: Where, steps: int | None
     ) -> _Binding:
         steps = self._validate(phase, inputs, where, steps)
         examples = [x[:, 0] if i in phase.scanned else x for i, x in enumerate(inputs)]
@@ -187,7 +178,7 @@ class CompiledCall:
             if found := self._compiled.get((phase.function, form)):
                 return found
         name = self._shared_as and reuse.lasting_name(phase)
-        earlier = (reuse.recall((self._shared_as, name, form)) for form in forms if name)
+        earlier = (reuse.kept.get((self._shared_as, name, form)) for form in forms if name)
         found = next(filter(None, earlier), None)
         if found is None:
             if self._on_compile:
@@ -201,7 +192,7 @@ class CompiledCall:
         return found
 
     def _validate(
-        self, phase: Phase, inputs: list[Tensor], where: Tensor | None, steps: int | None
+        self, phase: Phase, inputs: list[Tensor], where: Where, steps: int | None
     ) -> int | None:
         """Check what the backends rely on. Returns the length of the scan, if this is one."""
         tree = phase.structure.unflatten(inputs)

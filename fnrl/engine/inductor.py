@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
-from fnrl.core.call import skipped
+from fnrl.core.call import Where, skipped
 from fnrl.core.errors import FnrlError, causes
 from fnrl.core.torch_private import (
     fake_mode,
@@ -67,10 +67,10 @@ class Stepwise:
         self.record, self.outputs = record, outputs
         self._phase, self._step = phase, step
 
-    def bind(self, inputs: Sequence[Tensor], where: Tensor | None, steps: int | None) -> Runner:
+    def bind(self, inputs: Sequence[Tensor], where: Where, steps: int | None) -> Runner:
         phase = self._phase
 
-        def run(inputs: list[Tensor], where: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
+        def run(inputs: list[Tensor], where: Where) -> tuple[list[Tensor], list[Tensor]]:
             given = [x.detach() for x in (inputs if where is None else [*inputs, where])]
             rows = {slot: _dense(given[slot].transpose(0, 1)) for slot in phase.scanned}
             tensors = [rows[i] if i in rows else _dense(x) for i, x in enumerate(given)]
@@ -80,11 +80,10 @@ class Stepwise:
                     tensors[slot] = tensors[slot].clone()
             if steps is None:
                 return tensors[: phase.carried], list(self._step(*tensors))
-            history = []
-            for t in range(steps):
-                history.append(
-                    self._step(*(x[t] if i in rows else x for i, x in enumerate(tensors)))
-                )
+            history = [
+                self._step(*(x[t] if i in rows else x for i, x in enumerate(tensors)))
+                for t in range(steps)
+            ]
             return tensors[: phase.carried], [torch.stack(x, 1) for x in zip(*history, strict=True)]
 
         return run
@@ -143,10 +142,8 @@ def _built_at_first_call(step: InPlaceStep, record: Compilation) -> InPlaceStep:
                         "point CXX at a working g++, or pass compile=False"
                     ) from None
             raise
-        record.build_seconds, record.cached = (
-            time.perf_counter() - start,
-            inductor_cache_hits() > hits,
-        )
+        record.build_seconds = time.perf_counter() - start
+        record.cached = inductor_cache_hits() > hits
         return outputs
 
     return run

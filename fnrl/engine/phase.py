@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fnrl.core.call import Scattering
+from fnrl.core.call import Scattering, Where
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import Structure, flatten, named_leaves
 from fnrl.core.user_code import user_line
@@ -16,7 +16,7 @@ from fnrl.engine.watcher import CHANGES_INPUT
 from fnrl.nets.scan import CLOSES_OVER, Body
 
 Mode = Literal["call", "step", "scan", "repeat"]
-Runner = Callable[[list[Tensor], Tensor | None], tuple[list[Tensor] | None, list[Tensor]]]
+Runner = Callable[[list[Tensor], Where], tuple[list[Tensor] | None, list[Tensor]]]
 """From inputs and a mask to the new carry (None if it was updated in place) and the outputs."""
 
 _LEAVES_TORCH = "takes a tensor's data out of torch (to NumPy or a list); use torch functions"
@@ -60,7 +60,7 @@ class Invocation(NamedTuple):
     function: Callable[..., Any]
     run: Runner
     inputs: list[Tensor]
-    where: Tensor | None
+    where: Where
     outputs: list[Tensor]
     in_place: bool
 
@@ -96,7 +96,7 @@ class Compiled(Protocol):
     reusable: bool
     """Whether it serves any number of members, with or without a mask."""
 
-    def bind(self, inputs: Sequence[Tensor], where: Tensor | None, steps: int | None) -> Runner:
+    def bind(self, inputs: Sequence[Tensor], where: Where, steps: int | None) -> Runner:
         """A runner for tensors laid out as these. `steps` is None unless this is a scan."""
 
 

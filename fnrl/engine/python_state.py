@@ -93,10 +93,8 @@ class _Walk:
         names, outer = _names_in(function.__code__)
         scope = vars(builtins) | function.__globals__
         reached = [scope.get(name) for name in outer]
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            reached += [] if name == "__class__" else [cell.cell_contents]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        reached += [cell.cell_contents for name, cell in cells if name != "__class__"]
         reached += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for value in reached:
             yield from self.value(value)
@@ -111,11 +109,9 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
     while pending:
         steps += dis.get_instructions(inner := pending.pop())
         pending += [constant for constant in inner.co_consts if isinstance(constant, CodeType)]
-    for step in steps:
-        if step.opname in _OUTWARD or (
-            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-        ):
-            raise _MayChange
+    rebound = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    if rebound.intersection(code.co_freevars) or any(step.opname in _OUTWARD for step in steps):
+        raise _MayChange
     attributes = frozenset(s.argval for s in steps if s.opname.endswith(("_ATTR", "_METHOD")))
     if any(name.startswith("__") for name in attributes):
         raise _MayChange

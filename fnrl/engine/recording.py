@@ -67,18 +67,16 @@ class Repeated(Generic[State]):
                     self._set_history_aside()
                 part = min(count, self._room - self._filled)
                 self._recording.repeat(part, self._filled)
-                self.log, self._filled, count = (
-                    self._recorded_log,
-                    self._filled + part,
-                    count - part,
-                )
+                self._filled, count = self._filled + part, count - part
+                self.log = self._recorded_log
                 continue
             self._set_history_aside()
             self._recording = None
             if record and self._attempts and isinstance(call, CompiledCall) and call.recorder:
                 state = self._record(call, state)
             else:
-                state = self._in_python(call, state)
+                state, self.log = self._function(call, state)
+                self._keep_log()
             count -= 1
         return state
 
@@ -111,11 +109,6 @@ class Repeated(Generic[State]):
         runs, self._filled = self._filled, 0
         return _Block(runs, [x[:, :runs] for x in self._history], self._structure)
 
-    def _in_python(self, call: Call, state: State) -> State:
-        state, self.log = self._function(call, state)
-        self._keep_log()
-        return state
-
     def _keep_log(self) -> None:
         tensors, structure = flatten(self.log)
         self._set_aside.append(_Block(1, [x[:, None].clone() for x in tensors], structure))
@@ -128,7 +121,7 @@ class Repeated(Generic[State]):
     def _record(self, call: CompiledCall, state: State) -> State:
         before, compiled = _addresses(state), len(call.compilations)
         with call.taping() as tape, BetweenPhases(call) as between:
-            moved, self.log = self._function(between.call, state)
+            moved, self.log = self._function(between, state)
         self._keep_log()
         self._seen = {invocation.function for invocation in tape}, [*between.held]
         self._watched = self._watch(*self._seen) if self._watch else ()
@@ -142,10 +135,8 @@ class Repeated(Generic[State]):
         self._room = self._stacked_runs or fitting
         self._history = [x.new_empty(len(x), self._room, *x.shape[1:]) for x in log]
         assert call.recorder
-        self._recording = call.recorder(
-            call,
-            Iteration(tape, lambda: leaves(self._function(call, moved)[1]), log, self._history),
-        )
+        run = Iteration(tape, lambda: leaves(self._function(call, moved)[1]), log, self._history)
+        self._recording = call.recorder(call, run)
         if self._recording:
             self._call, self._state, self._addresses, self._attempts = call, moved, before, ATTEMPTS
             self._recorded_log = self._structure.unflatten(self._recording.log)

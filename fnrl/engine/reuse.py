@@ -15,7 +15,7 @@ from fnrl.core.user_code import is_fnrls
 from fnrl.engine.phase import Compiled, Phase
 
 MOST_KEPT = 512
-_kept: OrderedDict[Hashable, tuple[Phase, Compiled]] = OrderedDict()
+kept: OrderedDict[Hashable, tuple[Phase, Compiled]] = OrderedDict()
 
 
 class _UsersCode(Exception):
@@ -31,16 +31,11 @@ def lasting_name(phase: Phase) -> Hashable | None:
         return None
 
 
-def recall(key: Hashable) -> tuple[Phase, Compiled] | None:
-    if key in _kept:
-        _kept.move_to_end(key)
-    return _kept.get(key)
-
-
 def keep(key: Hashable, found: tuple[Phase, Compiled]) -> None:
-    _kept[key] = found
-    if len(_kept) > MOST_KEPT:
-        _kept.popitem(last=False)
+    kept[key] = found
+    kept.move_to_end(key)
+    if len(kept) > MOST_KEPT:
+        kept.popitem(last=False)
 
 
 def _described(value: Any) -> Any:
@@ -55,16 +50,12 @@ def _described(value: Any) -> Any:
         return _described((value.__func__, value.__self__))
     if kind is partial:
         return _described((value.func, value.args, value.keywords))
-    if (
-        kind is FunctionType
-        and is_fnrls(value)
-        and (value.__code__.co_freevars in ((), ("__class__",)))
-    ):
+    if not is_fnrls(value if kind is FunctionType else kind):
+        raise _UsersCode
+    if kind is FunctionType and value.__code__.co_freevars in ((), ("__class__",)):
         return value
-    if isinstance(value, Configurable) and is_fnrls(
-        kind
-    ):  # phases read swept values from the state
+    if isinstance(value, Configurable):  # phases read swept values from the state
         return kind, _described((value.static_settings(), sorted(value.swept_settings())))
-    if is_dataclass(value) and is_fnrls(kind):
+    if is_dataclass(value):
         return kind, *(_described(getattr(value, f.name)) for f in fields(value) if f.compare)
     raise _UsersCode

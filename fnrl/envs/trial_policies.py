@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.masks import MaskSpan
-from fnrl.core.structured_actions import Structured, describe_any_actions
+from fnrl.core.spaces import Structured, describe_any_actions
 from fnrl.envs.codecs import constant_action, random_action
 
 

@@ -11,8 +11,7 @@ from torch.nn.functional import softplus
 
 from fnrl.core import random
 from fnrl.core.shapes import same_shape
-from fnrl.core.spaces import Actions
-from fnrl.core.structured_actions import Structured
+from fnrl.core.spaces import Actions, Structured
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 

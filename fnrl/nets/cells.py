@@ -86,11 +86,10 @@ def gru_step(of_input: Tensor, of_memory: Tensor, h: Tensor) -> Tensor:
 
     r, z = sigmoid(of_input + of_memory),   n = tanh(of_input + r of_memory),   h = (1 - z) n + z h
     """
-    (input_r, input_z, input_n), (own_r, own_z, own_n) = (
-        x.chunk(3, -1) for x in (of_input, of_memory)
-    )
-    new = (input_n + (input_r + own_r).sigmoid() * own_n).tanh()
-    return new + (input_z + own_z).sigmoid() * (h - new)
+    input_r, input_z, input_n = of_input.chunk(3, -1)
+    memory_r, memory_z, memory_n = of_memory.chunk(3, -1)
+    new = (input_n + (input_r + memory_r).sigmoid() * memory_n).tanh()
+    return new + (input_z + memory_z).sigmoid() * (h - new)
 
 
 def lstm_step(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,60 +1,57 @@
 """Architectures that give a body's output its meaning: a value, an action or a distribution."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import Actions
-from fnrl.core.structured_actions import Structured
+from fnrl.core.masks import MaskSpan
+from fnrl.core.spaces import Actions, Structured
 from fnrl.kernels.distributions import Categorical, Gaussian, Joint, Policy
 from fnrl.nets.net import Architecture, Weights
 
 
 @dataclass(frozen=True)
-class Scalar:
-    """A value or Q network: one output, so `[..., inputs]` gives `[...]`."""
+class Head:
+    """It starts with the weights of its body."""
 
     body: Architecture
 
     def init(self, key: Tensor) -> Weights:
         return self.body.init(key)
+
+
+class Scalar(Head):
+    """A value or Q network: one output, so `[..., inputs]` gives `[...]`."""
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
         return self.body.apply(weights, x).squeeze(-1)
 
 
 @dataclass(frozen=True)
-class Reshaped:
+class Reshaped(Head):
     """A network whose outputs have the last axes `shape`."""
 
-    body: Architecture
     shape: tuple[int, ...]
-
-    def init(self, key: Tensor) -> Weights:
-        return self.body.init(key)
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
         return self.body.apply(weights, x).unflatten(-1, self.shape)
 
 
 @dataclass(frozen=True)
-class Deterministic:
+class Deterministic(Head):
     """A policy that gives `tanh(body(x))`: an action of `size` entries."""
 
-    body: Architecture
     size: int
-
-    def init(self, key: Tensor) -> Weights:
-        return self.body.init(key)
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
         return self.body.apply(weights, x).tanh()
 
 
 @dataclass(frozen=True)
-class Stochastic:
+class Stochastic(Head):
     """A policy, whose output is a distribution over `actions`.
 
     Attributes:
@@ -63,7 +60,6 @@ class Stochastic:
         log_std_range: where a state-dependent log-std is clamped.
     """
 
-    body: Architecture
     actions: Actions | Structured
     free_log_std: float | None = None
     log_std_range: tuple[float, float] = (-20.0, 2.0)
@@ -71,13 +67,13 @@ class Stochastic:
     @staticmethod
     def outputs(actions: Actions | Structured, free_log_std: float | None) -> int:
         """How many outputs the body needs."""
-        return actions.size + _reals(actions) * (free_log_std is None)
+        return actions.size + actions.reals * (free_log_std is None)
 
     def init(self, key: Tensor) -> Weights:
         weights = self.body.init(key)
         if self.actions.discrete or self.free_log_std is None:
             return weights
-        return weights | {"log_std": torch.full((_reals(self.actions),), self.free_log_std)}
+        return weights | {"log_std": torch.full((self.actions.reals,), self.free_log_std)}
 
     def apply(self, weights: Weights, x: Tensor) -> Policy:
         out, actions = self.body.apply(weights, x), self.actions
@@ -93,12 +89,38 @@ class Stochastic:
         return Gaussian(mean, log_std.clamp(*self.log_std_range))
 
 
-def _reals(actions: Actions | Structured) -> int:
-    if isinstance(actions, Structured):
-        return actions.reals
-    return 0 if actions.discrete else actions.size
-
-
 def check_log_std_range(low: float, high: float) -> None:
     if low > high:
         raise FnrlError(f"log_std_min {low:g} is above log_std_max {high:g}; lower it")
+
+
+@dataclass(frozen=True)
+class MaskHidden(Head):
+    """For inputs that hold an action mask. The body does not see one that was added."""
+
+    mask: MaskSpan
+
+    def apply(self, weights: Weights, x: Tensor) -> Tensor:
+        return self.body.apply(weights, self.mask.seen(x))
+
+
+def unmasked(architecture: Any) -> Any:
+    return architecture.body if isinstance(architecture, MaskHidden) else architecture
+
+
+class IllegalMasked(MaskHidden):
+    """The body's first outputs are logits or values. Those of illegal choices become `-inf`."""
+
+    def apply(self, weights: Weights, x: Tensor) -> Tensor:
+        out, size = super().apply(weights, x), self.mask.size
+        # The floor keeps a legal choice the best, even once the weights have overflowed.
+        floored = out[..., :size].clamp(min=torch.finfo(out.dtype).min)
+        masked = torch.where(self.mask.flags(x) != 0, floored, -torch.inf)
+        return masked if size == out.shape[-1] else torch.cat([masked, out[..., size:]], -1)
+
+
+class MaskAppended(MaskHidden):
+    """An encoder, with the mask added to its outputs."""
+
+    def apply(self, weights: Weights, x: Tensor) -> Tensor:
+        return torch.cat([super().apply(weights, x), self.mask.flags(x)], -1)

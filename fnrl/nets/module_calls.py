@@ -102,9 +102,8 @@ def layer_with_modes(module: nn.Module, x: Tensor) -> str | None:
         if tensors[name] is not given or write_count(given) != writes:
             moving.append(module.get_submodule(name.rpartition(".")[0]))
             if not given.is_floating_point():
-                raise _refusal(
-                    moving[-1], f"it changes {name!r}", "make that a floating-point buffer"
-                )
+                remedy = "make that a floating-point buffer"
+                raise _refusal(moving[-1], f"it changes {name!r}", remedy)
     return next((type(part).__name__ for part in drawing + moving), None)
 
 

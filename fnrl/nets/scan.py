@@ -136,9 +136,8 @@ class _Loop(torch.autograd.Function):
         if carried:
             rows = [x.flip(0) for x in (*of_history, *of_outputs, *history, *xs)]
             backwards = Body(back, len(carried), len(rows))
-            first, later, _ = backwards.split_results(
-                _Loop.apply(backwards, *of_last, *rows, *args)
-            )
+            results = _Loop.apply(backwards, *of_last, *rows, *args)
+            first, later, _ = backwards.split_results(results)
             found, of_next = dict(zip(carried, first, strict=True)), [g.flip(0) for g in later]
         wanted = [i for i in range(body.carried, len(saved)) if ctx.needs_input_grad[1 + i]]
         if wanted:

@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from fnrl.core.masks import MaskSpan
 from fnrl.core.settings import flag
-from fnrl.nets.masking import IllegalMasked, MaskHidden
+from fnrl.nets.heads import IllegalMasked, MaskHidden
 from fnrl.nets.net import Architecture
 
 

@@ -15,7 +15,7 @@ from fnrl.core.losses import Metrics
 from fnrl.core.settings import count, swept
 from fnrl.core.tree import Static, select, stack, take, tree_map
 from fnrl.kernels.losses import mse
-from fnrl.nets.masking import unmasked
+from fnrl.nets.heads import unmasked
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner, restarted
 

@@ -14,7 +14,7 @@ from fnrl.core import random
 from fnrl.core.losses import Metrics
 from fnrl.core.masks import MaskSpan
 from fnrl.core.settings import flag, number, swept
-from fnrl.core.structured_actions import describe_any_actions
+from fnrl.core.spaces import describe_any_actions
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Joint, Policy
 from fnrl.kernels.returns import explained_variance, gae, standardize

@@ -10,6 +10,7 @@ All three are one sum of products over a grid, and differ in which array they le
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -24,7 +25,6 @@ from fnrl.engine.cpu.graph import (
     blank,
     combine,
     contract,
-    define,
     fill,
 )
 from fnrl.engine.cpu.lower import Op, lowers
@@ -32,6 +32,7 @@ from fnrl.engine.cpu.lower import Op, lowers
 # Torch's float32 operator is faster for thinner groups, and for weights that overflow the cache.
 # The choice never rests on a timing, since it changes the last bits.
 FEWEST_CHANNELS, MOST_WEIGHTS = 2, 2**20
+TRANSPOSED, GROUPS = 3, 5  # their places in a schema, counting from `stride`
 
 
 @dataclass(frozen=True)
@@ -125,13 +126,10 @@ class ByTorch(Convolution):
         return self._called("x", self.x, y, w)
 
     def _called(self, part: str, shape: Shape, a: View, b: View) -> View:
-        result, (laid_a, laid_b) = (
-            _channels_last(shape, a),
-            (_channels_last(v.shape, v) for v in (a, b)),
-        )
+        result, *laid = (_channels_last(each, a) for each in (shape, a.shape, b.shape))
+        a, b = (fill(to, Piece(to, view)) for to, view in zip(laid, (a, b), strict=True))
         settings = part, (self.stride, self.padding, self.dilation), self.groups
-        copies = fill(laid_a, Piece(laid_a, a)), fill(laid_b, Piece(laid_b, b))
-        define(result, "torch", *copies, settings, 2 * math.prod(self._grid))
+        contract(result, a, b, settings, 2 * math.prod(self._grid), kind="torch")
         return result
 
 
@@ -141,63 +139,34 @@ def _channels_last(shape: Shape, like: View) -> View:
     return target.permute([0, rank - 1, *range(1, rank - 1)])
 
 
-def _described(
-    op: Op, x: Shape, w: Shape, y: Shape, settings: Sequence[Sequence[int]], groups: int
-) -> Convolution:
-    """A setting of one number serves every spatial axis."""
-    each = [tuple(values) * ((len(w) - 2) // len(values)) for values in settings]
+def _described(op: Op, x: Shape, w: Shape, y: Shape, settings: Sequence[Any]) -> Convolution:
+    """`settings` are the schema's, from `stride` on. One number serves every spatial axis."""
+    stride, padding, dilation = (tuple(each) * ((len(w) - 2) // len(each)) for each in settings[:3])
+    groups = settings[GROUPS]
     thin = groups > 1 and min(w[0] // groups, w[1]) < FEWEST_CHANNELS
     by_torch = op.dtype == torch.float32 and (thin or math.prod(w) > MOST_WEIGHTS)
     if 0 in (*x, *w, *y):
         raise Unsupported("an empty convolution")
-    return (ByTorch if by_torch else Convolution)(
-        op.graph, x, w, y, each[0], each[1], each[2], groups
-    )
+    kind = ByTorch if by_torch else Convolution
+    return kind(op.graph, x, w, y, stride, padding, dilation, groups)
 
 
 @lowers("convolution")
-def _convolution(
-    op: Op,
-    x: View,
-    w: View,
-    bias: View | None,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    transposed: bool,
-    _output_padding: Shape,
-    groups: int,
-) -> View:
+def _convolution(op: Op, x: View, w: View, bias: View | None, *settings: Any) -> View:
     """A transposed convolution is the input gradient of the one that it undoes."""
-    settings = stride, padding, dilation
-    if transposed:
-        y = _described(op, op.shape, w.shape, x.shape, settings, groups).input_gradient(x, w)
+    if settings[TRANSPOSED]:
+        y = _described(op, op.shape, w.shape, x.shape, settings).input_gradient(x, w)
     else:
-        y = _described(op, x.shape, w.shape, op.shape, settings, groups).outputs(x, w)
+        y = _described(op, x.shape, w.shape, op.shape, settings).outputs(x, w)
     return y if bias is None else op.map("{0} + {1}", y, bias.spread(y.shape, [1]))
 
 
 @lowers("convolution_backward")
-def _convolution_backward(
-    op: Op,
-    grad: View,
-    x: View,
-    w: View,
-    _bias_sizes: Shape | None,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    transposed: bool,
-    _output_padding: Shape,
-    groups: int,
-    _wanted: Sequence[bool],
-) -> tuple[View, View, View]:
-    """Whichever of the three is not wanted is never computed."""
-    settings, rank = (stride, padding, dilation), len(x.shape)
-    total = op.graph.reduce("Sum", grad, [0, *range(2, rank)])
-    of_bias = total.spread(grad.shape[1:2], [None, 0, *[None] * (rank - 2)])
-    if transposed:
-        undone = _described(op, grad.shape, w.shape, x.shape, settings, groups)
+def _gradients(op: Op, grad: View, x: View, w: View, _bias_sizes: Any, *settings: Any) -> Any:
+    """Those of `x`, `w` and the bias. Whichever is not wanted is never computed."""
+    of_bias = op.graph.reduce("Sum", grad, [0, *range(2, len(x.shape))]).permute([1])
+    if settings[TRANSPOSED]:
+        undone = _described(op, grad.shape, w.shape, x.shape, settings)
         return undone.outputs(grad, w), undone.weight_gradient(grad, x), of_bias
-    forward = _described(op, x.shape, w.shape, grad.shape, settings, groups)
+    forward = _described(op, x.shape, w.shape, grad.shape, settings)
     return forward.input_gradient(grad, w), forward.weight_gradient(x, grad), of_bias

@@ -1,5 +1,6 @@
 """Writes the C++ function of one loop."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,8 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fnrl.engine.cpu.body import Access, Body, Value
-from fnrl.engine.cpu.emit_convolutions import call_to_torch, contraction
-from fnrl.engine.cpu.graph import Shape
+from fnrl.engine.cpu.graph import Node, Shape
 from fnrl.engine.cpu.layout import Layout, lanes_for
 from fnrl.engine.cpu.memory import Memory
 from fnrl.engine.cpu.pointwise import C_TYPES
@@ -16,13 +16,7 @@ from fnrl.engine.cpu.scans import emit_loop, emit_part
 from fnrl.engine.cpu.schedule import Loop, arguments
 
 SHORT_BODY = 8  # statements; a longer body hides the cost of its loop without unrolling
-
-
-class Function(NamedTuple):
-    """`(parameters) { statements }`, which equal loops share, and the arguments of this call."""
-
-    text: str
-    arguments: str
+AMPLE_IMAGE = 24  # places, from which a contraction takes one image of its batch at a time
 
 
 class Axis(NamedTuple):
@@ -33,16 +27,17 @@ class Axis(NamedTuple):
     dims: frozenset[int]
 
 
-def emit(loop: Loop, layout: Layout, memory: Memory) -> Function:
+def emit(loop: Loop, layout: Layout, memory: Memory) -> tuple[str, str]:
+    """`(parameters) { statements }`, which equal loops share, and the arguments of this call."""
     body = Body(loop, layout, memory)
     if loop.head in layout.products:
         lines = _product(loop, body, layout)
     elif loop.head.kind == "reduce":
         lines = _reduction(loop, body, layout)
     elif loop.head.kind == "contraction":
-        lines = contraction(loop.head, body, layout)
+        lines = _contraction(loop.head, body, layout)
     elif loop.head.kind == "torch":
-        lines = call_to_torch(loop.head, body)
+        lines = _call_to_torch(loop.head, body)
     elif loop.head.kind == "loop":
         lines = emit_loop(loop.head, body)
     elif loop.head.kind == "part":
@@ -55,7 +50,7 @@ def emit(loop: Loop, layout: Layout, memory: Memory) -> Function:
         lines = _transpose(loop, body) or _elementwise(loop, body, layout)
     parameters = ", ".join(f"{ctype}* {name}" for (ctype, _), name in body.pointers.items())
     text = "\n".join([f"({parameters}) {{", *lines, "}"])
-    return Function(text, ", ".join(address for _, address in body.pointers))
+    return text, ", ".join(address for _, address in body.pointers)
 
 
 def _offset(steps: Sequence[int], axes: Sequence[Axis]) -> str:
@@ -219,12 +214,11 @@ def _reduction(loop: Loop, body: Body, layout: Layout) -> list[str]:
     count = math.prod(shape[parallel:]) // (nest.lanes if across else 1)
     term = " * ".join(value.name for value in terms)
     add = [f"total.add({term}, n);" if across else f"total.add({term}, Count<L>());"]
+    result, stored = ("across", "Count<1>()") if across else ("each", "n")
     inside = [
         f"Total<{node.op}, {C_TYPES[node.dtype]}, L, {4 if count >= 16 else 1}> total;",
         *nest.around(split, len(nest.axes), add),
-        nest.store(target, "total.across()", count="Count<1>()")
-        if across
-        else nest.store(target, "total.each()"),
+        nest.store(target, f"total.{result}()", count=stored),
     ]
     return _preamble(nest) + nest.around(0, split, inside)
 
@@ -281,4 +275,52 @@ def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
         *map(nest.declaration, body.values.values()),
         *nest.stores(),
         "});" + "}" * len(batch),
+    ]
+
+
+def _contraction(node: Node, body: Body, layout: Layout) -> list[str]:
+    """Calls into `contraction.h`. Depth is what the target ignores, and rows what `b` does."""
+    place, ctype = node.place, C_TYPES[node.dtype]
+    a, b, to = (body.access(view) for view in (*node.args, place))
+    *shape, columns = place.shape
+    moving = [d for d, size in enumerate(shape) if size > 1]
+    depth = [d for d in moving if not to.steps[d]]
+    rows = [d for d in moving if to.steps[d] and not b.steps[d]]
+    for dims in (rows, depth):
+        if dims[:1] == [0] and math.prod(shape[d] for d in dims[1:]) >= AMPLE_IMAGE:
+            del dims[0]
+    outer = [d for d in moving if d not in rows + depth]
+    written = [1 if d in depth else size for d, size in enumerate(place.shape)]
+    adds = not place.spread(written, range(len(written))).covers_once()
+
+    def nested(dims: list[int], other: Access) -> str:
+        merged: list[tuple[int, int, int]] = []
+        for d in sorted(dims, key=lambda d: -abs(a.steps[d])):
+            size, steps = shape[d], (a.steps[d], other.steps[d])
+            if merged and merged[-1][1:] == (size * steps[0], size * steps[1]):
+                size *= merged.pop()[0]
+            merged.append((size, *steps))
+        return f"Axes<{', '.join('Axis<{}, {}, {}>'.format(*each) for each in merged)}>"
+
+    lanes = lanes_for(columns, layout.lanes(node))
+    sizes = f"{lanes}, {columns}, {nested(rows, to)}, {nested(depth, b)}"
+    starts = (" + ".join([x.pointer, *(f"i{d} * {x.steps[d]}" for d in outer)]) for x in (a, b, to))
+    return [
+        *[f"__builtin_memset({to.pointer}, 0, {layout.span(node)} * sizeof({ctype}));"] * adds,
+        *(f"for (i64 i{d} = 0; i{d} < {shape[d]}; ++i{d})" for d in outer),
+        f"Contraction<{ctype}, {sizes}, {int(adds)}>::run({', '.join(starts)});",
+    ]
+
+
+def _call_to_torch(node: Node, body: Body) -> list[str]:
+    """As `arena.py` takes it."""
+    views = node.place, *node.args
+    accesses = [body.access(view) for view in views]
+    forms = [(view.shape, access.steps) for view, access in zip(views, accesses, strict=True)]
+    description = json.dumps([node.op[2], str(node.dtype).removeprefix("torch."), forms])
+    words = body.pointer("i64", "(i64*)arena - 2")
+    return [
+        f"void* pointers[] = {{{', '.join(access.pointer for access in accesses)}}};",
+        f"++{words}[1];",
+        f"((void (*)(const char*, void**)){words}[0])({json.dumps(description)}, pointers);",
     ]

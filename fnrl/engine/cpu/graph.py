@@ -77,7 +77,9 @@ class View(NamedTuple):
         return self.spread(shape, range(len(shape) - len(self.shape), len(shape)))
 
     def permute(self, order: Sequence[int]) -> "View":
-        return self.spread([self.shape[d] for d in order], map(order.index, range(len(order))))
+        """The axes in `order`. Of any that it leaves out, this takes the first element."""
+        dims = (order.index(d) if d in order else None for d in range(len(self.shape)))
+        return self.spread([self.shape[d] for d in order], dims)
 
     def strided(self, dim: int, start: int, size: int, step: int = 1) -> "View":
         """Elements `start, start + step, ...` along `dim`."""
@@ -163,14 +165,18 @@ class Node:
         return View(self, *self.op[:2])
 
     @property
+    def is_product(self) -> bool:
+        return self.kind == "reduce" and len(self.args) == 2
+
+    @property
     def flops(self) -> int:
         """Those of a product, of any of the three kinds."""
         if self.kind == "loop":
             return self.op.flops * self.op.steps
         if self.kind == "torch":
             return self.op[3]
-        is_product = self.kind in ("reduce", "contraction") and len(self.args) == 2
-        return 2 * math.prod(self.args[0].shape) if is_product else 0
+        multiplies = self.is_product or self.kind == "contraction"
+        return 2 * math.prod(self.args[0].shape) if multiplies else 0
 
     @property
     def operands(self) -> list[View]:
@@ -182,6 +188,12 @@ def common_shape(views: Sequence[View]) -> Shape:
     rank = max(len(view.shape) for view in views)
     columns = zip(*((1,) * (rank - len(view.shape)) + view.shape for view in views), strict=True)
     return tuple(max(sizes) if min(sizes) else 0 for sizes in columns)
+
+
+def flat(kind: Kind, op: int, shape: Shape, dtype: torch.dtype, *args: View) -> View:
+    """A new node of one axis, as a row-major array of `shape`."""
+    node = Node(kind, op, (math.prod(shape),), dtype, args)
+    return node.whole.at(shape, [(*dense_strides(shape), 0)])
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> View:
@@ -196,15 +208,12 @@ def fill(target: View, *pieces: Piece) -> View:
     return target
 
 
-def contract(place: View, a: View, b: View) -> None:
+def contract(place: View, a: View, b: View, *settings: Any, kind: Kind = "contraction") -> None:
     """Make a `blank` node the sum of `a * b` at `place`, three views over one grid.
 
     The grid's first axis is the batch. Along its last, `b` and `place` vary and `a` does not.
+    For the kind `torch` they are whole arrays, and `settings` say how torch sums them.
     """
-    define(place, "contraction", a, b)
-
-
-def define(place: View, kind: Kind, a: View, b: View, *settings: Any) -> None:
     node = place.node
     node.kind, node.args = kind, (_stored(a), _stored(b))
     node.op = place.shape, place.index, *settings
@@ -255,9 +264,8 @@ class Graph:
 
     def constant(self, value: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> View:
         number = float(value) if dtype.is_floating_point else int(value)
-        return self._shared(
-            "constant", bool(value) if dtype == torch.bool else number, (), dtype
-        ).broadcast(shape)
+        literal = bool(value) if dtype == torch.bool else number
+        return self._shared("constant", literal, (), dtype).broadcast(shape)
 
     def iota(self, size: int, dtype: torch.dtype) -> View:
         if size < 2:

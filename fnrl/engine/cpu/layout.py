@@ -10,16 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from fnrl.engine.cpu.graph import (
-    Affine,
-    Node,
-    Shape,
-    View,
-    combine,
-    copy,
-    dense_strides,
-    ordered,
-)
+from fnrl.engine.cpu.graph import Affine, Node, Shape, View, combine, copy, dense_strides, ordered
 
 CACHE_LINE = 64
 PACKING_ROWS = 12  # from this many uses of each element, transposing an operand pays
@@ -51,16 +42,6 @@ def _is_whole_product(arg: View, reader: Node) -> bool:
     return arg.node.kind == "reduce" and arg.node.size == reader.size
 
 
-def _ends_with(place: View, dim: int) -> bool:
-    """Whether `dim` walks the last axis of the node, as channels do in a flattened image."""
-    return bool(place.index) and place.index[-1][dim] == 1
-
-
-def _is_large_product(node: Node) -> bool:
-    is_product = node.kind == "reduce" and len(node.args) == 2
-    return is_product and any(arg.node.size > LARGE_WEIGHT for arg in node.args)
-
-
 class Layout:
     """`nodes` in an order of computation, with `strides`; `results` has one node an output."""
 
@@ -89,7 +70,7 @@ class Layout:
         for node in needed:
             if any(view.node in self.varying for view in node.operands):
                 self.varying.add(node)
-            if node.kind == "reduce" and len(node.args) == 2:
+            if node.is_product:
                 self._plan_product(node)
             elif node.kind == "contraction":
                 a, b = node.args
@@ -152,7 +133,8 @@ class Layout:
                     for other in (x.node for x in node.args if _is_whole_product(x, node)):
                         self._place(other, len(other.shape) - 1)  # so each image transposes alone
                 elif node.kind == "assemble" and len(node.pieces) == 1:
-                    if 1 in steps and _ends_with(node.pieces[0].place, steps.index(1)):
+                    index = node.pieces[0].place.index  # channels come last in a flattened image
+                    if 1 in steps and index and index[-1][steps.index(1)] == 1:
                         self._place(node, len(node.shape) - 1)
                         self._images.add(node)
                     else:
@@ -160,7 +142,7 @@ class Layout:
 
     def _outputs_of_tall_product(self, node: Node) -> int | None:
         """Its axis of outputs, if a dense layer's weight is less to transpose than its images."""
-        if node.kind != "reduce" or len(node.args) != 2 or len(node.shape) != 2:
+        if not node.is_product or len(node.shape) != 2:
             return None
         weight, x = sorted(node.args, key=lambda arg: arg.node.size)
         if x.node not in self._images or self.address(x)[2] != 1:
@@ -177,7 +159,8 @@ class Layout:
     def _choose_strides(self, node: Node) -> None:
         if node not in self.strides:
             lanes, shape = self.lanes(node), node.shape
-            fewest = 1 if _is_large_product(node) else 2
+            is_large = node.is_product and any(arg.node.size > LARGE_WEIGHT for arg in node.args)
+            fewest = 1 if is_large else 2
             ample = (d for d, n in enumerate(shape) if n >= (8 if n % lanes else fewest) * lanes)
             self._place(node, next(ample, shape.index(max(shape)) if shape else 0))
             return
@@ -231,8 +214,7 @@ class Layout:
         if self.address(view)[dim] == 1 or view.shape[dim] == 1:
             return view
         kept = [d for d in range(len(view.shape)) if view.varies(d) and d != dim] + [dim]
-        dims = [kept.index(d) if d in kept else None for d in range(len(view.shape))]
-        source = view.spread([view.shape[d] for d in kept], dims)
+        source = view.permute(kept)
         if source not in self._packs:
             packed = self._packs[source] = copy(source)
             self._place(packed.node, len(kept) - 1)

@@ -1,18 +1,19 @@
 """Translates aten operators to graph nodes. The rest are first decomposed into these."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fnrl.engine.cpu import pointwise
-from fnrl.engine.cpu.graph import Graph, Piece, Shape, View, blank, fill
-from fnrl.engine.cpu.indexing import advanced, along
+from fnrl.engine.cpu.graph import Graph, Piece, Shape, Unsupported, View, blank, common_shape, fill
 
 Operand = View | float
 Dims = int | Sequence[int] | None
+Selection = tuple[View, tuple[View, ...]]
+"""For a gather or a scatter: a view with one extra last axis for each index, and the indices."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Op:
     name: str
     shape: Shape
     dtype: torch.dtype
-    common_dtype: Callable[[], torch.dtype]
+    real_arguments: Sequence[Any]
 
     def operand(self, x: Operand, dtype: torch.dtype | None = None) -> View:
         dtype = dtype or self.dtype
@@ -77,7 +78,8 @@ def _bitwise(op: Op, *args: Operand) -> View:
 
 @lowers(*pointwise.COMPARISONS)
 def _compare(op: Op, *args: Operand) -> View:
-    operands = [op.numeric(x, op.common_dtype()) for x in args]
+    dtype = torch.result_type(op.real_arguments[0], op.real_arguments[-1])
+    operands = [op.numeric(x, dtype) for x in args]
     return op.graph.map(pointwise.COMPARISONS[op.name], torch.bool, *operands)
 
 
@@ -125,18 +127,14 @@ def _second(op: Op, _like: Any, value: Operand, *_: Any) -> View:
     return op.operand(value)
 
 
-def _constant(value: Callable[[Sequence[Any]], float]) -> Lowering:
-    return lambda op, *args: op.operand(value(args))
-
-
 _ZEROS = (
     "zero zeros zeros_like new_zeros empty empty_like new_empty empty_strided new_empty_strided "
     "empty_permuted _new_zeros_with_same_feature_meta"
 )
-lowers(*_ZEROS.split())(_constant(lambda args: 0))
-lowers("ones", "ones_like", "new_ones")(_constant(lambda args: 1))
-lowers("scalar_tensor")(_constant(lambda args: args[0]))
-lowers("new_full")(_constant(lambda args: args[2]))
+lowers(*_ZEROS.split())(lambda op, *_: op.operand(0))
+lowers("ones", "ones_like", "new_ones")(lambda op, *_: op.operand(1))
+lowers("scalar_tensor")(lambda op, value, *_: op.operand(value))
+lowers("new_full")(lambda op, _like, _shape, value, *_: op.operand(value))
 
 
 @lowers("arange")
@@ -144,9 +142,8 @@ def _arange(op: Op, *args: Any) -> View:
     bounds = args[:-4]  # the rest are dtype, layout, device and pinning
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     positions = op.graph.iota(op.shape[0], op.dtype)
-    return (
-        positions if (start, step) == (0, 1) else op.map("{1} + {2} * {0}", positions, start, step)
-    )
+    is_plain = (start, step) == (0, 1)
+    return positions if is_plain else op.map("{1} + {2} * {0}", positions, start, step)
 
 
 @lowers("flip")
@@ -184,9 +181,8 @@ def _reduce(op: Op, x: View, dim: Any = None, *_: Any) -> View:
 @lowers("any", "all")
 def _any(op: Op, x: View, dim: Dims = None, *_: Any) -> View:
     reducer = "Or" if op.name == "any" else "And"
-    return op.reshaped(
-        op.operand(op.graph.reduce(reducer, op.operand(x, torch.bool), _dims(x, dim)))
-    )
+    found = op.graph.reduce(reducer, op.operand(x, torch.bool), _dims(x, dim))
+    return op.reshaped(op.operand(found))
 
 
 @lowers("var", "std", "var_mean", "std_mean")
@@ -228,6 +224,43 @@ def _matmul(op: Op, a: View, b: View) -> View:
     return op.graph.add("reduce", "Sum", op.shape, op.dtype, a, b)
 
 
+def along(x: View, dim: int, index: View) -> Selection:
+    """As `torch.gather`."""
+    rank = len(x.shape)
+    if rank != len(index.shape) or not rank:
+        raise Unsupported("indexing a scalar")
+    return _select(x, index.shape, {d: d for d in range(rank)}, {dim % rank: index})
+
+
+def _advanced(x: View, indices: Sequence[View | None]) -> Selection:
+    """As `x[indices]`, with None for a whole axis."""
+    given = {d: index for d, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        raise Unsupported("indexing by a mask")
+    block = common_shape(list(given.values()))
+    whole = [d for d in range(len(x.shape)) if d not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    sizes = tuple(x.shape[d] for d in whole)
+    shape = sizes[:start] + block + sizes[start:]
+    places = {d: i if i < start else i + len(block) for i, d in enumerate(whole)}
+    end = start + len(block)
+    laid = {
+        d: index.spread(shape, range(end - len(index.shape), end)) for d, index in given.items()
+    }
+    return _select(x, shape, places, laid)
+
+
+def _select(
+    x: View, shape: Shape, places: Mapping[int, int], indices: Mapping[int, View]
+) -> Selection:
+    used = [d for d in indices if x.shape[d] > 1]
+    dims = [
+        len(shape) + used.index(d) if d in used else None if d in indices else places[d]
+        for d in range(len(x.shape))
+    ]
+    return x.spread(shape + tuple(x.shape[d] for d in used), dims), tuple(indices[d] for d in used)
+
+
 @lowers("gather")
 def _gather(op: Op, x: View, dim: int, index: View, *_: Any) -> View:
     return op.graph.gather(*along(x, dim, index))
@@ -235,12 +268,12 @@ def _gather(op: Op, x: View, dim: int, index: View, *_: Any) -> View:
 
 @lowers("index", "_unsafe_index")
 def _index(op: Op, x: View, indices: Sequence[View | None]) -> View:
-    return op.graph.gather(*advanced(x, indices))
+    return op.graph.gather(*_advanced(x, indices))
 
 
 @lowers("index_select")
 def _index_select(op: Op, x: View, dim: int, index: View) -> View:
-    return op.reshaped(op.graph.gather(*advanced(x, [None] * (dim % len(x.shape)) + [index])))
+    return op.reshaped(op.graph.gather(*_advanced(x, [None] * (dim % len(x.shape)) + [index])))
 
 
 _SCATTERED = {"add": "Sum", "multiply": "Product", **_REDUCERS}
@@ -284,11 +317,10 @@ def _index_put(
     op: Op, x: View, where: Sequence[View | None], value: View, add: bool, *_: Any
 ) -> View:
     target = blank(op.shape, op.dtype)
-    place, indices = advanced(target, where)
+    place, indices = _advanced(target, where)
     shape = place.shape[: len(place.shape) - len(indices)]
     extra = len(value.shape) - len(shape)
-    spread = op.operand(value).spread(
-        shape, [d if d >= 0 else None for d in range(-extra, len(shape))]
-    )
+    dims = [d if d >= 0 else None for d in range(-extra, len(shape))]
+    spread = op.operand(value).spread(shape, dims)
     reducer = _for_dtype("Sum", op.dtype) if add else None
     return fill(target, Piece(target, x), Piece(place, spread, indices, reducer))

@@ -9,6 +9,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from fnrl.core.call import Where
 from fnrl.engine.cpu import build
 from fnrl.engine.cpu.arena import arena
 from fnrl.engine.cpu.program import generate
@@ -64,7 +65,7 @@ class MemberLoop:
         self._library.repeat.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_long] * 3
         return self._library.repeat
 
-    def bind(self, inputs: Sequence[Tensor], where: Tensor | None, steps: int | None) -> "Bound":
+    def bind(self, inputs: Sequence[Tensor], where: Where, steps: int | None) -> "Bound":
         return Bound(self, inputs, where, steps)
 
 
@@ -72,7 +73,7 @@ class Bound:
     """The runner of a member loop, for tensors with the shapes and strides of those given."""
 
     def __init__(
-        self, loop: MemberLoop, inputs: Sequence[Tensor], where: Tensor | None, steps: int | None
+        self, loop: MemberLoop, inputs: Sequence[Tensor], where: Where, steps: int | None
     ) -> None:
         self.loop, self.masked = loop, where is not None
         members, scanned = len(inputs[0]), loop.phase.scanned
@@ -96,12 +97,12 @@ class Bound:
         self.plan = (ctypes.c_int64 * (3 + len(slots)))(members, steps or 1, count, *slots)
         self._pack, self._empty = struct.Struct(f"{count}P").pack, inputs[0].new_empty(0).new_empty
 
-    def pointers(self, inputs: list[Tensor], outputs: list[Tensor], where: Tensor | None) -> bytes:
+    def pointers(self, inputs: list[Tensor], outputs: list[Tensor], where: Where) -> bytes:
         tensors = inputs + self.loop.tables + outputs + ([] if where is None else [where])
         return self._pack(*map(Tensor.data_ptr, tensors))
 
     def __call__(
-        self, inputs: list[Tensor], where: Tensor | None
+        self, inputs: list[Tensor], where: Where
     ) -> tuple[list[Tensor] | None, list[Tensor]]:
         moved = bool(self._repacked)
         for slot in self._repacked:
@@ -123,9 +124,5 @@ def _describe(tensor: Tensor, role: Role, stepped: bool = False) -> list[int]:
     if not tensor.numel():
         return [role, 0, 0, 0]
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return [
-        role,
-        tensor.stride(0) * size,
-        tensor.stride(1) * size if stepped else 0,
-        (last + 1) * size,
-    ]
+    step = tensor.stride(1) if stepped else 0
+    return [role, tensor.stride(0) * size, step * size, (last + 1) * size]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fnrl.engine.cpu.graph import Shape
 from fnrl.engine.cpu.rewrites import rewrites
 
 
@@ -22,17 +23,12 @@ Windows = list[list[Window]]  # for each spatial axis, and each output along it
 
 
 def _fixed(
-    sizes: Sequence[int],
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    ceil: bool,
+    sizes: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool
 ) -> Windows:
-    settings = (_for_each(values, len(sizes)) for values in (kernel, stride or kernel))
-    others = (_for_each(values, len(sizes)) for values in (padding, dilation))
+    given = kernel, stride or kernel, padding, dilation
+    settings = (_for_each(values, len(sizes)) for values in given)
     found = []
-    for size, width, step, margin, gap in zip(sizes, *settings, *others, strict=True):
+    for size, width, step, margin, gap in zip(sizes, *settings, strict=True):
         span = gap * (width - 1) + 1
         starts = range(-margin, size + margin - span + (step if ceil else 1), step)
         taps = [range(start, start + span, gap) for start in starts if start < size]
@@ -120,7 +116,7 @@ def _transposed(axes: Sequence[Shares], x: Tensor) -> list[Shares]:
 def _register(rank: int) -> None:
     def averaging(x: Tensor, kernel: Any, stride: Any, padding: Any, *options: Any) -> list[Shares]:
         ceil, with_padding, divisor = options
-        windows = _fixed(x.shape[-rank:], kernel, stride, padding, [1], ceil)
+        windows = _fixed(x.shape[-rank:], kernel, stride, padding, (1,), ceil)
         return _shares(windows, with_padding, divisor)
 
     def adapting(x: Tensor, outputs: Sequence[int]) -> Windows:

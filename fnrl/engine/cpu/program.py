@@ -1,6 +1,6 @@
 """Compiles a trace to the C++ source of a whole phase."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,8 +13,7 @@ from fnrl.engine.cpu.schedule import schedule
 from fnrl.engine.phase import Phase
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     """Slots number the inputs, then `tables`, then the outputs that are not carried."""
 
     inputs: list[View]
@@ -22,8 +21,7 @@ class Trace:
     outputs: list[View]
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     code: str
     """It defines `prepare` and `step`."""
     arena_bytes: int
@@ -51,15 +49,13 @@ def generate(phase: Phase, trace: Trace, vector_bytes: int) -> Program:
     once: list[str] = []
     each_step: list[str] = []
     for loop in loops:
-        function = emit(loop, layout, memory)
-        name = names.setdefault(function.text, f"{loop.head.kind}{len(names)}")
+        text, arguments = emit(loop, layout, memory)
+        name = names.setdefault(text, f"{loop.head.kind}{len(names)}")
         calls = each_step if loop.head in layout.varying else once
-        calls.append(f"{name}({function.arguments});")
+        calls.append(f"{name}({arguments});")
     for node, slot in memory.late:
-        size = node.size * node.dtype.itemsize
-        each_step.append(
-            f"__builtin_memcpy(slots[{slot}], arena + {memory.homes[node].offset}, {size});"
-        )
+        size, offset = node.size * node.dtype.itemsize, memory.homes[node].offset
+        each_step.append(f"__builtin_memcpy(slots[{slot}], arena + {offset}, {size});")
     scans = {namespace(node): node.op.code for node in layout.nodes if node.kind == "loop"}
     source = [
         *(f"namespace {name} {{\n{code}}}" for name, code in scans.items()),

@@ -3,32 +3,28 @@
 A member's networks then stay in the cache from one iteration to the next.
 """
 
-import ctypes
 from collections.abc import Iterable, Sequence
+from ctypes import Array, addressof, c_int64, create_string_buffer
 
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.cpu.arena import arena
 from fnrl.engine.cpu.member_loop import Bound
-from fnrl.engine.phase import Invocation, Iteration, phase_name
+from fnrl.engine.phase import Iteration, phase_name
 
 
 class NativeRecording:
     def __init__(self, call: CompiledCall, iteration: Iteration, runners: Sequence[Bound]) -> None:
         self.log = iteration.log
         self._call, self._iteration = call, iteration  # this keeps the tensors alive
-        self._pointers = [_pointers(*pair) for pair in zip(runners, iteration.phases, strict=True)]
+        self._pointers = [
+            create_string_buffer(runner.pointers(phase.inputs, phase.outputs, phase.where))
+            for runner, phase in zip(runners, iteration.phases, strict=True)
+        ]
         self._arena_bytes = max(runner.loop.arena_bytes for runner in runners)
         self._repeat = runners[0].loop.repeat
         # The `Recording`, `Instruction` and `Logged` of `driver.h`.
         self._instructions = _words(
-            (
-                runner.loop.address,
-                ctypes.addressof(runner.plan),
-                ctypes.addressof(data),
-                runner.masked,
-                0,
-                0,
-            )
+            (runner.loop.address, addressof(runner.plan), addressof(data), runner.masked, 0, 0)
             for runner, data in zip(runners, self._pointers, strict=True)
         )
         self._logged = _words(
@@ -36,19 +32,15 @@ class NativeRecording:
             for x, kept in zip(iteration.log, iteration.history, strict=True)
         )
         members, lists = len(iteration.phases[0].inputs[0]), (self._instructions, self._logged)
-        self._recording = _words(
-            [(members, len(runners), len(self.log), *map(ctypes.addressof, lists))]
-        )
+        self._recording = _words([(members, len(runners), len(self.log), *map(addressof, lists))])
 
     def repeat(self, count: int, position: int) -> None:
         usage = self._call.usage
         scratch = arena.address(self._arena_bytes)
         self._repeat(self._recording, scratch, count, position, usage is not None)
         arena.check()
-        if usage is not None:
-            self._note_usage()
-
-    def _note_usage(self) -> None:
+        if usage is None:
+            return
         for index, phase in enumerate(self._iteration.phases):
             counters = slice(6 * index + 4, 6 * index + 6)
             nanoseconds, runs = self._instructions[counters]
@@ -65,10 +57,6 @@ def record_natively(call: CompiledCall, iteration: Iteration) -> NativeRecording
     return NativeRecording(call, iteration, runners) if dense else None
 
 
-def _pointers(runner: Bound, phase: Invocation) -> ctypes.Array[ctypes.c_char]:
-    return ctypes.create_string_buffer(runner.pointers(phase.inputs, phase.outputs, phase.where))
-
-
-def _words(rows: Iterable[Sequence[int]]) -> ctypes.Array[ctypes.c_int64]:
+def _words(rows: Iterable[Sequence[int]]) -> Array[c_int64]:
     numbers = [number for row in rows for number in row]
-    return (ctypes.c_int64 * len(numbers))(*numbers)
+    return (c_int64 * len(numbers))(*numbers)

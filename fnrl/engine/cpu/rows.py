@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from fnrl.engine.cpu.graph import View, copy
-from fnrl.engine.cpu.indexing import along
-from fnrl.engine.cpu.lower import Op, lowers
+from fnrl.engine.cpu.lower import Op, along, lowers
 
 _ACCUMULATORS = {"cumsum": "Sum", "cumprod": "Product", "logcumsumexp": "LogSumExp"}
 

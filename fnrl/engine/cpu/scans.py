@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 
 from fnrl.engine.cpu.body import Body
-from fnrl.engine.cpu.graph import Graph, Node, View, copy
+from fnrl.engine.cpu.graph import Graph, Node, View, copy, flat
 from fnrl.engine.cpu.layout import CACHE_LINE
-from fnrl.engine.cpu.storages import flat
 
 
 class Inner(NamedTuple):
@@ -52,10 +51,10 @@ def add_scan(
     inner = inner._replace(strides=moving, offsets=offsets[:-1])
     loop = Node("loop", inner, (offsets[-1],), torch.uint8, (*operands,))
     parts = [
-        Node("part", offset, (form.numel(),), _in_bytes(form.dtype), (loop.whole,))
+        flat("part", offset, form.shape, _in_bytes(form.dtype), loop.whole)
         for form, offset in zip(forms, offsets, strict=False)
     ]
-    return [graph.cast(flat(n, (*x.shape,)), x.dtype) for n, x in zip(parts, forms, strict=True)]
+    return [graph.cast(part, form.dtype) for part, form in zip(parts, forms, strict=True)]
 
 
 def namespace(node: Node) -> str:

@@ -49,7 +49,7 @@ def _inline(layout: Layout) -> list[Loop]:
             continue
         if node.kind == "gather":
             stored.add(node.args[0].node)
-        if node.kind in ("reduce", "contraction", "torch") and len(node.args) == 2:
+        if node.is_product or node.kind in ("contraction", "torch"):
             stored.update(arg.node for arg in node.args)
         if node.kind in ELEMENTWISE and node not in stored and len(uses[node]) == 1:
             [((loop, view), depth)] = uses[node].items()
@@ -62,9 +62,9 @@ def _inline(layout: Layout) -> list[Loop]:
         for loop, view in uses[node]:
             loop.reads.append(view)
         for piece in reversed(node.pieces):
-            write = _squeezed(piece)
-            loops.append(Loop(write.value.shape, [write]))
-            for view in (write.value, *write.indices):
+            place, value, *indices = map(_squeezed, (piece.place, piece.value, *piece.indices))
+            loops.append(Loop(value.shape, [Piece(place, value, tuple(indices), piece.reducer)]))
+            for view in (value, *indices):
                 use(loops[-1], view)
         if node.args:
             loops.append(Loop(node.shape, [Piece(node.whole, node.whole)]))
@@ -85,14 +85,8 @@ def arguments(view: View) -> list[View]:
     return laid
 
 
-def _squeezed(piece: Piece) -> Piece:
-    def squeeze(view: View) -> View:
-        kept = [d for d, n in enumerate(view.shape) if n > 1]
-        dims = [kept.index(d) if d in kept else None for d in range(len(view.shape))]
-        return view.spread([view.shape[d] for d in kept], dims)
-
-    indices = tuple(map(squeeze, piece.indices))
-    return Piece(squeeze(piece.place), squeeze(piece.value), indices, piece.reducer)
+def _squeezed(view: View) -> View:
+    return view.permute([d for d, n in enumerate(view.shape) if n > 1])
 
 
 def _fuse(loops: list[Loop], layout: Layout) -> list[Loop]:
@@ -151,11 +145,8 @@ def _fits(host: Loop, loop: Loop, layout: Layout) -> bool:
 
 
 def _elementwise(loop: Loop) -> bool:
-    return (
-        loop.head.kind in (*ELEMENTWISE, "assemble")
-        and not loop.writes[0].indices
-        and not loop.writes[0].reducer
-    )
+    write = loop.writes[0]
+    return loop.head.kind in (*ELEMENTWISE, "assemble") and not (write.indices or write.reducer)
 
 
 def _in_order(loops: list[Loop]) -> list[Loop]:

@@ -5,7 +5,6 @@ operator of torch, and every write through a view, needs no translation of its o
 """
 
 import math
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +13,6 @@ from fnrl.core.torch_private import storage_id
 from fnrl.engine.cpu.graph import (
     Affine,
     Graph,
-    Node,
     Piece,
     Shape,
     Unsupported,
@@ -23,14 +21,10 @@ from fnrl.engine.cpu.graph import (
     blank,
     dense_strides,
     fill,
+    flat,
 )
 from fnrl.engine.cpu.pointwise import C_TYPES
 from fnrl.nets.scan import CLOSES_OVER
-
-
-class _Binding(NamedTuple):
-    content: View  # the storage, as a row-major array
-    tensor: Tensor  # kept alive, so that no later storage takes its identity
 
 
 class Storages:
@@ -38,7 +32,8 @@ class Storages:
         self.tables: list[Tensor] = []
         self._graph, self._outer = graph, outer
         self._first_table_slot = first_table_slot
-        self._bindings: dict[int, _Binding] = {}
+        self._contents: dict[int, View] = {}  # of each storage, as a row-major array
+        self._alive: list[Tensor] = []  # so that no later storage takes the identity of one
         self._merges: dict[tuple[View, Shape], View] = {}
 
     def bind(self, tensor: Tensor, value: View) -> None:
@@ -47,24 +42,21 @@ class Storages:
             raise Unsupported(f"{tensor.dtype} on {tensor.device}")
         if tensor.numel() == 0:
             return
+        self._alive.append(tensor)
         room = tensor.untyped_storage().nbytes() // tensor.element_size()
         if value.node.kind == "constant" and room != tensor.numel():  # it fills the gaps too
-            self._bindings[storage_id(tensor)] = _Binding(
-                value.node.whole.broadcast([room]), tensor
-            )
+            self._contents[storage_id(tensor)] = value.node.whole.broadcast([room])
             return
         order = sorted((d for d, n in enumerate(tensor.shape) if n > 1), key=tensor.stride)[::-1]
         shape = tuple(tensor.shape[d] for d in order)
         if tensor.storage_offset() or dense_strides(shape) != tuple(map(tensor.stride, order)):
             raise Unsupported("a result with gaps in its memory")
-        dims = [order.index(d) if d in order else None for d in range(tensor.ndim)]
-        content = value.broadcast(tensor.shape).spread(shape, dims)
-        self._bindings[storage_id(tensor)] = _Binding(content, tensor)
+        self._contents[storage_id(tensor)] = value.broadcast(tensor.shape).permute(order)
 
     def read(self, tensor: Tensor) -> View:
         if tensor.numel() == 0:
             return self._graph.constant(0, tensor.dtype, tensor.shape)
-        if storage_id(tensor) not in self._bindings:
+        if storage_id(tensor) not in self._contents:
             return self._captured(tensor)
         content, index = self._locate(tensor)
         return content.at(tensor.shape, index)
@@ -73,7 +65,7 @@ class Storages:
         """Record that `value` was written to `tensor`, which may be part of its storage."""
         if tensor.numel() == 0:
             return
-        if storage_id(tensor) not in self._bindings:
+        if storage_id(tensor) not in self._contents:
             raise Unsupported("a write to a tensor made outside the phase")
         content, index = self._locate(tensor)
         target = blank(content.shape, content.dtype)
@@ -84,11 +76,11 @@ class Storages:
         else:
             back = [dims.index(d) if d in dims else None for d in range(tensor.ndim)]
             written = value.spread(content.shape, back)
-        self._bindings[storage_id(tensor)] = _Binding(written, tensor)
+        self._contents[storage_id(tensor)] = written
 
     def _captured(self, tensor: Tensor) -> View:
         """A tensor that the phase made from Python data, or took from outside its arguments."""
-        if self._outer and storage_id(tensor) in self._outer._bindings:
+        if self._outer and storage_id(tensor) in self._outer._contents:
             raise FnrlError(CLOSES_OVER)
         if tensor.dtype not in C_TYPES:
             raise Unsupported(str(tensor.dtype))
@@ -96,14 +88,14 @@ class Storages:
             return self._graph.constant(tensor.item(), tensor.dtype, tensor.shape)
         self.tables.append(tensor.detach().clone().contiguous())
         slot = self._first_table_slot + len(self.tables) - 1
-        return flat(Node("table", slot, (tensor.numel(),), tensor.dtype), tuple(tensor.shape))
+        return flat("table", slot, tensor.shape, tensor.dtype)
 
     def _locate(self, tensor: Tensor) -> tuple[View, list[Affine]]:
         """The storage's content, and `tensor`'s position in it.
 
         Where an axis of `tensor` runs across two of the content's, those two are merged first.
         """
-        content = self._bindings[storage_id(tensor)].content
+        content = self._contents[storage_id(tensor)]
         if content.dtype != tensor.dtype:
             raise Unsupported("a view with another dtype")
         steps = (
@@ -136,8 +128,3 @@ class Storages:
                 fill(merged, Piece(merged.at(content.shape, split), content))
             self._merges[content, shape] = merged
         return self._merges[content, shape]
-
-
-def flat(node: Node, shape: Shape) -> View:
-    """A node of one axis, as a row-major array of `shape`."""
-    return node.whole.at(shape, [(*dense_strides(shape), 0)])

@@ -14,26 +14,18 @@ from fnrl.core.torch_private import (
     without_dispatch_modes,
     written_arguments,
 )
+from fnrl.core.tree import tree_map
 from fnrl.engine.cpu import convolutions, pooling, rows  # noqa: F401  (they add operators)
-from fnrl.engine.cpu.graph import Graph, Node, Unsupported, View, ordered
+from fnrl.engine.cpu.graph import Graph, Unsupported, View, flat, ordered
 from fnrl.engine.cpu.lower import LOWERINGS, Op
 from fnrl.engine.cpu.program import Trace, generate
 from fnrl.engine.cpu.rewrites import REWRITES
 from fnrl.engine.cpu.scans import Inner, add_scan
-from fnrl.engine.cpu.storages import Storages, flat
+from fnrl.engine.cpu.storages import Storages
 from fnrl.engine.phase import Phase, phase_of_scan
 from fnrl.engine.watcher import Watcher
 from fnrl.nets.scan import Body
 
-_INDEXED = {
-    "index",
-    "index_select",
-    "gather",
-    "scatter",
-    "scatter_add",
-    "scatter_reduce",
-    "index_put",
-}
 _LARGEST_COPIED = 2**20  # a trace needs no values, and copying replay would touch all its pages
 _READS_VALUES = {"_local_scalar_dense", "equal"}
 _READS_SHAPES = {"is_same_size", "_has_same_storage_numel"}
@@ -46,25 +38,18 @@ def trace(
 
     `outer` belongs to the phase in which this one is a scan's step.
     """
+    if any(x.dtype == torch.bfloat16 for x in examples):
+        raise Unsupported(str(torch.bfloat16))
     # Through NumPy, each input gets a storage of its own without a copy.
-    tensors = [torch.from_numpy(_supported(x).detach().contiguous().numpy()) for x in examples]
+    tensors = [torch.from_numpy(x.detach().contiguous().numpy()) for x in examples]
     recorder = _Recorder(tensors, vector_bytes, outer)
-    inputs = []
-    for slot, tensor in enumerate(tensors):
-        inputs.append(
-            flat(Node("input", slot, (tensor.numel(),), tensor.dtype), tuple(tensor.shape))
-        )
-        recorder.storages.bind(tensor, inputs[-1])
+    inputs = [flat("input", slot, x.shape, x.dtype) for slot, x in enumerate(tensors)]
+    for tensor, view in zip(tensors, inputs, strict=True):
+        recorder.storages.bind(tensor, view)
     with recorder:
         results = phase.run(*tensors)
     outputs = [recorder.storages.read(result) for result in results]
     return Trace(inputs, recorder.storages.tables, outputs)
-
-
-def _supported(x: Tensor) -> Tensor:
-    if x.dtype == torch.bfloat16:
-        raise Unsupported(str(x.dtype))
-    return x
 
 
 class _Recorder(Watcher):
@@ -143,26 +128,20 @@ class _Recorder(Watcher):
         try:
             result = real(*given, **kwargs)
         except (IndexError, RuntimeError):
-            if name not in _INDEXED:
+            if not name.startswith(("index", "gather", "scatter")):
                 raise
             # The example may be a diverged member, whose indices are wild.
-            result = real(given[0], *map(_zeroed, args[1:]), **kwargs)
+            zeroed = tree_map(lambda x: torch.zeros_like(x) if torch.is_tensor(x) else x, args[1:])
+            result = real(given[0], *zeroed, **kwargs)
         if name == "copy":
             result = result.clone()  # it has the strides of its target, gaps included
         results = result if isinstance(result, tuple) else (result,)
         arguments = schema_arguments(operator, args, kwargs)
         first = next(each for each in results if each is not None)
-        op = Op(
-            self.graph,
-            name,
-            tuple(first.shape),
-            first.dtype,
-            lambda: torch.result_type(arguments[0], arguments[-1]),
-        )
+        op = Op(self.graph, name, tuple(first.shape), first.dtype, arguments)
         lowered = LOWERINGS[name](op, *map(self._symbolic, arguments))
-        for tensor, value in zip(
-            results, [lowered] if isinstance(lowered, View) else lowered, strict=True
-        ):
+        values = [lowered] if isinstance(lowered, View) else lowered
+        for tensor, value in zip(results, values, strict=True):
             if tensor is not None:
                 self.storages.bind(tensor, value)
         return result
@@ -175,9 +154,3 @@ class _Recorder(Watcher):
 
 def _composite(operator: Any) -> bool:
     return operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-
-
-def _zeroed(argument: Any) -> Any:
-    if isinstance(argument, list | tuple):
-        return [_zeroed(item) for item in argument]
-    return torch.zeros_like(argument) if isinstance(argument, Tensor) else argument

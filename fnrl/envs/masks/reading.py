@@ -102,13 +102,8 @@ class _Single(gym.Wrapper):
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
         is_needless = terminated or (truncated and not self._method and ENTRY not in info)
-        return (
-            (obs, self._all if is_needless else self._mask(info)),
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
+        mask = self._all if is_needless else self._mask(info)
+        return (obs, mask), reward, terminated, truncated, info
 
     def _mask(self, info: Any) -> np.ndarray:
         mask = self._method() if self._method else info.get(ENTRY)
@@ -124,9 +119,8 @@ class _Vector(VectorWrapper):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.single_observation_space = _with_flags(
-            env.single_observation_space, env.single_action_space
-        )
+        given = env.single_observation_space, env.single_action_space
+        self.single_observation_space = _with_flags(*given)
         self._has_method = all(env.unwrapped.call("has_wrapper_attr", METHOD))
         self._masks = np.ones((env.num_envs, sum(choice_counts(env.single_action_space))), bool)
 

@@ -59,9 +59,8 @@ class MujocoBatch:
         simulations, rows = self._simulations, self._rows
         raw = self._decode(neutral_if_not_finite(self._outputs.download(action)))
         moving = None if active is None else active.numpy().repeat(self._num_envs)
-        rows.reward[:], rows.terminated[:], _ = simulations.step(
-            raw.reshape(len(self._obs), -1), moving
-        )
+        judged = simulations.step(raw.reshape(len(self._obs), -1), moving)
+        rows.reward[:], rows.terminated[:], _ = judged
         rows.next_obs[:] = simulations.obs
         self._elapsed += 1 if moving is None else moving
         np.greater_equal(self._elapsed, self._limit, out=rows.truncated)

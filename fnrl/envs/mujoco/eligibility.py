@@ -1,8 +1,7 @@
 """Whether a Gymnasium environment can be stepped by `mujoco.batch`, with the same numbers."""
 
-from dataclasses import fields
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, get_type_hints
 
 import gymnasium as gym
 import numpy as np
@@ -35,7 +34,7 @@ def obstacle(env: Any, by_id: bool) -> str | None:
             return f"it is wrapped in {type(wrapper).__name__}"
     if cls.__name__ not in TASKS:
         return f"fnrl has no batched form of {cls.__name__}"
-    known = APPLIED_BY_GYMNASIUM | {entry.name for entry in fields(TASKS[cls.__name__])}
+    known = APPLIED_BY_GYMNASIUM | get_type_hints(TASKS[cls.__name__]).keys()
     if others := sorted(env.spec.kwargs.keys() - known):
         return f"the batched form does not take {others[0]}"
     if not find_spec("mujoco.batch"):

@@ -4,7 +4,6 @@ import ctypes
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,13 +47,12 @@ class Simulations:
         self._env = base = env.unwrapped
         kind, parameters = TASKS[type(base).__name__], inspect.signature(type(base)).parameters
         given = {name: each.default for name, each in parameters.items()} | env.spec.kwargs
-        given["model"] = base.model
-        self._task = kind(**{entry.name: given[entry.name] for entry in fields(kind)})
+        self._task = kind(base.model, given)
         self._has_forces = CONTACT_FORCES in kind.derived
         self._batch = Batch(base.model, count, threads, persistent=self._has_forces)
         names = "qpos", "qvel", "ctrl", *kind.derived
         self._data = SimpleNamespace(**{name: self._batch.bind(name) for name in names})
-        self._own = SimpleNamespace(**{name: getattr(base.data, name)[None] for name in names})
+        self._lender = SimpleNamespace(**{name: getattr(base.data, name)[None] for name in names})
         if self._has_forces:
             self._scratch = mujoco.MjData(base.model)
             self._data.cfrc_ext = np.zeros_like(self._data.cfrc_ext)
@@ -67,7 +65,7 @@ class Simulations:
     def reset(self, index: int, seed: int) -> None:
         self.obs[index], _ = self._env.reset(seed=seed)
         mujoco.mj_getState(self._env.model, self._env.data, self.state[index], WHOLE_STATE)
-        self.position[index] = self._task.position(self._own)[0]
+        self.position[index] = self._task.position(self._lender)[0]
 
     def step(self, action: Array, moving: Array | None = None) -> Judged:
         """Apply raw actions `[N, size]`. Ignore what it says of those that are not `moving`."""

@@ -1,11 +1,10 @@
 """What Gymnasium's v5 tasks observe, reward and report, for `[N]` simulations at once.
 
-A task's fields are the `env_kwargs` that it reads. `d` has MjData's fields, each with a leading
+A task annotates the `env_kwargs` that it reads. `d` has MjData's fields, each with a leading
 axis of simulations, and `d.action` as the task was given it. The formulas are those in Gymnasium's
 documentation of each task. Sums are grouped as there, since control costs round to float32.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -22,13 +21,14 @@ class Judged(NamedTuple):
     terms: dict[str, Array]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Task:
     """Attributes: `derived` names the fields that it reads, other than the state's own."""
 
     derived: ClassVar[tuple[str, ...]] = ()
 
-    model: Any
+    def __init__(self, model: Any, kwargs: dict[str, Any]) -> None:
+        self.model = model
+        vars(self).update(kwargs)
 
     def position(self, d: Any) -> Array:
         """`[N, axes]`: the place whose velocity is rewarded."""
@@ -76,7 +76,6 @@ def _in_plane(d: Any, velocity: Array | None = None) -> dict[str, Array]:
     return place | moving | {"distance_from_origin": _length(d.qpos[:, :2])}
 
 
-@dataclass(frozen=True, kw_only=True)
 class HalfCheetah(Task):
     forward_reward_weight: float
     ctrl_cost_weight: float
@@ -94,8 +93,9 @@ class HalfCheetah(Task):
         return {"x_position": d.qpos[:, 0], "x_velocity": velocity[:, 0]}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Swimmer(HalfCheetah):
+    """A runner that moves in the plane."""
+
     def position(self, d: Any) -> Array:
         return d.qpos[:, :2]
 
@@ -106,7 +106,6 @@ class Swimmer(HalfCheetah):
         return _in_plane(d, velocity)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Upright(HalfCheetah):
     """A runner that is also paid for staying healthy."""
 
@@ -130,7 +129,6 @@ class Upright(HalfCheetah):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class Walker2d(Upright):
     healthy_angle_range: Range
 
@@ -146,7 +144,6 @@ class Walker2d(Upright):
         return super().report(d, velocity) | {"z_distance_from_origin": risen}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Hopper(Walker2d):
     healthy_state_range: Range
 
@@ -155,8 +152,7 @@ class Hopper(Walker2d):
         return super().is_healthy(d) & _inside(state, self.healthy_state_range).all(1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ant(Upright):
+class Ant(Upright, Swimmer):
     derived = ("xpos", "cfrc_ext")
 
     contact_cost_weight: float
@@ -168,8 +164,8 @@ class Ant(Upright):
         return d.xpos[:, self.model.body(self.main_body).id, :2]
 
     def observe(self, d: Any) -> list[Array]:
-        parts = [d.qpos[:, 2 * self.exclude_current_positions_from_observation :], d.qvel]
-        return parts + ([self._forces(d)[:, 1:]] if self.include_cfrc_ext_in_observation else [])
+        forces = [self._forces(d)[:, 1:]] if self.include_cfrc_ext_in_observation else []
+        return super().observe(d) + forces
 
     def is_healthy(self, d: Any) -> Array:
         (low, high), height = self.healthy_z_range, d.qpos[:, 2]
@@ -180,19 +176,12 @@ class Ant(Upright):
         contact = self.contact_cost_weight * _squares(self._forces(d))
         return super().costs(d) | {"reward_contact": -contact}
 
-    def report(self, d: Any, velocity: Array) -> dict[str, Array]:
-        return _in_plane(d, velocity)
-
     def _forces(self, d: Any) -> Array:
         return _clip(d.cfrc_ext, *self.contact_force_range)
 
 
-@dataclass(frozen=True, kw_only=True)
 class HumanBody(Task):
-    derived = (
-        *("xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext"),
-        *("ten_length", "ten_velocity"),
-    )
+    derived = ("xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext", "ten_length", "ten_velocity")
 
     exclude_current_positions_from_observation: bool
     include_cinert_in_observation: bool
@@ -214,7 +203,6 @@ class HumanBody(Task):
         return {"tendon_length": d.ten_length, "tendon_velocity": d.ten_velocity}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Humanoid(HumanBody, Upright):
     contact_cost_weight: float
     contact_cost_range: Range
@@ -237,7 +225,6 @@ class Humanoid(HumanBody, Upright):
         return _in_plane(d, velocity) | self.tendons(d)
 
 
-@dataclass(frozen=True, kw_only=True)
 class HumanoidStandup(HumanBody):
     uph_cost_weight: float  # Gymnasium takes it, and never applies it
     ctrl_cost_weight: float
@@ -258,7 +245,6 @@ class HumanoidStandup(HumanBody):
         return _in_plane(d) | self.tendons(d) | {"z_distance_from_origin": risen}
 
 
-@dataclass(frozen=True, kw_only=True)
 class InvertedPendulum(Task):
     def observe(self, d: Any) -> list[Array]:
         return [d.qpos, d.qvel]
@@ -269,7 +255,6 @@ class InvertedPendulum(Task):
         return Judged(upright * 1.0, ~upright, {"reward_survive": upright * 1})
 
 
-@dataclass(frozen=True, kw_only=True)
 class InvertedDoublePendulum(Task):
     derived = ("site_xpos", "qfrc_constraint")
 
@@ -291,7 +276,6 @@ class InvertedDoublePendulum(Task):
         return Judged(np.add.reduce([*terms.values()]), fallen, terms)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Arm(Task):
     derived = ("xpos",)
 
@@ -308,7 +292,6 @@ class Arm(Task):
         }
 
 
-@dataclass(frozen=True, kw_only=True)
 class Reacher(Arm):
     def observe(self, d: Any) -> list[Array]:
         angles = d.qpos[:, :2]
@@ -322,7 +305,6 @@ class Reacher(Arm):
         return self.place(d, "fingertip") - self.place(d, "target")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Pusher(Arm):
     reward_near_weight: float
 

@@ -3,11 +3,16 @@
 This imports no torch, since workers are counted before that is loaded.
 """
 
+import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The files with a quota of CPU time and its period: in cgroup v2, then in v1.
+QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
 
 
 def cgroups(controller: str) -> set[Path]:
@@ -34,3 +39,18 @@ def slurm_count(name: str) -> int:
 def slurm_cpus() -> int:
     """Those of this task, or 0 outside a job."""
     return slurm_count("SLURM_CPUS_PER_TASK") or slurm_count("SLURM_CPUS_ON_NODE")
+
+
+def usable_cores() -> int:
+    """The cores that it may run on, or fewer if a cgroup or SLURM allows fewer."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min(cores, slurm_cpus() or cores, *_quotas())
+
+
+def _quotas() -> Iterator[int]:
+    for group, names in product(cgroups("cpu"), QUOTA_FILES):
+        with suppress(OSError, ValueError):  # no quota is "max" in v2, and -1 in v1
+            quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+            if quota > 0 and period > 0:
+                yield math.ceil(quota / period)

@@ -1,7 +1,7 @@
 """Opens one shard and trains it to the end, in whichever process runs it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -43,16 +43,14 @@ class Job(Orders):
                     raise
                 self._ask_to_be_split(status_files)
 
-    def _train(self, status_files: StatusFiles, on_report: Callable[[], None]) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(reproducible(self.dtype, self.device, self.tf32))
-            call = make_call(self.compile, self.device, status_files.post_compiling, shared=True)
+    def _train(self, files: StatusFiles, on_report: Callable[[], None]) -> None:
+        with reproducible(self.dtype, self.device, self.tf32):
+            call = make_call(self.compile, self.device, files.post_compiling, shared=True)
             trainer = make_trainer(
                 self.members, self.seeds, self.env, call, self.device, self.steps, self.processes
             )
-            stack.enter_context(closing(trainer))
-            training = ShardTraining(self, trainer, status_files, on_report)
-            stack.enter_context(closing(training)).run()
+            with closing(trainer), closing(ShardTraining(self, trainer, files, on_report)) as shard:
+                shard.run()
 
     def _ask_to_be_split(self, status_files: StatusFiles) -> None:
         """Only a shard that has stored nothing can be, since its members' slots are then free."""

@@ -25,22 +25,18 @@ def kept_on_failure(scratch: Scratch | None, run: str = "") -> Iterator[None]:
         if scratch and any(scratch.path.glob("**/checkpoint-*.safetensors")):
             scratch.keep()
             place, held = str(scratch.path), str(scratch.path / run)
-            _tell(
-                error,
+            note = (
                 f"No dir was given, so the training is kept in {place}, until you or the "
                 f"system delete it: fnrl.load({held!r}) opens it, and the same call with "
-                f"dir={place!r} resumes it",
+                f"dir={place!r} resumes it"
             )
+            if isinstance(error, FnrlError):
+                error.args = (f"{error}. {note}",)
+            else:
+                error.add_note(note)
+            if isinstance(error, SystemExit):  # Python prints no traceback for it
+                say(note)
         raise
-
-
-def _tell(error: BaseException, note: str) -> None:
-    if isinstance(error, FnrlError):
-        error.args = (f"{error}. {note}",)
-    else:
-        error.add_note(note)
-    if isinstance(error, SystemExit):  # Python prints no traceback for it
-        say(note)
 
 
 def has_room_to_resume(plan: Plan, directory: Path) -> bool:

@@ -48,12 +48,10 @@ class Tracker:
         """`steps` is where each shard with named members starts. The `pending` ones have work."""
         manifest = plan.manifest
         index = {member: number for number, member in enumerate(manifest.members())}
-        residents = {shard: manifest.residents(shard) for shard in steps}
-        self._slots = {shard: list(by_slot) for shard, by_slot in residents.items()}
-        self._members = {
-            n: [index[m] for m in by_slot.values()] for n, by_slot in residents.items()
-        }
-        self._residents, self.labels = residents, configuration_labels(manifest)
+        self._residents = {shard: manifest.residents(shard) for shard in steps}
+        self._slots = {shard: list(by_slot) for shard, by_slot in self._residents.items()}
+        self._members = {n: [index[m] for m in x.values()] for n, x in self._residents.items()}
+        self.labels = configuration_labels(manifest)
         self._heard: dict[int, tuple[float, float]] = {}  # when, and the longest wait so far
         self._scored: dict[int, float] = {}
         self._named = [index[member] for member in plan.members()]

@@ -6,22 +6,27 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from fnrl.experiment.plan.allotment import usable_cores
 from fnrl.experiment.plan.needs import check_disk
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.shards import halved
 from fnrl.experiment.running.display import introduce, make_display
 from fnrl.experiment.running.executors.base import Executor
-from fnrl.experiment.running.executors.cores import usable_cores
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.job import Job
 from fnrl.experiment.running.keeping import has_room_to_resume
 from fnrl.experiment.running.placement import choose_executor, laid_out
 from fnrl.experiment.running.progress import Tracker
-from fnrl.experiment.running.shard_copies import with_named_apart
 from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.supervisor import Supervisor
 from fnrl.experiment.running.tensorboard import tensorboard_slots
-from fnrl.experiment.store.checkpoints import is_finished, last_checkpoint, shard_directory
+from fnrl.experiment.store.checkpoints import (
+    copy_shard,
+    delete_shards_from,
+    is_finished,
+    last_checkpoint,
+    shard_directory,
+)
 from fnrl.experiment.store.parents import delete_unused
 from fnrl.experiment.text import counted
 
@@ -33,10 +38,9 @@ def run_plan(plan: Plan, directory: Path, started: LocalWorkers | None) -> None:
     if plan.options.dir is not None:
         shards = enumerate(plan.manifest.shards)
         held = [n for n, shard in shards if any(index in plan.needs for index, _ in shard)]
-        check_disk(
-            directory, plan.members(), plan.needs, (shard_directory(directory, n) for n in held)
-        )
-    plan = with_named_apart(plan, directory)
+        places = (shard_directory(directory, number) for number in held)
+        check_disk(directory, plan.members(), plan.needs, places)
+    plan = _with_named_apart(plan, directory)
     with ExitStack() as stack:
         executor = stack.enter_context(closing(choose_executor(plan, started)))
         manifest, at_once = laid_out(plan, executor)
@@ -50,6 +54,31 @@ def run_plan(plan: Plan, directory: Path, started: LocalWorkers | None) -> None:
             message = f"{counted(len(too_wide), 'shard')} ran out of memory; trying half as wide"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
             executor = stack.enter_context(closing(choose_executor(plan, started)))
+
+
+def _with_named_apart(plan: Plan, directory: Path) -> Plan:
+    """Afterwards the call names all the members of each shard in which it has work.
+
+    The named members go on in a copy of their shard. Both keep all their slots, so that no
+    member's arithmetic changes, and the slots of those who live in the other one are vacant.
+    """
+    manifest = plan.manifest
+    shards, vacant = list(manifest.shards), dict(manifest.vacant)
+    delete_shards_from(directory, len(shards))  # copies that a killed call left
+    for number, shard in enumerate(manifest.shards):
+        residents = manifest.residents(number)
+        named = {slot: index for slot, (index, _) in residents.items() if index in plan.named.algos}
+        if len(named) in (0, len(residents)):
+            continue
+        checkpoint = last_checkpoint(shard_directory(directory, number))
+        if checkpoint is None:  # its slots are still free, so the named ones are placed anew
+            shards[number] = [member for slot, member in residents.items() if slot not in named]
+        elif not is_finished(checkpoint, max(manifest.requests[i].steps for i in named.values())):
+            copy_shard(directory, number, len(shards))
+            vacant[number] = sorted([*vacant.get(number, ()), *named])
+            vacant[len(shards)] = [slot for slot in range(len(shard)) if slot not in named]
+            shards.append(shard)
+    return replace(plan, manifest=replace(manifest, shards=shards, vacant=vacant))
 
 
 def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) -> list[int]:

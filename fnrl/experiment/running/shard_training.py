@@ -66,11 +66,9 @@ class ShardTraining:
 
     def run(self) -> None:
         """If its environments fail or are interrupted, the last whole iteration is saved."""
-        trainer = self.trainer
+        trainer, scoring = self.trainer, self.scoring
         try:
-            with breaking_off(
-                self.must_save, lambda: trainer.is_stepping or self.scoring.is_playing
-            ):
+            with breaking_off(self.must_save, lambda: trainer.is_stepping or scoring.is_playing):
                 self.report("compiling" if self.orders.compile else "training")
                 self.train()
                 self.finish()
@@ -107,10 +105,8 @@ class ShardTraining:
             self.evaluate_if_owed()
             now, goes_on = time.monotonic(), trainer.steps < orders.steps
             # A stretch that was meant to last until the next report may end a little early.
-            if (
-                trainer.steps >= min(report_at, evaluate_at)
-                or now - self.reported >= REPORT_SECONDS / 2
-            ):
+            is_late = now - self.reported >= REPORT_SECONDS / 2
+            if is_late or trainer.steps >= min(report_at, evaluate_at):
                 self.report("training")
                 stopping = self.status_files.stop()
                 trainer.stop(self.status_files.slots_to_stop(orders.shard) if goes_on else [])
@@ -135,10 +131,8 @@ class ShardTraining:
             self.report("evaluating")
             self.is_scoring = True
             scores, rest = self.scoring.final(), [*self.unsaved, self.trainer.drain(final=True)]
-            write_tensors(
-                checkpoint.result,
-                scores | logs.pack([log._replace(episodes={}) for log in rest], []),
-            )
+            metrics = logs.pack([log._replace(episodes={}) for log in rest], [])
+            write_tensors(checkpoint.result, scores | metrics)
 
     def save(self) -> Checkpoint | None:
         trainer, last = self.trainer, self.saver.last

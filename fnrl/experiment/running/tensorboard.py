@@ -42,9 +42,8 @@ class TensorBoardLogs:
             for task, episodes in log.episodes.items():
                 if (ended := torch.isin(episodes.slot, slots)).any():
                     name = "return" + (f"/{task}" if task else "")
-                    writer.add_scalar(
-                        name, episodes.total[ended].mean(), episodes.step[ended].max()
-                    )
+                    last = episodes.step[ended].max()
+                    writer.add_scalar(name, episodes.total[ended].mean(), last)
 
     def close(self) -> None:
         for writer, _ in self._writers:

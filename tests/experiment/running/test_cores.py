@@ -3,7 +3,6 @@ import os
 import pytest
 
 from fnrl.experiment.plan import allotment
-from fnrl.experiment.running.executors import cores
 
 PERIOD = {"cpu/cpu.cfs_period_us": "100000\n"}
 V1_JOB = "cpu,cpuacct/slurm/job_7/cpu.cfs_"
@@ -42,7 +41,7 @@ def test_the_affinity_and_the_quota_both_limit_the_cores(tmp_path, files, expect
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    assert cores.usable_cores() == expected
+    assert allotment.usable_cores() == expected
 
 
 @pytest.mark.parametrize(
@@ -52,10 +51,10 @@ def test_a_slurm_job_takes_only_its_own_cores(monkeypatch, per_task, on_node, ex
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", per_task)
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", on_node)
 
-    assert cores.usable_cores() == expected
+    assert allotment.usable_cores() == expected
 
 
 def test_every_core_counts_on_a_system_without_affinity(monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity")
 
-    assert cores.usable_cores() == 8
+    assert allotment.usable_cores() == 8

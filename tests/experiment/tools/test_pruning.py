@@ -10,8 +10,7 @@ import pytest
 
 import fnrl
 from fnrl.experiment.tools.tuning.journal import Journal, Trial
-from fnrl.experiment.tools.tuning.pruning import survivors
-from fnrl.experiment.tools.tuning.rungs import rungs_of
+from fnrl.experiment.tools.tuning.rungs import rungs_of, survivors
 from fnrl.experiment.tools.tuning.space import Space
 from tests.experiment.analysis.test_contest import Aim, Door
 from tests.experiment.runs import PPO

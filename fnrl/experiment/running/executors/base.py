@@ -67,13 +67,10 @@ def attempt(import_path: list[str], pickled: bytes) -> list[Exception]:
     except Exception as error:
         from fnrl.core.user_code import shorten  # it imports torch, which workers start before
 
-        known = isinstance(error, FnrlError)
-        line = ("" if known else shorten(error)) or "a worker raised "
-        failure = (
-            FnrlError(str(error))
-            if known
-            else WorkerError(f"{line}{type(error).__name__}: {error}")
-        )
+        failure: Exception = FnrlError(str(error))
+        if not isinstance(error, FnrlError):
+            line = shorten(error) or "a worker raised "
+            failure = WorkerError(f"{line}{type(error).__name__}: {error}")
         failure.add_note(f"In the worker:\n{''.join(traceback.format_exception(error))}")
         return [failure]
     return []

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 
+from fnrl.experiment.plan.allotment import usable_cores
 from fnrl.experiment.running.executors.base import POLL_SECONDS, RETRIES, Task, Tick, kept_dying
-from fnrl.experiment.running.executors.cores import usable_cores
 from fnrl.experiment.running.executors.worker import Worker
 
 

@@ -3,11 +3,12 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 
@@ -16,11 +17,10 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count_rule, number_rule
 from fnrl.engine.calls import checked_device, make_call
 from fnrl.engine.compiled import CompiledCall, now
-from fnrl.engine.eager import Eager
+from fnrl.engine.eager import Alone, Eager
 from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
 from fnrl.experiment.plan.ignored_settings import refuse_ignored_by
 from fnrl.experiment.plan.needs import available_memory, check_memory, measure
-from fnrl.experiment.tools.profiling.alone import Alone
 from fnrl.experiment.tools.profiling.result import Profile
 from fnrl.experiment.tools.profiling.shard import TimedShard
 from fnrl.training.sources import Sources, by_task, resolve_sources
@@ -58,7 +58,8 @@ def profile(
 
     with ExitStack() as stack:
         stack.enter_context(reproducible("float32", place, tf32_is_asked_for()))
-        stack.enter_context(_empty_caches())
+        empty = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(patch.dict(os.environ, FNRL_CACHE=empty, TORCHINDUCTOR_CACHE_DIR=empty))
 
         def shard(width: int) -> TimedShard:
             call = cast(CompiledCall, make_call(True, place))
@@ -68,7 +69,9 @@ def profile(
         compiled = whole.rate(seconds)
         phases, split, flops_per_step = whole.breakdown(seconds)
         if trace is not None:
-            _write_trace(whole, trace)
+            with whole.timing_phases(recorded=False), torch.profiler.profile() as profiler:
+                whole.run(seconds=0.05)
+            profiler.export_chrome_trace(str(trace))
         memory = _peak_memory(place)
         narrower = {n: shard(n) for n in (4**power for power in range(8)) if n < members}
         alone, again = narrower.get(1, whole), shard(members)
@@ -100,25 +103,6 @@ def _check_room(algo: Algorithm, env: Sources, members: int, device: torch.devic
     setting = "members" if memory > each.reserved else "members or buffer_size"
     needs = replace(each, memory=memory, setting=setting)
     check_memory(members, needs, available_memory(device))
-
-
-@contextmanager
-def _empty_caches() -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in ("FNRL_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
-    with tempfile.TemporaryDirectory() as directory:
-        os.environ.update(dict.fromkeys(before, directory))
-        try:
-            yield
-        finally:
-            for name, value in before.items():
-                del os.environ[name]
-                os.environ.update({} if value is None else {name: value})
-
-
-def _write_trace(shard: TimedShard, path: str | Path) -> None:
-    with shard.timing_phases(recorded=False), torch.profiler.profile() as profiler:
-        shard.run(seconds=0.05)
-    profiler.export_chrome_trace(str(path))
 
 
 def _peak_flops(device: torch.device) -> float:

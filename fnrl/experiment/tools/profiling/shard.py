@@ -90,9 +90,8 @@ class TimedShard:
             rest.pop(phase_name(phase), Usage())
             for phase in (Actor.decide, Actor.rollout_step, count_step)
         )
-        acting = alone.seconds + (
-            fused.runs and min(fused.seconds, fused.runs * self._acting_seconds())
-        )
+        within = fused.runs and min(fused.seconds, fused.runs * self._acting_seconds())
+        acting = alone.seconds + within
         collecting, updating = stepping + fused.seconds, sum(each.seconds for each in rest.values())
         return {
             "acting": acting / elapsed,
@@ -104,9 +103,8 @@ class TimedShard:
     def _acting_seconds(self) -> float:
         """One member's acting step, timed apart from the tensor environment it is fused with."""
         times, trainer = [], self.trainer
-        for collector, collecting in zip(
-            trainer.collectors.values(), trainer.current.collectors, strict=True
-        ):
+        pairs = zip(trainer.collectors.values(), trainer.current.collectors, strict=True)
+        for collector, collecting in pairs:
             if collecting.env:
                 # Each step has its own observation, or the scan would run the network only once.
                 obs = torch.stack([collecting.env.obs] * ACTING_STEPS, 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.exceptions import ExperimentalWarning
 from optuna.trial import TrialState
 
 from fnrl.experiment.tools.tuning.journal import Journal
@@ -70,9 +71,8 @@ def _rounded(space: Space, draw: Draw) -> Draw:
         if not isinstance(value, float):
             return value
         scale = abs(value) if axis.log else axis.high - axis.low
-        return min(
-            max(round(value, _DIGITS - 1 - int(np.floor(np.log10(scale)))), axis.low), axis.high
-        )
+        digits = _DIGITS - 1 - int(np.floor(np.log10(scale)))
+        return min(max(round(value, digits), axis.low), axis.high)
 
     return {key: short(axis, draw[key]) for key, axis in space.axes.items()}
 
@@ -82,9 +82,7 @@ def _quiet() -> Iterator[None]:
     before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        with warnings.catch_warnings(
-            action="ignore", category=optuna.exceptions.ExperimentalWarning
-        ):
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
             yield
     finally:
         optuna.logging.set_verbosity(before)

@@ -1,14 +1,19 @@
-"""The steps at which trials are ranked: after learning has begun, and the same for all of them."""
+"""The rungs at which trials are ranked, and which of them go on to the next.
+
+A rung comes after learning has begun, and at the same steps for all trials.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.core.errors import FnrlError
-from fnrl.experiment.analysis.contest import are_even
+from fnrl.experiment.analysis.contest import are_even, unequal_steps
+from fnrl.experiment.run import Run, scoreboard
+from fnrl.experiment.tools.tuning.journal import Grade, trial_name
 from fnrl.experiment.tools.tuning.space import Space
 from fnrl.training.loop_table import LOOPS
 
@@ -21,13 +26,46 @@ def rungs_of(space: Space, steps: Mapping[str, int]) -> list[dict[str, int]]:
     """Each environment's steps at each rung. There are fewer rungs if iterations are long."""
     algos = [space.algo, *space.static_samples(_SAMPLES)]
     lengths = np.unique([LOOPS[algo.loop](algo).iteration_steps for algo in algos])
-    warm_ups = np.array([warm_up(algo) for algo in algos[1:] or algos])
+    warm_ups = np.array([_warm_up(algo) for algo in algos[1:] or algos])
     by_env = {env: _rungs(total, lengths, warm_ups) for env, total in steps.items()}
     rungs = [{env: ladder[rung] for env, ladder in by_env.items()} for rung in range(RUNGS)]
     return [*(rung for rung, following in pairwise(rungs) if rung != following), rungs[-1]]
 
 
-def warm_up(algo: Algorithm) -> int:
+def survivors(grades: Mapping[int, Grade], spared: Sequence[int]) -> list[int]:
+    """The `spared`, and the best third of the others with any that tie with them.
+
+    If more than a third share the lead, as when none has learned yet, all go on.
+    """
+    ranked = sorted((grade for n, grade in grades.items() if n not in spared), reverse=True)
+    kept = math.ceil(len(ranked) / THINNING)
+    if kept == len(ranked) or ranked[kept] == ranked[0]:
+        return sorted(grades)
+    return sorted(n for n, grade in grades.items() if n in spared or grade >= ranked[kept - 1])
+
+
+def too_early(run: Run, algos: Mapping[int, Algorithm], last: Mapping[str, int]) -> list[int]:
+    """The trials that cannot be judged yet: all if their steps differ, or those yet to update."""
+    board = scoreboard(run)
+    members = board.members[board.members["variant"].isin(map(trial_name, algos))]
+    if unequal_steps(members):
+        return list(algos)
+    is_episodic = any(algo.loop == "episodic" for algo in algos.values())
+    episodes, found = run.episodes() if is_episodic else None, []
+    living = members[members["status"] != "diverged"]
+    for number, algo in algos.items():
+        alive = living[living["variant"] == trial_name(number)]
+        alive = alive[alive["env"].map(last) > _warm_up(algo)]  # the others have nothing to await
+        waits = alive["steps"] <= _warm_up(algo)
+        if episodes is not None and algo.loop == "episodic":
+            ended = episodes["member"][episodes["step"] > _warm_up(algo)].value_counts()
+            waits = ended.reindex(alive.index, fill_value=0) < algo.settings()["train_freq"]
+        if waits.any():
+            found.append(number)
+    return found
+
+
+def _warm_up(algo: Algorithm) -> int:
     """It learns nothing unless it trains for more steps than these."""
     return algo.learning_starts if isinstance(algo, OffPolicy) else 0
 

@@ -14,7 +14,7 @@ from fnrl.experiment.running.display import say
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.text import counted, label, steps_text
 from fnrl.experiment.tools.tuning.journal import SEARCH, Journal, Trial, trial_name
-from fnrl.experiment.tools.tuning.pruning import survivors, too_early
+from fnrl.experiment.tools.tuning.rungs import survivors, too_early
 from fnrl.experiment.tools.tuning.space import Space
 from fnrl.experiment.train import train_sweep
 from fnrl.training.sources import Sources
@@ -89,8 +89,9 @@ class Search:
 
     def _score(self, numbers: Sequence[int], rung: int) -> None:
         """Train those trials up to the rung, and write down how they do there."""
-        rungs = self.journal.terms["rungs"]
-        run = train_sweep(self._sweep(numbers), self._options(rungs[rung]), None, self.workers)
+        rungs, seeds = self.journal.terms["rungs"], self.journal.terms["seeds"]
+        options = replace(self.options, steps=rungs[rung], seeds=seeds, dir=self.directory / SEARCH)
+        run = train_sweep(self._sweep(numbers), options, None, self.workers)
         spared = too_early(run, {number: self._algo(number) for number in numbers}, rungs[-1])
         for number, (scores, failed) in zip(numbers, _results(run, numbers), strict=True):
             trial = self.journal.trials[number]
@@ -111,10 +112,6 @@ class Search:
                 for env, steps in self.journal.terms["rungs"][-1].items()
             ]
         return Sweep(configurations, self.envs, is_drawn=True)
-
-    def _options(self, steps: dict[str, int]) -> Options:
-        seeds = self.journal.terms["seeds"]
-        return replace(self.options, steps=steps, seeds=seeds, dir=self.directory / SEARCH)
 
     def _say(self, message: str) -> None:
         if self.options.progress:

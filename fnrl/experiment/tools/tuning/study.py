@@ -76,9 +76,8 @@ class Study:
         trials, axes = self.trials, self._journal.terms["space"]
         draws = [self._journal.trials[number].draw for number in trials["trial"]]
         # Trials that scored the same share a rank.
-        standing = (
-            trials.fillna({"score": -np.inf}).groupby(["steps", "score"]).ngroup().rank().to_numpy()
-        )
+        by_result = trials.fillna({"score": -np.inf}).groupby(["steps", "score"])
+        standing = by_result.ngroup().rank().to_numpy()
         found = {
             key: importance(np.array([d[key] for d in draws]), standing, isinstance(axis, list))
             for key, axis in axes.items()
