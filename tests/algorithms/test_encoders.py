@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -271,6 +272,20 @@ def test_a_bad_encoder_is_refused(settings, env, message):
         train(fnrl.PPO(**settings), env)
 
 
-def test_an_unbounded_image_of_whole_numbers_is_not_scaled():
-    [tower] = CNN.of(spaces.Box(0, np.inf, (8, 8, 2), np.int32), None).towers
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_an_unbounded_image_is_not_scaled(dtype):
+    [tower] = CNN.of(spaces.Box(0, np.inf, (8, 8, 2), dtype), None).towers
     assert tower.scale == 1
+
+
+def test_floats_with_the_bounds_of_bytes_learn_as_bytes_do():
+    algo = fnrl.PPO(encoder="cnn", hidden=(), rollout_steps=4, batch_size=4, weight_decay=0.5)
+    as_bytes = partial(Noise, spaces.Box(0, 255, (4, 4, 1), np.uint8))
+
+    def as_floats():
+        space = spaces.Box(0, 255, (4, 4, 1), np.float32)
+        return gym.wrappers.TransformObservation(as_bytes(), np.float32, space)
+
+    whole, real = (train(algo, env).members[0].params for env in (as_bytes, as_floats))
+    assert real.pop("encoder.image0.scale") == 255
+    torch.testing.assert_close(real, whole)
