@@ -11,7 +11,6 @@ import numpy as np
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.running.status_files import Status
-from fnrl.experiment.store.labels import configuration_labels
 
 ESTIMATE_SECONDS = 2.0  # of training, before there is an estimate of the time left
 STALL_SECONDS = 60.0
@@ -51,7 +50,7 @@ class Tracker:
         self._residents = {shard: manifest.residents(shard) for shard in steps}
         self._slots = {shard: list(by_slot) for shard, by_slot in self._residents.items()}
         self._members = {n: [index[m] for m in x.values()] for n, x in self._residents.items()}
-        self.labels = configuration_labels(manifest)
+        self.labels = manifest.labels()
         self._heard: dict[int, tuple[float, float]] = {}  # when, and the longest wait so far
         self._scored: dict[int, float] = {}
         self._named = [index[member] for member in plan.members()]
