@@ -17,12 +17,23 @@ from fnrl.cli.values import parse_range
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.plan.options import Options
 
-# A study remembers the first three groups of options. The last is given anew when it resumes.
-_TRAINING = "steps", "max_envs", "allow_flawed_env"
-_SCORING = "eval_env", "eval_greedy", "eval_max_steps"
-_ENGINE = "device", "compile"
-_OF_ONE_CALL = "workers", "executor", "accept_env_edits", "dir"
-_REMEMBERED = *SWEEP_KEYS, *TUNING_KEYS, "seeds", *_TRAINING, *_SCORING, *_ENGINE
+_OPTIONS = (
+    "steps",
+    "workers",
+    "executor",
+    "max_envs",
+    "accept_env_edits",
+    "allow_flawed_env",
+    "eval_env",
+    "eval_greedy",
+    "eval_max_steps",
+    "dir",
+    "device",
+    "compile",
+)
+_NOT_REMEMBERED = {"workers", "executor", "accept_env_edits", "progress", "dir"}
+_LASTING = [name for name in _OPTIONS if name not in _NOT_REMEMBERED]
+_REMEMBERED = *SWEEP_KEYS, *TUNING_KEYS, "seeds", *_LASTING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trials", type=int, metavar="N", help="default: 64")
     flags.add_options(parser, "seeds", help="for each trial (default: 4)")
     parser.add_argument("--confirm-seeds", type=int, metavar="N", help="default: 10")
-    flags.add_options(parser, *_TRAINING, *_SCORING, *_ENGINE, *_OF_ONE_CALL)
+    flags.add_options(parser, *_OPTIONS)
     flags.add_quiet(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     config = train.config_of(arguments, "trials", "confirm_seeds")
-    taken = {*_REMEMBERED, *_OF_ONE_CALL, "progress"} - {"points"}
+    taken = {*_REMEMBERED, *_NOT_REMEMBERED} - {"points"}
     for key in sorted(config.keys() - taken):
         raise FnrlError(f"tune takes no {key}; remove it from {arguments.config}")
     typed = {key: value for key, value in config["settings"].items() if parse_range(value)}
@@ -57,7 +68,7 @@ def resume(directory: Path, arguments: argparse.Namespace) -> int:
             "this study began in Python; to resume it, call fnrl.tune with the same dir"
         )
     given = flags.given_options(arguments)
-    for key in sorted(given.keys() - {*_OF_ONE_CALL, "progress", "allow_flawed_env"}):
+    for key in sorted(given.keys() - _NOT_REMEMBERED - {"allow_flawed_env"}):
         raise FnrlError(f"{flags.flag(key)} does not apply to resuming a study")
     _launch(with_secrets(command, arguments.env_kwarg) | given, directory)
     return 0
