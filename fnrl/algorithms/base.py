@@ -11,7 +11,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms import encoders
-from fnrl.algorithms.extra_loss import networks_of
+from fnrl.algorithms.extra_loss import networks_of, without_new_statistics
 from fnrl.algorithms.state import Absent, S, Settings, State
 from fnrl.core import random
 from fnrl.core.call import Call, direct
@@ -206,7 +206,8 @@ class Algorithm(Configurable, ABC):
         if self.extra_loss is None:
             return 0.0, {}
         nets, key = networks_of(state), random.fold_in(key, "extra")
-        value, metrics = call_loss(self.extra_loss, state.settings, nets, batch, key)
+        with without_new_statistics(state, key):
+            value, metrics = call_loss(self.extra_loss, state.settings, nets, batch, key)
         return value, metrics | {"extra_loss": value}
 
     def remaining(self, state: State) -> Tensor:

@@ -132,12 +132,12 @@ class DDPG(ActorCritic):
         self, call: Call, state: DDPGState, batch: Transition, noise: DDPGNoise
     ) -> tuple[DDPGState, Metrics]:
         """A critic step, and an actor step for the members whose turn it is."""
-        state, found = call.step(self._critic_step_and_due, state, batch, noise)
+        state, found = call.step(self._counted_critic_step, state, batch, noise)
         due, metrics = found
         state, actor_metrics = call.step(self.actor_step, state, batch, noise, where=due)
         return state, metrics | actor_metrics
 
-    def _critic_step_and_due(
+    def _counted_critic_step(
         self, state: DDPGState, batch: Transition, noise: DDPGNoise
     ) -> tuple[DDPGState, tuple[Tensor, Metrics]]:
         due = state.updates % self.policy_delay == 0
@@ -161,7 +161,7 @@ class DDPG(ActorCritic):
             qs = [critic(seen, batch.action) for critic in state.critics]
             loss, metrics = self.critics_term(state, batch, qs, target)  # sum of mse(q, target)
             extra, more = self.extra_term(state, batch, noise.key)
-            return loss + extra, metrics | more
+            return loss + extra, more | metrics
 
         state, metrics = descend(state, objective, self.critic_rates(state), noise.key)
         if "critic_step_tau" in state.settings:

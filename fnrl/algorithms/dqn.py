@@ -132,7 +132,14 @@ class DQN(MaskSettings, CriticSettings, OffPolicy):
     def run_update(
         self, call: Call, state: DQNState, batch: Transition, noise: Tensor
     ) -> tuple[DQNState, Metrics]:
-        return call.step(self.critic_step, state, batch, noise)
+        return call.step(self._counted_critic_step, state, batch, noise)
+
+    def _counted_critic_step(
+        self, state: DQNState, batch: Transition, key: Tensor
+    ) -> tuple[DQNState, Metrics]:
+        state, metrics = self.critic_step(state, batch, key)
+        metrics = metrics | {"epsilon": self._epsilon(state)}
+        return state._replace(updates=state.updates + 1), metrics
 
     def critic_step(
         self, state: DQNState, batch: Transition, key: Tensor
@@ -149,14 +156,12 @@ class DQN(MaskSettings, CriticSettings, OffPolicy):
             q = _of_action(state.critic(batch.obs), batch.action)
             loss, metrics = critic_term(self, state, batch, q, target)  # mse(q, target)
             extra, more = self.extra_term(state, batch, key)
-            return loss + extra, metrics | more
+            return loss + extra, more | metrics
 
         lr = self.rate(state)
         state, metrics = descend(state, objective, {"critic": lr, "extra": lr}, key)
         tau = periodic(state.settings["tau"], state.updates, self.target_interval)
-        moved = polyak(state.target, state.critic.params, tau)
-        state = state._replace(target=moved, updates=state.updates + 1)
-        return state, metrics | {"epsilon": self._epsilon(state)}
+        return state._replace(target=polyak(state.target, state.critic.params, tau)), metrics
 
     def next_qs(self, state: DQNState, next_obs: Tensor, key: Tensor) -> list[Tensor]:
         """The target's output for the best action, at normalised `next_obs` `[B, size]`."""

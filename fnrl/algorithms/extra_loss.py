@@ -1,16 +1,18 @@
 """The `nets` of `extra_loss(nets, batch, key)`: a state's networks, which all take observations."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
-from fnrl.algorithms.learning import OPTIONAL
+from fnrl.algorithms.learning import OPTIONAL, layers_key
 from fnrl.algorithms.state import State
-from fnrl.core.tree import under
+from fnrl.core.tree import named_leaves, under
 from fnrl.nets.encoder import Encoded
 from fnrl.nets.heads import MaskAppended
+from fnrl.nets.modes import training
 from fnrl.nets.net import Net, Weights
 from fnrl.optim.learner import Learner, is_learner
 
@@ -46,6 +48,13 @@ def networks_of(state: State) -> SimpleNamespace:
     nets["critic"] = nets.setdefault("critics", (nets["critic"],))[0]
     nets["encoder"] = encoder.params if encoder else _encoder_within(nets["critic"])
     return SimpleNamespace(**nets, extra=extra.params if extra else None)
+
+
+def without_new_statistics(state: State, key: Tensor) -> AbstractContextManager[Any]:
+    """The learners are in training mode, but only `extra` keeps what its buffers have moved."""
+    parts = named_leaves(state, is_learner)
+    learners = [part for path, part in parts.items() if is_learner(part) and path != "extra"]
+    return training(learners, layers_key(key, "extra_loss"))
 
 
 def _encoder_within(critic: Net | None) -> Any:

@@ -153,11 +153,13 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
         next_value: Tensor | Absent = ()
         if state.encoder or state.memory:
             next_value = kept_values.next_values(call, state, rollout, frames)
-        estimates, going, start, metrics = call(self._prepare, state, rollout, next_value)
+        estimates, within_kl, noisy_weights, metrics = call(
+            self._prepare, state, rollout, next_value
+        )
         rollout = rollout._replace(extras=rollout.extras | estimates)
         steps = noise.minibatches, noise.keys
         (state, _), step_metrics = call.scan(
-            self._minibatch_step, (state, going), steps, rollout, frames, start
+            self._minibatch_step, (state, within_kl), steps, rollout, frames, noisy_weights
         )
         if state.philosophers:
             state, swap_metrics = philosophers.end_update(self, call, state, noise.newcomer)
@@ -176,8 +178,8 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
             next_value = state.critic(experience.normalize_obs(rollout.next_obs))
         rollout = rollout._replace(reward=scaled_reward(experience, rollout.reward))
         estimates, metrics = self.advantages(rollout, value, next_value, state.settings)
-        going = torch.ones_like(experience.steps, dtype=torch.bool)
-        return estimates, going, noisy_policies.first_weights(state), metrics
+        within_kl = torch.ones_like(experience.steps, dtype=torch.bool)
+        return estimates, within_kl, noisy_policies.first_weights(state), metrics
 
     def _minibatch_step(
         self,
@@ -185,16 +187,16 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
         step: tuple[Tensor, Tensor],
         rollout: Transition,
         frames: Frames | Absent,
-        start: Any,
+        noisy_weights: Any,
     ) -> tuple[tuple[PPOState, Tensor], Metrics]:
         """One step of every network down the objective, on some rows of the rollout."""
-        (before, going), (index, key) = carry, step
+        (before, within_kl), (index, key) = carry, step
         batch = before.experience.normalize(with_flat_observations(rows_at(rollout, index), frames))
         past = memory.sequences(batch, index) if before.memory else Past()
         if before.memory and self.extra_loss:
             batch = memory.with_outputs(before, batch)
-        if start:
-            batch = noisy_policies.with_first_log_prob(before, start, batch, past, key)
+        if noisy_weights:  # the policy has Dropout or BatchNorm
+            batch = noisy_policies.with_first_log_prob(before, noisy_weights, batch, past, key)
 
         def objective(state: PPOState) -> tuple[Tensor, Metrics]:
             seen = features(state, batch.obs, past)
@@ -208,7 +210,7 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
         if state.philosophers:
             spares, metrics = philosophers.imitate(self, before, batch.obs, past, metrics)
             state = state._replace(philosophers=spares)
-        return within_target_kl(before, state, going, metrics)
+        return within_target_kl(before, state, within_kl, metrics)
 
     def clipped_objective(
         self, policy: Policy, value: Tensor, stored: Metrics, settings: Settings
@@ -221,6 +223,7 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
         ratio, entropy, returns = log_ratio.exp(), policy.entropy().mean(), stored["returns"]
         if "value_clip" in settings:
             value = pessimistic_value(value, stored["value"], returns, settings["value_clip"])
+        # By default, -mean(min(ratio A, clamp(ratio, 1 - clip, 1 + clip) A)) and mse(V, returns).
         policy_loss, first = call_loss(self.policy_loss, settings, ratio, stored["advantage"])
         value_loss, second = call_loss(self.value_loss, settings, value, returns)
         bonus = settings["entropy_coef"] * entropy
@@ -249,10 +252,10 @@ def rows_at(rollout: Transition, index: Tensor) -> Transition:
 
 
 def within_target_kl(
-    before: S, moved: S, going: Tensor, metrics: Metrics
+    before: S, moved: S, within_kl: Tensor, metrics: Metrics
 ) -> tuple[tuple[S, Tensor], Metrics]:
     """Keep a step only while no minibatch has passed `target_kl`, if that is set."""
     if "target_kl" not in before.settings:
-        return (moved, going), metrics
-    within = going & (metrics["approx_kl"] <= before.settings["target_kl"])
-    return (select(within, moved, before), within), select(going, metrics, skipped(metrics))
+        return (moved, within_kl), metrics
+    within = within_kl & (metrics["approx_kl"] <= before.settings["target_kl"])
+    return (select(within, moved, before), within), select(within_kl, metrics, skipped(metrics))

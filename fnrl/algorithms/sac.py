@@ -22,6 +22,7 @@ from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.targets import bootstrap, soft_value
+from fnrl.nets.module import moded_layer
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
 from fnrl.optim.polyak import periodic, polyak
@@ -89,37 +90,18 @@ class SAC(SoftActorCritic):
     def run_update(
         self, call: Call, state: SACState, batch: Transition, noise: SACNoise
     ) -> tuple[SACState, Metrics]:
+        """`critic_step`, and then `actor_step` if it is due."""
         if self.policy_delay == 1:  # one phase is quicker than two
             return call.step(self._both_steps, state, batch, noise)
-        state, found = call.step(self._critic_step_and_due, state, batch, noise)
+        state, found = call.step(self._counted_critic_step, state, batch, noise)
         seen, due, metrics = found
-        state, actor_metrics = call.step(self.actor_step, state, batch, seen, noise, where=due)
+        state, actor_metrics = call.step(self.actor_step, state, batch, noise, seen, where=due)
         return state, metrics | actor_metrics
-
-    def _both_steps(
-        self, state: SACState, batch: Transition, noise: SACNoise
-    ) -> tuple[SACState, Metrics]:
-        state, (seen, _, metrics) = self._critic_step_and_due(state, batch, noise)
-        state, actor_metrics = self.actor_step(state, batch, seen, noise)
-        return state, metrics | actor_metrics
-
-    def _critic_step_and_due(
-        self, state: SACState, batch: Transition, noise: SACNoise
-    ) -> tuple[SACState, tuple[Tensor, Tensor, Metrics]]:
-        """Also gives the features of `batch.obs`, and whether the actor's step is due."""
-        due = state.updates % self.policy_delay == 0
-        state, metrics = self.critic_step(state, batch, noise)
-        if (seen := metrics.pop("features", None)) is None:
-            seen = features(state, state.experience.normalize_obs(batch.obs))
-        return state._replace(updates=state.updates + 1), (seen, due, metrics)
 
     def critic_step(
         self, state: SACState, batch: Transition, noise: SACNoise
     ) -> tuple[SACState, Metrics]:
-        """Step the critics towards `r + gamma (min Q'(s', a') - alpha log pi(a' | s'))`.
-
-        The metric `features` is for the actor's step, which then need not encode `s` again.
-        """
+        """Step the critics towards `r + gamma (min Q'(s', a') - alpha log pi(a' | s'))`."""
         batch, alpha = state.experience.normalize(batch), self.temperature(state)
         ahead = features(state, batch.next_obs)
         next_action, next_log_prob = state.actor(ahead).tanh_sample(noise.next_action)
@@ -137,17 +119,20 @@ class SAC(SoftActorCritic):
             qs = [critic(seen, batch.action) for critic in state.critics]
             loss, metrics = self.critics_term(state, batch, qs, target)  # sum of mse(q, target)
             extra, more = self.extra_term(state, batch, noise.key)
-            return loss + extra, metrics | more | {"features": seen}
+            kept = {"features": seen} if state.encoder else {}  # saves the actor an encoding
+            return loss + extra, more | metrics | kept
 
         state, metrics = descend(state, objective, self.critic_rates(state), noise.key)
         tau = periodic(state.settings["tau"], state.updates, self.target_interval)
-        return state._replace(targets=polyak(state.targets, networks(state.critics), tau)), metrics
+        targets = polyak(state.targets, networks(state.critics), tau)  # (1 - tau) Q' + tau Q
+        return state._replace(targets=targets), metrics
 
     def actor_step(
-        self, state: SACState, batch: Transition, seen: Tensor, noise: SACNoise
+        self, state: SACState, batch: Transition, noise: SACNoise, encoded: Tensor | Absent = ()
     ) -> tuple[SACState, Metrics]:
         """Step the actor up `min Q(s, a) - alpha log pi(a | s)`, and then the temperature."""
         batch, alpha = state.experience.normalize(batch), self.temperature(state)
+        seen = encoded if isinstance(encoded, Tensor) else features(state, batch.obs)
 
         def objective(state: SACState) -> tuple[Tensor, Metrics]:
             action, log_prob = state.actor(seen).tanh_sample(noise.action)
@@ -179,3 +164,20 @@ class SAC(SoftActorCritic):
         """alpha."""
         z = state.temperature.params
         return z.exp() if self.alpha_form == "log" else z
+
+    def _counted_critic_step(
+        self, state: SACState, batch: Transition, noise: SACNoise
+    ) -> tuple[SACState, tuple[Tensor | Absent, Tensor, Metrics]]:
+        """Also gives any features that the actor can reuse, and whether its step is due."""
+        due = state.updates % self.policy_delay == 0
+        state, metrics = self.critic_step(state, batch, noise)
+        seen: Tensor | Absent = metrics.pop("features", ())
+        seen = () if moded_layer(state.encoder) else seen  # those are of training mode
+        return state._replace(updates=state.updates + 1), (seen, due, metrics)
+
+    def _both_steps(
+        self, state: SACState, batch: Transition, noise: SACNoise
+    ) -> tuple[SACState, Metrics]:
+        state, (seen, _, metrics) = self._counted_critic_step(state, batch, noise)
+        state, actor_metrics = self.actor_step(state, batch, noise, seen)
+        return state, metrics | actor_metrics

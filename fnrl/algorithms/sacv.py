@@ -96,10 +96,10 @@ class SACV(SoftActorCritic):
             qs = [critic(seen, batch.action) for critic in state.critics]
             loss, metrics = self.critics_term(state, batch, qs, target)
             extra, more = self.extra_term(state, batch, key)
-            return loss + extra, metrics | more | {"features": seen}
+            return loss + extra, more | metrics
 
         state, metrics = descend(state, critics_objective, self.critic_rates(state), key)
-        seen = metrics.pop("features")
+        seen = features(state, batch.obs)
 
         def actor_objective(state: SACVState) -> tuple[Tensor, Metrics]:
             action, log_prob = state.actor(seen).tanh_sample(noise.action)

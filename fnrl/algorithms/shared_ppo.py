@@ -153,8 +153,8 @@ class SharedPPO(PPO):
     def run_update(
         self, call: Call, state: SharedPPOState, batch: Any, noise: Any
     ) -> tuple[SharedPPOState, Metrics]:
-        rollouts, going, rollout_metrics = call(self._prepare_tasks, state, batch)
-        (state, _), metrics = call.scan(self._joint_step, (state, going), noise, rollouts)
+        rollouts, within_kl, rollout_metrics = call(self._prepare_tasks, state, batch)
+        (state, _), metrics = call.scan(self._joint_step, (state, within_kl), noise, rollouts)
         return state, rollout_metrics | metrics
 
     def _prepare_tasks(
@@ -168,8 +168,8 @@ class SharedPPO(PPO):
             values = critic(rollout.obs), critic(rollout.next_obs)
             estimates, metrics[task] = self.advantages(rollout, *values, state.settings)
             rollouts[task] = rollout._replace(extras=rollout.extras | estimates)
-        going = torch.ones_like(state.experience.steps, dtype=torch.bool)
-        return rollouts, going, _labelled(metrics)
+        within_kl = torch.ones_like(state.experience.steps, dtype=torch.bool)
+        return rollouts, within_kl, _labelled(metrics)
 
     def _joint_step(
         self,
@@ -178,7 +178,7 @@ class SharedPPO(PPO):
         rollouts: dict[str, Transition],
     ) -> tuple[tuple[SharedPPOState, Tensor], Metrics]:
         """Each network's parts are clipped as one, and each part moves at its own rate."""
-        before, going = carry
+        before, within_kl = carry
 
         def objective(state: SharedPPOState) -> tuple[Tensor, Metrics]:
             by_task = {}
@@ -198,7 +198,7 @@ class SharedPPO(PPO):
 
         rates = {part: self.rate(before, RATES[part]) for part in before.actor}
         state, metrics = descend(before, objective, {"actor": rates, "critic": rates})
-        return within_target_kl(before, state, going, metrics)
+        return within_target_kl(before, state, within_kl, metrics)
 
 
 @dataclass(frozen=True, kw_only=True)

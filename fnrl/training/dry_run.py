@@ -28,6 +28,7 @@ from fnrl.nets.net import named_nets
 from fnrl.optim.learner import Learner, is_learner
 from fnrl.optim.optimizers import DEFAULT
 from fnrl.training.choosers import Greedy
+from fnrl.training.extra_reach import ExtraReach
 from fnrl.training.influence import Influence, Rehearsal
 from fnrl.training.interventions import Interventions, intervened
 from fnrl.training.loop_state import LoopState
@@ -81,8 +82,8 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
         reproducible(str(torch.get_default_dtype()).removeprefix("torch.")),
         generators_kept(),
         warnings.catch_warnings(action="ignore"),
-        Influence(NORMALIZERS) as influence,
-        watching(algo, influence) as read,
+        Influence(NORMALIZERS | {_PLAIN_ADAM: "settings"}) as influence,
+        watching(algo, influence, reach := ExtraReach()) as read,
     ):
         algo.__post_init__()  # a user's may work something out from a setting
         with closing(Trainer([algo], [0], blank, call := Rehearsal(influence, SAMPLED))) as trainer:
@@ -91,6 +92,8 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
             _label(trainer.current, influence)
             state = _rehearse(trainer, call)
     remedies, used = _remedies(algo, state, influence), at_first | read | influence.decisive
+    if missed := sorted({path.partition(".")[0] for path in reach.needs - reach.stepped}):
+        remedies["extra_loss"] = f"add self.extra_term to the objective of {' and '.join(missed)}"
     used |= {*algo.settings()} if EVERY in used else set()
     if callable(intervention := algo.settings().get("intervention")):  # it may branch on values
         used |= settings_taken(intervention, 2)
@@ -176,14 +179,15 @@ class _Blank(EnvSource):
 
 @dataclass(frozen=True)
 class _BlankBatch:
-    """Every feature is 1, so every action is legal. The reward depends on the action."""
+    """Every feature is over 1, so every action is legal. The reward depends on the action."""
 
     num_envs: int
     features: int
 
     def start(self, key: Tensor) -> EnvState:
-        return EnvState((), torch.ones(self.num_envs, self.features), key, key)
+        return EnvState((), random.uniform(key, (self.num_envs, self.features), 1, 2), key, key)
 
     def step(self, before: EnvState, action: Any) -> tuple[EnvState, tuple[Tensor, ...]]:
         reward = before.obs[:, 0] + 0 * sum(part.sum() for part in leaves(action))
-        return before, (before.obs, reward, *torch.zeros(2, self.num_envs, dtype=torch.bool))
+        after = before._replace(obs=1 + (7.3 * before.obs) % 1)
+        return after, (after.obs, reward, *torch.zeros(2, self.num_envs, dtype=torch.bool))

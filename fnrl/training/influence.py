@@ -21,7 +21,7 @@ class Influence(DispatchMode):
         decisive: the labels that have reached a carry, or Python as a number.
         reported: those that have reached a phase's output, such as a metric.
         homes: for a label, a part of the paths at which a carry merely keeps it; by default
-            "settings".
+            "settings.<label>".
     """
 
     def __init__(self, homes: dict[str, str]) -> None:
@@ -42,7 +42,10 @@ class Influence(DispatchMode):
         self.reported |= self.labels_of(out)
         for path, leaf in named_leaves(carry).items():
             news = self.labels_of(leaf) - self.decisive
-            self.decisive |= {x for x in news if f"{self.homes.get(x, 'settings')}." not in path}
+            self.decisive |= {x for x in news if not self._is_home(x, path)}
+
+    def _is_home(self, label: str, path: str) -> bool:
+        return f"{self.homes.get(label, f'settings.{label}')}." in f"{path}."
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

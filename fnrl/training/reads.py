@@ -4,11 +4,13 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.training.extra_reach import ExtraReach
 from fnrl.training.influence import Influence
 
 # These validate, copy or compare settings, and use none.
@@ -23,7 +25,7 @@ _WATCHING = threading.Lock()
 
 
 @contextmanager
-def watching(algo: Algorithm, influence: Influence) -> Iterator[set[str]]:
+def watching(algo: Algorithm, influence: Influence, reach: ExtraReach) -> Iterator[set[str]]:
     """Gives the growing set of names, and labels each tensor of `setting_tensors` with its name.
 
     `algo` may work through other algorithms, so a read from one that has the same value counts.
@@ -42,6 +44,8 @@ def watching(algo: Algorithm, influence: Influence) -> Iterator[set[str]]:
             return value
         if name == "setting_tensors":
             return lambda: labelled(value())
+        if name == "extra_term" and settings.get("extra_loss"):
+            return partial(reach.follow, value)
         if name in _WHOLESALE and not sys._getframe(1).f_code.co_filename.startswith(_FNRL):
             read.update(() if _is_bookkeeping() else [EVERY])
         if name in settings and value in [settings[name]] and not _is_bookkeeping():

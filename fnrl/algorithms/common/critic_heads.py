@@ -1,8 +1,9 @@
 """What a critic's output is: its shape, its value, its target and its loss."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import reduce
+from typing import Any
 
 from torch import Tensor
 
@@ -42,4 +43,15 @@ class CriticHead:
         return (self.value(output) - self.value(target)).abs()
 
 
-RULE = Rule("an instance of fnrl.parts.CriticHead", lambda value: isinstance(value, CriticHead))
+def _is_head(value: Any) -> bool:
+    """Members share a shard if their heads are equal, so `==` must see all that one holds."""
+    if not isinstance(value, CriticHead) or not isinstance(value.shape, tuple):
+        return False
+    has_tensor = any(isinstance(part, Tensor) for part in vars(value).values())
+    return not has_tensor and vars(value).keys() <= {entry.name for entry in fields(value)}
+
+
+RULE = Rule(
+    "a frozen dataclass from fnrl.parts.CriticHead, with a tuple for shape and no tensor in it",
+    _is_head,
+)

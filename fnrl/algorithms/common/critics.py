@@ -17,6 +17,7 @@ from fnrl.algorithms.common.sampled_rows import TD_ERROR, ReplaySettings, row_we
 from fnrl.algorithms.state import State
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.gradients import stop_gradient
 from fnrl.core.losses import Loss, Metrics, call_loss, call_with_settings
 from fnrl.core.settings import choice, count, function_of, loss, swept
 from fnrl.core.tree import stack, take
@@ -44,9 +45,11 @@ def critic_term(
     algo: CriticSettings, state: State, batch: Transition, output: Tensor, target: Tensor
 ) -> tuple[Tensor, Metrics]:
     """One critic's loss, for its `output` `[B, ...]`. A sampler's weights scale its gradient."""
-    head, weight = algo.critic_head, row_weights(algo, batch)
+    head, weight, target = algo.critic_head, row_weights(algo, batch), stop_gradient(target)
     errors = {} if weight is None else {TD_ERROR: head.error(output, target)}
-    value, metrics = head.loss(
+    value, metrics = call_loss(
+        head.loss,
+        state.settings,
         output if weight is None else scale_gradient(output, weight),
         target,
         lambda *tensors: call_loss(algo.critic_loss, state.settings, *tensors),

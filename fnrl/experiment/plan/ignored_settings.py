@@ -1,5 +1,6 @@
 """Refuses settings that were changed, and that training would ignore."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -40,6 +41,12 @@ class _Form:
         except Exception as error:
             if not is_fnrls(type(self.algo)):
                 _refuse_unready(self.algo, self.env, error)
+            warnings.warn(
+                f"{type(self.algo).__name__} fails on made-up steps ({one_line(error):.200}), so "
+                "it is not known whether it uses each setting",
+                RuntimeWarning,
+                stacklevel=1,
+            )
             return None
 
     def uses(self, name: str) -> bool:
