@@ -153,9 +153,8 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
         next_value: Tensor | Absent = ()
         if state.encoder or state.memory:
             next_value = kept_values.next_values(call, state, rollout, frames)
-        estimates, within_kl, noisy_weights, metrics = call(
-            self._prepare, state, rollout, next_value
-        )
+        prepared = call(self._prepare, state, rollout, next_value)  # the advantages, by GAE
+        estimates, within_kl, noisy_weights, metrics = prepared
         rollout = rollout._replace(extras=rollout.extras | estimates)
         steps = noise.minibatches, noise.keys
         (state, _), step_metrics = call.scan(

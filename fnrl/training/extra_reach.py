@@ -30,9 +30,8 @@ class ExtraReach:
             value, _ = extra_term(structure.unflatten([traced.get(x, x) for x in tensors]), *others)
             if isinstance(value, Tensor) and value.requires_grad:
                 grads = torch.autograd.grad(value, weights, allow_unused=True)
-                self.needs |= {
-                    n for n, g in zip(owners.values(), grads, strict=True) if g is not None
-                }
+                pairs = zip(owners.values(), grads, strict=True)
+                self.needs |= {path for path, grad in pairs if grad is not None}
             return weights[0].new_zeros(())
 
         torch.func.grad(probe)(list(owners))
