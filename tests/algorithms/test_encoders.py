@@ -236,7 +236,7 @@ def test_one_module_in_both_factories_is_refused():
     network = lambda inputs, outputs: nn.Sequential(trunk, nn.Linear(3, outputs))  # noqa: E731
     algo = fnrl.PPO(**SMALL, rollout_steps=4, batch_size=8, actor_network=network)
     with pytest.raises(fnrl.FnrlError, match=r"each would train a copy.*encoder="):
-        train(algo.replace(critic_network=network), Dot())
+        train(algo.replace(critic_network=network, hidden=(64, 64)), Dot())
 
 
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in ("dqn", "trpo")])

@@ -183,7 +183,7 @@ def test_a_missing_or_misshapen_mask_is_refused(env, message):
 
 def test_a_q_network_of_another_width_is_refused():
     with pytest.raises(FnrlError, match="one output for each action"):
-        train(recipes.QRDQN(action_mask=True), Gates)
+        train(recipes.qrdqn.replace(action_mask=True), Gates)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -228,7 +228,8 @@ class RulesOutZero(nn.Linear):
     [("ppo", "actor_network"), ("trpo", "actor_network"), ("dqn", "critic_network")],
 )
 def test_minus_infinity_rules_an_action_out_without_the_setting(name, network):
-    done = train(tiny(name)[0].replace(**{network: RulesOutZero}), OnlyOne)
+    algo = tiny(name)[0].replace(**{network: RulesOutZero})
+    done = train(algo.replace(hidden=(64, 64)) if name == "dqn" else algo, OnlyOne)
     assert done.members[0].status == "finished"
     assert done.evaluate(2, env=OnlyOne).min() >= 1
     assert not np.isinf(done.dataframe().select_dtypes("number")).any().any()

@@ -15,8 +15,8 @@ MY_FILE = """
 import fnrl
 from tests.experiment import runs
 
-def spo_loss(ratio, advantage, *, beta=0.5):
-    return -(ratio * advantage).mean() + beta * (ratio - 1).square().mean()
+def spo_loss(ratio, advantage, clip, *, beta=0.5):
+    return -(ratio * advantage).mean() + beta / clip * (ratio - 1).square().mean()
 
 spo = fnrl.PPO(policy_loss=spo_loss)
 

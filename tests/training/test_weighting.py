@@ -56,7 +56,7 @@ def test_the_result_depends_on_the_seed_and_has_the_shapes_of_the_data():
         ({"policy": lambda obs: obs[:, 0]}, "the policy's result must have the shape"),
         ({"algo": SAC()}, "algo must be a fnrl.TOM"),
         ({"seed": -1}, "seed must be"),
-        ({"reward": np.full(40, 1e38)}, "the fit diverged"),
+        ({"reward": np.tile([3e38, -3e38], 20)}, "the fit diverged"),
     ],
 )
 def test_bad_input_is_refused_by_name(change, message):
