@@ -3,6 +3,7 @@
 import importlib
 import sysconfig
 import traceback
+from inspect import get_annotations
 from pathlib import Path
 from types import FunctionType
 
@@ -13,7 +14,7 @@ import torch
 
 _PACKAGES = [Path(str(m.__file__)).parent for m in (gymnasium, importlib, numpy, optree, torch)]
 _NOT_THE_USERS = (*(f"{path}/" for path in (*_PACKAGES, Path(__file__).parents[1])), "<frozen")
-_FNRL = f"{Path(__file__).parents[1]}/"
+FNRL_DIRECTORY = f"{Path(__file__).parents[1]}/"
 _INSTALLED = (*_NOT_THE_USERS, *(sysconfig.get_path(n) for n in ("stdlib", "purelib")), "<string>")
 
 
@@ -36,6 +37,11 @@ def is_fnrls(definition: object) -> bool:
     return str(module).partition(".")[0] == "fnrl"
 
 
+def users_fields(cls: type) -> set[str]:
+    """The fields that the user's own classes declare."""
+    return {name for base in cls.__mro__ if not is_fnrls(base) for name in get_annotations(base)}
+
+
 def shorten(error: BaseException) -> str:
     """Drop the frames between fnrl's caller and their own code that raised `error`, if it did.
 
@@ -46,7 +52,9 @@ def shorten(error: BaseException) -> str:
         steps.append(step)
         step = step.tb_next
     files = [step.tb_frame.f_code.co_filename for step in steps]
-    inside = next((n for n, file in enumerate(files) if file.startswith(_FNRL)), len(files))
+    inside = next(
+        (n for n, file in enumerate(files) if file.startswith(FNRL_DIRECTORY)), len(files)
+    )
     users = [n for n in range(inside, len(files)) if not files[n].startswith(_INSTALLED)]
     if not users:
         return ""

@@ -11,18 +11,19 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm, OffPolicy, OnPolicy
-from fnrl.algorithms.common.sampled_rows import TD_ERROR, has_hindsight, has_sampler
+from fnrl.algorithms.common.sampled_rows import has_hindsight, has_sampler
 from fnrl.algorithms.multistage import MultiStage, StageBatch
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import stack, take, tree_map
 from fnrl.data.replay import empty_rings
+from fnrl.data.samplers.base import NUMBER
 from fnrl.engine.eager import Eager, vmapped
 from fnrl.envs.source import resolve
 from fnrl.envs.tensor.env import TensorEnv
 from fnrl.training.collectors import open_collector
 from fnrl.training.loop_state import LoopState
-from fnrl.training.loops.replay import ReplayLoop
+from fnrl.training.loops.sampled import SampledLoop
 from fnrl.training.sources import Sources, by_task, first_state
 
 FEATURES, STAGES = 3, 2
@@ -142,13 +143,11 @@ def _sampled(algo: OffPolicy, env: Sources, loop: LoopState, rollout: Any) -> An
     rows, call, every = rollout.reward[0].numel(), Eager(), loop.alive
     algo = algo.replace(buffer_size=rows)
     ring = empty_rings(take(take(take(rollout, 0), 0), 0), len(every), rows, every.device)
-    with closing(ReplayLoop.of(algo, env)) as replay:
-        sampling = replay.sampling
-        assert sampling
+    with closing(SampledLoop.of(algo, env)) as replay:
         loop = replay.store(call, replay.start(loop.with_buffer("replay", ring)), rollout)
-        loop, batch, _ = sampling.draw(call, loop, every)
-        loop, _ = sampling.feedback(call, loop, batch, {TD_ERROR: batch.reward.abs()}, every)
-        return sampling.draw(call, loop, every)[1]
+        loop, batch, _ = replay.draw(call, loop, every)
+        loop = replay.feedback(call, loop, batch.extras[NUMBER], batch.reward.abs(), every)
+        return replay.draw(call, loop, every)[1]
 
 
 def _as_batch(algo: Algorithm, state: Any, rollout: Any) -> Any:

@@ -6,7 +6,6 @@ A static setting is used if the code reads it. A swept one is used if its tensor
 import warnings
 from contextlib import closing
 from dataclasses import dataclass, replace
-from inspect import get_annotations
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from fnrl.algorithms.mbpo import FEWEST_ROWS
 from fnrl.core import random
 from fnrl.core.losses import settings_taken
 from fnrl.core.tree import leaves, named_leaves, take, tree_map
-from fnrl.core.user_code import is_fnrls
+from fnrl.core.user_code import users_fields
 from fnrl.data.samplers.base import DISCOUNT, WEIGHT
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.generators import generators_kept
@@ -30,7 +29,7 @@ from fnrl.optim.optimizers import DEFAULT
 from fnrl.training.choosers import Greedy
 from fnrl.training.extra_reach import ExtraReach
 from fnrl.training.influence import Influence, Rehearsal
-from fnrl.training.interventions import Interventions, intervened
+from fnrl.training.interventions import intervened, next_intervention
 from fnrl.training.loop_state import LoopState
 from fnrl.training.reads import EVERY, watching
 from fnrl.training.sources import Sources, seen_by
@@ -129,7 +128,7 @@ def _rehearse(trainer: Trainer, call: Rehearsal) -> Any:
         greedy = Greedy(collector.actor.algo, algo.num_envs)
         memory = call(greedy.start, loop.state, loop.sampling)
         influence.note(call(greedy.choose, loop.state, memory, collecting.env.obs), ())
-    Interventions(algo, loop.sampling, length).next_after(steps)
+    next_intervention(algo, steps)
     influence.note(intervened(algo, state := take(loop.state, 0), random.key(0)), ())
     return state
 
@@ -149,7 +148,7 @@ def _remedies(algo: Algorithm, state: Any, influence: Influence) -> dict[str, st
             found[name] = f"use state.{part} in a loss and step it, or freeze its weights"
     if _unchosen(state):
         lost = OPTIMIZER_SETTINGS if _PLAIN_ADAM in influence.decisive else ()
-        for name in {"optimizer", *lost} - _users_fields(type(algo)):
+        for name in {"optimizer", *lost} - users_fields(type(algo)):
             found[name] = "make each network's learner by self.new_learner(net), not Learner.of"
     return found
 
@@ -158,11 +157,6 @@ def _unchosen(state: Any) -> list[Learner]:
     """The learners of networks that were given no optimiser."""
     learners = filter(is_learner, named_leaves(state, is_learner).values())
     return [x for x in learners if x.adam.optimizer is DEFAULT and named_nets(x.params)]
-
-
-def _users_fields(cls: type) -> set[str]:
-    """The fields that the user's own classes declare."""
-    return {name for base in cls.__mro__ if not is_fnrls(base) for name in get_annotations(base)}
 
 
 class _Blank(EnvSource):

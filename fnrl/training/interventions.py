@@ -3,7 +3,6 @@
 It runs as plain Python, for one member at a time on the CPU, so it may branch and build modules.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,35 +16,25 @@ from fnrl.core.tree import flatten, named_leaves, take, tree_map
 from fnrl.training.loop_state import NEVER, LoopState
 
 
-@dataclass(frozen=True)
-class Interventions:
+def next_intervention(algo: Algorithm, steps: int) -> int:
     """One is made before the first iteration that starts at or beyond each multiple of the period.
 
     So none follows a run's last step, and a resumed run makes the same ones.
-
-    Attributes:
-        keys: `[members]`, the roots of the members' streams.
     """
+    if algo.intervention is None or not (period := algo.intervene_every):
+        return NEVER
+    return (steps // period + 1) * period
 
-    algo: Algorithm
-    keys: Tensor
-    iteration_steps: int
 
-    def next_after(self, steps: int) -> int:
-        if self.algo.intervention is None or not (period := self.algo.intervene_every):
-            return NEVER
-        return (steps // period + 1) * period
-
-    def made_if_due(self, loop: LoopState, steps: int) -> LoopState:
-        if steps == 0 or self.next_after(steps - self.iteration_steps) > steps:
-            return loop
-        keys = random.fold_in(random.fold_in(self.keys.cpu(), "intervention"), steps)
-        state = tree_map(torch.clone, loop.state)  # eager phases may leave members sharing memory
-        for member in loop.alive.nonzero().flatten().tolist():
-            kept = take(state, member)
-            given = tree_map(lambda x: x.to("cpu", copy=True), kept)
-            tree_map(Tensor.copy_, kept, intervened(self.algo, given, keys[member]))
-        return loop._replace(state=state)
+def with_intervention(algo: Algorithm, loop: LoopState, roots: Tensor, steps: int) -> LoopState:
+    """For each living member. `roots` `[members]` are those of their streams."""
+    keys = random.fold_in(random.fold_in(roots.cpu(), "intervention"), steps)
+    state = tree_map(torch.clone, loop.state)  # eager phases may leave members sharing memory
+    for member in loop.alive.nonzero().flatten().tolist():
+        kept = take(state, member)
+        given = tree_map(lambda x: x.to("cpu", copy=True), kept)
+        tree_map(Tensor.copy_, kept, intervened(algo, given, keys[member]))
+    return loop._replace(state=state)
 
 
 def intervened(algo: Algorithm, state: Any, key: Tensor) -> Any:

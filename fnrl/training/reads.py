@@ -5,11 +5,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from traceback import walk_stack
 from typing import Any
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.core.user_code import FNRL_DIRECTORY
 from fnrl.training.extra_reach import ExtraReach
 from fnrl.training.influence import Influence
 
@@ -20,7 +20,6 @@ _GENERATED = ("__hash__", "__eq__", "__repr__")
 # A user's code that calls one of these may use any setting, which is noted as `EVERY`.
 _WHOLESALE = ("settings", "static_settings", "swept_settings")
 EVERY = "*"
-_FNRL = f"{Path(__file__).parents[1]}/"
 _WATCHING = threading.Lock()
 
 
@@ -46,7 +45,9 @@ def watching(algo: Algorithm, influence: Influence, reach: ExtraReach) -> Iterat
             return lambda: labelled(value())
         if name == "extra_term" and settings.get("extra_loss"):
             return partial(reach.follow, value)
-        if name in _WHOLESALE and not sys._getframe(1).f_code.co_filename.startswith(_FNRL):
+        if name in _WHOLESALE and not sys._getframe(1).f_code.co_filename.startswith(
+            FNRL_DIRECTORY
+        ):
             read.update(() if _is_bookkeeping() else [EVERY])
         if name in settings and value in [settings[name]] and not _is_bookkeeping():
             read.add(name)

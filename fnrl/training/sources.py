@@ -29,16 +29,19 @@ def resolve_sources(
     max_envs: int | None = None,
 ) -> Sources:
     """What a user passes as one environment, or as `Tasks`, checked and described."""
+    resolved = partial(resolve, env_kwargs=env_kwargs, make_policy=make_policy, max_envs=max_envs)
     if isinstance(env, Tasks):
-        return {
-            task: resolve(one, env_kwargs, make_policy, max_envs)
-            for task, one in sorted(env.envs.items())
-        }
-    return resolve(env, env_kwargs, make_policy, max_envs)
+        return {task: resolved(one) for task, one in sorted(env.envs.items())}
+    return resolved(env)
 
 
 def by_task(env: Sources) -> dict[str | None, EnvSource]:
     return {**env} if isinstance(env, dict) else {None: env}  # type: ignore[dict-item]
+
+
+def of_tasks(sources: dict[Any, EnvSource]) -> Sources:
+    """The inverse of `by_task`."""
+    return sources.get(None) or sources
 
 
 def with_flaws_allowed(env: Sources) -> Sources:

@@ -25,7 +25,7 @@ from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
 from fnrl.training.collectors import SteppedCollector, open_collector
 from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
-from fnrl.training.interventions import Interventions
+from fnrl.training.interventions import next_intervention, with_intervention
 from fnrl.training.logbook import REVIEW_STEPS, Log, Logbook
 from fnrl.training.loop_state import NEVER, Backup, LoopState, freeze
 from fnrl.training.loop_table import loop_of
@@ -105,7 +105,7 @@ class Trainer:
         self._stages: dict[Any, _Work] = {}
         self._further = self._work(self._further_update)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
-        self._interventions = Interventions(self.algo, keys, loop.iteration_steps)
+        self._keys = keys
         self._backup = Backup()
         self.is_stepping = False
         self.broke_off_at: int | None = None
@@ -164,8 +164,9 @@ class Trainer:
             end = min(end, first + length * min(work.most, int(work.per_second * seconds)))
         while self.steps == first or (self.steps < end and time.perf_counter() - began < seconds):
             review = next_multiple(self.steps, REVIEW_STEPS)
-            self.current = self._interventions.made_if_due(self.current, self.steps)
-            pause = min(end, review, self._interventions.next_after(self.steps))
+            if self.steps and next_intervention(self.algo, self.steps - length) <= self.steps:
+                self.current = with_intervention(self.algo, self.current, self._keys, self.steps)
+            pause = min(end, review, next_intervention(self.algo, self.steps))
             self._iterate(stage, work, math.ceil((pause - self.steps) / length), comes_again)
             if self.steps >= review:
                 self.freeze_diverged()

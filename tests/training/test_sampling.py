@@ -68,7 +68,7 @@ def trained(algo, env, steps, call=None, seeds=(0, 1), most_steps=None):
 
 def batches(trainer):
     loop = trainer.current
-    return trainer.loop.sampling.draw(trainer.call, loop, loop.alive)[1]
+    return trainer.loop.draw(trainer.call, loop, loop.alive)[1]
 
 
 @pytest.mark.parametrize(("env", "steps"), [(Walk, 1), (Walk, 3), (TensorWalk(), 2)])

@@ -15,7 +15,7 @@ from fnrl.envs.source import EnvSource
 from fnrl.envs.space_json import takes
 from fnrl.envs.trial_policies import TrialPolicyFactory
 from fnrl.experiment.plan.sweep import Sweep
-from fnrl.training.sources import Sources, by_task, resolve_sources
+from fnrl.training.sources import Sources, by_task, of_tasks, resolve_sources
 from fnrl.training.untrained_policy import trial_policy_for
 
 MAX_KEYS = 100
@@ -55,8 +55,7 @@ def scored_in(env: Sources, other: Sources) -> Sources:
     if list(trained) != list(scored):
         wanted = "one environment" if None in trained else f"Tasks of {list(trained)}"
         raise FnrlError(f"eval_env must be {wanted}, as env is")
-    paired = {task: _paired(source, scored[task]) for task, source in trained.items()}
-    return paired.get(None) or paired  # type: ignore[return-value]
+    return of_tasks({task: _paired(source, scored[task]) for task, source in trained.items()})
 
 
 def _paired(trained: EnvSource, scored: EnvSource) -> EnvSource:

@@ -113,9 +113,7 @@ def is_tiny(members: Shard, needs: Mapping[int, Needs]) -> bool:
 
 
 def available_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return free_memory(device)
-    return host_memory()
+    return free_memory(device) if device.type == "cuda" else host_memory()
 
 
 def check_memory(members: int, each: Needs, memory: int) -> None:

@@ -10,7 +10,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import WITHHELD, secrets_in
-from fnrl.envs.source import EnvSource, resolve
+from fnrl.envs.source import resolve
 from fnrl.envs.space_json import space_to_json
 from fnrl.envs.tensor.builtin import OWN_TASKS
 from fnrl.envs.trial_policies import TrialPolicyFactory, no_step
@@ -29,7 +29,7 @@ from fnrl.experiment.store.identity import (
     readable,
 )
 from fnrl.experiment.store.manifest import Manifest
-from fnrl.training.sources import Sources, by_task, with_flaws_allowed
+from fnrl.training.sources import Sources, by_task, of_tasks, with_flaws_allowed
 
 Secrets = Mapping[str, Any]  # by path
 
@@ -135,11 +135,6 @@ def as_stored(env: Sources, stored: EnvRecords) -> Sources:
             source = replace(source, images=old.images)
         sources[task] = replace(source, logged=source.logged or old.logged)
     return of_tasks(sources)
-
-
-def of_tasks(sources: dict[Any, EnvSource]) -> Sources:
-    """The inverse of `by_task`."""
-    return sources.get(None) or sources
 
 
 def rebuild_sweep(

@@ -82,7 +82,7 @@ def make_sweep(
     max_envs: int | None = None,
 ) -> Sweep:
     """`fixed` has settings by variant. They are applied with each point, and checked with it."""
-    variants, settings = named_variants(algo), _points(grid, points)
+    variants, settings = _variants(algo), _points(grid, points)
     expanded = {
         name: _apply(variant, (fixed or {}).get(name, {}), settings)
         for name, variant in variants.items()
@@ -92,14 +92,11 @@ def make_sweep(
     check_known((key for point in settings for key in point), algos, used)
     for each in {each.hidden: each for each in algos}.values():
         check_width(each.hidden, torch.get_default_dtype().itemsize)
-    make_policy, max_envs = trial_policy_for(algos), MAX_ENVS.check("max_envs", max_envs)
+    how = env_kwargs, trial_policy_for(algos), MAX_ENVS.check("max_envs", max_envs)
     if isinstance(env, Mapping):
-        envs = {
-            name: resolve_sources(part, env_kwargs, make_policy, max_envs)
-            for name, part in _named("env", env).items()
-        }
+        envs = {name: resolve_sources(part, *how) for name, part in _named("env", env).items()}
     else:
-        only = resolve_sources(env, env_kwargs, make_policy, max_envs)
+        only = resolve_sources(env, *how)
         envs = {"+".join(only) if isinstance(only, dict) else only.name: only}
     configurations = [
         Configuration(variant, env_name, point, _normalizing(changed, point, envs[env_name]))
@@ -175,17 +172,11 @@ def as_algorithm(value: Any) -> Algorithm:
     return value
 
 
-def named_variants(algo: Any) -> dict[str, Algorithm]:
+def _variants(algo: Any) -> dict[str, Algorithm]:
     if isinstance(algo, Mapping):
         return {name: as_algorithm(part) for name, part in _named("algo", algo).items()}
     only = as_algorithm(algo)
     return {built_in_name(only) or type(only).__name__.lower(): only}
-
-
-def _settings_of(algo: Algorithm, wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of `wanted` that `algo` has, counting those that a wanted loss declares."""
-    names = setting_names(algo, dict(wanted))
-    return {name: value for name, value in wanted.items() if name in names}
 
 
 def _named(argument: str, parts: Mapping[Any, Any]) -> Mapping[str, Any]:
@@ -243,7 +234,9 @@ def _apply(
     """Each distinct point, cut down to the settings that `algo` has, and `algo` there."""
     describe, found = Describer(), {}
     for wanted in points:
-        settings = _settings_of(algo, {**fixed, **wanted})
+        given = {**fixed, **wanted}
+        names = setting_names(algo, given)  # with those that a given loss declares
+        settings = {name: value for name, value in given.items() if name in names}
         changed = algo.replace(**settings)
         point = {name: changed.settings()[name] for name in wanted if name in settings}
         found[json.dumps(to_json(describe(point)), sort_keys=True)] = point, changed

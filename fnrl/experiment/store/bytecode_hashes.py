@@ -31,7 +31,10 @@ _EVERY_PART = "**"
 
 
 def code_hash(value: Any) -> str:
-    text = "\n".join(_Walk(value).given(value))
+    return text_hash("\n".join(_Walk(value).given(value)))
+
+
+def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
 
 

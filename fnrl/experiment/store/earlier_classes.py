@@ -2,23 +2,18 @@
 
 import tomllib
 from collections.abc import Collection
-from functools import cache
 from inspect import get_annotations, isabstract
 from pathlib import Path
 from typing import Any
 
-from fnrl.core.user_code import is_fnrls
+from fnrl.core.user_code import is_fnrls, users_fields
 
 Fields = dict[str, bool]  # in their order, and whether each had a place in `repr`
-
-
-@cache
-def _table() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 
 
 def _built_in_fields(name: str) -> Fields:
-    words = _table().get(name, {}).get("fields", "").split()
+    words = _TABLE.get(name, {}).get("fields", "").split()
     return {word.strip("[]"): not word.startswith("[") for word in words}
 
 
@@ -32,15 +27,14 @@ def earlier_fields(cls: type) -> Fields:
     return found | {f.name: f.repr for f in declared if f._field_type.name == "_FIELD"}
 
 
-def captured_fields(cls: type) -> set[str]:
-    """The fields of the user's that hid a setting of their name from a built-in algorithm."""
+def captured_fields(cls: type) -> dict[str, Any]:
+    """The fields of the user's that hid a built-in setting of their name, and its default."""
     built_in = next(base for base in cls.__mro__ if is_fnrls(base))
-    if built_in.__name__ not in _table() or isabstract(built_in):
-        return set()
+    if built_in.__name__ not in _TABLE or isabstract(built_in):
+        return {}
     first = {name for name, is_shown in earlier_fields(built_in).items() if is_shown}
-    users = (base for base in cls.__mro__ if not is_fnrls(base))
-    declared = {name for base in users for name in get_annotations(base)}
-    return declared & getattr(built_in, "__dataclass_fields__", {}).keys() - first
+    hidden = users_fields(cls) & getattr(built_in, "__dataclass_fields__", {}).keys() - first
+    return {name: getattr(built_in, name, None) for name in sorted(hidden)}
 
 
 def unset_values(stored: Collection[str]) -> dict[str, Any]:
@@ -50,7 +44,7 @@ def unset_values(stored: Collection[str]) -> dict[str, Any]:
         fields = _built_in_fields(name)
         return {field for field, is_shown in fields.items() if is_shown} or set(fields)
 
-    bases = [name for name in _table() if required(name) <= set(stored)]
+    bases = [name for name in _TABLE if required(name) <= set(stored)]
     nearest = max(bases, key=lambda name: len(required(name)), default="Algorithm")
     names = ["Algorithm", *{"ReplaySettings"}.intersection(bases), nearest]
-    return {key: x for name in names for key, x in _table()[name].get("unset", {}).items()}
+    return {key: x for name in names for key, x in _TABLE[name].get("unset", {}).items()}

@@ -3,7 +3,6 @@
 A run of format 3 may still hold their entries, for the code that no call has brought since.
 """
 
-import hashlib
 import re
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -18,9 +17,8 @@ from fnrl.algorithms.table import ALGORITHMS
 from fnrl.core.errors import FnrlError
 from fnrl.core.secrets import withheld
 from fnrl.core.tree import named_leaves
-from fnrl.core.user_code import is_fnrls
 from fnrl.envs.source import EnvSource
-from fnrl.experiment.store.bytecode_hashes import code_hash
+from fnrl.experiment.store.bytecode_hashes import code_hash, text_hash
 from fnrl.experiment.store.earlier_classes import captured_fields, earlier_fields, unset_values
 from fnrl.experiment.store.identity import (
     AlgorithmRecord,
@@ -89,7 +87,7 @@ def _upgraded_values(value: Json) -> Json:
     """Code and algorithms, at any depth. A library's function is still known by its name alone."""
     if not isinstance(value, dict):
         return list(map(_upgraded_values, value)) if isinstance(value, list) else value
-    if value.keys() == {"code", "hash"} and value["hash"] in ("", _hash_of_name(value["code"])):
+    if value.keys() == {"code", "hash"} and value["hash"] in ("", text_hash(value["code"])):
         return {"code": value["code"], "digest": value["hash"]}
     if "algorithm" in value and isinstance(value.get("settings"), dict):
         value = value | {"settings": _upgraded_settings(value["algorithm"], value["settings"])}
@@ -109,10 +107,6 @@ def _upgraded_settings(algorithm: Json, stored: Json) -> Json:
         taken = {name for name in later if isinstance(stored.get(name), float)}
         stored = {f"{name}_" if name in taken else name: x for name, x in stored.items()}
     return stored | {n: x for n, x in unset_values(stored).items() if stored.get(n) is None}
-
-
-def _hash_of_name(name: str) -> str:
-    return hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def lacking_tensors(stored: Container[K], first: Mapping[K, Tensor]) -> dict[K, Tensor]:
@@ -162,9 +156,8 @@ def refuse_a_captured_field(stored: ConfigurationRecord, algo: Algorithm) -> Non
     if not (isinstance(stored.algorithm, Code) and stored.algorithm.is_bytecode):
         return
     cls = type(algo)
-    built_in = next(base for base in cls.__mro__ if is_fnrls(base))
-    for name in sorted(captured_fields(cls)):
-        if getattr(algo, name) not in (None, getattr(built_in, name, None)):
+    for name, default in captured_fields(cls).items():
+        if getattr(algo, name) not in (None, default):
             raise FnrlError(
                 f"{cls.__name__}.{name} was hidden from the earlier fnrl that trained this run, "
                 "and this one would apply it as the setting of that name; finish the run with "

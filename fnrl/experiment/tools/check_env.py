@@ -40,8 +40,6 @@ STEPPINGS = {
         "by itself",
     ),
 }
-
-
 CANNOT_TRAIN = Finding(False, "not tried, since it cannot train")
 _ANSWERS = {True: "yes", False: "no", None: "?"}
 

@@ -16,6 +16,7 @@ from fnrl.data.transition import Transition
 from fnrl.training.loop_state import LoopState
 from fnrl.training.loops.base import Learned, Stage
 from fnrl.training.loops.replay import ReplayLoop
+from fnrl.training.loops.sampled import SampledLoop
 
 
 class Debt(NamedTuple):
@@ -62,3 +63,8 @@ class EpisodicLoop(ReplayLoop[OffPolicy]):
     def further_update(self, call: Call, loop: LoopState) -> Learned:
         debt, owing = call.step(pay_one, loop.debt, where=loop.alive)
         return self.update_from_replay(call, loop._replace(debt=debt), owing)
+
+
+@dataclass(frozen=True)
+class SampledEpisodicLoop(EpisodicLoop, SampledLoop):
+    """Its batches are drawn by samplers."""

@@ -1,6 +1,7 @@
 """The on-policy loop: one update from each fresh rollout."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -28,22 +29,22 @@ class OnPolicyLoop(Loop[OnPolicy]):
 
     def stage(self, steps: int) -> Stage:
         if steps == 0 and self.algo.normalize_obs:
-            return Stage(self.learn_first, until=self.iteration_steps)
+            return Stage(partial(self.learn, observes_first=True), until=self.iteration_steps)
         return Stage(self.learn)
 
-    def learn(self, call: Call, loop: LoopState, rollout: Any) -> Learned:
-        """The update sees the normaliser that the rollout acted with."""
-        loop, noise = self._noise(call, loop)
-        loop, updated = self.update(call, loop, self._batch(call, loop, rollout), noise, loop.alive)
-        loop, observed = self.observe(call, loop, rollout)
-        return self._without_frames(call, loop), updated + observed
+    def learn(
+        self, call: Call, loop: LoopState, rollout: Any, observes_first: bool = False
+    ) -> Learned:
+        """The update sees the normaliser that the rollout acted with, unless it `observes_first`.
 
-    def learn_first(self, call: Call, loop: LoopState, rollout: Any) -> Learned:
-        """There are no statistics yet, and what was learned on raw observations would be lost."""
-        loop, noise = self._noise(call, loop)
-        loop, observed = self.observe(call, loop, rollout)
+        That is for when there are no statistics yet: what was learned without them would be lost.
+        """
+        sampling, noise = call.step(self.draw_noise, loop.sampling, loop.state, where=loop.alive)
+        loop, before = self.observe(call, loop, rollout) if observes_first else (loop, [])
         loop, updated = self.update(call, loop, self._batch(call, loop, rollout), noise, loop.alive)
-        return self._without_frames(call, loop), observed + updated
+        loop, after = (loop, []) if observes_first else self.observe(call, loop, rollout)
+        frames = call.step(forget_frames, loop.frames)[0] if loop.frames else ()
+        return loop._replace(sampling=sampling, frames=frames), before + updated + after
 
     def _batch(self, call: Call, loop: LoopState, rollout: Any) -> Any:
         """With an encoder, PPO's update looks frames up itself, a minibatch at a time."""
@@ -52,15 +53,6 @@ class OnPolicyLoop(Loop[OnPolicy]):
         if type(self.algo).run_update is PPO.run_update and loop.state.encoder:
             return rollout._replace(extras=rollout.extras | {FRAMES: loop.frames})
         return call(with_flat_observations, rollout, loop.frames)
-
-    def _without_frames(self, call: Call, loop: LoopState) -> LoopState:
-        if not loop.frames:
-            return loop
-        return loop._replace(frames=call.step(forget_frames, loop.frames)[0])
-
-    def _noise(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
-        sampling, noise = call.step(self.draw_noise, loop.sampling, loop.state, where=loop.alive)
-        return loop._replace(sampling=sampling), noise
 
     def draw_noise(self, stream: Tensor, state: Any) -> tuple[Tensor, Any]:
         stream, key = next_key(stream)

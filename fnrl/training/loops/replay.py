@@ -1,9 +1,8 @@
 """The replay loop: store each rollout, then update from sampled rows."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.core import random
 from fnrl.core.call import Call, Scattering
-from fnrl.core.tree import named_leaves, take, tree_map, under
+from fnrl.core.tree import take, tree_map
 from fnrl.data.frames import Frames, Image, framed, with_flat_observations
 from fnrl.data.replay import Put, Ring
 from fnrl.data.transition import Transition
@@ -20,8 +19,6 @@ from fnrl.training.frame_rings import FRAMES_PER_ROW, most_frames, with_room
 from fnrl.training.logbook import REVIEW_STEPS
 from fnrl.training.loop_state import LoopState, next_key
 from fnrl.training.loops.base import Buffer, Learned, Loop, Stage
-from fnrl.training.sampler_states import filled, for_members, trimmed
-from fnrl.training.sampling import Sampling
 from fnrl.training.sources import Sources, seen_by
 
 A = TypeVar("A", bound=OffPolicy)
@@ -52,14 +49,7 @@ def store_rollout(put: Put, ring: Ring, rollout: Transition) -> tuple[Ring, tupl
 
 @dataclass(frozen=True)
 class ReplayLoop(Loop[A]):
-    """Without `sampling`, rows are drawn uniformly."""
-
-    sampling: Sampling | None = field(default=None, kw_only=True)
-
-    @classmethod
-    def of(cls, algo: A, env: Sources) -> Self:
-        assert isinstance(env, EnvSource)
-        return replace(super().of(algo, env), sampling=Sampling.of(algo, seen_by(algo, env)))
+    """Rows are drawn uniformly."""
 
     @property
     def rollout_steps(self) -> int:
@@ -72,31 +62,7 @@ class ReplayLoop(Loop[A]):
     def buffers(self, state: Any, env: Sources) -> dict[str, Buffer]:
         assert isinstance(env, EnvSource)
         row = example_row(self.algo, state, env, self.images)
-        if self.sampling:
-            self.sampling.check(row, self.iteration_steps)
         return {"replay": Buffer(row, self.algo.buffer_size)}
-
-    def start(self, loop: LoopState) -> LoopState:
-        if not self.sampling:
-            return loop
-        first = self._first_states(loop)
-        return loop._replace(samplers=for_members(first, len(loop.alive), loop.alive.device))
-
-    def snapshot(self, loop: LoopState) -> dict[str, Tensor]:
-        samplers = self.sampling and trimmed(loop.samplers, self._first_states(loop))
-        return loop.snapshot() | named_leaves({"samplers": samplers})
-
-    def restored(self, loop: LoopState, stored: Mapping[str, Tensor]) -> LoopState:
-        samplers = self.sampling and filled(self.start(loop).samplers, under("samplers", stored))
-        return loop.restored(stored)._replace(samplers=samplers or ())
-
-    def close(self) -> None:
-        if self.sampling:
-            self.sampling.close()
-
-    def _first_states(self, loop: LoopState) -> dict[str, Any]:
-        assert self.sampling
-        return self.sampling.first_states(loop.buffers["replay"].capacity)
 
     def frame_buffers(self) -> list[Buffer]:
         planned = math.ceil(FRAMES_PER_ROW * self.algo.buffer_size)
@@ -122,10 +88,8 @@ class ReplayLoop(Loop[A]):
             return Stage(self.remember, until=warm_up)
         if not self.updates_per_round:
             return Stage(self.remember)
-        return Stage(self.learn, further=self._further if self.updates_per_round > 1 else None)
-
-    def _further(self, loop: LoopState) -> int:
-        return self.updates_per_round - 1
+        further = self.updates_per_round - 1
+        return Stage(self.learn, further=(lambda loop: further) if further else None)
 
     def learn(self, call: Call, loop: LoopState, rollout: Transition) -> Learned:
         loop, observed = self.remember(call, loop, rollout)
@@ -137,22 +101,12 @@ class ReplayLoop(Loop[A]):
 
     def store(self, call: Call, loop: LoopState, rollout: Transition) -> LoopState:
         ring, _ = call.step(store_rollout, loop.buffers["replay"], rollout)
-        loop = loop.with_buffer("replay", ring)
-        return (
-            self.sampling.add(call, loop, rollout.reward.shape[1:].numel())
-            if self.sampling
-            else loop
-        )
+        return loop.with_buffer("replay", ring)
 
     def further_update(self, call: Call, loop: LoopState) -> Learned:
         return self.update_from_replay(call, loop, loop.alive)
 
     def update_from_replay(self, call: Call, loop: LoopState, where: Tensor) -> Learned:
-        if self.sampling:
-            loop, batch, noise = self.sampling.draw(call, loop, where)
-            loop, [metrics] = self.update(call, loop, batch, noise, where)
-            loop, metrics = self.sampling.feedback(call, loop, batch, metrics, where)
-            return loop, [metrics]
         sampling, (batch, noise) = call.step(
             self.sample, loop.sampling, loop.state, loop.buffers, loop.frames, where=where
         )

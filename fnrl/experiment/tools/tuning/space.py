@@ -1,7 +1,7 @@
 """What a study may try. A *draw* has a number for each range, and an index for each list."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
@@ -20,6 +20,7 @@ _COMPANIONS = 30  # draws of the other settings, with which a value may be valid
 _FORMS = "a range such as (0.8, 1.0) or (1e-5, 1e-2, 'log'), or a list of choices such as [2, 4]"
 
 Draw = dict[str, Any]
+Sample = tuple[dict[str, Any], Algorithm]  # a point, and the algorithm there
 
 
 class Range(NamedTuple):
@@ -55,11 +56,14 @@ class Space:
                     raise FnrlError(f"in space: {first}") from first
         return space
 
-    def some_points(self) -> list[dict[str, Any]]:
-        """Valid random ones."""
-        generator = np.random.default_rng(0)
-        draws = (self.random(generator) for _ in range(_COMPANIONS))
-        return [self.point(draw) for draw in draws if not self.objection(draw)]
+    def samples(self, count: int = _COMPANIONS, first: Iterable[Draw] = ()) -> list[Sample]:
+        """The valid ones of random points: one with each of the draws `first`, then `count`."""
+        generator, found = np.random.default_rng(0), []
+        for fixed in [*first, *[{}] * count]:
+            point = self.point(self.random(generator) | fixed)
+            with suppress(FnrlError):
+                found.append((point, self.algo.replace(**point)))
+        return found
 
     def point(self, draw: Draw) -> dict[str, Any]:
         return {k: draw[k] if isinstance(x, Range) else x[draw[k]] for k, x in self.axes.items()}
@@ -87,15 +91,10 @@ class Space:
         """Valid random points, with each range at each of its ends. None if all axes are swept."""
         if self.axes.keys() <= self.algo.swept_settings().keys():
             return []
-        generator = np.random.default_rng(0)
         ranges = {key: axis for key, axis in self.axes.items() if isinstance(axis, Range)}
         ends = [{key: end} for key, axis in ranges.items() for end in axis[:2]]
         ends += [{key: axis.high for key, axis in ranges.items()}]
-        found = []
-        for fixed in [*ends * _COMPANIONS, *[{}] * count]:
-            with suppress(FnrlError):
-                found.append(self.algo.replace(**self.point(self.random(generator) | fixed)))
-        return found
+        return [algo for _, algo in self.samples(count, ends * _COMPANIONS)]
 
     def described(self) -> Json:
         describe = Describer()

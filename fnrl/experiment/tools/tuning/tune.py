@@ -123,7 +123,7 @@ def tune_sweep(
 
 
 def _sampled(sweep: Sweep, space: Space) -> Sweep:
-    algos = [(point, space.algo.replace(**point)) for point in space.some_points()]
+    algos = space.samples()
     drawn = [replace(c, point=p, algo=algo) for p, algo in algos for c in sweep.configurations]
     return Sweep(drawn, sweep.envs)
 
