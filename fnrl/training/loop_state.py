@@ -57,12 +57,8 @@ class LoopState(NamedTuple):
 
     def restored(self, stored: Mapping[str, Tensor]) -> "LoopState":
         loop = from_named(self._stored(), stored)
-        return loop._replace(
-            alive=loop.diverged_at == NEVER,
-            buffers=self.buffers,
-            frames=self.frames,
-            samplers=self.samplers,
-        )
+        alive = loop.diverged_at == NEVER
+        return loop._replace(alive=alive, buffers=self.buffers, frames=self.frames)
 
     def _stored(self) -> "LoopState":
         return self._replace(alive=(), buffers={}, frames=(), samplers=())  # type: ignore[arg-type]
