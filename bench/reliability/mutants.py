@@ -116,7 +116,7 @@ PART_MISTAKES = {
     ],
     "algorithms/ppo.py": [
         ("the same Dropout mask at every step", "(len(rows),))", "(1,)).repeat(len(rows))"),
-        ("a noisy policy's ratio against the acting mode", "if start:", "if False:"),
+        ("a noisy policy's ratio against the acting mode", "if noisy_weights:", "if False:"),
     ],
     "algorithms/common/noisy_policies.py": [
         ("a noisy policy's ratio against another mask", 'layers_key(key, "actor")', "key"),
@@ -129,7 +129,7 @@ PART_MISTAKES = {
     "algorithms/common/critics.py": [
         ("always the same subset of critics", "order[: self", "order.sort().values[: self"),
         ("an actor that climbs a head's first output", "self.critic_head.value(critic(seen, action))", "critic(seen, action).reshape(len(seen), -1)[:, 0]"),
-        ("a head's loss passed over", "= head.loss(", "= CriticHead().loss("),
+        ("a head's loss passed over", " head.loss,", " CriticHead().loss,"),
     ],
     "algorithms/common/sampled_rows.py": [
         ("an n-step return bootstrapped with one gamma", "batch.extras.get(DISCOUNT, gamma) if", "gamma if"),

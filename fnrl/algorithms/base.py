@@ -10,7 +10,6 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms import encoders
 from fnrl.algorithms.extra_loss import networks_of, without_new_statistics
 from fnrl.algorithms.state import Absent, S, Settings, State
 from fnrl.core import random
@@ -33,9 +32,10 @@ from fnrl.core.settings import (
 )
 from fnrl.core.spaces import Actions, describe_actions, observation_size
 from fnrl.core.tree import tree_map
-from fnrl.data.normalizers import Experience
+from fnrl.data.normalizers import Experience, with_narrower_moments
 from fnrl.data.transition import Transition
-from fnrl.nets.encoder import EncoderFactory
+from fnrl.nets.cnn import CNN
+from fnrl.nets.encoder import Encoded, EncoderFactory, users_encoder
 from fnrl.nets.heads import MaskAppended
 from fnrl.nets.mlp import ACTIVATIONS, MLP
 from fnrl.nets.module import AnyModule, FromModule, ModuleFactory
@@ -179,7 +179,7 @@ class Algorithm(Configurable, ABC):
         )
         if not (isinstance(features, Space) and self.normalize_obs):
             return experience
-        return encoders.with_narrower_moments(experience, features, bool(self.encoder), mask)
+        return with_narrower_moments(experience, features, bool(self.encoder), mask)
 
     def new_learner(self, params: Any) -> Learner:
         """A network, with the optimiser of the settings."""
@@ -189,7 +189,7 @@ class Algorithm(Configurable, ABC):
         self, key: Tensor, observation_space: Space, mask: MaskSpan | None = None
     ) -> tuple[Learner | Absent, int]:
         """`state.encoder`, and the size of what `features` gives. Any mask follows those."""
-        if (encoder := encoder_of(self, observation_space)) is None:
+        if (encoder := _encoder_of(self, observation_space)) is None:
             return (), observation_size(observation_space)
         whole = MaskAppended(encoder, mask) if mask else encoder
         return self.new_learner(Net.init(whole, random.fold_in(key, "encoder"))), encoder.outputs
@@ -271,10 +271,20 @@ class OffPolicy(Algorithm):
         return state.experience.steps < self.learning_starts
 
 
-def encoder_of(algo: Algorithm, space: Space) -> encoders.Encoder | None:
+def _encoder_of(algo: Algorithm, space: Space) -> CNN | FromModule | None:
     """The built-in one starts as the algorithm's own networks do."""
-    gain = math.sqrt(2) if isinstance(algo, OnPolicy) else None
-    return encoders.architecture(algo.encoder, space, gain)
+    if isinstance(algo.encoder, str):
+        return CNN.of(space, gain=math.sqrt(2) if isinstance(algo, OnPolicy) else None)
+    return None if algo.encoder is None else users_encoder(algo.encoder, space)
+
+
+def encoder_for_each(
+    algo: Algorithm, space: Space
+) -> tuple[Callable[[Architecture], Architecture], int]:
+    """What puts an encoder of its own before a body, and the number of that body's inputs."""
+    if (encoder := _encoder_of(algo, space)) is None:
+        return lambda body: body, observation_size(space)
+    return lambda body: Encoded(encoder, body), encoder.outputs
 
 
 def memory_for(algo: Algorithm, state: State, *batch: int) -> Any:

@@ -1,16 +1,16 @@
 """Deep deterministic policy gradients (Lillicrap et al. 2016)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import continuous_actions
-from fnrl.algorithms.common.action_noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from fnrl.algorithms.common.critics import MAX_CRITICS, ActorCritic, networks
-from fnrl.algorithms.common.sampled_rows import discount
+from fnrl.algorithms.common.critics import MAX_CRITICS, ActorCritic, networks, step_critics
+from fnrl.algorithms.common.sampled_rows import backup
 from fnrl.algorithms.learning import descend, features
 from fnrl.algorithms.state import Absent, Settings
 from fnrl.core import random
@@ -20,7 +20,7 @@ from fnrl.core.settings import choice, count, positive, swept
 from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
-from fnrl.kernels.targets import bootstrap
+from fnrl.kernels.exploration import ornstein_uhlenbeck, perturb
 from fnrl.nets.heads import Deterministic
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
@@ -49,11 +49,6 @@ class DDPGNoise(NamedTuple):
 class DDPG(ActorCritic):
     """A deterministic actor that climbs its critic, for continuous actions."""
 
-    _explorers: ClassVar[dict[str, type[GaussianNoise]]] = {
-        "gaussian": GaussianNoise,
-        "ou": OrnsteinUhlenbeckNoise,
-    }
-
     critics: int = count(1, high=MAX_CRITICS)
     """How many critics there are. Each adds to the time to compile."""
     actor_tau: float | None = swept(None, high=1.0)
@@ -62,7 +57,7 @@ class DDPG(ActorCritic):
     """If set, the critics' targets also move by this after each step of the critics."""
     train_freq_unit: str = choice("step", "episode")
     """What `train_freq` counts: a "step" or an "episode"."""
-    exploration: str = choice("gaussian", *_explorers)
+    exploration: str = choice("gaussian", "ou")
     """The noise on actions: "gaussian", or "ou" for Ornstein-Uhlenbeck."""
     exploration_noise: float = swept(0.1)
     """The scale of "gaussian" or "ou" noise, for actions in [-1, 1]."""
@@ -75,21 +70,13 @@ class DDPG(ActorCritic):
     def loop(self) -> str:
         return "episodic" if self.train_freq_unit == "episode" else "replay"
 
-    @property
-    def _explorer(self) -> GaussianNoise:
-        return self._explorers[self.exploration](self)
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        self._explorer.check_settings()
-
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> DDPGState:
         size = continuous_actions(self, action_space).size
         encoder, inputs = self.new_encoder(key, observation_space)
         policy = Deterministic(self.body(self.actor_network, inputs, size), size)
         actor = Net.init(policy, random.fold_in(key, "actor"))
         critics = self.new_critics(key, inputs + size)
-        state = DDPGState(
+        return DDPGState(
             actor=self.new_learner(actor),
             critics=critics,
             actor_target=tree_map(torch.clone, actor),
@@ -100,30 +87,35 @@ class DDPG(ActorCritic):
             encoder=encoder,
             extra=self.new_extra(key, inputs, size),
         )
-        return self._explorer.init(state, key, inputs)
 
     def new_carry(self, state: DDPGState) -> Any:
-        return self._explorer.new_carry(state)
+        """Any "ou" noise. It drifts from step to step, and starts each episode at zero."""
+        if self.exploration != "ou":
+            return ()
+        return state.settings["exploration_noise"].new_zeros(self._normal_shape(state))
 
-    def noise_index(self, step: Tensor) -> Tensor:
-        return self._explorer.noise_index(step)
+    def _normal_shape(self, state: DDPGState) -> tuple[int, ...]:
+        return self.num_envs, action_size(state)
 
     def act_noise(self, state: DDPGState, key: Tensor) -> Any:
-        return self._explorer.noise(state, key)
+        """Standard normal draws, and the uniform action `[E, size]` of the warm-up."""
+        shape = self.num_envs, action_size(state)
+        uniform = random.uniform(random.fold_in(key, "warm-up"), shape, -1, 1)
+        return random.normal(key, self._normal_shape(state)), uniform
 
     def act(
         self, state: DDPGState, carry: Any, obs: Tensor, noise: Any
     ) -> tuple[Tensor, Any, Metrics]:
-        return self._explorer.act(state, carry, obs, noise)
+        (normal, uniform), settings = noise, state.settings
+        action = torch.where(self.warming_up(state), uniform, self.greedy(state, obs))
+        std = settings["exploration_noise"]
+        if self.exploration != "ou":
+            return perturb(action, std * normal), carry, {}
+        carry = ornstein_uhlenbeck(carry, normal, std, settings["ou_theta"], settings["ou_dt"])
+        return perturb(action, carry), carry, {}
 
     def greedy(self, state: DDPGState, obs: Tensor) -> Tensor:
         return state.actor(features(state, state.experience.normalize_obs(obs)))
-
-    def observe(self, state: DDPGState, rollout: Transition) -> tuple[DDPGState, Metrics]:
-        state, learned = self._explorer.learn(state, rollout)
-        state, _ = super().observe(state, rollout)
-        state, followed = self._explorer.follow(state)
-        return state, learned | followed
 
     def update_noise(self, state: DDPGState, key: Tensor) -> DDPGNoise:
         return DDPGNoise(random.fold_in(key, "update"))
@@ -149,21 +141,9 @@ class DDPG(ActorCritic):
     ) -> tuple[DDPGState, Metrics]:
         """Step the critics towards `r + gamma Q'(s', mu'(s'))`."""
         batch = state.experience.normalize(batch)
-
-        def backup(next_q: Tensor) -> Tensor:
-            return bootstrap(batch.reward, next_q, batch.terminated, discount(self, state, batch))
-
         next_qs = self.next_qs(state, batch.next_obs, noise)
-        target = self.critic_head.target(next_qs, backup)  # by default, backup(min(next_qs))
-
-        def objective(state: DDPGState) -> tuple[Tensor, Metrics]:
-            seen = features(state, batch.obs)
-            qs = [critic(seen, batch.action) for critic in state.critics]
-            loss, metrics = self.critics_term(state, batch, qs, target)  # sum of mse(q, target)
-            extra, more = self.extra_term(state, batch, noise.key)
-            return loss + extra, more | metrics
-
-        state, metrics = descend(state, objective, self.critic_rates(state), noise.key)
+        target = self.critic_head.target(next_qs, partial(backup, self, state, batch))
+        state, metrics = step_critics(self, state, batch, target, noise.key)
         if "critic_step_tau" in state.settings:
             tau = state.settings["critic_step_tau"]
             state = state._replace(targets=polyak(state.targets, networks(state.critics), tau))
@@ -199,3 +179,7 @@ class DDPG(ActorCritic):
             actor_target=polyak(state.actor_target, state.actor.params, actor_tau),
             targets=polyak(state.targets, networks(state.critics), settings["tau"]),
         ), metrics
+
+
+def action_size(state: DDPGState) -> int:
+    return state.actor.params.architecture.size

@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import OffPolicy, encoder_of
+from fnrl.algorithms.base import OffPolicy, encoder_for_each
 from fnrl.algorithms.common import action_masks
 from fnrl.algorithms.common.action_masks import MaskSettings
 from fnrl.algorithms.common.critics import CriticSettings, critic_term
-from fnrl.algorithms.common.sampled_rows import discount
-from fnrl.algorithms.encoders import one_for_each
+from fnrl.algorithms.common.sampled_rows import backup
 from fnrl.algorithms.learning import descend
 from fnrl.algorithms.state import Absent, Settings
 from fnrl.core import random
@@ -27,7 +27,6 @@ from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import pick
 from fnrl.kernels.exploration import epsilon_greedy, legal_choice, linear_epsilon
-from fnrl.kernels.targets import bootstrap
 from fnrl.nets.heads import Reshaped
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
@@ -70,8 +69,7 @@ class DQN(MaskSettings, CriticSettings, OffPolicy):
                 f"DQN needs Discrete actions, but the environment has {one_line(action_space)}; "
                 "use SAC, TD3 or PPO"
             )
-        encoder = encoder_of(self, observation_space)
-        wrap, inputs = one_for_each(encoder, observation_space)
+        wrap, inputs = encoder_for_each(self, observation_space)
         mask = action_masks.span_of(self, observation_space, action_space)
         body = wrap(self.body(self.critic_network, inputs, actions.size * math.prod(shape)))
         body = action_masks.only_legal(body, mask)
@@ -84,7 +82,7 @@ class DQN(MaskSettings, CriticSettings, OffPolicy):
                 f"{type(self).__name__} lacks; drop any critic_head, or read the mask from an "
                 "entry of the observation"
             )
-        inputs += action_masks.added_size(action_masks.after_encoder(mask, encoder, inputs))
+        inputs += action_masks.added_size(action_masks.after_encoder(mask, self.encoder, inputs))
         return DQNState(
             critic=self.new_learner(critic),
             target=tree_map(torch.clone, critic),
@@ -146,11 +144,8 @@ class DQN(MaskSettings, CriticSettings, OffPolicy):
     ) -> tuple[DQNState, Metrics]:
         """Step `Q(s, a)` towards `r + gamma max Q'(s', a')`, then move the target if it is due."""
         batch = state.experience.normalize(batch)
-
-        def backup(next_q: Tensor) -> Tensor:
-            return bootstrap(batch.reward, next_q, batch.terminated, discount(self, state, batch))
-
-        target = self.critic_head.target(self.next_qs(state, batch.next_obs, key), backup)
+        next_qs = self.next_qs(state, batch.next_obs, key)
+        target = self.critic_head.target(next_qs, partial(backup, self, state, batch))
 
         def objective(state: DQNState) -> tuple[Tensor, Metrics]:
             q = _of_action(state.critic(batch.obs), batch.action)

@@ -82,7 +82,8 @@ def descend(
         raise FnrlError(f"descend has nothing to step, since the state lacks {[*rates]}")
 
     def loss(params: dict[str, Any]) -> tuple[Tensor, Metrics]:
-        return call_loss(objective, {}, state._replace(**map_learners(_with_params, parts, params)))
+        tried = map_learners(lambda learner, new: learner._replace(params=new), parts, params)
+        return call_loss(objective, {}, state._replace(**tried))
 
     key = layers_key(key, next(iter(parts))) if key is not None and moded_layer(parts) else None
     grads, _, metrics = gradient(loss, map_learners(lambda each: each.params, parts), key)
@@ -104,15 +105,11 @@ def fit(
     settings: Settings,
     key: Tensor | None = None,
 ) -> tuple[Learner, Metrics]:
-    """`descend` for a learner that is no field of a state. `objective` takes its parameters."""
-    alone: Any = _Alone(learner, settings)
-    moved, metrics = descend(alone, lambda it: objective(it.net.params), {"net": lr}, key)
-    return moved.net, {name: x for name, x in metrics.items() if name != "net_grad_norm"}
-
-
-class _Alone(NamedTuple):
-    net: Learner
-    settings: Settings
+    """`descend` for a network that is no field of a state. `objective` takes its parameters."""
+    key = None if key is None else layers_key(key, "net")
+    grads, _, metrics = gradient(objective, learner.params, key)
+    [moved], _ = step_together([learner], [grads], [lr], settings)
+    return moved, metrics
 
 
 def _step(name: str, part: Any, grads: Any, rate: Any, settings: Settings) -> tuple[Any, Metrics]:
@@ -152,7 +149,3 @@ def _learners_in(state: State, name: str) -> Any:
             "build it with self.new_learner(params)"
         )
     return part
-
-
-def _with_params(learner: Learner, params: Any) -> Learner:
-    return learner._replace(params=params)

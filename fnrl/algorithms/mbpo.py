@@ -8,7 +8,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import continuous_actions
-from fnrl.algorithms.common.dynamics import Dynamics
+from fnrl.algorithms.common.dynamics import Dynamics, Ensemble
 from fnrl.algorithms.common.soft_actor import policy_at, policy_noise
 from fnrl.algorithms.sac import SAC
 from fnrl.algorithms.state import Absent, Settings
@@ -17,9 +17,10 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count, function, number, refuse_unsupported, swept, widths
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.tree import Static, tree_map
-from fnrl.data.normalizers import Experience
+from fnrl.data.normalizers import Experience, Moments
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Termination, Transition
+from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
 
@@ -126,8 +127,11 @@ class MBPO(SAC):
 
 
 def new_model(algo: MBPO, key: Tensor, features: int, actions: int) -> Dynamics:
-    shape = algo.model_hidden, algo.model_nets, algo.model_elites
-    return Dynamics.init(random.fold_in(key, "model"), features, actions, *shape)
+    body = MLP((features + actions, *algo.model_hidden, 2 * (1 + features) + 1), "silu")
+    nets = Net.init(Ensemble(body, algo.model_nets), random.fold_in(key, "model"))
+    moments = Moments.start(features + actions), Moments.start(1 + features)
+    elites = torch.arange(algo.model_elites)
+    return Dynamics(Learner.of(nets, "adam"), *moments, torch.tensor(True), elites)
 
 
 def rollout_length_at(algo: MBPO, steps: int) -> int:

@@ -19,7 +19,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Loss, Metrics, call_loss
 from fnrl.core.settings import count, loss, swept
 from fnrl.core.spaces import describe_any_actions
-from fnrl.core.tree import select, tree_map
+from fnrl.core.tree import Static, select, tree_map
 from fnrl.data.frames import Frames, with_flat_observations
 from fnrl.data.normalizers import Experience, scaled_reward
 from fnrl.data.transition import Transition
@@ -161,7 +161,8 @@ class PPO(MemorySettings, PhilosopherSettings, PolicyGradient):
             self._minibatch_step, (state, within_kl), steps, rollout, frames, noisy_weights
         )
         if state.philosophers:
-            state, swap_metrics = philosophers.end_update(self, call, state, noise.newcomer)
+            every = Static(self.swap_every)
+            state, swap_metrics = call.step(philosophers.rotate, state, noise.newcomer, every)
             metrics = metrics | swap_metrics
         return state, metrics | step_metrics
 

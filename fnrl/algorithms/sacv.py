@@ -8,7 +8,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import continuous_actions
-from fnrl.algorithms.common.sampled_rows import discount
+from fnrl.algorithms.common.critics import step_critics
+from fnrl.algorithms.common.sampled_rows import backup
 from fnrl.algorithms.common.soft_actor import SoftActorCritic, policy_noise
 from fnrl.algorithms.learning import descend, features
 from fnrl.algorithms.state import Absent, Settings
@@ -20,7 +21,7 @@ from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.losses import mse
-from fnrl.kernels.targets import bootstrap, soft_value
+from fnrl.kernels.targets import soft_value
 from fnrl.nets.heads import Scalar
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
@@ -88,17 +89,8 @@ class SACV(SoftActorCritic):
     ) -> tuple[SACVState, Metrics]:
         """Step the critics, the actor, the value network and its target, in that order."""
         batch, settings, key = state.experience.normalize(batch), state.settings, noise.key
-        next_value = state.value_target(features(state, batch.next_obs))
-        target = bootstrap(batch.reward, next_value, batch.terminated, discount(self, state, batch))
-
-        def critics_objective(state: SACVState) -> tuple[Tensor, Metrics]:
-            seen = features(state, batch.obs)
-            qs = [critic(seen, batch.action) for critic in state.critics]
-            loss, metrics = self.critics_term(state, batch, qs, target)
-            extra, more = self.extra_term(state, batch, key)
-            return loss + extra, more | metrics
-
-        state, metrics = descend(state, critics_objective, self.critic_rates(state), key)
+        target = backup(self, state, batch, state.value_target(features(state, batch.next_obs)))
+        state, metrics = step_critics(self, state, batch, target, key)
         seen = features(state, batch.obs)
 
         def actor_objective(state: SACVState) -> tuple[Tensor, Metrics]:

@@ -191,10 +191,8 @@ class SharedPPO(PPO):
                 )
             each = stack(list(by_task.values()))
             total = each["loss"].sum()
-            return total, _labelled(by_task) | {
-                "loss": total,
-                "approx_kl": each["approx_kl"].amax(),
-            }
+            overall = {"loss": total, "approx_kl": each["approx_kl"].amax()}
+            return total, _labelled(by_task) | overall
 
         rates = {part: self.rate(before, RATES[part]) for part in before.actor}
         state, metrics = descend(before, objective, {"actor": rates, "critic": rates})

@@ -1,26 +1,20 @@
 """Twin delayed DDPG (Fujimoto et al. 2018), as the paper has it: three changes to DDPG."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch import Tensor
 
-from fnrl.algorithms.common.action_noise import GaussianNoise, action_size
 from fnrl.algorithms.common.critics import MAX_CRITICS
-from fnrl.algorithms.common.gsde import GSDESettings, StateDependentNoise
-from fnrl.algorithms.ddpg import DDPG, DDPGNoise, DDPGState
+from fnrl.algorithms.ddpg import DDPGNoise, DDPGState, action_size
+from fnrl.algorithms.gsde import DDPGWithGSDE
 from fnrl.core import random
-from fnrl.core.settings import choice, count, swept
+from fnrl.core.settings import count, swept
 from fnrl.kernels.exploration import smooth_target
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(GSDESettings, DDPG):
+class TD3(DDPGWithGSDE):
     """A deterministic actor with twin critics, a smoothed target action and delayed actor steps."""
-
-    _explorers: ClassVar[dict[str, type[GaussianNoise]]] = DDPG._explorers | {
-        "gsde": StateDependentNoise
-    }
 
     critics: int = count(2, high=MAX_CRITICS)  # the target takes the smaller value
     """How many critics there are. Each adds to the time to compile."""
@@ -30,8 +24,6 @@ class TD3(GSDESettings, DDPG):
     """The scale of the noise that smooths the target's action."""
     target_noise_clip: float = swept(0.5)
     """The `target_noise` is clipped to plus or minus this."""
-    exploration: str = choice("gaussian", *_explorers)
-    """The noise on actions: "gaussian", "ou" for Ornstein-Uhlenbeck, or state-dependent "gsde"."""
 
     def update_noise(self, state: DDPGState, key: Tensor) -> DDPGNoise:
         normal = random.normal(key, (self.batch_size, action_size(state)))

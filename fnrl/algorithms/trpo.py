@@ -7,10 +7,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from fnrl.algorithms.base import encoder_of
+from fnrl.algorithms.base import encoder_for_each
 from fnrl.algorithms.common import action_masks
 from fnrl.algorithms.common.policy_gradient import PolicyGradient
-from fnrl.algorithms.encoders import one_for_each
 from fnrl.algorithms.learning import descend
 from fnrl.algorithms.state import Settings
 from fnrl.core import random
@@ -24,12 +23,7 @@ from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Policy, sampling_noise
 from fnrl.kernels.losses import mse
-from fnrl.kernels.trust_region import (
-    ConjugateGradient,
-    fisher_product,
-    step_size,
-    surrogate,
-)
+from fnrl.kernels.trust_region import ConjugateGradient, fisher_product, step_size, surrogate
 from fnrl.nets.module import learned_weights, moded_layer
 from fnrl.nets.net import Net
 from fnrl.optim.clipping import squared_norm
@@ -113,7 +107,7 @@ class TRPO(PolicyGradient):
     """The weight of the squared norm of the critic's weights and biases, in its loss."""
 
     def init(self, key: Tensor, observation_space: Space, action_space: Space) -> TRPOState:
-        wrap, inputs = one_for_each(encoder_of(self, observation_space), observation_space)
+        wrap, inputs = encoder_for_each(self, observation_space)
         mask = action_masks.span_of(self, observation_space, action_space)
         actor, critic = self.new_actor_and_critic(key, inputs, action_space, mask, wrap)
         if layer := moded_layer(actor if self.critic_fit == "adam" else (actor, critic)):

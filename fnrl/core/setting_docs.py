@@ -32,13 +32,13 @@ class SettingDoc(NamedTuple):
 
 def setting_docs(cls: Any) -> list[SettingDoc]:
     """A field that is declared again keeps the meaning and the rule that it does not replace."""
-    meanings: dict[str, str] = {}
-    swept: dict[str, bool] = {}
+    meanings = {f.name: "" for f in fields(cls)}
+    swept = dict.fromkeys(meanings, False)
     for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
         meanings |= attribute_docstrings(base)
         swept |= {f.name: f.metadata["rule"].swept for f in fields(base) if "rule" in f.metadata}
     return [
-        SettingDoc(f.name, _default(f), swept.get(f.name, False), meanings.get(f.name, ""))
+        SettingDoc(f.name, as_typed(default_of(f)), swept[f.name], meanings[f.name])
         for f in fields(cls)
         if f.init and not f.name.startswith("_")
     ]
@@ -56,8 +56,11 @@ def attribute_docstrings(cls: Any) -> dict[str, str]:
     return found
 
 
-def _default(entry: Field[Any]) -> str:
-    value = entry.default if entry.default_factory is MISSING else entry.default_factory()
+def default_of(entry: Field[Any]) -> Any:
+    return entry.default if entry.default_factory is MISSING else entry.default_factory()
+
+
+def as_typed(value: Any) -> str:
     return "" if value is MISSING else getattr(value, "__name__", None) or repr(value)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import declarable, declared_settings, refuse_lost_defaults
-from fnrl.core.setting_docs import ClassDoc, Keywords
+from fnrl.core.setting_docs import ClassDoc, Keywords, as_typed, default_of
 from fnrl.core.setting_hints import unknown_setting
 from fnrl.core.user_code import is_fnrls
 
@@ -106,9 +106,8 @@ def count(default: int | None, low: int = 1, high: int = 10**8) -> Any:
 
 def flag(default: bool) -> Any:
     """A static switch."""
-    return Rule("True or False", lambda value: isinstance(value, bool | np.bool_), bool).field(
-        default
-    )
+    rule = Rule("True or False", lambda value: isinstance(value, bool | np.bool_), bool)
+    return rule.field(default)
 
 
 def choice(default: str | None, *others: str, or_function: bool = False) -> Any:
@@ -139,9 +138,9 @@ def widths(default: tuple[int, ...]) -> Any:
     ).field(default)
 
 
-def function(default: Callable[..., Any] | None = None) -> Any:
+def function() -> Any:
     """A user's function."""
-    return Rule("a function", callable).field(default)
+    return Rule("a function", callable).field(None)
 
 
 def loss(default: Callable[..., Any], inputs: int = 2) -> Any:
@@ -193,7 +192,7 @@ class Configurable:
     def __repr__(self) -> str:
         """The settings that differ from their defaults."""
         shown = {entry.name: entry.repr for entry in fields(self)}
-        changed = {n: f"{n}={_shown(value)}" for n, value in changed_settings(self).items()}
+        changed = {n: f"{n}={as_typed(value)}" for n, value in changed_settings(self).items()}
         given = ", ".join(text for name, text in changed.items() if shown.get(name))
         declared = ", ".join(text for name, text in changed.items() if name not in shown)
         return f"{type(self).__name__}({given})" + (f".replace({declared})" if declared else "")
@@ -294,21 +293,13 @@ def _refuse_clash(cls: Any, entry: Field[Any], inherited: Rule) -> None:
         )
 
 
-def _shown(value: Any) -> str:
-    return getattr(value, "__name__", None) or repr(value)
-
-
 def changed_settings(algo: Configurable) -> dict[str, Any]:
     """Those of `settings()` that differ from their defaults."""
     defaults, rules = algo._declared_by_losses(), algo._rules()
     for entry in fields(algo):
-        default: Any = entry.default
-        if entry.default_factory is not MISSING:
-            default = entry.default_factory()
-        is_checked = entry.name in rules and default is not MISSING
-        defaults[entry.name] = (
-            rules[entry.name].check(entry.name, default) if is_checked else default
-        )
+        defaults[entry.name] = default = default_of(entry)
+        if entry.name in rules and default is not MISSING:
+            defaults[entry.name] = rules[entry.name].check(entry.name, default)
     return {n: x for n, x in algo.settings().items() if not _is_same(x, defaults[n])}
 
 

@@ -41,8 +41,8 @@ class Image(NamedTuple):
 
     def split(self, obs: Tensor) -> Tensor:
         """`[..., frames, size]`."""
-        own = obs[..., self.start : self.stop].unflatten(-1, (self.outer, self.frames, self.inner))
-        return own.transpose(-3, -2).flatten(-2)
+        span = obs[..., self.start : self.stop].unflatten(-1, (self.outer, self.frames, self.inner))
+        return span.transpose(-3, -2).flatten(-2)
 
     def join(self, frames: Tensor) -> Tensor:
         return frames.unflatten(-1, (self.outer, self.inner)).transpose(-3, -2).flatten(-3)

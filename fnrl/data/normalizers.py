@@ -4,9 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor
 
+from fnrl.core.masks import ENTRY, MaskSpan
+from fnrl.core.spaces import is_image, observation_spans
 from fnrl.core.tree import node
 from fnrl.data.samplers.base import DISCOUNT
 from fnrl.data.transition import Transition
@@ -53,10 +57,6 @@ class SpanMoments:
 
     parts: tuple[Moments, ...]
     spans: tuple[tuple[int, int], ...]
-
-    @classmethod
-    def start(cls, spans: tuple[tuple[int, int], ...]) -> "SpanMoments":
-        return cls(tuple(Moments.start(stop - start) for start, stop in spans), spans)
 
     def including(self, x: Tensor) -> "SpanMoments":
         pairs = zip(self.parts, self.spans, strict=True)
@@ -119,6 +119,23 @@ class Experience(NamedTuple):
             next_obs=self.normalize_obs(batch.next_obs),
             reward=scaled_reward(self, batch.reward, limit),
         )
+
+
+def with_narrower_moments(
+    experience: Experience, space: Space, has_encoder: bool, mask: MaskSpan | None
+) -> Experience:
+    """`normalize_obs` never covers a mask, and before an encoder only floating-point vectors."""
+    if not (has_encoder or mask) or "obs" not in experience.moments:
+        return experience
+    spans = tuple(
+        (span.start, span.stop)
+        for path, leaf, span in observation_spans(space)
+        if not (mask and path[:1] == (ENTRY,))
+        and (not has_encoder or (np.issubdtype(leaf.dtype, np.floating) and not is_image(leaf)))
+    )
+    others = {name: x for name, x in experience.moments.items() if name != "obs"}
+    narrower = SpanMoments(tuple(Moments.start(stop - start) for start, stop in spans), spans)
+    return experience._replace(moments=others | ({"obs": narrower} if spans else {}))
 
 
 def scaled_reward(experience: Experience, reward: Tensor, limit: float = LIMIT) -> Tensor:

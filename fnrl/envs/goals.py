@@ -19,7 +19,7 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import observation_size, observation_spans, one_line
 from fnrl.core.tree import stack
-from fnrl.data.samplers.hindsight import Span, Verdict, real_pairs, real_reward
+from fnrl.data.samplers.hindsight import Goals, Verdict, real_pairs, real_reward
 from fnrl.data.transition import Transition
 from fnrl.envs.driver import EagerBatch
 from fnrl.envs.gymnasium.maker import Maker, failure, reported
@@ -36,12 +36,9 @@ _NO_INFO = "(hindsight gives it an empty info)"
 
 
 @dataclass(frozen=True, eq=False)
-class _Goals:
+class _Goals(Goals):
     source: EnvSource
     space: Any  # of one goal
-    achieved: Span
-    desired: Span
-    knows_endings: bool = False
 
     def decode(self, flat: Tensor) -> Tensor:
         """Flat goals `[N, size]` as members of their space."""
@@ -167,7 +164,7 @@ def goals_of(source: EnvSource) -> TensorGoals | PythonGoals:
             "of those in place of a vector environment, and set num_envs"
         )
     kind = TensorGoals if source.tensor else PythonGoals
-    with closing(goals := kind(source, space, achieved, desired)):
+    with closing(goals := kind(achieved, desired, source, space)):
         if not goals.declared(METHODS[0]):
             raise FnrlError(
                 "hindsight needs the environment's compute_reward(achieved_goal, desired_goal, "

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from fnrl import MBPO, random
-from fnrl.algorithms.common.dynamics import Dynamics, choose_elites, model_step
+from fnrl.algorithms.common.dynamics import choose_elites, model_step
+from fnrl.algorithms.mbpo import new_model
 from fnrl.core.tree import Static
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
@@ -10,7 +11,8 @@ from fnrl.data.transition import Transition
 
 def constant_model(outputs, elites):
     """Net `i` always gives `outputs[i]`: reward, change, two log-variances, termination's logit."""
-    model = Dynamics.init(random.key(0), 1, 1, (), len(outputs), len(elites))
+    algo = MBPO(model_hidden=(), model_nets=len(outputs), model_elites=len(elites))
+    model = new_model(algo, random.key(0), 1, 1)
     model.nets.params.weights["0.weight"].zero_()
     model.nets.params.weights["0.bias"].copy_(torch.tensor(outputs))
     return model._replace(elites=torch.tensor(elites))
@@ -30,7 +32,7 @@ def test_each_row_samples_the_gaussian_of_one_random_elite():
 
 def test_elites_are_the_nets_with_the_least_squared_error():
     loss, error = [0.0, 9, 9, 0], [4.0, 1, 3, 5]
-    model = Dynamics.init(random.key(0), 1, 1, (), 4, 2)
+    model = new_model(MBPO(model_hidden=(), model_nets=4, model_elites=2), random.key(0), 1, 1)
     model, metrics = choose_elites(model, torch.tensor([loss, error]), torch.tensor(3))
     assert model.elites.tolist() == [1, 2]
     assert metrics["model_error"] == 2

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fnrl import TD3, FnrlError
-from fnrl.algorithms.common.gsde import GSDE
+from fnrl.algorithms.gsde import GSDE
 from fnrl.optim.learner import Learner
 from tests.algorithms.off_policy_support import (
     Still,

@@ -125,7 +125,7 @@ def test_goals_are_given_as_their_space_has_them(space):
     space.seed(0)
     raw = np.stack([space.sample() for _ in range(6)])
     flat = torch.tensor(observation_encoder(space)(raw))
-    assert np.array_equal(PythonGoals(None, space, (), ()).decode(flat), raw)
+    assert np.array_equal(PythonGoals((), (), None, space).decode(flat), raw)
 
 
 def test_an_environment_may_vouch_for_the_rest_of_its_reward():

@@ -4,8 +4,8 @@ import torch
 from gymnasium.spaces import Dict, Discrete
 
 from fnrl import DDPG, SAC, SACV, TD3, MultiStage
-from fnrl.algorithms.common.gsde import GSDE
 from fnrl.algorithms.ddpg import DDPGNoise
+from fnrl.algorithms.gsde import GSDE
 from fnrl.algorithms.multistage import StageBatch
 from fnrl.algorithms.sac import SACNoise
 from fnrl.algorithms.sacv import SACVNoise

@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from fnrl.core.masks import MaskSpan
 from fnrl.core.settings import flag
-from fnrl.nets.heads import IllegalMasked, MaskHidden
+from fnrl.nets.heads import IllegalMasked
 from fnrl.nets.net import Architecture
 
 
@@ -29,10 +29,6 @@ def span_of(algo: object, observation_space: Space, action_space: Space) -> Mask
 
 def only_legal(body: Architecture, mask: MaskSpan | None) -> Architecture:
     return IllegalMasked(body, mask) if mask else body
-
-
-def without_mask(body: Architecture, mask: MaskSpan | None) -> Architecture:
-    return MaskHidden(body, mask) if mask and mask.is_added else body
 
 
 def after_encoder(mask: MaskSpan | None, encoder: object, outputs: int) -> MaskSpan | None:

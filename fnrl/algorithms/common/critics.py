@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from fnrl.algorithms.base import OffPolicy
 from fnrl.algorithms.common import critic_heads
 from fnrl.algorithms.common.critic_heads import CriticHead
 from fnrl.algorithms.common.sampled_rows import TD_ERROR, ReplaySettings, row_weights
+from fnrl.algorithms.learning import descend, features
 from fnrl.algorithms.state import State
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
@@ -60,6 +61,9 @@ def critic_term(
 class WithCritics(State, Protocol):
     @property
     def critics(self) -> tuple[Learner, ...]: ...
+
+
+C = TypeVar("C", bound=WithCritics)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +162,21 @@ class ActorCritic(CriticSettings, OffPolicy):
         if moded_layer(critics) and self.target_mode == "train":
             return training(critics, random.fold_in(key, use))
         return nullcontext()
+
+
+def step_critics(
+    algo: ActorCritic, state: C, batch: Transition, target: Tensor, key: Tensor, keep: bool = False
+) -> tuple[C, Metrics]:
+    """One step down the sum of `mse(Q(s, a), target)`. With `keep`, "features" is a metric."""
+
+    def objective(state: C) -> tuple[Tensor, Metrics]:
+        seen = features(state, batch.obs)
+        qs = [critic(seen, batch.action) for critic in state.critics]
+        loss, metrics = algo.critics_term(state, batch, qs, target)
+        extra, more = algo.extra_term(state, batch, key)
+        return loss + extra, more | metrics | ({"features": seen} if keep else {})
+
+    return descend(state, objective, algo.critic_rates(state), key)
 
 
 def networks(learners: Sequence[Learner]) -> tuple[Net, ...]:

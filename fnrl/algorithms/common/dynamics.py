@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fnrl.algorithms.learning import fit
 from fnrl.algorithms.state import Settings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
@@ -17,7 +18,7 @@ from fnrl.kernels.distributions import Gaussian
 from fnrl.kernels.likelihoods import bounded_log_variance, gaussian_loss, logistic_loss
 from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Net, Weights
-from fnrl.optim.learner import Learner, gradient
+from fnrl.optim.learner import Learner
 
 ROUNDING = 1e-6  # a column that varies by less than this share of its mean is constant
 
@@ -63,21 +64,6 @@ class Dynamics(NamedTuple):
     targets: Moments
     fits_targets: Tensor
     elites: Tensor
-
-    @classmethod
-    def init(
-        cls,
-        key: Tensor,
-        features: int,
-        actions: int,
-        hidden: tuple[int, ...],
-        nets: int,
-        elites: int,
-    ) -> "Dynamics":
-        body = MLP((features + actions, *hidden, 2 * (1 + features) + 1), "silu")
-        learner = Learner.of(Net.init(Ensemble(body, nets), key), "adam")
-        inputs, targets = Moments.start(features + actions), Moments.start(1 + features)
-        return cls(learner, inputs, targets, torch.tensor(True), torch.arange(elites))
 
     def standardise(self, obs: Tensor, action: Tensor) -> Tensor:
         return standard_score(self.inputs, torch.cat([obs, action], -1)).clamp(-LIMIT, LIMIT)
@@ -129,12 +115,12 @@ def model_step(
     """One Adam step of each net on its own rows, `index` `[nets, B]`."""
     rows = take(ring.rows, index)
 
-    def objective(nets: Net) -> tuple[Tensor, tuple[()]]:
+    def objective(nets: Net) -> tuple[Tensor, Metrics]:
         loss, _ = row_losses(nets, model, rows, learn_ending.value, settings["model_beta"])
-        return loss.mean(-1).sum(), ()
+        return loss.mean(-1).sum(), {}
 
-    grads, _, _ = gradient(objective, model.nets.params)
-    return model._replace(nets=model.nets.step(grads, settings["model_lr"])[0]), ()
+    nets, _ = fit(model.nets, objective, settings["model_lr"], settings={})
+    return model._replace(nets=nets), ()
 
 
 def score_rows(model: Dynamics, index: Tensor, ring: Ring, learn_ending: Static[bool]) -> Tensor:

@@ -14,7 +14,6 @@ from fnrl.algorithms.learning import Features, Past, features
 from fnrl.algorithms.state import Absent, State
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.losses import Metrics
 from fnrl.core.masks import MaskSpan
 from fnrl.core.settings import choice, count
 from fnrl.core.tree import Static, leaves
@@ -101,10 +100,9 @@ def new_cells(
     return Cells(actor, critic, Static(mask)), inputs + size
 
 
-def to_store(before: Past, after: Past) -> Metrics:
+def to_store(before: Past, after: Past) -> dict[str, Any]:
     """A step's extras."""
-    stored: Any = {"actor_memory": before.actor, "critic_memory": before.critic, NEXT: after.critic}
-    return stored
+    return {"actor_memory": before.actor, "critic_memory": before.critic, NEXT: after.critic}
 
 
 def minibatches(algo: Any, key: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 from fnrl.algorithms.learning import Past, features, fit
 from fnrl.algorithms.state import Absent, WithCritic
 from fnrl.core import random
-from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import Metrics
 from fnrl.core.settings import count, swept
@@ -88,10 +87,6 @@ def imitate(
     loss = each["loss"].sum()
     metrics = metrics | {"philosopher_loss": loss, "loss": metrics["loss"] + loss}
     return state.philosophers._replace(queue=queue), metrics
-
-
-def end_update(algo: PhilosopherSettings, call: Call, state: P, fresh: Any) -> tuple[P, Metrics]:
-    return call.step(rotate, state, fresh, Static(algo.swap_every))
 
 
 def rotate(state: P, fresh: Net, every: Static[int]) -> tuple[P, Metrics]:

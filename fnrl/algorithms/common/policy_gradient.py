@@ -8,7 +8,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import OnPolicy
-from fnrl.algorithms.common.action_masks import MaskSettings, only_legal, without_mask
+from fnrl.algorithms.common.action_masks import MaskSettings, only_legal
 from fnrl.algorithms.state import Settings
 from fnrl.core import random
 from fnrl.core.losses import Metrics
@@ -18,7 +18,7 @@ from fnrl.core.spaces import describe_any_actions
 from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Joint, Policy
 from fnrl.kernels.returns import explained_variance, gae, standardize
-from fnrl.nets.heads import Scalar, Stochastic, check_log_std_range
+from fnrl.nets.heads import MaskHidden, Scalar, Stochastic, check_log_std_range
 from fnrl.nets.net import Architecture, Net
 
 
@@ -63,10 +63,9 @@ class PolicyGradient(MaskSettings, OnPolicy):
         policy = wrap(self.body(self.actor_network, inputs, outputs, output_gain=0.01))
         value = wrap(self.body(self.critic_network, inputs, 1, output_gain=1.0))
         actor = Stochastic(only_legal(policy, mask), actions, **spread)
-        return (
-            Net.init(actor, random.fold_in(key, "actor")),
-            Net.init(Scalar(without_mask(value, mask)), random.fold_in(key, "critic")),
-        )
+        critic = Scalar(MaskHidden(value, mask) if mask and mask.is_added else value)
+        actor_key, critic_key = random.fold_in(key, "actor"), random.fold_in(key, "critic")
+        return Net.init(actor, actor_key), Net.init(critic, critic_key)
 
     def advantages(
         self, rollout: Transition, value: Tensor, next_value: Tensor, settings: Settings

@@ -8,6 +8,7 @@ from fnrl.algorithms.state import State
 from fnrl.core.settings import Rule, count, flag, swept
 from fnrl.data.samplers.base import DISCOUNT, WEIGHT, Sampler
 from fnrl.data.transition import Transition
+from fnrl.kernels.targets import bootstrap
 
 TD_ERROR = "td_error"  # the metric `[B]` that the loop hands back to the sampler
 _SAMPLER = Rule("an instance of fnrl.parts.Sampler", lambda value: isinstance(value, Sampler))
@@ -46,6 +47,11 @@ def discount(algo: object, state: State, batch: Transition) -> Tensor:
     """`[B]` or `[]`: what the value of `next_obs` is multiplied by, unless the row terminated."""
     gamma = state.settings["gamma"]
     return batch.extras.get(DISCOUNT, gamma) if has_sampler(algo) else gamma
+
+
+def backup(algo: object, state: State, batch: Transition, next_value: Tensor) -> Tensor:
+    """`[B]`: `r + gamma^n next_value` for a row of n steps, or `r` if it terminated."""
+    return bootstrap(batch.reward, next_value, batch.terminated, discount(algo, state, batch))
 
 
 def row_weights(algo: object, batch: Transition) -> Tensor | None:

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.spaces import describe_actions, observation_leaves, observation_size, one_line
+from fnrl.core.spaces import describe_actions, observation_size, observation_spans, one_line
 from fnrl.core.tree import node
 
 MAX_STAGES = 32
@@ -78,15 +78,13 @@ class Stages:
 
 def _find_stage(space: Space) -> tuple[int, int]:
     """The offset of the one-hot stage in the flat observation, and the number of stages."""
-    offset = 0
-    for path, leaf in observation_leaves(space):
+    for path, leaf, span in observation_spans(space):
         if path == ("stage",) and isinstance(leaf, spaces.Discrete):
             if leaf.n > MAX_STAGES:
                 raise FnrlError(f"MultiStage takes up to {MAX_STAGES} stages; got {leaf.n}")
             if leaf.n == observation_size(space):
                 raise FnrlError("the observation holds only the stage; add the state beside it")
-            return offset, int(leaf.n)
-        offset += observation_size(leaf)
+            return span.start, int(leaf.n)
     raise FnrlError(
         "MultiStage needs an observation space Dict(stage=Discrete(K), ...), but the environment "
         f"has {one_line(space)}; add the stage with a wrapper"

@@ -25,10 +25,9 @@ def _names() -> list[str]:
 
 
 def _tables(name: str) -> dict[str, dict[str, Any]]:
-    for path in files(__name__).iterdir():
-        if path.name == f"{name.lower()}.toml":
-            return tomllib.loads(path.read_text("utf-8"))
-    return {}
+    if name.lower() not in _names():
+        return {}
+    return tomllib.loads((files(__name__) / f"{name.lower()}.toml").read_text("utf-8"))
 
 
 def find_preset(name: str, env_id: str) -> Preset | None:
@@ -44,11 +43,8 @@ def find_preset(name: str, env_id: str) -> Preset | None:
 @cache
 def tuned_settings(env_id: str) -> dict[str, dict[str, Any]]:
     """By the name of each preset for the environment, its settings that are not the defaults."""
-    found = {}
-    for name in _names():
-        if tuned := find_preset(name, env_id):
-            found[name] = changed_settings(tuned.algo)
-    return found
+    found = {name: find_preset(name, env_id) for name in _names()}
+    return {name: changed_settings(tuned.algo) for name, tuned in found.items() if tuned}
 
 
 def given_by_preset(algo: Algorithm) -> set[str]:

@@ -1,7 +1,8 @@
 """Hindsight experience replay with the "future" strategy (Andrychowicz et al. 2017)."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,19 +16,15 @@ Span = tuple[int, int]
 Verdict = tuple[Tensor, Tensor]  # the reward, and whether the episode terminates
 
 
-class Goals(Protocol):
+@dataclass(frozen=True, eq=False)
+class Goals(ABC):
     """Where an environment's goals lie in the flat observation, and what it pays for them."""
 
-    @property
-    def achieved(self) -> Span: ...
+    achieved: Span
+    desired: Span
+    knows_endings: bool = field(default=False, kw_only=True)  # it has `compute_terminated`
 
-    @property
-    def desired(self) -> Span: ...
-
-    @property
-    def knows_endings(self) -> bool:
-        """Whether the environment has `compute_terminated`."""
-
+    @abstractmethod
     def judge(self, achieved: Tensor, desired: Tensor, asked: Tensor) -> Verdict:
         """For flat goals `[..., size]`. Only the results where `asked` `[...]` is set count."""
 
