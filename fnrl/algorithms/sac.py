@@ -9,8 +9,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from fnrl.algorithms.base import continuous_actions
-from fnrl.algorithms.common.critics import networks, step_critics
-from fnrl.algorithms.common.sampled_rows import backup
+from fnrl.algorithms.common.critics import networks
+from fnrl.algorithms.common.sampled_rows import discount
 from fnrl.algorithms.common.soft_actor import SoftActorCritic, policy_noise
 from fnrl.algorithms.learning import descend, features
 from fnrl.algorithms.state import Absent, Settings
@@ -21,7 +21,7 @@ from fnrl.core.settings import choice, positive, swept
 from fnrl.core.tree import tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.data.transition import Transition
-from fnrl.kernels.targets import soft_value
+from fnrl.kernels.targets import bootstrap, soft_value
 from fnrl.nets.module import moded_layer
 from fnrl.nets.net import Net
 from fnrl.optim.learner import Learner
@@ -106,13 +106,23 @@ class SAC(SoftActorCritic):
         ahead = features(state, batch.next_obs)
         next_action, next_log_prob = state.actor(ahead).tanh_sample(noise.next_action)
 
-        def soft_backup(next_q: Tensor) -> Tensor:
-            return backup(self, state, batch, soft_value(next_q, next_log_prob, alpha))
+        def backup(next_q: Tensor) -> Tensor:
+            next_value = soft_value(next_q, next_log_prob, alpha)
+            gamma = discount(self, state, batch)  # gamma^n, for a row of n steps
+            return bootstrap(batch.reward, next_value, batch.terminated, gamma)
 
         next_qs = self.target_qs(state, state.targets, ahead, next_action, noise.key)
-        target = self.critic_head.target(next_qs, soft_backup)  # by default, of min(next_qs)
-        keep = bool(state.encoder)  # its features save the actor an encoding
-        state, metrics = step_critics(self, state, batch, target, noise.key, keep)
+        target = self.critic_head.target(next_qs, backup)  # by default, backup(min(next_qs))
+
+        def objective(state: SACState) -> tuple[Tensor, Metrics]:
+            seen = features(state, batch.obs)
+            qs = [critic(seen, batch.action) for critic in state.critics]
+            loss, metrics = self.critics_term(state, batch, qs, target)  # sum of mse(q, target)
+            extra, more = self.extra_term(state, batch, noise.key)
+            kept = {"features": seen} if state.encoder else {}  # saves the actor an encoding
+            return loss + extra, more | metrics | kept
+
+        state, metrics = descend(state, objective, self.critic_rates(state), noise.key)
         tau = periodic(state.settings["tau"], state.updates, self.target_interval)
         targets = polyak(state.targets, networks(state.critics), tau)  # (1 - tau) Q' + tau Q
         return state._replace(targets=targets), metrics

@@ -1,5 +1,6 @@
 """Watches the tensor work that a function does between its phases, while it is recorded."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,28 +11,11 @@ from torch.overrides import TorchFunctionMode
 from fnrl.core.tree import Static, nodes
 from fnrl.engine.compiled import CompiledCall
 
-
-def both(a: Tensor, b: Tensor) -> Tensor:
-    return a & b
-
-
-def either(a: Tensor, b: Tensor) -> Tensor:
-    return a | b
-
-
-def differ(a: Tensor, b: Tensor) -> Tensor:
-    return a ^ b
-
-
-def opposite(a: Tensor) -> Tensor:
-    return ~a
-
-
 _MASK_PHASES: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("__and__", "bitwise_and", "logical_and"), both),
-    **dict.fromkeys(("__or__", "bitwise_or", "logical_or"), either),
-    **dict.fromkeys(("__xor__", "bitwise_xor", "logical_xor"), differ),
-    **dict.fromkeys(("__invert__", "bitwise_not", "logical_not"), opposite),
+    **dict.fromkeys(("__and__", "bitwise_and", "logical_and"), operator.and_),
+    **dict.fromkeys(("__or__", "bitwise_or", "logical_or"), operator.or_),
+    **dict.fromkeys(("__xor__", "bitwise_xor", "logical_xor"), operator.xor),
+    **dict.fromkeys(("__invert__", "bitwise_not", "logical_not"), operator.invert),
 }
 _READS_NO_VALUE = {"shape", "dtype", "device", "ndim", "__len__", "size", "dim", "numel"}
 

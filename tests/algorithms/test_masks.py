@@ -140,7 +140,7 @@ class Picture(gym.ObservationWrapper):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
 def test_masks_combine_with_images(name):
-    algo = masked(name, encoder="cnn")
+    algo = masked(name, encoder="cnn", normalize_obs=False)
     assert train(algo, Picture).members[0].score > 0
     check_algorithm(algo, compile=False)
 

@@ -46,7 +46,7 @@ class Counting(Sampler):
 @pytest.mark.parametrize(
     "algo",
     [
-        Sampled(**SMALL, n_step=2, prioritized=True, hindsight=1),
+        Sampled(batch_size=8, n_step=2, prioritized=True, hindsight=1),
         fnrl.DQN(**SMALL, n_step=3, prioritized=True, hindsight=4, encoder="cnn"),
         *(
             pytest.param(kind(**SMALL, n_step=3, prioritized=True), marks=pytest.mark.slow)
@@ -61,7 +61,7 @@ def test_the_contract_holds_with_samplers(algo):
 
 @pytest.mark.compiled
 def test_the_contract_holds_compiled():
-    check_algorithm(Sampled(**SMALL, n_step=2, prioritized=True, hindsight=1))
+    check_algorithm(Sampled(batch_size=8, n_step=2, prioritized=True, hindsight=1))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_the_contract_holds_compiled():
 )
 def test_a_planted_fault_is_named(settings, fault):
     with pytest.raises(AssertionError, match=fault):
-        check_algorithm(Sampled(**SMALL, **settings), compile=False)
+        check_algorithm(Sampled(batch_size=8, **settings), compile=False)
 
 
 @dataclass(frozen=True, kw_only=True)

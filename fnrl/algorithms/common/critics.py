@@ -165,16 +165,16 @@ class ActorCritic(CriticSettings, OffPolicy):
 
 
 def step_critics(
-    algo: ActorCritic, state: C, batch: Transition, target: Tensor, key: Tensor, keep: bool = False
+    algo: ActorCritic, state: C, batch: Transition, target: Tensor, key: Tensor
 ) -> tuple[C, Metrics]:
-    """One step down the sum of `mse(Q(s, a), target)`. With `keep`, "features" is a metric."""
+    """One step down the sum of `mse(Q(s, a), target)`."""
 
     def objective(state: C) -> tuple[Tensor, Metrics]:
         seen = features(state, batch.obs)
         qs = [critic(seen, batch.action) for critic in state.critics]
         loss, metrics = algo.critics_term(state, batch, qs, target)
         extra, more = algo.extra_term(state, batch, key)
-        return loss + extra, more | metrics | ({"features": seen} if keep else {})
+        return loss + extra, more | metrics
 
     return descend(state, objective, algo.critic_rates(state), key)
 
