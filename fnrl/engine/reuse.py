@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import fields, is_dataclass
 from functools import partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from fnrl.core.settings import Configurable
@@ -42,6 +42,8 @@ def _described(value: Any) -> Any:
     kind = type(value)
     if kind in (type(None), bool, int, float, str):
         return repr(value)
+    if kind is BuiltinFunctionType and value.__module__ == "_operator":  # it combines masks
+        return value
     if kind in (tuple, list) or (isinstance(value, tuple) and is_fnrls(kind)):
         return kind, *map(_described, value)
     if kind is dict:

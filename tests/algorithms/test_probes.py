@@ -79,16 +79,21 @@ SETTINGS = {
 }
 
 
+def target_value(algo, state, obs):
+    [value] = algo.next_qs(state, obs, algo.update_noise(state, random.key(0)))
+    return value
+
+
 def value(name, algo, state, obs):
     """What the agent believes that each observation is worth."""
     if name == "sharedppo":
         return apply_parts({part: x.params for part, x in state.critic.items()}, "a", obs)
     if name == "multistage":
         seen = state.stages.without_stage(obs)
-        first, second = (unit._target_value(own, seen) for unit, own in algo._units(state))
+        first, second = (target_value(*pair, seen) for pair in algo._units(state))
         return torch.where(state.stages.is_in(0, obs), first, second)
     if name == "dqn":
-        return algo._target_value(state, obs)
+        return target_value(algo, state, obs)
     if name in ("ppo", "trpo"):
         return state.critic(obs)
     return state.critics[0](obs, algo.greedy(state, obs))

@@ -381,7 +381,7 @@ def test_a_second_train_traces_the_users_code_again(monkeypatch):
 def test_another_static_setting_is_never_taken_for_the_last(monkeypatch):
     _, names = compiled_by_a_second_train(*tiny("dqn"), monkeypatch, target_interval=977)
 
-    assert "DQN.gradient_step" in names
+    assert "DQN.counted_critic_step" in names
 
 
 @pytest.mark.slow
