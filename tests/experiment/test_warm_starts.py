@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -56,6 +57,8 @@ def assert_inherited(state, member, cold):
     """What was learned is the parent's, and the rest is as in the `cold` start."""
     old = member._tensors()
     fresh = {name for name in state if any(word in name for word in FRESH)}
+    # A model of an earlier format did not standardise its targets.
+    fresh |= {name for name in state.keys() - old.keys() if re.search(r"model\.\w*targets", name)}
     expected = {name: (cold if name in fresh else old)[name] for name in state}
     assert same_tensors(state, {name: x.to(state[name].dtype) for name, x in expected.items()})
     assert not same_tensors(state, cold)
@@ -86,6 +89,7 @@ def test_every_algorithm_starts_from_a_parent_of_format_1(name, first_states):
     with zipfile.ZipFile(every_algorithm.files(format=1)[0]) as runs:
         runs.extractall(members=[path for path in runs.namelist() if path.startswith(name + ".")])
     member, (algo, env) = fnrl.load(f"{name}.tensor").members[-1], every_algorithm.ALGORITHMS[name]
+    algo = algo.replace(lr_schedule="constant") if name == "trpo-lbfgs" else algo  # it has no lr
 
     [state], [cold] = (first_states(algo, env, init=init, seeds=[9]) for init in (member, None))
 
