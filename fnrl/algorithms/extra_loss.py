@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fnrl.algorithms.learning import OPTIONAL, layers_key
 from fnrl.algorithms.state import State
-from fnrl.core.tree import named_leaves, under
+from fnrl.core.tree import under
 from fnrl.nets.encoder import Encoded
 from fnrl.nets.heads import MaskAppended
 from fnrl.nets.modes import training
 from fnrl.nets.net import Net, Weights
-from fnrl.optim.learner import Learner, is_learner
+from fnrl.optim.learner import Learner, is_learner, named_learners
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ def networks_of(state: State) -> SimpleNamespace:
 
 def without_new_statistics(state: State, key: Tensor) -> AbstractContextManager[Any]:
     """The learners are in training mode, but only `extra` keeps what its buffers have moved."""
-    parts = named_leaves(state, is_learner)
-    learners = [part for path, part in parts.items() if is_learner(part) and path != "extra"]
+    learners = [learner for path, learner in named_learners(state).items() if path != "extra"]
     return training(learners, layers_key(key, "extra_loss"))
 
 

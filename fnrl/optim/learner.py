@@ -166,6 +166,11 @@ def is_learner(part: object) -> bool:
     return isinstance(part, Learner)
 
 
+def named_learners(tree: Any) -> dict[str, Learner]:
+    """Every learner in `tree`, by its dotted path."""
+    return {path: x for path, x in named_leaves(tree, is_learner).items() if is_learner(x)}
+
+
 def map_learners(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """`tree_map` over the learners in `tree`. Its other leaves stay."""
 

@@ -24,7 +24,7 @@ from fnrl.envs.source import EnvSource
 from fnrl.envs.tensor.env import EnvState
 from fnrl.nets.module import learned_weights
 from fnrl.nets.net import named_nets
-from fnrl.optim.learner import Learner, is_learner
+from fnrl.optim.learner import Learner, named_learners
 from fnrl.optim.optimizers import DEFAULT
 from fnrl.training.choosers import Greedy
 from fnrl.training.extra_reach import ExtraReach
@@ -155,7 +155,7 @@ def _remedies(algo: Algorithm, state: Any, influence: Influence) -> dict[str, st
 
 def _unchosen(state: Any) -> list[Learner]:
     """The learners of networks that were given no optimiser."""
-    learners = filter(is_learner, named_leaves(state, is_learner).values())
+    learners = named_learners(state).values()
     return [x for x in learners if x.adam.optimizer is DEFAULT and named_nets(x.params)]
 
 

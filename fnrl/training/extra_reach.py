@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnrl.core.tree import flatten, leaves, named_leaves
+from fnrl.core.tree import flatten, leaves
 from fnrl.nets.modes import training_of
-from fnrl.optim.learner import is_learner
+from fnrl.optim.learner import named_learners
 
 
 class ExtraReach:
@@ -20,7 +20,7 @@ class ExtraReach:
 
     def follow(self, extra_term: Callable[..., Any], state: Any, *others: Any) -> Any:
         """In place of `algo.extra_term`."""
-        learners = {n: x for n, x in named_leaves(state, is_learner).items() if is_learner(x)}
+        learners = named_learners(state)
         self.stepped |= {path for path, x in learners.items() if training_of(leaves(x.params))}
         owners = {x: path for path, learner in learners.items() for x in leaves(learner.params)}
         tensors, structure = flatten(state)

@@ -27,7 +27,7 @@ from fnrl.experiment.store.identity import (
     EnvRecord,
     Json,
 )
-from fnrl.optim.learner import is_learner, learned, weight_names
+from fnrl.optim.learner import learned, named_learners, weight_names
 
 K = TypeVar("K")
 # What a run did, if it lacks the entry. Nothing told it what `shaping` there was.
@@ -133,8 +133,8 @@ def upgraded_tensors(stored: Mapping[str, Tensor], first: Any) -> dict[str, Tens
     for path, steps in stored.items():  # the first critic's Adam steps served as `updates`
         for count in (count for count in _ADAM_COUNTS if path.endswith("." + count)):
             found.setdefault(path.removesuffix(count) + "updates", steps)
-    for path, learner in named_leaves(first, is_learner).items():
-        if is_learner(learner) and f"{path}.adam.first.0" in stored:
+    for path, learner in named_learners(first).items():
+        if f"{path}.adam.first.0" in stored:
             found |= _adam_state(stored, path, learner.params)
     return found | lacking_tensors(found, named_leaves(first))
 
