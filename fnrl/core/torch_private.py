@@ -32,6 +32,21 @@ def outside_transform(tensor: Tensor, level: int) -> Tensor:
     return torch._C._functorch._unwrap_for_grad(tensor, level)
 
 
+def largest_outside(scalar: Tensor, level: int) -> Tensor:
+    """`scalar` outside the transforms above `level`: its largest value over their batches."""
+    functorch = torch._C._functorch
+    while functorch.maybe_get_level(scalar) > level:
+        is_batched, scalar = functorch.is_batchedtensor(scalar), functorch.get_unwrapped(scalar)
+        if is_batched:
+            scalar = scalar.amax()
+    return scalar
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that would see a call made now."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
 class DispatchMode(TorchDispatchMode):
     """Sees every aten operator, beneath autograd and `vmap`."""
 

@@ -1,11 +1,13 @@
 """Tells the user's own code from fnrl's, and finds the line of it that is behind an error."""
 
+import contextlib
 import importlib
+import sys
 import sysconfig
 import traceback
 from inspect import get_annotations
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 
 import gymnasium
 import numpy
@@ -26,6 +28,16 @@ def user_line(error: Exception | None = None) -> str:
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
     return _place(users[-1].filename, users[-1].lineno, users[-1].name) if users else ""
+
+
+def line_within(root: CodeType) -> str:
+    """As `user_line` for the running code, but only among the calls made beneath `root`."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if (code := frame.f_code) is root:
+            break
+        if not code.co_filename.startswith((*_NOT_THE_USERS, contextlib.__file__)):
+            return _place(code.co_filename, line, code.co_name)
+    return ""
 
 
 def is_fnrls(definition: object) -> bool:

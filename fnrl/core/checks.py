@@ -1,0 +1,101 @@
+"""Checks on tensors' values, in code that cannot raise because it is vmapped or compiled.
+
+A failed check becomes a *code*, an int32 that the phase gives beside its outputs. It is 0 if all
+is well. Otherwise it is `KINDS * number + kind`, and `number` counts the phase's problems from 1.
+"""
+
+import sys
+from contextvars import ContextVar, Token
+from enum import IntEnum
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fnrl.core.errors import FnrlError
+from fnrl.core.torch_private import is_fake, largest_outside, transform_level
+from fnrl.core.user_code import line_within, user_line
+
+KINDS = 4
+
+
+class Kind(IntEnum):
+    DOUBTFUL = 0  # an error, unless the member's state turns out not to be finite
+    CERTAIN = 1  # an error, even though it may itself spoil the state
+    DIVERGED = 2  # it came of a value that is not finite
+
+
+class Checks:
+    """Collects the checks of one member's code, from beneath any `grad` or `vmap` in it.
+
+    Attributes:
+        problems: the number of each message.
+        line: the last of the user's that made an index, for layers that have none of their own.
+    """
+
+    _token: Token["Checks | None"]
+
+    def __init__(self, problems: dict[str, int] | None = None) -> None:
+        self.problems, self.line = {} if problems is None else problems, ""
+        self._codes: list[Tensor] = []
+        self._overflows: list[Tensor] = []
+
+    def __enter__(self) -> Self:
+        self._level, self.root = transform_level() or 0, sys._getframe(1).f_code
+        self._token = running.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        running.reset(self._token)
+
+    def fail_where(self, wrong: Tensor, message: str, kind: Tensor | int = Kind.DOUBTFUL) -> None:
+        number = self.problems.setdefault(message, len(self.problems) + 1)
+        self.add(wrong.any().int() * (KINDS * number + kind))
+
+    def add(self, code: Tensor) -> None:
+        self._codes.append(largest_outside(code, self._level))
+
+    def note_cast(self, real: Tensor) -> None:
+        """`real` was made an integer, which is arbitrary if it is NaN or too large for one."""
+        self._overflows.append(largest_outside(~(real.abs() < 2.0**63).all(), self._level))
+
+    def code(self) -> Tensor | None:
+        """That of the first check to fail. None if there were no checks."""
+        if not self._codes:
+            return None
+        *earlier, code = self._codes
+        for each in reversed(earlier):
+            code = torch.where(each != 0, each, code)
+        for overflows in self._overflows:
+            code = torch.where(overflows & (code != 0), code & -KINDS | Kind.DIVERGED, code)
+        return code
+
+
+running: ContextVar[Checks | None] = ContextVar("checks", default=None)
+
+
+def require(holds: Tensor, problem: str, values: Tensor | None = None) -> None:
+    """Every element of the boolean `holds` must be true, or the run stops with `problem`.
+
+    Outside a phase this raises at once. Inside one, the code goes on with whatever it has.
+
+    Args:
+        values: the floats that were judged. If they are not finite, the member has diverged.
+    """
+    if (checks := running.get()) is None:
+        if not is_fake(wrong := largest_outside(~holds.all(), 0)) and wrong:
+            raise FnrlError(f"{user_line()}{problem}")
+        return
+    kind: Tensor | int = Kind.DOUBTFUL
+    if values is not None and values.is_floating_point():
+        if values.shape == holds.shape:
+            values = values.masked_fill(holds, 1)
+        # A zero may be what an overflow left, as in exp(-1e30).
+        kind = torch.where(values.isfinite().all(), (values != 0).all().int(), Kind.DIVERGED)
+    checks.fail_where(~holds, f"{line_within(checks.root) or checks.line}{problem}", kind)
+
+
+def first_code(codes: Tensor) -> Tensor:
+    """The first of `codes` `[steps]` or `[]` that is not 0, or else 0."""
+    codes = codes.reshape(-1)
+    return codes.gather(0, (codes != 0).int().argmax()[None])[0]
