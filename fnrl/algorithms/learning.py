@@ -10,6 +10,7 @@ from fnrl.algorithms.state import Absent, S, Settings, State
 from fnrl.core import random
 from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.losses import Metrics, call_loss
+from fnrl.core.ordinary.draws import drawing_from
 from fnrl.core.tree import flatten, named_leaves
 from fnrl.nets.module import moded_layer
 from fnrl.nets.net import named_nets
@@ -63,7 +64,7 @@ def descend(
 ) -> tuple[S, Metrics]:
     """Step the learners that `rates` names down `loss, metrics = objective(state)`.
 
-    Those networks are in training mode, and their random layers draw from `key`. Everything else
+    Those networks are in training mode, and they and the objective draw from `key`. Everything else
     is a constant. Each network is clipped by itself to `max_grad_norm`, decayed, and stepped by
     its optimiser. A learner that holds no network, such as a temperature, gets a plain step.
 
@@ -85,8 +86,10 @@ def descend(
         tried = map_learners(lambda learner, new: learner._replace(params=new), parts, params)
         return call_loss(objective, {}, state._replace(**tried))
 
-    key = layers_key(key, next(iter(parts))) if key is not None and moded_layer(parts) else None
-    grads, _, metrics = gradient(loss, map_learners(lambda each: each.params, parts), key)
+    first = next(iter(parts))
+    with drawing_from(key, f"loss of {first}"):
+        key = layers_key(key, first) if key is not None and moded_layer(parts) else None
+        grads, _, metrics = gradient(loss, map_learners(lambda each: each.params, parts), key)
     for name, part in parts.items():
         parts[name], norms = _step(name, part, grads[name], rates[name], state.settings)
         metrics = metrics | norms

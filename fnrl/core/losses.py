@@ -17,6 +17,8 @@ from typing import Any
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError, unknown
+from fnrl.core.ordinary.mode import ordinary_torch
+from fnrl.core.user_code import is_fnrls
 
 Metrics = dict[str, Tensor]
 Loss = Callable[..., Tensor | tuple[Tensor, Metrics]]
@@ -92,7 +94,8 @@ def call_with_settings(
     function: Callable[..., Any], settings: Mapping[str, Tensor], *inputs: Any
 ) -> Any:
     names = settings_taken(function, len(inputs)) & settings.keys()
-    return function(*inputs, **{name: settings[name] for name in sorted(names)})
+    with ordinary_torch(not is_fnrls(function)):
+        return function(*inputs, **{name: settings[name] for name in sorted(names)})
 
 
 def call_loss(loss: Loss, settings: Mapping[str, Tensor], *inputs: Any) -> tuple[Tensor, Metrics]:

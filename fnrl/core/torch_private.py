@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -19,12 +20,32 @@ from torch.utils._python_dispatch import (
 LAZY_ZEROS = torch.ops.aten._efficientzerotensor.default  # makes forward-mode autograd's zeros
 register_torch_node: Any = _pytree.register_pytree_node  # lets `torch.func` see through a class
 without_dispatch_modes = _disable_current_modes
+function_modes = _get_current_function_mode_stack
+IS_ALL_TRUE = torch._is_all_true
+ARE_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 copy_each = torch._foreach_copy_  # many copies in one call: `(targets, sources)`
 
 
 def transform_level() -> int | None:
     """How many `torch.func` transforms are running, if any is."""
     return torch._C._functorch.maybe_current_level()
+
+
+def vmap_positions(device: torch.device, above: int = 0, only_random: bool = False) -> list[Tensor]:
+    """For each running `vmap` whose level is `above` this one, each example's position `[]`.
+
+    `only_random` leaves out those that ask for the same draws for all their examples.
+    """
+    functorch: Any = torch._C._functorch
+    positions = []
+    for layer in functorch.get_interpreter_stack() or ():
+        if layer.key() == functorch.TransformType.Vmap and layer.level() > above:
+            vmap = functorch.CVmapInterpreterPtr(layer)
+            if not (only_random and vmap.randomness() == functorch.RandomnessType.Same):
+                with torch._C._DisableFuncTorch():
+                    numbers = torch.arange(vmap.batchSize(), device=device)
+                    positions.append(functorch._add_batch_dim(numbers, 0, layer.level()))
+    return positions
 
 
 def outside_transform(tensor: Tensor, level: int) -> Tensor:

@@ -1,10 +1,10 @@
-"""The torch functions behind Dropout, BatchNorm and spectral normalisation, in a form that vmaps.
+"""The torch functions behind BatchNorm and spectral normalisation, in a form that vmaps.
 
-Random numbers come from keys. A buffer that is written to is always a copy.
+A buffer that is written to is always a copy.
 """
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,33 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import stop_gradient
-
-NextKey = Callable[[], Tensor]
-
-
-def _dropout(
-    shared_axes: int,
-    next_key: NextKey,
-    input: Tensor,
-    p: float = 0.5,
-    training: bool = True,
-    inplace: bool = False,
-) -> Tensor:
-    """`x keep / (1 - p)`, with one draw for all positions along the last `shared_axes`."""
-    if not training or p == 0:
-        return input
-    fewest = 2 * (shared_axes == 2 and input.ndim == 3)
-    axes = min(input.ndim, max(input.ndim - shared_axes, fewest))
-    keep = random.uniform(next_key(), (*input.shape[:axes], *[1] * (input.ndim - axes))) >= p
-    dropped = torch.where(keep, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
-    return input.copy_(dropped) if inplace else dropped
-
-
-def _noise_like(draw: Callable[..., Tensor], next_key: NextKey, input: Tensor) -> Tensor:
-    return draw(next_key(), input.shape).to(input.dtype)
+from fnrl.core.ordinary.draws import NextKey, drawing
+from fnrl.core.ordinary.mode import ordinary_torch
 
 
 def _batch_norm(
@@ -77,14 +54,6 @@ def _normalize(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     return unit if out is None else out.copy_(unit)
 
 
-_RANDOM: dict[Any, Callable[..., Tensor]] = {
-    functional.dropout: partial(_dropout, 0),
-    functional.dropout1d: partial(_dropout, 1),
-    functional.dropout2d: partial(_dropout, 2),
-    functional.dropout3d: partial(_dropout, 3),
-    torch.rand_like: partial(_noise_like, random.uniform),
-    torch.randn_like: partial(_noise_like, random.normal),
-}
 _OTHERS: dict[Any, Callable[..., Tensor]] = {
     functional.batch_norm: _batch_norm,
     functional.normalize: _normalize,
@@ -94,13 +63,23 @@ _POWER_ITERATION = (torch.mv, functional.normalize, Tensor.clone, Tensor.t, Tens
 
 
 class PureLayers(TorchFunctionMode):
+    """Meanwhile, Dropout and any other random layer draw from `next_key`."""
+
     def __init__(self, next_key: NextKey) -> None:
         super().__init__()
         self._next_key, self._has_grad = next_key, torch.is_grad_enabled()
+        self._beneath = ExitStack()
+
+    def __enter__(self) -> Any:
+        self._beneath.enter_context(ordinary_torch())
+        self._beneath.enter_context(drawing(self._next_key))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._beneath.close()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _RANDOM:
-            return _RANDOM[func](self._next_key, *args, **(kwargs or {}))
         if func in _POWER_ITERATION and self._has_grad and not torch.is_grad_enabled():
             with torch.enable_grad():  # `no_grad` would also hide it from a gradient of the update
                 args = [stop_gradient(x).clone() if isinstance(x, Tensor) else x for x in args]

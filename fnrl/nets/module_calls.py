@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import stop_gradient
+from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.torch_private import write_count
 from fnrl.core.tree import stack
 from fnrl.nets.layers import PureLayers
@@ -32,7 +33,8 @@ def weights_of(module: nn.Module) -> Weights:
 
 def call_plain(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
     """For a module with no randomness and no state."""
-    return torch.func.functional_call(module, _unprefixed(module, weights), inputs)
+    with ordinary_torch():
+        return torch.func.functional_call(module, _unprefixed(module, weights), inputs)
 
 
 def call_in_mode(module: nn.Module, weights: Weights, *inputs: Any) -> Any:

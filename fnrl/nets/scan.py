@@ -1,6 +1,7 @@
 """`scan`: a loop inside a phase, which can be differentiated and is compiled as a loop."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from fnrl.core.call import Carry, Out, direct
 from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import grad_and_aux
+from fnrl.core.ordinary.draws import drawing
+from fnrl.core.ordinary.mode import ordinary_torch
+from fnrl.core.user_code import is_fnrls
 from fnrl.core.torch_private import dispatch_modes
 from fnrl.core.tree import flatten, leaves, take, tree_map
 from fnrl.nets.module import moded_layer
@@ -34,6 +38,7 @@ def scan(
         raise FnrlError("the tensors in a scan's xs need one first axis, of at least one step")
     if layer := moded_layer(args):
         raise FnrlError(f"{layer} cannot run inside a scan; apply it before or after")
+    step = partial(_wherever_it_runs, step)
     trial = step(*tree_map(Tensor.detach, (carry, take(xs, 0), *args)))
     if not isinstance(trial, tuple) or len(trial) != 2 or _form(trial[0]) != _form(carry):
         raise FnrlError(
@@ -49,6 +54,12 @@ def scan(
     body = Body(flat_step, len(leaves(carry)), len(leaves(xs)))
     last, _, outputs = body.split_results(_Loop.apply(body, *tensors))
     return flatten(trial)[1].unflatten([*last, *outputs])  # type: ignore[return-value]
+
+
+def _wherever_it_runs(step: Callable[..., Any], *args: Any) -> Any:
+    """A step runs again for its gradient, so it cannot draw from a stream that is around it."""
+    with drawing(None), ordinary_torch(not is_fnrls(step)):
+        return step(*args)
 
 
 def _form(tree: Any) -> Any:

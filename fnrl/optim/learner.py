@@ -10,7 +10,10 @@ from torch import Tensor
 from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import grad_and_aux
 from fnrl.core.losses import call_with_settings, declarable, settings_taken
+from fnrl.core.ordinary.draws import drawing_from
+from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.tree import flatten, leaves, named_leaves, node, tree_map
+from fnrl.core.user_code import is_fnrls
 from fnrl.nets.modes import training
 from fnrl.nets.module import fixed_names
 from fnrl.nets.net import Net, Weights, named_nets
@@ -27,13 +30,14 @@ def gradient(
 ) -> tuple[Params, Tensor, Aux]:
     """For `value, aux = loss(params)`: the gradient of `value`, then `value` and `aux`.
 
-    The networks in `params` run in training mode, with their random layers drawing from `key`.
+    The networks in `params` run in training mode, and they and `loss` draw from `key`.
     In a buffer's place the gradient has its old value less its new one, for `Learner.step`.
     """
     tensors, structure = flatten(params)
+    draws = drawing_from(key, "loss")
 
     def on_leaves(*flat: Tensor) -> tuple[Tensor, Any]:
-        with training(flat, key) as mode:
+        with training(flat, key) as mode, draws, ordinary_torch(not is_fnrls(loss)):
             value, aux = loss(structure.unflatten(flat))  # type: ignore[arg-type]
         moves = {i: x - mode.moved[x] for i, x in enumerate(flat) if x in mode.moved}
         return value, (value, aux, moves)

@@ -13,6 +13,8 @@ from torch import Tensor
 from fnrl._version import VERSION
 from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.core.errors import FnrlError
+from fnrl.core import random
+from fnrl.core.ordinary.mode import seeded
 from fnrl.core.losses import call_with_settings
 from fnrl.core.tree import named_leaves
 from fnrl.engine.calls import make_call
@@ -52,7 +54,7 @@ def _loss(loss: Callable[..., Any], count: int, swept: list[str]) -> Iterator[Ro
     first = _pattern(ROWS).exp().requires_grad_()
     others = (2 * _pattern(ROWS, phase=number) for number in range(1, count))
     settings = dict.fromkeys(swept, torch.tensor(SETTING))
-    with torch.enable_grad():
+    with torch.enable_grad(), seeded(random.key(0)):
         result = call_with_settings(loss, settings, first, *others)
         value = result[0] if isinstance(result, tuple) else result
         row = row_of([value, torch.autograd.grad(value, first)])

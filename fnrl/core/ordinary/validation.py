@@ -1,0 +1,86 @@
+"""The checks for which torch reads a tensor in Python, as conditions that compiled code keeps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fnrl.core.checks import require
+from fnrl.core.errors import FnrlError
+from fnrl.core.ordinary.forms import caller, replaces
+from fnrl.core.torch_private import IS_ALL_TRUE, transform_level
+from fnrl.core.user_code import user_line
+
+
+@replaces(IS_ALL_TRUE)
+def _distribution_check(valid: Tensor) -> Any:
+    """`Distribution` asks this of each parameter, and of each value that it is to score."""
+    found = caller().f_locals
+    if not (transform_level() and {"self", "value"} <= found.keys()):
+        return NotImplemented
+    name = type(found["self"]).__name__
+    if "support" in found:
+        problem = f"{name} is given a value outside its support, {_named(found['support'])}"
+    else:
+        problem = f"{name} needs its {found['param']} to satisfy {_named(found['constraint'])}"
+    require(valid, problem, found["value"])
+    return True
+
+
+def _named(constraint: Any) -> str:
+    """Bounds that are tensors have no values to show."""
+    if hasattr(constraint, "base_constraint"):
+        return _named(constraint.base_constraint)
+    has_tensors = any(isinstance(part, Tensor) for part in vars(constraint).values())
+    return type(constraint).__name__.lstrip("_") if has_tensors else repr(constraint)
+
+
+# By the function of torch that asks: the answer that lets it go on, what it checks, and why.
+_QUESTIONS = {
+    "_Symmetric.check": (True, "value", "a matrix must be square"),
+    "_PositiveDefinite.check": (True, "value", "a positive definite matrix must be symmetric"),
+    "_PositiveSemidefinite.check": (True, "value", "a semidefinite matrix must be symmetric"),
+    "Geometric.__init__": (True, "value", "Geometric needs its probs to be positive"),
+    "ContinuousBernoulli.__init__": (True, "probs", "ContinuousBernoulli needs probs from 0 to 1"),
+    "gaussian_nll_loss": (False, "var", "gaussian_nll_loss needs a var that is not negative"),
+}
+
+
+@replaces(Tensor.__bool__)
+def _question(answer: Tensor) -> Any:
+    frame = caller()
+    if not (transform_level() and frame.f_globals.get("__name__", "").startswith("torch.")):
+        return NotImplemented
+    if frame.f_code.co_qualname == "_detect_is_causal_mask":
+        return False  # the mask itself is then applied
+    if frame.f_code.co_qualname not in _QUESTIONS:
+        return NotImplemented
+    wanted, name, problem = _QUESTIONS[frame.f_code.co_qualname]
+    require(answer == wanted, problem, torch.as_tensor(frame.f_locals[name]))
+    return wanted
+
+
+@replaces(functional.one_hot)
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    if not transform_level() or input.dtype != torch.int64:
+        return NotImplemented
+    if num_classes == -1:
+        try:
+            num_classes = int(input.max()) + 1
+        except RuntimeError:
+            raise FnrlError(
+                f"{user_line()}one_hot's shape would depend on a tensor's values; give num_classes"
+            ) from None
+    in_range = ((input >= 0) & (input < num_classes)).all()
+    require(in_range, f"one_hot is given a class outside 0 to {num_classes - 1}")
+    return (input[..., None] == torch.arange(num_classes, device=input.device)).long()
+
+
+@replaces(torch.linalg.cholesky)
+def _cholesky(input: Tensor, *, upper: bool = False) -> Tensor:
+    if not transform_level():
+        return NotImplemented
+    factor, failed = torch.linalg.cholesky_ex(input, upper=upper)
+    require(failed == 0, "cholesky needs a positive definite matrix", input)
+    return factor
