@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -20,7 +19,6 @@ from torch.utils._python_dispatch import (
 LAZY_ZEROS = torch.ops.aten._efficientzerotensor.default  # makes forward-mode autograd's zeros
 register_torch_node: Any = _pytree.register_pytree_node  # lets `torch.func` see through a class
 without_dispatch_modes = _disable_current_modes
-function_modes = _get_current_function_mode_stack
 IS_ALL_TRUE = torch._is_all_true
 ARE_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 copy_each = torch._foreach_copy_  # many copies in one call: `(targets, sources)`

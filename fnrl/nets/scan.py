@@ -12,9 +12,9 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import grad_and_aux
 from fnrl.core.ordinary.draws import drawing
 from fnrl.core.ordinary.mode import ordinary_torch
-from fnrl.core.user_code import is_fnrls
 from fnrl.core.torch_private import dispatch_modes
 from fnrl.core.tree import flatten, leaves, take, tree_map
+from fnrl.core.user_code import is_fnrls
 from fnrl.nets.module import moded_layer
 
 CLOSES_OVER = (

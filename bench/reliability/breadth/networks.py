@@ -271,7 +271,10 @@ class ImpalaBlock(Fitted):
 class Hypernetwork(Fitted):
     def __init__(self):
         super().__init__()
-        self.hyper, self.pair = nn.Linear(CONTROLS, HIDDEN**2), nn.Bilinear(HIDDEN, CONTROLS, HIDDEN)
+        self.hyper, self.pair = (
+            nn.Linear(CONTROLS, HIDDEN**2),
+            nn.Bilinear(HIDDEN, CONTROLS, HIDDEN),
+        )
 
     def body(self, x, b):
         weight = self.hyper(b.control).view(-1, HIDDEN, HIDDEN) / 4

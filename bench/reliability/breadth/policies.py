@@ -44,7 +44,8 @@ class MaskedKLPenalty(Policies):
     def forward(self, b):
         legal = (b.next_obs[:, :ACTIONS] > -0.5) | F.one_hot(b.action, ACTIONS).bool()
         new, old = (
-            D.Categorical(logits=net(b.obs).masked_fill(~legal, -1e8)) for net in (self.pi, self.old)
+            D.Categorical(logits=net(b.obs).masked_fill(~legal, -1e8))
+            for net in (self.pi, self.old)
         )
         return (D.kl_divergence(old, new) - new.log_prob(b.action) * b.reward).mean()
 
@@ -139,7 +140,9 @@ class AdvantageWeighted(Policies):
     def forward(self, b):
         advantage = b.reward - self.q(torch.cat([b.obs, b.control], -1)).squeeze(-1)
         weight = torch.exp(advantage.detach() / 0.5).clamp_(max=20.0)
-        return advantage.pow(2).mean() - (weight * gaussian(self.pi(b.obs)).log_prob(b.control)).mean()
+        return (
+            advantage.pow(2).mean() - (weight * gaussian(self.pi(b.obs)).log_prob(b.control)).mean()
+        )
 
 
 @case

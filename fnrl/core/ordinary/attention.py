@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fnrl.core.ordinary.forms import FORMS, replaces
-from fnrl.core.torch_private import ARE_LEFT_ALIGNED
+from fnrl.core.torch_private import ARE_LEFT_ALIGNED, transform_level
 
 
 @replaces(functional.scaled_dot_product_attention)
@@ -23,6 +23,8 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`softmax(scale Q K^T + mask) V`. A query that may see no key gives zeros."""
+    if not (transform_level() or dropout_p):
+        return NotImplemented
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)

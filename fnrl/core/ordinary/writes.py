@@ -56,7 +56,10 @@ def _start_of_a_sum(data: Any, **options: Any) -> Tensor:
 def _new(x: Tensor, *sizes: Any, **options: Any) -> Tensor:
     shape = sizes[0] if sizes and isinstance(sizes[0], torch.Size) else sizes
     is_shape = sizes and all(isinstance(size, int) for size in shape)
-    return x.new_empty(shape, **options) if is_shape else NotImplemented
+    if not is_shape:
+        return NotImplemented
+    own = _own_for_each_member(x.new_empty, shape, **options)
+    return x.new_empty(shape, **options) if own is NotImplemented else own
 
 
 @replaces(Tensor.__setitem__)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from fnrl._version import VERSION
 from fnrl.algorithms.base import Algorithm, OffPolicy
-from fnrl.core.errors import FnrlError
 from fnrl.core import random
-from fnrl.core.ordinary.mode import seeded
+from fnrl.core.errors import FnrlError
 from fnrl.core.losses import call_with_settings
+from fnrl.core.ordinary.mode import seeded
 from fnrl.core.tree import named_leaves
 from fnrl.engine.calls import make_call
 from fnrl.envs.source import resolve
