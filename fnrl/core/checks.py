@@ -30,13 +30,14 @@ class Checks:
 
     Attributes:
         problems: the number of each message.
+        guarded: whether the user's code may run, so that indices and divisors need checking.
         line: the last of the user's that made an index, for layers that have none of their own.
     """
 
     _token: Token["Checks | None"]
 
-    def __init__(self, problems: dict[str, int] | None = None) -> None:
-        self.problems, self.line = {} if problems is None else problems, ""
+    def __init__(self, problems: dict[str, int], guarded: bool = False) -> None:
+        self.problems, self.guarded, self.line = problems, guarded, ""
         self._codes: list[Tensor] = []
         self._overflows: list[Tensor] = []
 
@@ -48,7 +49,8 @@ class Checks:
     def __exit__(self, *_: object) -> None:
         running.reset(self._token)
 
-    def fail_where(self, wrong: Tensor, message: str, kind: Tensor | int = Kind.DOUBTFUL) -> None:
+    def fail_where(self, wrong: Tensor, problem: str, kind: Tensor | int = Kind.DOUBTFUL) -> None:
+        message = (line_within(self.root) or self.line) + problem
         number = self.problems.setdefault(message, len(self.problems) + 1)
         self.add(wrong.any().int() * (KINDS * number + kind))
 
@@ -57,6 +59,7 @@ class Checks:
 
     def note_cast(self, real: Tensor) -> None:
         """`real` was made an integer, which is arbitrary if it is NaN or too large for one."""
+        self.line = line_within(self.root)
         self._overflows.append(largest_outside(~(real.abs() < 2.0**63).all(), self._level))
 
     def code(self) -> Tensor | None:
@@ -92,10 +95,10 @@ def require(holds: Tensor, problem: str, values: Tensor | None = None) -> None:
             values = values.masked_fill(holds, 1)
         # A zero may be what an overflow left, as in exp(-1e30).
         kind = torch.where(values.isfinite().all(), (values != 0).all().int(), Kind.DIVERGED)
-    checks.fail_where(~holds, f"{line_within(checks.root) or checks.line}{problem}", kind)
+    checks.fail_where(~holds, problem, kind)
 
 
 def first_code(codes: Tensor) -> Tensor:
     """The first of `codes` `[steps]` or `[]` that is not 0, or else 0."""
     codes = codes.reshape(-1)
-    return codes.gather(0, (codes != 0).int().argmax()[None])[0]
+    return codes.masked_fill((codes != 0).cumsum(0) > 1, 0).amax()

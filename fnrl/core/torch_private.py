@@ -61,6 +61,13 @@ def largest_outside(scalar: Tensor, level: int) -> Tensor:
     return scalar
 
 
+def untracked(whole: Tensor) -> Tensor:
+    """An integer tensor without the wrappers of the innermost `grad`s and `jvp`s."""
+    while torch._C._functorch.is_gradtrackingtensor(whole):
+        whole = torch._C._functorch.get_unwrapped(whole)
+    return whole
+
+
 def function_modes() -> list[Any]:
     """The `TorchFunctionMode`s that would see a call made now."""
     return torch.overrides._get_current_function_mode_stack()

@@ -15,6 +15,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import layout_check
 from fnrl.core.tree import Structure, flatten, named_leaves
 from fnrl.engine import reuse
+from fnrl.engine.faults import ledger_of, settled
 from fnrl.engine.phase import (
     Compilation,
     Compiled,
@@ -40,6 +41,7 @@ class _Binding(NamedTuple):
     carry: Structure
     output: Structure
     steps: int
+    problems: tuple[str, ...]
 
 
 def _flatten(tree: Any, seen: Collection[Structure]) -> tuple[list[Any], Structure]:
@@ -141,7 +143,13 @@ class CompiledCall:
             in_place = moved is None
             self._tape.append(Invocation(function, binding.run, inputs, where, outputs, in_place))
         carry = tree[0] if moved is None else binding.carry.unflatten(moved)
-        return carry, binding.output.unflatten(outputs)
+        if not binding.problems:
+            return carry, binding.output.unflatten(outputs)
+        result, codes = (carry, binding.output.unflatten(outputs[:-1])), outputs[-1]
+        if ledger := ledger_of(self):
+            ledger.note(codes, binding.problems)
+            return result
+        return settled(codes, binding.problems, (carry, tree[1:]), result)
 
     def _find(
         self, function: Any, mode: Mode, tree: Any, where: Where, repeats: int | None
@@ -166,7 +174,8 @@ class CompiledCall:
         assert phase.output is not None
         matches = layout_check(inputs if where is None else [*inputs, where])
         run = compiled.bind(inputs, where, steps)
-        return _Binding(matches, run, phase.structure.child(0), phase.output, steps or 1)
+        carry = phase.structure.child(0)
+        return _Binding(matches, run, carry, phase.output, steps or 1, phase.problems)
 
     def _compile(
         self, phase: Phase, examples: list[Tensor], masked: bool
@@ -177,7 +186,8 @@ class CompiledCall:
         for form in forms:
             if found := self._compiled.get((phase.function, form)):
                 return found
-        name = self._shared_as and reuse.lasting_name(phase)
+        name = reuse.lasting_name(phase)
+        phase.is_built_in, name = bool(name), self._shared_as and name
         earlier = (reuse.kept.get((self._shared_as, name, form)) for form in forms if name)
         found = next(filter(None, earlier), None)
         if found is None:

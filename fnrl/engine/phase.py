@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from fnrl.core.call import Scattering, Where
+from fnrl.core.checks import Checks
 from fnrl.core.errors import FnrlError
+from fnrl.core.guards import checked
 from fnrl.core.tree import Structure, flatten, named_leaves
 from fnrl.core.user_code import user_line
 from fnrl.engine.watcher import CHANGES_INPUT
@@ -104,15 +106,18 @@ class Compiled(Protocol):
 class Phase:
     """`function`, for arguments of one structure: `(carry, row, args)`, flattened in that order.
 
-    `run` returns the leaves of the new carry, then those of the output.
+    `run` returns the leaves of the new carry, then those of the output, and then the code of its
+    checks if it has any `problems` to check for.
     """
 
     function: Callable[..., Any]
     mode: Mode
     structure: Structure
+    is_built_in: bool = False
     # Known once it has run:
     output: Structure | None = None
     written: Sequence[int] = ()
+    problems: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -139,19 +144,19 @@ class Phase:
 
     def _member(self, *inputs: Tensor) -> list[Tensor]:
         carry, row, args = self.structure.unflatten(inputs)
-        if self.mode == "call":
-            moved, out = None, self.function(*args)
-        else:
-            result = self.function(carry, *([row] if self.mode == "scan" else []), *args)
-            if not isinstance(result, tuple) or len(result) != 2:
-                raise FnrlError(f"{self.name} must return (carry, output)")
-            moved, out = result
+        leading = {"call": (), "scan": (carry, row)}.get(self.mode, (carry,))
+        checks = Checks({}, guarded=not self.is_built_in)
+        result, code = checked(checks, self.function, *leading, *args)
+        if leading and (not isinstance(result, tuple) or len(result) != 2):
+            raise FnrlError(f"{self.name} must return (carry, output)")
+        moved, out = result if leading else (None, result)
         require_tensors((moved, out), f"{self.name} returns")
         self._check_carry(self.structure.child(0).unflatten(inputs[: self.carried]), moved)
         outputs, self.output = flatten(out)
         new = flatten(moved)[0]
         self.written = [slot for slot, leaf in enumerate(new) if leaf is not inputs[slot]]
-        return new + outputs
+        self.problems = (*checks.problems,)
+        return new + outputs + ([] if code is None else [code])
 
     def _check_carry(self, before: Any, after: Any) -> None:
         (old, structure), (new, new_structure) = flatten(before), flatten(after)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from fnrl.core.call import Carry, Out, direct
+from fnrl.core.checks import Checks, first_code, running
 from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import grad_and_aux
+from fnrl.core.guards import checked
 from fnrl.core.ordinary.draws import drawing
 from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.torch_private import dispatch_modes
@@ -39,7 +41,15 @@ def scan(
     if layer := moded_layer(args):
         raise FnrlError(f"{layer} cannot run inside a scan; apply it before or after")
     step = partial(_wherever_it_runs, step)
-    trial = step(*tree_map(Tensor.detach, (carry, take(xs, 0), *args)))
+    checks = running.get()
+
+    def checked_step(*inputs: Any) -> tuple[Any, Tensor | None]:
+        """Its code is an output of the loop, since nothing else can leave that."""
+        if checks is None:
+            return step(*inputs), None
+        return checked(Checks(checks.problems, checks.guarded), step, *inputs)
+
+    trial, trial_code = checked_step(*tree_map(Tensor.detach, (carry, take(xs, 0), *args)))
     if not isinstance(trial, tuple) or len(trial) != 2 or _form(trial[0]) != _form(carry):
         raise FnrlError(
             "a scan's step must return (carry, output), with the carry's form unchanged"
@@ -49,10 +59,12 @@ def scan(
 
     def flat_step(*inputs: Tensor) -> tuple[Tensor, ...]:
         carried, x, others = structure.unflatten(inputs)
-        return (*leaves(step(carried, x, *others)),)
+        return (*leaves(checked_step(carried, x, *others)),)
 
     body = Body(flat_step, len(leaves(carry)), len(leaves(xs)))
     last, _, outputs = body.split_results(_Loop.apply(body, *tensors))
+    if checks and trial_code is not None:
+        checks.add(first_code(outputs.pop()))
     return flatten(trial)[1].unflatten([*last, *outputs])  # type: ignore[return-value]
 
 

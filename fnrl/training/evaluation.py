@@ -14,6 +14,7 @@ from fnrl.core import random
 from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.engine.eager import vmapped
+from fnrl.engine.faults import Ledger, diverged
 from fnrl.envs.soundness.bounds import ChoiceWatch
 from fnrl.envs.source import EVALUATED_AT_ONCE, EnvSource
 from fnrl.envs.tensor.env import EnvState, TensorBatch
@@ -91,12 +92,15 @@ class Evaluator:
         wanted = torch.ones(len(seeds), dtype=torch.bool) if wanted is None else wanted
         shape = len(seeds), math.ceil(self.episodes / self._width), self._width
         results = np.full((*shape, 1 + len(self.source.logged)), np.nan)
-        if self._player:
-            results[:, 0] = self._play_tensor(self._player, state, keys, wanted.to(keys.device))
-        for number in range(0 if self._player else shape[1]):
-            round_keys = random.fold_in(keys, number * self._width)
-            for table in self.envs.tables(round_keys, self._width, wanted.numpy()):
-                self._play_stepped(table, state, round_keys, results, number)
+        with (ledger := Ledger(self.call)).open():
+            if self._player:
+                results[:, 0] = self._play_tensor(self._player, state, keys, wanted.to(keys.device))
+            for number in range(0 if self._player else shape[1]):
+                round_keys = random.fold_in(keys, number * self._width)
+                for table in self.envs.tables(round_keys, self._width, wanted.numpy()):
+                    self._play_stepped(table, state, round_keys, results, number)
+        if ledger.codes is not None:
+            wanted = wanted & ~diverged(ledger.codes.cpu() * wanted, ledger.problems, state)
         results[~wanted.numpy()] = np.nan
         return results.reshape(len(seeds), -1, results.shape[-1])[:, : self.episodes]
 

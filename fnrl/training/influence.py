@@ -97,6 +97,9 @@ class Rehearsal(Eager):
         carry, out = self.step(phase, carry, *first, *args, where=where)
         return carry, tree_map(lambda x: x[:, None].repeat_interleave(length, 1), out)
 
+    def settle(self, codes: Any, problems: tuple[str, ...], values: Any, result: Out) -> Out:
+        return result  # its data are made up, so a failed check shows nothing
+
     def any(self, flag: Tensor) -> bool:
         self.influence.decisive |= self.influence.labels_of(flag)
         self.questions += 1

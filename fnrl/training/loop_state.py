@@ -86,10 +86,14 @@ def next_key(stream: Tensor) -> tuple[Tensor, Tensor]:
     return stream + 1, random.fold_in(stream, 0)
 
 
+def is_finite(state: Any) -> Tensor:
+    finite = [leaf.flatten().isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
+    return torch.stack(finite).all()
+
+
 def freeze(
     health: tuple[Tensor, Tensor], state: Any, steps: Tensor
 ) -> tuple[tuple[Tensor, Tensor], tuple[()]]:
     """The phase that moves `alive` and `diverged_at`, once a member's state is not finite."""
-    finite = [leaf.flatten().isfinite().all() for leaf in leaves(state) if leaf.is_floating_point()]
-    alive, diverged_at = health[0] & torch.stack(finite).all(), health[1]
+    alive, diverged_at = health[0] & is_finite(state), health[1]
     return (alive, torch.where(~alive & (diverged_at == NEVER), steps, diverged_at)), ()

@@ -24,6 +24,7 @@ from fnrl.engine.eager import vmapped
 from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
 from fnrl.training.collectors import SteppedCollector, open_collector
+from fnrl.training.fault_watch import FaultWatch
 from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
 from fnrl.training.interventions import next_intervention, with_intervention
 from fnrl.training.logbook import REVIEW_STEPS, Log, Logbook
@@ -106,7 +107,7 @@ class Trainer:
         self._further = self._work(self._further_update)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)
         self._keys = keys
-        self._backup = Backup()
+        self._backup, self._faults = Backup(), FaultWatch(call, loop.iteration_steps)
         self.is_stepping = False
         self.broke_off_at: int | None = None
         self._has_begun, self.stopped = False, torch.zeros(len(keys), dtype=torch.bool)
@@ -148,6 +149,7 @@ class Trainer:
         """Train for one iteration or more: up to step `until`, or for about `seconds`.
 
         It also returns when the loop enters another stage. Only its end waits for the device.
+        After a `Fault`, the state must not be saved.
         """
         if not self._has_begun:  # so that nothing compiles after the first update
             health = tree_map(torch.clone, (self.current.alive, self.current.diverged_at))
@@ -167,9 +169,13 @@ class Trainer:
             if self.steps and next_intervention(self.algo, self.steps - length) <= self.steps:
                 self.current = with_intervention(self.algo, self.current, self._keys, self.steps)
             pause = min(end, review, next_intervention(self.algo, self.steps))
-            self._iterate(stage, work, math.ceil((pause - self.steps) / length), comes_again)
+            with self._faults.ledger.open():
+                self._iterate(stage, work, math.ceil((pause - self.steps) / length), comes_again)
+            if self._stepped or self.device.type == "cpu":  # otherwise it would cost a wait
+                self._faults.check(self.current)
             if self.steps >= review:
                 self.freeze_diverged()
+        self._faults.check(self.current)
         self._log(work)
         self._log(self._further)
         try:
@@ -233,10 +239,12 @@ class Trainer:
         if self._stepped:
             self._step_environments(work)
         start, length = self.steps, self.loop.iteration_steps
+        self._faults.set_clock(start + length, length)
         self.current = work.repeated.run(self.call, self.current, count, record)
         self.steps += count * length
         work.starts += range(start, self.steps, length)
         if further := stage.further and stage.further(self.current):
+            self._faults.set_clock(self.steps, 0)
             self.current = self._further.repeated.run(self.call, self.current, further)
             self._further.starts += [start] * further
 
@@ -272,11 +280,11 @@ class Trainer:
             loop, rollouts[task], episodes = collector.collect(call, loop)
             finished.append(episodes)
         loop, metrics = learn(call, loop, rollouts.get(None, rollouts))
-        return loop, (finished, metrics)
+        return self._faults.after_iteration(call, loop), (finished, metrics)
 
     def _further_update(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
         loop, metrics = self.loop.further_update(call, loop)
-        return loop, ([], metrics)
+        return self._faults.after_iteration(call, loop), ([], metrics)
 
     def _freeze(self, call: Call, loop: LoopState) -> tuple[LoopState, tuple[()]]:
         health, _ = call.step(freeze, (loop.alive, loop.diverged_at), loop.state, self._reviewed_at)

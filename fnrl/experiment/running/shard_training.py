@@ -8,6 +8,7 @@ import torch
 
 from fnrl.core.errors import FnrlError, slot_of
 from fnrl.core.signals import Interrupted
+from fnrl.engine.faults import Fault
 from fnrl.experiment.running.orders import Orders
 from fnrl.experiment.running.scoring import Scoring
 from fnrl.experiment.running.status_files import Stage, Status, StatusFiles
@@ -76,6 +77,8 @@ class ShardTraining:
                 self.finish()
         except Interrupted:
             self.save()
+        except Fault as fault:
+            raise FnrlError(self.located(fault)) from None
         except FnrlError as error:
             if trainer.broke_off_at is None and not (self.owes_evaluation or self.is_scoring):
                 raise
@@ -150,12 +153,24 @@ class ShardTraining:
         self.saver.add_log(logs.pack(self.unsaved, list(self.trainer.collectors)))
         self.unsaved, self.unsaved_episodes = [], 0
 
+    def located(self, fault: Fault) -> str:
+        """Says whose it was. Only one in an evaluation leaves a state that is fit to be saved."""
+        when = fault.when or f"at step {self.trainer.steps:,}"
+        if self.owes_evaluation or self.is_scoring:
+            when = f"in an evaluation {when}"
+            self.save()
+        return f"{fault.problem}. This was {self.name_of(fault)}, {when}"
+
+    def name_of(self, error: FnrlError) -> str:
+        slot = slot_of(error)
+        name = self.orders.names.get(slot) if slot is not None else None
+        return name or f"shard {self.orders.shard}"
+
     def explained(self, error: FnrlError) -> str:
         """Saves the shard, and says whose fault it was."""
-        step, slot = self.trainer.broke_off_at, slot_of(error)
-        who = self.orders.names.get(slot, "") if slot is not None else ""
+        step = self.trainer.broke_off_at
         when = f"an evaluation at step {self.trainer.steps:,}" if step is None else f"step {step:,}"
-        message = f"{error}. This was {who or f'shard {self.orders.shard}'}, in {when}"
+        message = f"{error}. This was {self.name_of(error)}, in {when}"
         if not (saved := self.save()):
             return message
         return (

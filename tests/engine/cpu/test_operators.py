@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import scipy
@@ -278,7 +279,9 @@ def test_a_wild_index_stays_within_its_array():
     def phase(rows, index):
         return rows[index], rows.index_put((index,), rows[:4], accumulate=True)
 
-    taken, _ = on_kernel(phase, rows, index)
+    # As for fnrl's own indices, which are not checked.
+    with mock.patch("fnrl.core.guards._is_the_users", return_value=False):
+        taken, _ = on_kernel(phase, rows, index)
 
     assert torch.isin(taken[0], rows[0]).all()
     assert torch.equal(taken[1], rows[1, index[1]])
