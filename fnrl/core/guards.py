@@ -84,7 +84,7 @@ Arguments = dict[str, Any]
 
 
 def _along(site: _Site, given: Arguments) -> Arguments:
-    dim = given.get("dim", given.get("axis"))
+    dim = given["dim" if "dim" in given else "axis"]
     return {"index": site.index(given["index"], (given["input"].shape or (1,))[dim])}
 
 
@@ -211,7 +211,11 @@ class _Guards(TorchFunctionMode):
         parameters, guard = _GUARDS[name]
         try:
             safe = guard(_Site(checks, name), dict(zip(parameters, args, strict=False)) | kwargs)
-        except (AttributeError, LookupError, TypeError):  # torch has the better words for a malformed call
+        except (
+            AttributeError,
+            LookupError,
+            TypeError,
+        ):  # torch has the better words for a malformed call
             safe = {}
         args = [*map(safe.get, parameters, args), *args[len(parameters) :]]
         return func(*args, **{key: safe.get(key, x) for key, x in kwargs.items()})

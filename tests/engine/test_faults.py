@@ -125,7 +125,9 @@ def test_a_masked_or_diverged_member_raises_nothing_and_its_neighbour_goes_on(ba
         assert_close(total[0], table[0, :3].sum(0))
         return total[1]
 
-    with pytest.raises(FnrlError, match="embedding, which takes 0 to 4. This was member 1") as info:
+    with pytest.raises(
+        FnrlError, match=r"embedding, which takes 0 to 4. This was member 1"
+    ) as info:
         run(7.0)
     assert slot_of(info.value) == 1
     assert not run(7.0, where=(True, False)).any()
