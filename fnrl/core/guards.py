@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from fnrl.core.checks import Checks, running
 from fnrl.core.errors import FnrlError
+from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.torch_private import function_modes, untracked
 from fnrl.core.user_code import line_within, user_line
 
@@ -31,7 +32,7 @@ _CASTS = {"long", "int", "short", "char", "byte", "to", "type", "type_as", "as_t
 def checked(checks: Checks, function: Callable[..., Out], *args: Any) -> tuple[Out, Tensor | None]:
     """`function(*args)` for one member, and the code of its checks if it made any."""
     is_covered = not checks.guarded or any(isinstance(m, _Guards) for m in function_modes())
-    with checks, nullcontext() if is_covered else _Guards():
+    with checks, nullcontext() if is_covered else _Guards(), ordinary_torch(checks.guarded):
         result = function(*args)
     return result, checks.code()
 
@@ -112,11 +113,6 @@ def _embedded(site: _Site, given: Arguments) -> Arguments:
     return {index: site.index(given[index], len(given[table]))}
 
 
-def _one_hot(site: _Site, given: Arguments) -> Arguments:
-    name = "input" if "input" in given else "tensor"
-    return {name: site.index(given[name], given.get("num_classes", -1))}
-
-
 def _classes(ignored: int | None, site: _Site, given: Arguments) -> Arguments:
     classes = given["input"].shape[:2][-1]
     ignored = given.get("ignore_index", ignored)
@@ -179,7 +175,6 @@ _TABLE: Sequence[tuple[str, str, Guard]] = (
     ("take put", "input index", _flat),
     ("take_along_dim", "input indices dim", _taken_along),
     ("embedding embedding_bag", "input weight", _embedded),
-    ("one_hot", "input num_classes", _one_hot),
     ("nll_loss cross_entropy", "input target weight _ ignore_index", partial(_classes, -100)),
     ("multi_margin_loss", "input target", partial(_classes, None)),
     ("__getitem__ __setitem__ index_put", "input indices", _subscript),

@@ -106,7 +106,7 @@ def test_each_operator_keeps_torchs_own_rule(backend):
         assert_close(backend.call(every_case, *backend.given(*fine)), one_by_one(every_case, *fine))
         for name in (name for name in CASES if torch_raises(name, number)):
             line = CASES[name].__code__.co_firstlineno + 2 * (name == "assignment")
-            problem = "divided by zero" if number == 0 else "out of range"
+            problem = "divided by zero" if number == 0 else "(out of range|outside)"
             with pytest.raises(FnrlError, match=f"test_faults.py:{line}: .*{problem}.* member 0$"):
                 backend.call(every_case, *backend.given(*given({name: number})))
 
