@@ -21,6 +21,9 @@ register_torch_node: Any = _pytree.register_pytree_node  # lets `torch.func` see
 without_dispatch_modes = _disable_current_modes
 IS_ALL_TRUE = torch._is_all_true
 ARE_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
+MODULE_TABLES = {"_parameters", "_buffers", "_modules"}  # where an `nn.Module` registers things
+without_function_modes = torch._C.DisableTorchFunction
+WEIGHT_NORM = torch._weight_norm  # of both `weight_norm`s: `(v, g, dim)`
 copy_each = torch._foreach_copy_  # many copies in one call: `(targets, sources)`
 
 

@@ -27,6 +27,7 @@ from fnrl.nets.net import named_nets
 from fnrl.optim.learner import Learner, named_learners
 from fnrl.optim.optimizers import DEFAULT
 from fnrl.training.choosers import Greedy
+from fnrl.training.donation import rehearsal_for, stale_use
 from fnrl.training.extra_reach import ExtraReach
 from fnrl.training.influence import Influence, Rehearsal
 from fnrl.training.interventions import intervened, next_intervention
@@ -60,12 +61,14 @@ class Usage(NamedTuple):
         reported: the swept ones that reach at least a metric.
         from_self: the swept ones that are read from the algorithm itself, after `init`.
         remedies: for some that are not used, what an update would have to do.
+        stale_use: the refusal of an update that uses a carry after a step has overwritten it.
     """
 
     used: set[str]
     reported: set[str]
     from_self: set[str]
     remedies: dict[str, str]
+    stale_use: str | None
 
 
 def capped(algo: Algorithm, limits: dict[str, int]) -> Algorithm:
@@ -85,11 +88,12 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
         watching(algo, influence, reach := ExtraReach()) as read,
     ):
         algo.__post_init__()  # a user's may work something out from a setting
-        with closing(Trainer([algo], [0], blank, call := Rehearsal(influence, SAMPLED))) as trainer:
+        call = rehearsal_for(algo)(influence, SAMPLED)
+        with closing(Trainer([algo], [0], blank, call)) as trainer:
             at_first = read - FOR_UPDATES
             read.clear()
             _label(trainer.current, influence)
-            state = _rehearse(trainer, call)
+            state, log = _rehearse(trainer, call)
     remedies, used = _remedies(algo, state, influence), at_first | read | influence.decisive
     if missed := sorted({path.partition(".")[0] for path in reach.needs - reach.stepped}):
         remedies["extra_loss"] = f"add self.extra_term to the objective of {' and '.join(missed)}"
@@ -99,7 +103,8 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
     # Code that uses the tensor may well ask the algorithm whether the setting is None.
     optional = {name for name, rule in algo._rules().items() if rule.optional}
     from_self = (read & algo.swept_settings().keys()) - (optional & influence.decisive)
-    return Usage(used - remedies.keys(), influence.reported, from_self, remedies)
+    stale = stale_use(influence, (state, log))
+    return Usage(used - remedies.keys(), influence.reported, from_self, remedies, stale)
 
 
 def _label(loop: LoopState, influence: Influence) -> None:
@@ -111,16 +116,16 @@ def _label(loop: LoopState, influence: Influence) -> None:
             influence.label(leaf, _PLAIN_ADAM)
 
 
-def _rehearse(trainer: Trainer, call: Rehearsal) -> Any:
-    """The first iteration that learns, greedy acting and any intervention. Gives the state."""
+def _rehearse(trainer: Trainer, call: Rehearsal) -> tuple[Any, Any]:
+    """The first iteration that learns, greedy acting and any intervention. Gives state and log."""
     algo, loop, influence = trainer.algo, trainer.current, call.influence
     length, stage_at = trainer.loop.iteration_steps, trainer.loop.stage
     steps = algo.learning_starts // length * length if isinstance(algo, OffPolicy) else 0
     for _ in range(FEWEST_ROWS // length if algo.loop == "model_based" else 0):
         loop, _ = trainer.iteration(stage_at(0).learn, call, loop)
-    loop, _ = trainer.iteration(stage_at(steps).learn, call, loop)
+    loop, log = trainer.iteration(stage_at(steps).learn, call, loop)
     if stage_at(steps).further:
-        loop, _ = trainer.loop.further_update(call, loop)
+        loop, log = trainer.loop.further_update(call, loop)
     if call.questions:
         call.answer = False
         loop, _ = trainer.iteration(stage_at(steps + length).learn, call, loop)
@@ -130,7 +135,7 @@ def _rehearse(trainer: Trainer, call: Rehearsal) -> Any:
         influence.note(call(greedy.choose, loop.state, memory, collecting.env.obs), ())
     next_intervention(algo, steps)
     influence.note(intervened(algo, state := take(loop.state, 0), random.key(0)), ())
-    return state
+    return state, log
 
 
 def _remedies(algo: Algorithm, state: Any, influence: Influence) -> dict[str, str]:

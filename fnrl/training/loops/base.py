@@ -13,6 +13,7 @@ from fnrl.core.call import Call, Masked
 from fnrl.core.losses import Metrics
 from fnrl.data.frames import Frames, Image, with_flat_observations
 from fnrl.envs.source import EnvSource
+from fnrl.training.donation import updated
 from fnrl.training.loop_state import NEVER, LoopState
 from fnrl.training.sources import Sources
 
@@ -123,5 +124,5 @@ class Loop(ABC, Generic[A]):
         return self.algo.observe(state, with_flat_observations(rollout, frames))
 
     def update(self, call: Call, loop: LoopState, batch: Any, noise: Any, where: Tensor) -> Learned:
-        state, metrics = self.algo.run_update(Masked(call, where), loop.state, batch, noise)
+        state, metrics = updated(self.algo, Masked(call, where), loop.state, batch, noise)
         return loop._replace(state=state), [metrics]

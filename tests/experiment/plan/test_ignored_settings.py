@@ -338,7 +338,7 @@ def test_the_check_touches_no_environment_and_no_generator():
 
 def test_there_is_one_dry_run_for_a_grid_of_swept_settings_and_none_without_a_change():
     with mock.patch.object(ignored_settings, "dry_run", wraps=dry_run) as run:
-        check(Bare())
+        check(fnrl.PPO())
         assert run.call_count == 0
         check(Bare(), lr=[0.1, 0.2], gamma=[0.5, 0.6])
         assert run.call_count == 1
