@@ -100,7 +100,7 @@ PARTS = [
 PART_MISTAKES = {
     "optim/learner.py": [
         ("weight decay that ignores the rate", "keep = 1 - lr * values", "keep = 1 - values"),
-        ("batch statistics that never move", "else p - g for", "else p for"),
+        ("batch statistics that never move", "else _less(p, g) for", "else p for"),
         ("an optimiser that keeps its first settings", "state.settings | optimizer_settings(optimizer, settings)", "state.settings"),
     ],
     "algorithms/learning.py": [

@@ -24,7 +24,8 @@ from fnrl.data.transition import Transition
 from fnrl.kernels.distributions import Policy, sampling_noise
 from fnrl.kernels.losses import mse
 from fnrl.kernels.trust_region import ConjugateGradient, fisher_product, step_size, surrogate
-from fnrl.nets.module import learned_weights, moded_layer
+from fnrl.nets.modes import training
+from fnrl.nets.module import impure_layer, learned_weights, moded_layer
 from fnrl.nets.net import Net
 from fnrl.optim.clipping import squared_norm
 from fnrl.optim.lbfgs import LBFGSState, lbfgs_init, lbfgs_update
@@ -110,7 +111,7 @@ class TRPO(PolicyGradient):
         wrap, inputs = encoder_for_each(self, observation_space)
         mask = action_masks.span_of(self, observation_space, action_space)
         actor, critic = self.new_actor_and_critic(key, inputs, action_space, mask, wrap)
-        if layer := moded_layer(actor if self.critic_fit == "adam" else (actor, critic)):
+        if layer := impure_layer(actor if self.critic_fit == "adam" else (actor, critic)):
             raise FnrlError(
                 f"{layer} would change the function that a line search tries, so TRPO takes it "
                 "only in critic_network with critic_fit='adam'; use LayerNorm, or PPO"
@@ -163,6 +164,8 @@ class TRPO(PolicyGradient):
         stored = rollout.extras | estimates
         rows = Rows(rollout.obs, *(stored[name] for name in Rows._fields[1:]))
         rows = tree_map(lambda x: x.flatten(0, 1), rows)
+        if moded_layer(state.actor):  # the stored probabilities are of evaluation mode
+            rows = rows._replace(log_prob=_learning(state.actor, rows.obs).log_prob(rows.sample))
         grads, value, policy = gradient(lambda actor: _gain(actor, rows), state.actor)
         origin = Origin(policy, value, ravel(grads))
         metrics |= {
@@ -191,16 +194,17 @@ class TRPO(PolicyGradient):
     def _lbfgs_step(
         self, fit: LBFGSState, state: TRPOState, rows: Rows
     ) -> tuple[LBFGSState, Metrics]:
-        fit = lbfgs_update(
-            lambda point: _critic_loss(unravel(point, state.critic), rows, state.settings["l2"]),
-            fit,
-        )
+        def loss(point: Tensor) -> Tensor:
+            with training(critic := unravel(point, state.critic), None):
+                return _critic_loss(critic, rows, state.settings["l2"])
+
+        fit = lbfgs_update(loss, fit)
         return fit, {"value_loss": fit.value, "critic_grad_norm": squared_norm(fit.gradient).sqrt()}
 
     def _fisher_product(self, state: TRPOState, obs: Tensor, vector: Tensor) -> Tensor:
         """The damped Hessian of the KL on normalised `obs` `[N, features]`, times `[P]`."""
         return fisher_product(
-            lambda params: unravel(params, state.actor)(obs),
+            lambda params: _learning(unravel(params, state.actor), obs),
             ravel(state.actor),
             vector,
             state.settings["damping"],
@@ -245,8 +249,14 @@ class TRPO(PolicyGradient):
         return state._replace(actor=actor), metrics
 
 
+def _learning(net: Net, obs: Tensor) -> Any:
+    """Its output in training mode."""
+    with training(net, None):
+        return net(obs)
+
+
 def _gain(actor: Net, rows: Rows) -> tuple[Tensor, Policy]:
-    policy = actor(rows.obs)
+    policy = _learning(actor, rows.obs)
     return surrogate(policy, rows.sample, rows.log_prob, rows.advantage), policy
 
 

@@ -16,10 +16,16 @@ def ravel(tree: Any) -> Tensor:
 
 
 def unravel(vector: Tensor, like: T) -> T:
-    """The inverse of `ravel`, for a tree with the structure and shapes of `like`."""
+    """The inverse of `ravel`, for a tree with the structure and shapes of `like`.
+
+    Its integers and booleans stay as they are.
+    """
     tensors, structure = flatten(like)
     parts = vector.split([tensor.numel() for tensor in tensors])
-    shaped = [part.reshape(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+    pairs = zip(parts, tensors, strict=True)
+    shaped = [
+        part.reshape(x.shape).to(x.dtype) if x.is_floating_point() else x for part, x in pairs
+    ]
     return structure.unflatten(shaped)  # type: ignore[return-value]
 
 

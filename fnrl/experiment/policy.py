@@ -49,10 +49,12 @@ class Policy(nn.Module):
             algo.greedy_with_memory(state, memory_for(algo, state, 1), obs)
         weights = {weight: name for name, weight in named_weights(state).items()}
         self._names: dict[int, str] = {}
-        for index, (path, leaf) in enumerate(named_leaves(state).items()):
+        numbered = enumerate(named_leaves(state).items())
+        # The first parameter gives the dtype, and a user's module may hold tensors of others.
+        for index, (path, leaf) in sorted(numbered, key=lambda each: each[1][1].dtype != dtype):
             if storage_id(leaf) in reads.storages:
                 name = self._names[index] = weights.get(leaf, path).replace(".", "_")
-                if leaf in weights:
+                if leaf in weights and leaf.is_floating_point():
                     self.register_parameter(name, nn.Parameter(leaf, requires_grad=False))
                 else:
                     self.register_buffer(name, leaf)

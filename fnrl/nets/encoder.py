@@ -14,7 +14,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import nested, observation_size, observation_spans, one_line
 from fnrl.core.tree import under
 from fnrl.core.user_code import user_line
-from fnrl.nets.module import TRIAL_ROWS, FromModule, fixed_names
+from fnrl.nets.module import TRIAL_ROWS, FromModule, fixed_names, seeded
 from fnrl.nets.net import Architecture, Weights
 
 EncoderFactory = Callable[[Space], nn.Module]
@@ -70,7 +70,7 @@ def users_encoder(factory: EncoderFactory, space: Space) -> FromModule:
         raise FnrlError(f"{NEEDS_FACTORY}; got a {type(factory).__name__} that is built already")
     building, inputs = _Building(factory, one_line(space), space), observation_size(space)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with seeded(0):
             out = building(inputs, 0)(torch.zeros(TRIAL_ROWS, inputs))
     except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise FnrlError(

@@ -16,6 +16,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import stop_gradient
 from fnrl.core.ordinary.draws import NextKey, drawing
 from fnrl.core.ordinary.mode import ordinary_torch
+from fnrl.core.torch_private import WEIGHT_NORM
 
 
 def _batch_norm(
@@ -54,9 +55,16 @@ def _normalize(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     return unit if out is None else out.copy_(unit)
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """`g v / |v|`, with a norm for each index along `dim`, or one in all if that is -1."""
+    axes = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
+    return v * (g / (v.square().sum(axes, keepdim=True).sqrt() if axes else v.abs()))
+
+
 _OTHERS: dict[Any, Callable[..., Tensor]] = {
     functional.batch_norm: _batch_norm,
     functional.normalize: _normalize,
+    WEIGHT_NORM: _weight_norm,
     torch.vdot: lambda a, b: (a * b).sum(),
 }
 _POWER_ITERATION = (torch.mv, functional.normalize, Tensor.clone, Tensor.t, Tensor.H.__get__)  # type: ignore[attr-defined]

@@ -1,38 +1,53 @@
-"""A user's `nn.Module` as an architecture, through `torch.func.functional_call`."""
+"""A user's `nn.Module` as an architecture."""
 
 import inspect
+import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.core.user_code import user_line
-from fnrl.nets import module_calls as calls
+from fnrl.nets import module_trials as trials
+from fnrl.nets.module_calls import PREFIX, Template, in_mode, set_mode
+from fnrl.nets.module_tensors import registered
 from fnrl.nets.net import Net, Weights, named_nets
 
 ModuleFactory = Callable[[int, int], nn.Module]
 NEEDS_FACTORY = "a network must be a function of (inputs, outputs) that builds an nn.Module"
 TRIAL_ROWS = 3
+_FAULTS = (RuntimeError, TypeError, ValueError, IndexError)
 
 
-class Template(NamedTuple):
-    """One module that lends its code to every member, and a layer of it that has two modes."""
-
-    module: nn.Module
-    moded_layer: str | None
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Meanwhile the global generators of torch, NumPy and Python follow `seed`."""
+    numpys, pythons = np.random.get_state(), random.getstate()
+    with torch.random.fork_rng(devices=[]):
+        try:
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(divmod(seed % 2**64, 2**32))
+            random.seed(str(seed))  # the number itself could give NumPy's stream
+            yield
+        finally:
+            np.random.set_state(numpys)
+            random.setstate(pythons)
 
 
 @dataclass(frozen=True)
 class FromModule:
     """`factory(inputs, outputs)` builds a feed-forward module from `[B, inputs]` to `[B, outputs]`.
 
-    It is called for each member, with torch's generator seeded from that member's key and then
-    put back. Frozen parameters and floating-point buffers belong to the member too.
+    It is called for each member, with the global generators seeded from that member's key and then
+    put back. Besides its parameters and floating-point buffers, a member owns each tensor that the
+    module computes with, and that differs by seed or that a call changes.
     """
 
     factory: ModuleFactory
@@ -47,70 +62,93 @@ class FromModule:
                 f"{user_line()}an nn.Module cannot be built inside a phase; build it in an "
                 "`intervention`, which runs between updates, or choose among ones made in init"
             ) from None
-        template, module = self.template.module, self._build(seed)
-        for name, buffer in module.named_buffers():
-            if not buffer.is_floating_point() and not buffer.equal(template.get_buffer(name)):
+        template, module = self.template, self._build(seed)
+        tensors, likes = template.tensors(module), template.tensors(template.module)
+        for name in likes | tensors:
+            if name not in likes or name not in tensors or likes[name].shape != tensors[name].shape:
                 raise FnrlError(
-                    f"the network's buffer {name!r} differs by member, but only floating-point "
-                    "buffers can; make it one"
+                    f"the network's {name!r} differs in shape by member, but members that train "
+                    "together need one shape; make a variant for each"
                 )
-        for name, tensor in calls.tensors_of(module).items():
-            if not tensor.isfinite().all():
+            if not tensors[name].isfinite().all():
                 raise FnrlError(
                     f"the network's {name!r} is not finite, which would count as divergence; "
                     "use a large number in place of infinity"
                 )
-        return calls.weights_of(module)
+        for name in trials.differing(template.module, module, template.constants):
+            raise FnrlError(
+                f"the network's {name!r} differs for so few seeds that it was taken for a "
+                "constant; make it a floating-point buffer, with register_buffer"
+            )
+        return template.weights(module)
 
     def apply(self, weights: Weights, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.inputs).clone()  # a module may overwrite its input
-        module, moded_layer = self.template
-        out = (calls.call_in_mode if moded_layer else calls.call_plain)(module, weights, rows)
-        return out.reshape(*x.shape[:-1], self.outputs)
+        return self.template(weights, rows).reshape(*x.shape[:-1], self.outputs)
 
     def fixed_names(self) -> set[str]:
-        """Those of the frozen parameters and the buffers."""
-        tensors = calls.tensors_of(self.template.module)
-        return {calls.PREFIX + name for name, x in tensors.items() if not x.requires_grad}
-
-    def _build(self, seed: int) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            module = self.factory(self.inputs, self.outputs)
-            if not isinstance(module, nn.Module) or not list(module.parameters()):
-                raise FnrlError(f"{NEEDS_FACTORY} with parameters; got {type(module).__name__}")
-            if any(map(nn.parameter.is_lazy, calls.tensors_of(module).values())):
-                self._run_alone(module)
-        calls.drop_batch_counts(module)
-        return module
-
-    def _run_alone(self, module: nn.Module) -> None:
-        """Check a plain call, which also gives lazy layers their weights."""
-        name, rows = type(module).__name__, [TRIAL_ROWS, self.inputs]
-        try:
-            with calls.in_mode(module, is_training=False):
-                out = module(torch.zeros(rows))
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            raise FnrlError(
-                f"the network {name} fails on an input of {rows} ({one_line(error):.200}); "
-                "it gets flat rows of `inputs` floats"
-            ) from error
-        if not isinstance(out, Tensor) or out.shape != (TRIAL_ROWS, self.outputs):
-            got = list(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
-            raise FnrlError(
-                f"the network {name} must map {rows} to {[TRIAL_ROWS, self.outputs]}; it gave {got}"
-            )
+        """Those of all but the parameters that learn."""
+        module = self.template.module
+        learning = {name for name, x in module.named_parameters() if x.requires_grad}
+        return {PREFIX + name for name in self.template.tensors(module).keys() - learning}
 
     @cached_property
     def template(self) -> Template:
         _check_factory(self.factory)
-        module, rows = self._build(0), torch.zeros(TRIAL_ROWS, self.inputs)
-        calls.refuse_known_layers(module)
-        with torch.random.fork_rng(devices=[]):
-            self._run_alone(module)
-            moded_layer = calls.layer_with_modes(module, rows.clone())
-        calls.check_vmap(module, rows, bool(moded_layer))
-        return Template(module, moded_layer)
+        trials.refuse_known_layers(module := self._build(0))
+        if (rows := self._trial_rows()) is None:
+            return trials.untried_template(module, self._build)
+        try:
+            with seeded(0):
+                template = trials.tried_template(module, self._build, rows)
+                out = template(template.weights(module), rows)
+        except _FAULTS:
+            with seeded(0):
+                self._run_alone(self._build(0))
+            raise
+        self._check_output(module, out)
+        return template
+
+    def shared_draw(self) -> str | None:
+        """Why members would share what is drawn for each, and the remedy; or None."""
+        with seeded(0):
+            return trials.shared_draw(self.template, self._build, self._trial_rows())
+
+    def _trial_rows(self) -> Tensor | None:
+        return torch.zeros(TRIAL_ROWS, self.inputs)
+
+    def _build(self, seed: int) -> nn.Module:
+        with seeded(seed):
+            module = self.factory(self.inputs, self.outputs)
+            if not isinstance(module, nn.Module) or not list(module.parameters()):
+                raise FnrlError(f"{NEEDS_FACTORY} with parameters; got {type(module).__name__}")
+            if any(map(nn.parameter.is_lazy, registered(module).values())):
+                self._run_alone(module)
+            set_mode(module, is_training=True)  # its `train` may freeze some parameters
+        trials.drop_batch_counts(module)
+        return module
+
+    def _run_alone(self, module: nn.Module) -> None:
+        """Check a plain call, which also gives lazy layers their weights."""
+        if (rows := self._trial_rows()) is None:
+            raise FnrlError("this network's inputs are not known, so it cannot have lazy layers")
+        try:
+            with in_mode(module, is_training=False):
+                out = module(rows)
+        except _FAULTS as error:
+            raise FnrlError(
+                f"the network {type(module).__name__} fails on an input of {[*rows.shape]} "
+                f"({one_line(error):.200}); it gets flat rows of `inputs` floats"
+            ) from error
+        self._check_output(module, out)
+
+    def _check_output(self, module: nn.Module, out: Any) -> None:
+        rows, wanted = [TRIAL_ROWS, self.inputs], [TRIAL_ROWS, self.outputs]
+        got = list(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
+        if got != wanted:
+            raise FnrlError(
+                f"the network {type(module).__name__} must map {rows} to {wanted}; it gave {got}"
+            )
 
 
 @dataclass(frozen=True)
@@ -120,31 +158,35 @@ class AnyModule(FromModule):
     takes_arguments = True
 
     def apply(self, weights: Weights, x: Any) -> Any:
-        return calls.call_in_mode(self.template.module, weights, *x)
+        return self.template(weights, *x)
 
-    def _run_alone(self, module: nn.Module) -> None:
-        raise FnrlError("this network's inputs are not known, so it cannot have lazy layers")
-
-    @cached_property
-    def template(self) -> Template:
-        _check_factory(self.factory)
-        calls.refuse_known_layers(module := self._build(0))
-        return Template(module, type(module).__name__)
+    def _trial_rows(self) -> None:
+        return None
 
 
-def modules_in(architecture: object) -> Iterator[FromModule]:
-    """The user's modules, beneath any head."""
-    if isinstance(architecture, FromModule):
-        yield architecture
-    for part in ("encoder", "body"):
+def named_modules(architecture: Any, prefix: str = "") -> dict[str, FromModule]:
+    """The user's modules, beneath any head, by what the names of their weights begin with."""
+    found = {prefix + PREFIX: architecture} if isinstance(architecture, FromModule) else {}
+    for part, start in (("encoder", "encoder."), ("body", "")):
         if hasattr(architecture, part):
-            yield from modules_in(getattr(architecture, part))
+            found |= named_modules(getattr(architecture, part), prefix + start)
+    return found
+
+
+def modules_in(tree: Any) -> Iterator[FromModule]:
+    """The user's modules in all of the tree's networks."""
+    for net in named_nets(tree).values():
+        yield from named_modules(net.architecture).values()
 
 
 def moded_layer(tree: Any) -> str | None:
-    """The name of a layer with randomness or state, in any of the tree's networks."""
-    modules = (each for net in named_nets(tree).values() for each in modules_in(net.architecture))
-    return next(filter(None, (module.template.moded_layer for module in modules)), None)
+    """The name of a layer that does something else in training mode, in the tree's networks."""
+    return next(filter(None, (each.template.moded_layer for each in modules_in(tree))), None)
+
+
+def impure_layer(tree: Any) -> str | None:
+    """The name of a layer with randomness or state, in the tree's networks."""
+    return next(filter(None, (each.template.impure_layer for each in modules_in(tree))), None)
 
 
 def fixed_names(architecture: object) -> set[str]:
@@ -161,8 +203,7 @@ def learned_weights(net: Net) -> Weights:
 
 def refuse_shared_modules(state: Any) -> None:
     """Each network would train a copy of a module that two factories both return."""
-    bodies = (body for net in named_nets(state).values() for body in modules_in(net.architecture))
-    modules = {id(body): body.template.module for body in bodies}
+    modules = {id(body): body.template.module for body in modules_in(state)}
     trained = [p for module in modules.values() for p in module.parameters() if p.requires_grad]
     if len(set(trained)) < len(trained):
         raise FnrlError(
@@ -170,6 +211,13 @@ def refuse_shared_modules(state: Any) -> None:
             "of it; to share layers, pass a function that builds them as encoder=, and for two "
             "copies use copy.deepcopy"
         )
+
+
+def refuse_shared_draws(state: Any) -> None:
+    """All members would get the template's, of what a factory draws and keeps outside a tensor."""
+    for body in {id(body): body for body in modules_in(state)}.values():
+        if cause := body.shared_draw():
+            raise FnrlError(f"in the network {type(body.template.module).__name__}, {cause}")
 
 
 def _check_factory(factory: ModuleFactory) -> None:

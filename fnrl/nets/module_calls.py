@@ -1,157 +1,157 @@
-"""Runs a user's module on one member's weights, and finds out beforehand whether that works."""
+"""Runs a user's module on one member's weights, in training mode or in evaluation mode."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import stop_gradient
-from fnrl.core.ordinary.mode import ordinary_torch
+from fnrl.core.ordinary.draws import NextKey
 from fnrl.core.torch_private import write_count
-from fnrl.core.tree import stack
 from fnrl.nets.layers import PureLayers
-from fnrl.nets.modes import training, training_of
+from fnrl.nets.modes import training_of
+from fnrl.nets.module_tensors import Uses, held, registered, swap
 from fnrl.nets.net import Weights
 
 PREFIX = "module."  # keeps the module's names apart from those that a head adds
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    buffers = {name: x for name, x in module.named_buffers() if x.is_floating_point()}
-    return dict(module.named_parameters()) | buffers
+class Template(NamedTuple):
+    """One module that lends its code to every member.
+
+    Attributes:
+        attributes: those of its other tensors that belong to the member, as buffers do.
+        constants: those that it computes with, and that all members share.
+        moded_layer: the name of a layer that does something else in training mode.
+        impure_layer: that of one which draws random numbers or changes a tensor.
+    """
+
+    module: nn.Module
+    attributes: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
+    moded_layer: str | None = None
+    impure_layer: str | None = None
+
+    def tensors(self, module: nn.Module) -> dict[str, Tensor]:
+        """The member's own, in this module or in another from its factory."""
+        every = held(module) if self.attributes else {}
+        return registered(module) | {name: every[name] for name in self.attributes if name in every}
+
+    def weights(self, module: nn.Module) -> Weights:
+        return {PREFIX + name: x.detach().clone() for name, x in self.tensors(module).items()}
+
+    def __call__(self, weights: Weights, *inputs: Any) -> Any:
+        """In training mode if `fnrl.nets.modes` says so, and otherwise in evaluation mode."""
+        own = {like: weights[PREFIX + name] for name, like in self.tensors(self.module).items()}
+        stretch, parameters = training_of(own.values()), set(self.module.parameters())
+        moved = stretch.moved if stretch else {}
+        buffers = {like: x for like, x in own.items() if like not in parameters}
+        given = {like: x if like.requires_grad else x.detach() for like, x in own.items()}
+        given |= {like: stop_gradient(moved.get(x, x)).clone() for like, x in buffers.items()}
+        ran = run(self.module, given, stretch.next_key if stretch else None, inputs)
+        for name in ran.changed:
+            remedy = "give it a first value in __init__, with register_buffer"
+            raise refusal(self.module, f"it changes {name!r}", remedy)
+        last = dict(given)
+        for name, like in ran.before.items():
+            if like in buffers and ran.after.get(name) is not given[like]:
+                last[like] = _kept_in_form(self.module, name, like, ran.after.get(name))
+        moved.update({x: stop_gradient(last[like]) for like, x in buffers.items()})
+        return ran.out
 
 
-def weights_of(module: nn.Module) -> Weights:
-    return {PREFIX + name: tensor.detach().clone() for name, tensor in tensors_of(module).items()}
+class Ran(NamedTuple):
+    """A call's result, and the module's tensors before and after it.
+
+    Attributes:
+        used: the watched tensors that it computed with.
+        changed: those of them that it also wrote to or replaced.
+    """
+
+    out: Any
+    before: dict[str, Tensor]
+    after: dict[str, Tensor]
+    used: list[str]
+    changed: list[str]
 
 
-def call_plain(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
-    """For a module with no randomness and no state."""
-    with ordinary_torch():
-        return torch.func.functional_call(module, _unprefixed(module, weights), inputs)
+def run(
+    module: nn.Module,
+    given: Mapping[Tensor, Tensor],
+    next_key: NextKey | None,
+    inputs: Any,
+    watched: Collection[Tensor] = (),
+) -> Ran:
+    """Call `module` with the `given` tensors in the place of its own, which are then put back.
+
+    With a `next_key` it is in training mode. Those not given are watched, as are the `watched`.
+    """
+    before = swap(module, lambda _, x: given.get(x, x))
+    seen = {n: given.get(x, x) for n, x in before.items() if x not in given or x in watched}
+    # Writes are counted, since a vector that has converged is written but does not change.
+    uses, writes = Uses(seen.values()), {name: write_count(x) for name, x in seen.items()}
+    try:
+        with (
+            PureLayers(next_key or _no_key),
+            uses if seen else nullcontext(),
+            in_mode(module, next_key is not None),
+        ):
+            out = module(*inputs)
+    finally:
+        after = swap(module, lambda name, x: before.get(name, x))
+    used = [name for name, x in seen.items() if x in uses.used]
+    changed = [
+        name
+        for name in used
+        if write_count(seen[name]) != writes[name]
+        or uses.origins.get(after.get(name)) is not seen[name]  # type: ignore[arg-type]
+    ]
+    return Ran(out, before, after, used, changed)
 
 
-def call_in_mode(module: nn.Module, weights: Weights, *inputs: Any) -> Any:
-    """In training mode if `fnrl.nets.modes` says so, and otherwise in evaluation mode."""
-    tensors = _unprefixed(module, weights)
-    stretch = training_of(weights[PREFIX + name] for name in tensors)
-    buffers = {n: weights[PREFIX + n] for n, _ in module.named_buffers() if n in tensors}
-    moved = stretch.moved if stretch else {}
-    tensors |= {name: stop_gradient(moved.get(x, x)).clone() for name, x in buffers.items()}
-    with in_mode(module, bool(stretch)), PureLayers(stretch.next_key if stretch else _no_key):
-        out = torch.func.functional_call(module, tensors, inputs)
-    moved.update({first: stop_gradient(tensors[name]) for name, first in buffers.items()})
-    return out
+def set_mode(module: nn.Module, is_training: bool) -> None:
+    """Through its own `train` or `eval`. A part that the user put in evaluation mode stays so."""
+    resting = [part for part in module.modules() if not part.training]
+    module.train() if is_training else module.eval()
+    for part in resting:
+        if part.training and set(part.modules()) <= set(resting):
+            part.eval()
+        part.training = False
 
 
 @contextmanager
 def in_mode(module: nn.Module, is_training: bool) -> Iterator[None]:
-    """A part that the user put in evaluation mode stays there.
-
-    Afterwards the modes are put back, and so are plain tensors, which a hook may have replaced.
-    """
-    parts = [
-        (part, {n: x for n, x in vars(part).items() if n == "training" or isinstance(x, Tensor)})
-        for part in module.modules()
-    ]
-    for part, _ in parts:
-        part.training &= is_training
+    """Afterwards, whatever the change of mode assigned is put back."""
+    parts = [(vars(part), dict(vars(part))) for part in module.modules()]
+    assigned: list[tuple[dict[str, Any], dict[str, Any], str]] = []
     try:
+        try:
+            set_mode(module, is_training)
+        finally:
+            for now, was in parts:
+                assigned += [(now, was, n) for n in now if n not in was or now[n] is not was[n]]
         yield
     finally:
-        for part, attributes in parts:
-            vars(part).update(attributes)
+        for now, was, name in assigned:
+            now.update({name: was[name]}) if name in was else now.pop(name)
 
 
-def drop_batch_counts(module: nn.Module) -> None:
-    """BatchNorm counts its calls in an integer that all members would share, and never reads it."""
-    for part in module.modules():
-        if isinstance(part, _BATCH_NORMS) and part.momentum is not None:
-            part.num_batches_tracked = None
-
-
-def refuse_known_layers(module: nn.Module) -> None:
-    for part in module.modules():
-        if isinstance(part, nn.RNNBase):
-            remedy = "use PPO's memory='gru' or 'lstm', or give it a cell such as nn.GRUCell"
-            raise _refusal(part, "it keeps memory between steps", remedy)
-        if getattr(part, "num_batches_tracked", None) is not None and part.training:
-            remedy = "use BatchNorm1d, 2d or 3d with a momentum, or track_running_stats=False"
-            raise _refusal(part, "it counts its batches", remedy)
-
-
-def layer_with_modes(module: nn.Module, x: Tensor) -> str | None:
-    """The name of a layer that draws random numbers or moves a buffer on `x`, if there is one."""
-    tensors = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    # Writes are counted, since a vector that has converged is written but does not change.
-    before = {name: (buffer, write_count(buffer)) for name, buffer in tensors.items()}
-    drawing = []
-
-    def next_key() -> Tensor:
-        drawing.append(running[-1])
-        return random.key(0)
-
-    with _running(module) as running, in_mode(module, True), PureLayers(next_key):
-        torch.func.functional_call(module, tensors, (x,))
-    moving = []
-    for name, (given, writes) in before.items():
-        if tensors[name] is not given or write_count(given) != writes:
-            moving.append(module.get_submodule(name.rpartition(".")[0]))
-            if not given.is_floating_point():
-                remedy = "make that a floating-point buffer"
-                raise _refusal(moving[-1], f"it changes {name!r}", remedy)
-    return next((type(part).__name__ for part in drawing + moving), None)
-
-
-def check_vmap(module: nn.Module, x: Tensor, has_modes: bool) -> None:
-    """Refuse the innermost layer that is running when `vmap` fails."""
-
-    def member(is_training: bool, weights: Weights, x: Tensor) -> Any:
-        with training(weights if is_training else (), random.key(0)):
-            return (call_in_mode if has_modes else call_plain)(module, weights, x)
-
-    for is_training in {False, has_modes}:
-        with _running(module) as running:
-            try:
-                torch.func.vmap(partial(member, is_training))(*stack([(weights_of(module), x)] * 2))
-            except (RuntimeError, FnrlError) as error:
-                raise _refusal(running[-1], str(error).splitlines()[0]) from error
-
-
-@contextmanager
-def _running(module: nn.Module) -> Iterator[list[nn.Module]]:
-    """The layers that are running, from the outermost in."""
-    running = [module]
-
-    def leave(*_: object) -> None:
-        running.pop()
-
-    with ExitStack() as hooks:
-        for part in module.modules():
-            enter = part.register_forward_pre_hook(lambda it, _: running.append(it), prepend=True)
-            hooks.enter_context(enter)
-            hooks.enter_context(part.register_forward_hook(leave))
-        yield running
-
-
-def _unprefixed(module: nn.Module, weights: Weights) -> dict[str, Tensor]:
-    return {
-        name: weights[PREFIX + name] if tensor.requires_grad else weights[PREFIX + name].detach()
-        for name, tensor in tensors_of(module).items()
-    }
+def _kept_in_form(module: nn.Module, name: str, like: Tensor, last: Tensor | None) -> Tensor:
+    is_real = like.is_floating_point()
+    if last is None or last.shape != like.shape or last.is_floating_point() != is_real:
+        new = "nothing" if last is None else f"{last.dtype} {[*last.shape]}"
+        reason = f"it changes {name!r} from {like.dtype} {[*like.shape]} to {new}"
+        raise refusal(module, reason, "start it with the shape and the dtype that it will have")
+    return last.to(like.dtype)
 
 
 def _no_key() -> Tensor:
     raise FnrlError("a network may draw random numbers only while self.training is true")
 
 
-def _refusal(part: nn.Module, reason: str, remedy: str | None = None) -> FnrlError:
+def refusal(part: nn.Module, reason: str, remedy: str | None = None) -> FnrlError:
     remedy = remedy or (
         "of layers with randomness or state, use Dropout, BatchNorm, spectral_norm, or your own "
         "that call torch.rand_like or torch.randn_like"

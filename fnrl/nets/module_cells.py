@@ -12,8 +12,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.core.tree import leaves
 from fnrl.nets.cells import Cell, gru_step, lstm_step
-from fnrl.nets.module import TRIAL_ROWS, FromModule, ModuleFactory
-from fnrl.nets.module_calls import refuse_known_layers
+from fnrl.nets.module import TRIAL_ROWS, FromModule, ModuleFactory, seeded
+from fnrl.nets.module_trials import refuse_known_layers
 from fnrl.nets.net import Weights
 
 NEEDS_FACTORY = (
@@ -44,7 +44,7 @@ def users_cell(factory: ModuleFactory, inputs: int, size: int) -> ModuleCell:
     faults, zeros = [], torch.zeros(TRIAL_ROWS, size)
     for parts, memory in ((1, zeros), (2, (zeros, zeros))):
         try:
-            with torch.random.fork_rng(devices=[]):
+            with seeded(0):
                 refuse_known_layers(module := factory(inputs, size))
                 out = module(torch.zeros(TRIAL_ROWS, inputs), memory)
             if (shapes := [list(x.shape) for x in leaves(out)]) == [list(zeros.shape)] * parts:
@@ -55,7 +55,7 @@ def users_cell(factory: ModuleFactory, inputs: int, size: int) -> ModuleCell:
     else:
         raise FnrlError(f"{NEEDS_FACTORY}; {faults[0]}")
     body = FromModule(_Building(factory, size), inputs + parts * size, parts * size)
-    if layer := body.template.moded_layer:
+    if layer := body.template.impure_layer:
         raise FnrlError(f"{layer} cannot run inside a cell; put it in the encoder or the networks")
     return ModuleCell(inputs, size, body)
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fnrl.core.tree import named_leaves, node
+from fnrl.core.tree import leaves, named_leaves, node
 
 Weights = dict[str, Tensor]
 
@@ -37,6 +37,12 @@ class Net:
         if not getattr(self.architecture, "takes_arguments", False):
             x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
         return self.architecture.apply(self.weights, x)
+
+
+def first_real(tree: Any) -> Tensor:
+    """A leaf with the dtype of the weights. A user's module may hold tensors of others too."""
+    usual = torch.get_default_dtype()
+    return min(leaves(tree), key=lambda x: (not x.is_floating_point(), x.dtype != usual))
 
 
 def named_nets(state: Any) -> dict[str, Net]:

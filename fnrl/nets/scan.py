@@ -17,7 +17,8 @@ from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.torch_private import dispatch_modes
 from fnrl.core.tree import flatten, leaves, take, tree_map
 from fnrl.core.user_code import is_fnrls
-from fnrl.nets.module import moded_layer
+from fnrl.nets.modes import training, training_of
+from fnrl.nets.module import impure_layer
 
 CLOSES_OVER = (
     "a scan's step uses a tensor from outside it; pass that, or the network that holds it, "
@@ -38,7 +39,7 @@ def scan(
         raise FnrlError("scan takes trees of tensors; wrap any other argument in Static")
     if len(lengths := {x.shape[:1] for x in leaves(xs)}) != 1 or lengths & {(), (0,)}:
         raise FnrlError("the tensors in a scan's xs need one first axis, of at least one step")
-    if layer := moded_layer(args):
+    if layer := impure_layer(args):
         raise FnrlError(f"{layer} cannot run inside a scan; apply it before or after")
     step = partial(_wherever_it_runs, step)
     checks = running.get()
@@ -57,9 +58,12 @@ def scan(
     if any(x.requires_grad for x in leaves(trial)):
         raise FnrlError(CLOSES_OVER)
 
+    learning = [index for index, x in enumerate(tensors) if training_of([x])]
+
     def flat_step(*inputs: Tensor) -> tuple[Tensor, ...]:
         carried, x, others = structure.unflatten(inputs)
-        return (*leaves(checked_step(carried, x, *others)),)
+        with training([inputs[index] for index in learning], None):
+            return (*leaves(checked_step(carried, x, *others)),)
 
     body = Body(flat_step, len(leaves(carry)), len(leaves(xs)))
     last, _, outputs = body.split_results(_Loop.apply(body, *tensors))

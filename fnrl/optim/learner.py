@@ -16,7 +16,7 @@ from fnrl.core.tree import flatten, leaves, named_leaves, node, tree_map
 from fnrl.core.user_code import is_fnrls
 from fnrl.nets.modes import training
 from fnrl.nets.module import fixed_names
-from fnrl.nets.net import Net, Weights, named_nets
+from fnrl.nets.net import Net, Weights, first_real, named_nets
 from fnrl.optim.clipping import clip_by_norm
 from fnrl.optim.optimizers import DEFAULT, UPDATE_INPUTS, Optimizer, as_optimizer
 
@@ -35,15 +35,24 @@ def gradient(
     """
     tensors, structure = flatten(params)
     draws = drawing_from(key, "loss")
+    reals = [index for index, x in enumerate(tensors) if x.is_floating_point()]
 
-    def on_leaves(*flat: Tensor) -> tuple[Tensor, Any]:
+    def on_leaves(*traced: Tensor) -> tuple[Tensor, Any]:
+        flat = [*(dict(enumerate(tensors)) | dict(zip(reals, traced, strict=True))).values()]
         with training(flat, key) as mode, draws, ordinary_torch(not is_fnrls(loss)):
             value, aux = loss(structure.unflatten(flat))  # type: ignore[arg-type]
-        moves = {i: x - mode.moved[x] for i, x in enumerate(flat) if x in mode.moved}
+        moves = {i: _less(x, mode.moved[x]) for i, x in enumerate(flat) if x in mode.moved}
         return value, (value, aux, moves)
 
-    grads, (value, aux, moves) = grad_and_aux(on_leaves, *tensors)
-    return structure.unflatten([moves.get(i, g) for i, g in enumerate(grads)]), value, aux  # type: ignore[return-value]
+    slopes, (value, aux, moves) = grad_and_aux(on_leaves, *(tensors[i] for i in reals))
+    found = dict(zip(reals, slopes, strict=True)) | moves
+    grads = [found[i] if i in found else torch.zeros_like(x) for i, x in enumerate(tensors)]
+    return structure.unflatten(grads), value, aux  # type: ignore[return-value]
+
+
+def _less(a: Tensor, b: Tensor) -> Tensor:
+    """`a - b`, for booleans too, so that `a - (a - b)` is `b`."""
+    return a ^ b if a.dtype == torch.bool else a - b
 
 
 @node("optimizer")
@@ -77,7 +86,7 @@ class Learner(NamedTuple):
 
         It takes its keywords and `weight_decay` from `settings`, where those have them.
         """
-        optimizer, like = as_optimizer(optimizer or DEFAULT), leaves(params)[0]
+        optimizer, like = as_optimizer(optimizer or DEFAULT), first_real(params)
         defaults = declarable(optimizer.update, UPDATE_INPUTS)
         values = {name: like.new_full((), value) for name, value in defaults.items()}
         values |= tree_map(torch.clone, optimizer_settings(optimizer, settings or {}))
@@ -118,7 +127,7 @@ def step_together(
     if leaves(slopes):
         slopes, norm = clip_by_norm(slopes, settings.get("max_grad_norm"))
     else:  # every weight is frozen
-        norm = leaves(grads)[0].new_zeros(())
+        norm = first_real(grads).new_zeros(())
     each = zip(learners, grads, slopes, rates, strict=True)
     return [_stepped(*arguments, settings) for arguments in each], norm
 
@@ -143,7 +152,7 @@ def _stepped(
             raise FnrlError("an optimizer's update must return (params, state)")
         weights, inner = result
     triples = zip(weight_names(params), leaves(params), leaves(grads), strict=True)
-    moved = [weights[name] if name in weights else p - g for name, p, g in triples]
+    moved = [weights[name] if name in weights else _less(p, g) for name, p, g in triples]
     state = replace(state, steps=state.steps + 1, inner=inner)
     return Learner(flatten(params)[1].unflatten(moved), state)
 

@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from fnrl.core.tree import tree_map
@@ -10,9 +11,18 @@ Params = TypeVar("Params")
 
 
 def polyak(target: Params, online: Params, tau: Tensor | float) -> Params:
-    """`(1 - tau) target + tau online`. A `tau` of 1 copies exactly, and 0 changes nothing."""
+    """`(1 - tau) target + tau online`. A `tau` of 1 copies exactly, and 0 changes nothing.
+
+    Integers and booleans have no average, so any `tau` above 0 copies them.
+    """
     keep = 1 - tau
-    return tree_map(lambda old, new: keep * old + tau * new, target, online)
+
+    def move(old: Tensor, new: Tensor) -> Tensor:
+        if old.is_floating_point() or old.is_complex():
+            return keep * old + tau * new
+        return torch.where(torch.as_tensor(tau) > 0, new, old)
+
+    return tree_map(move, target, online)
 
 
 def periodic(tau: Tensor, updates: Tensor, interval: int) -> Tensor:

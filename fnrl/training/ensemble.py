@@ -10,6 +10,8 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves, tree_map
 from fnrl.engine.calls import check_compile, make_call
+from fnrl.nets.module import refuse_shared_draws
+from fnrl.training.donation import updated
 
 
 def ensemble(
@@ -29,14 +31,19 @@ def ensemble(
         )
     check_compile(compile, device=None)
     call_on = cache(partial(make_call, compile))
+    is_checked = False
 
     def batched(*args: Any) -> Any:
+        nonlocal is_checked
         call = call_on(_shared_device(args))
+        if not is_checked:
+            refuse_shared_draws(args)
+            is_checked = True
         if not isinstance(target, Algorithm):
             return call(target, *args)
         state, batch, noise = args
         state = state if donate else tree_map(torch.clone, state)
-        return target.run_update(call, state, batch, noise)
+        return updated(target, call, state, batch, noise)
 
     return batched
 

@@ -23,6 +23,7 @@ class ExtraReach:
         learners = named_learners(state)
         self.stepped |= {path for path, x in learners.items() if training_of(leaves(x.params))}
         owners = {x: path for path, learner in learners.items() for x in leaves(learner.params)}
+        owners = {x: path for x, path in owners.items() if x.is_floating_point()}
         tensors, structure = flatten(state)
 
         def probe(weights: list[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ from fnrl.nets.module import modules_in
 def module_of(net):
     """An `nn.Module` with the weights of a `Net` or a `Learner`. MLPs have ReLU unless said."""
     net = getattr(net, "params", net)
-    if own := next(modules_in(net.architecture), None):
+    if own := next(modules_in(net), None):
         module = own.factory(own.inputs, own.outputs)
         module.load_state_dict(_bare(net.weights), strict=False)
         return module

@@ -142,15 +142,6 @@ def test_only_the_networks_being_differentiated_are_in_training_mode():
     assert not torch.equal(seen[0], learning(x))
 
 
-def test_a_module_without_such_layers_stays_in_torchs_default_mode():
-    class Flagged(nn.Module):
-        def forward(self, x):
-            return x * self.training
-
-    learner = learner_of(Flagged)
-    assert_close(learner(torch.ones(1, 3)), module_of(learner)(torch.ones(1, 3)).detach())
-
-
 def test_building_a_module_in_a_phase_points_to_interventions():
     """Fault 33."""
     learners = fnrl.stack([learner_of(nn.Tanh)] * 2)

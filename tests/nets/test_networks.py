@@ -104,7 +104,6 @@ def test_a_module_with_the_wrong_output_is_refused():
         (lambda i, o: nn.Linear(5, o), r"Linear fails on an input of \[3, 3\]"),
         (partial(Holding, forward=lambda self, x: (x, x)), "it gave a tuple"),
         (partial(Holding, buffer=lambda: torch.tensor(-torch.inf)), "'held' is not finite"),
-        (partial(Holding, buffer=lambda: torch.rand(64) < 0.5), "'held' differs by member"),
     ],
 )
 def test_an_ordinary_mistake_in_a_network_is_named(factory, message):

@@ -18,7 +18,8 @@ from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
 from fnrl.nets.modes import Training
 from fnrl.nets.module import AnyModule
-from fnrl.nets.module_calls import PREFIX, tensors_of, weights_of
+from fnrl.nets.module_calls import PREFIX, Template
+from fnrl.nets.module_tensors import registered
 from fnrl.parts import Net, gradient
 from tests.engine.rehearsal import rehearsal
 
@@ -52,7 +53,7 @@ def check(name: str, call: Any, device: str = "cpu") -> tuple[str, str]:
         grads, loss, _ = gradient(lambda net: (net(batch), ()), net, key)
         return grads.weights | {"loss": loss}
 
-    given = stack([weights_of(module) for module in modules]), stack(batches), keys
+    given = stack([Template(module).weights(module) for module in modules]), stack(batches), keys
     try:
         with warnings.catch_warnings(record=True, action="always") as warned:
             _ = architecture.template
@@ -84,7 +85,7 @@ def _plain(module: nn.Module, batch: Batch, key: Tensor) -> dict[str, Tensor]:
         with ordinary_torch(), drawing(Training((), key).next_key):
             loss = (moved := copy.deepcopy(module))(batch)
     loss.backward()
-    before, after = tensors_of(module), tensors_of(moved)
+    before, after = registered(module), registered(moved)
     changes = {n: before[n] - x if x.grad is None else x.grad for n, x in after.items()}
     return {PREFIX + n: x.detach() for n, x in changes.items()} | {"loss": loss.detach()}
 

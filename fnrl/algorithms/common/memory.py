@@ -16,12 +16,12 @@ from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.masks import MaskSpan
 from fnrl.core.settings import choice, count
-from fnrl.core.tree import Static, leaves
+from fnrl.core.tree import Static
 from fnrl.data.transition import Transition
 from fnrl.nets.cells import GRU, LSTM, unrolled
 from fnrl.nets.module import ModuleFactory
 from fnrl.nets.module_cells import users_cell
-from fnrl.nets.net import Net
+from fnrl.nets.net import Net, first_real
 from fnrl.optim.learner import Learner
 
 CELLS = {"gru": GRU, "lstm": LSTM}
@@ -48,7 +48,7 @@ class Cells(NamedTuple):
     def blank(self, *batch: int) -> Tensor:
         """`[*batch, memory]`: as an episode starts."""
         cell = self.actor.params
-        return leaves(cell)[0].new_zeros(*batch, cell.architecture.memory_size)
+        return first_real(cell).new_zeros(*batch, cell.architecture.memory_size)
 
     def recall(self, seen: Tensor, past: Past) -> Features:
         """What `features` gives for an encoder's output."""

@@ -18,7 +18,7 @@ from fnrl.core.user_code import is_fnrls
 from fnrl.envs.generators import generators_kept
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.sweep import Configuration, Sweep, scheduled
-from fnrl.nets.module import refuse_shared_modules
+from fnrl.nets.module import refuse_shared_draws, refuse_shared_modules
 from fnrl.training.dry_run import SMALL, Usage, capped, dry_run
 from fnrl.training.sources import Sources, by_task, first_state
 
@@ -142,9 +142,12 @@ def refuse_ignored(sweep: Sweep, stored: Container[int] = ()) -> None:
         raise FnrlError("\n".join(_refusal(*pair, sweep) for pair in ignored.items()))
     for form, mates in shard_mates.items():
         _refuse_reading_from_self(form, mates)
+        if not is_fnrls(type(form.algo).run_update) and form.usage and form.usage.stale_use:
+            raise FnrlError(form.usage.stale_use)
         if _built_in_key(form.algo, form.env) is None:
             with generators_kept():
-                refuse_shared_modules(first_state(form.algo, 0, form.env))
+                refuse_shared_modules(state := first_state(form.algo, 0, form.env))
+                refuse_shared_draws(state)
 
 
 def _changes(c: Configuration) -> Iterator[tuple[str, Algorithm]]:

@@ -114,15 +114,15 @@ def _checked(plan: Plan, new: Parents, read: _Reader) -> Iterator[str]:
     for parent in dict.fromkeys(new.values()):
         _check_health(parent, read)
     pairs = {(index, id(parent.configuration)): parent for (index, _), parent in new.items()}
-    templates: dict[Needs, Learned] = {}
+    templates: dict[Needs, tuple[Learned, Any]] = {}
     for (index, _), parent in pairs.items():
         child, kind = plan.manifest.configurations[index], plan.needs[index]
         if kind not in templates:
             state = first_state(plan.named.algos[index], 0, plan.named.envs[child.env])
-            templates[kind] = learned(named_leaves(stack([state])))
-        tensors = {**read(parent)[0], **lacking_tensors(read(parent)[0], templates[kind])}
+            templates[kind] = learned(named_leaves(stack([state]))), state
+        tensors = {**read(parent)[0], **lacking_tensors(read(parent)[0], *templates[kind])}
         old = Side(tensors, parent.configuration.settings, parent.shard.envs)
-        heir = Side(templates[kind], child.settings, plan.manifest.environments[child.env])
+        heir = Side(templates[kind][0], child.settings, plan.manifest.environments[child.env])
         if why := misfit(old, heir):
             raise FnrlError(
                 f"{child.variant} on {child.env} cannot start from {parent.origin}: {why}"

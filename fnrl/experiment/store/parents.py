@@ -99,7 +99,7 @@ def inherit(run: Path, state: Any, heirs: Mapping[int, tuple[Algorithm, ParentRe
             if str(name) in kept:
                 tensors[name][slot].copy_(kept[str(name)][parent.row])
         first = {str(name): x[slot] for name, x in tensors.items()}
-        for path, x in lacking_tensors(kept, first).items():
+        for path, x in lacking_tensors(kept, first, state).items():
             first[path].copy_(x)
 
 

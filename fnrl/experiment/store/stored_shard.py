@@ -113,7 +113,7 @@ class StoredShard:
         first = {path: x.expand((*width, *x.shape)) for path, x in named_leaves(template).items()}
         optimizers = {path: x for path, x in first.items() if ".adam." in path}
         named = settings | optimizers | under("state", tensors)
-        named |= lacking_tensors(named, first)
+        named |= lacking_tensors(named, first, template)
         if lacking := sorted(named_leaves(template).keys() - named.keys()):
             raise FnrlError(
                 f"{self.checkpoint and self.checkpoint.path} has no {lacking[0]}; pass the algo "

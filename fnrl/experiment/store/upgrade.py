@@ -6,6 +6,7 @@ A run of format 3 may still hold their entries, for the code that no call has br
 import re
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,8 @@ from fnrl.experiment.store.identity import (
     EnvRecord,
     Json,
 )
+from fnrl.nets.module import named_modules
+from fnrl.nets.net import named_nets
 from fnrl.optim.learner import learned, named_learners, weight_names
 
 K = TypeVar("K")
@@ -109,21 +112,35 @@ def _upgraded_settings(algorithm: Json, stored: Json) -> Json:
     return stored | {n: x for n, x in unset_values(stored).items() if stored.get(n) is None}
 
 
-def lacking_tensors(stored: Container[K], first: Mapping[K, Tensor]) -> dict[K, Tensor]:
-    """What stands in for those of a new state, `first`, that they had no place for."""
-    found = {}
+def lacking_tensors(stored: Container[K], first: Mapping[K, Tensor], state: Any) -> dict[K, Tensor]:
+    """What stands in for those of `first`, a new `state`'s tensors, that they had no place for."""
+    found, shared = {}, _shared_attributes(state)
     for path, x in first.items():
         values = [v for form, v in _LATER_TENSORS.items() if re.fullmatch(form, str(path))]
         if values and path not in stored:
             found[path] = x if values[0] is None else torch.full_like(x, values[0])
+        elif str(path) in shared and path not in stored:
+            found[path] = shared[str(path)].to(x.device).expand_as(x).clone()
+    return found
+
+
+def _shared_attributes(state: Any) -> dict[str, Tensor]:
+    """Their members all had the template's plain tensors. By path, and as `params` names them."""
+    found = {}
+    for path, net in named_nets(state).items():
+        short = ".".join(word for word in path.split(".") if word != "params")
+        for prefix, body in named_modules(net.architecture).items():
+            tensors = body.template.tensors(body.template.module)
+            for name, start in product(body.template.attributes, (f"{path}.weights", short)):
+                found[f"{start}.{prefix}{name}"] = tensors[name].detach()
     return found
 
 
 def start_as_the_run_did(state: Any, is_upgraded: bool) -> None:
-    """Members that join one of their runs get the scales that its others have."""
+    """Members that join one of their runs get the scales and plain tensors of its others."""
     if is_upgraded:
         first = named_leaves(state)
-        for path, x in lacking_tensors((), first).items():
+        for path, x in lacking_tensors((), first, state).items():
             first[path].copy_(x)
 
 
@@ -136,7 +153,7 @@ def upgraded_tensors(stored: Mapping[str, Tensor], first: Any) -> dict[str, Tens
     for path, learner in named_learners(first).items():
         if f"{path}.adam.first.0" in stored:
             found |= _adam_state(stored, path, learner.params)
-    return found | lacking_tensors(found, named_leaves(first))
+    return found | lacking_tensors(found, named_leaves(first), first)
 
 
 def _adam_state(stored: Mapping[str, Tensor], path: str, params: Any) -> dict[str, Tensor]:

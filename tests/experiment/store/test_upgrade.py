@@ -6,11 +6,12 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fnrl
 from tests.experiment.runs import same_tensors
-from tests.fixtures import other_scales, subclasses, training_signals
+from tests.fixtures import other_scales, plain_tensors, subclasses, training_signals
 from tests.fixtures.training_signals import (
     PPO,
     SECRET,
@@ -169,6 +170,23 @@ def test_an_old_run_with_hindsight_resumes():
     with_other_scales()
     [member] = other_scales.train("goals", "goals", other_scales.RESUMED_STEPS).members
     assert (member.status, member.steps) == ("finished", other_scales.RESUMED_STEPS)
+
+
+@pytest.mark.parametrize("name", plain_tensors.RUNS)
+def test_members_that_shared_their_modules_draws_still_do(name):
+    with zipfile.ZipFile(plain_tensors.ARCHIVE) as runs:
+        runs.extractall()
+    expected = {
+        k: np.array(x[name]) for k, x in json.loads(plain_tensors.EXPECTED.read_text()).items()
+    }
+    old = fnrl.load(name)
+    assert plain_tensors.actions(old, name) == pytest.approx(expected["read"], abs=1e-6)
+
+    if name == "td3":
+        child = plain_tensors.train(name, "child", 4, init=old)  # it ends before it learns
+        assert plain_tensors.actions(child, name) == pytest.approx(expected["read"], abs=1e-6)
+    grown = plain_tensors.train(name, name, plain_tensors.RESUMED_STEPS, seeds=3)
+    assert plain_tensors.actions(grown, name) == pytest.approx(expected["grown"], abs=2e-4)
 
 
 def with_subclasses():

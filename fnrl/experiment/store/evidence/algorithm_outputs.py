@@ -21,7 +21,6 @@ from fnrl.engine.calls import make_call
 from fnrl.envs.source import resolve
 from fnrl.experiment.store.evidence.record import Probe, Row, row_of
 from fnrl.nets.module import FromModule
-from fnrl.nets.module_calls import weights_of
 from fnrl.training.trainer import Trainer
 
 ROWS, INPUTS, OUTPUTS = 32, 16, 4
@@ -64,7 +63,7 @@ def _loss(loss: Callable[..., Any], count: int, swept: list[str]) -> Iterator[Ro
 def _network(factory: Any) -> Iterator[Row]:
     """With fixed weights, since torch's first ones may change with its version."""
     network = FromModule(factory, INPUTS, OUTPUTS)
-    weights = weights_of(network.template.module)
+    weights = network.template.weights(network.template.module)
     for name in weights.keys() - network.fixed_names():
         weights[name] = _pattern(*weights[name].shape) / math.prod(weights[name].shape[1:]) ** 0.5
     yield row_of([network.apply(weights, _pattern(ROWS, INPUTS))])
