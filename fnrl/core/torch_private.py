@@ -24,6 +24,9 @@ ARE_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 MODULE_TABLES = {"_parameters", "_buffers", "_modules"}  # where an `nn.Module` registers things
 without_function_modes = torch._C.DisableTorchFunction
 WEIGHT_NORM = torch._weight_norm  # of both `weight_norm`s: `(v, g, dim)`
+LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
+GAMMA, GAMMA_SLOPE = torch._standard_gamma, torch._standard_gamma_grad
+DIRICHLET, DIRICHLET_SLOPE = torch._sample_dirichlet, torch._dirichlet_grad
 copy_each = torch._foreach_copy_  # many copies in one call: `(targets, sources)`
 
 
@@ -47,6 +50,24 @@ def vmap_positions(device: torch.device, above: int = 0, only_random: bool = Fal
                     numbers = torch.arange(vmap.batchSize(), device=device)
                     positions.append(functorch._add_batch_dim(numbers, 0, layer.level()))
     return positions
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether the innermost transform is a `grad`, and `tensor` was made within it."""
+    functorch = torch._C._functorch
+    is_inside = functorch.maybe_get_level(tensor) == transform_level()
+    return is_inside and functorch.is_gradtrackingtensor(tensor)
+
+
+def set_requires_grad(tensor: Tensor, wanted: bool) -> Tensor:
+    """For one that `is_tracked`, as `torch.func.grad` does for its own inputs."""
+    functorch = torch._C._functorch
+    before = functorch.get_inplace_requires_grad_allowed()
+    functorch.set_inplace_requires_grad_allowed(True)
+    try:
+        return tensor.requires_grad_(wanted)
+    finally:
+        functorch.set_inplace_requires_grad_allowed(before)
 
 
 def outside_transform(tensor: Tensor, level: int) -> Tensor:

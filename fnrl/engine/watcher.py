@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.torch_private import LAZY_ZEROS, DispatchMode, storage_id, written_arguments
+from fnrl.core.torch_private import (
+    LAZY_ZEROS,
+    LINALG_CHECK,
+    DispatchMode,
+    storage_id,
+    written_arguments,
+)
 from fnrl.core.user_code import user_line
 
 aten = torch.ops.aten
@@ -35,6 +41,8 @@ class Watcher(DispatchMode):
             if storage_id(tensor) in self._inputs:
                 raise FnrlError(f"{user_line()}compiled code {CHANGES_INPUT}")
             self._zeros.pop(storage_id(tensor), None)
+        if func is LINALG_CHECK and args[1].startswith("torch.linalg.solve"):
+            return None  # only a gradient's solve comes here, and a singular one gives NaN
         if func is LAZY_ZEROS:
             return self._known_zero(self.dispatch(aten.zeros.default, args, kwargs))
         result = self.dispatch(func, args, kwargs)

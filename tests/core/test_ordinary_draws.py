@@ -35,6 +35,10 @@ CONTINUOUS = {
     "laplace": (lambda: D.Laplace(1.0, 2.0).rsample((N,)), stats.laplace(1, 2)),
     "cauchy": (lambda: D.Cauchy(1.0, 2.0).rsample((N,)), stats.cauchy(1, 2)),
     "gumbel": (lambda: D.Gumbel(1.0, 2.0).rsample((N,)), stats.gumbel_r(1, 2)),
+    "gamma": (lambda: D.Gamma(2.5, 2.0).rsample((N,)), stats.gamma(2.5, 0, 0.5)),
+    "gamma below 1": (lambda: D.Gamma(0.2, 1.0).sample((N,)), stats.gamma(0.2)),
+    "beta": (lambda: D.Beta(0.5, 3.0).sample((N,)), stats.beta(0.5, 3)),
+    "student": (lambda: D.StudentT(3.0).rsample((N,)), stats.t(3)),
     "in a vmap": (
         lambda: vmap(torch.rand_like, randomness="different")(torch.zeros(N)),
         stats.uniform(),
@@ -96,6 +100,17 @@ def test_each_draw_of_a_loss_is_new_and_rsample_carries_a_gradient():
 
     assert len({*first.tolist(), *second.tolist()}) == 4
     torch.testing.assert_close(grad, first / 2)
+
+
+def test_gamma_and_beta_draws_carry_the_gradients_of_their_means():
+    def loss(a):
+        return D.Gamma(a[0], 2.0).rsample((N,)).mean() + D.Beta(a[1], 1.0).rsample((N,)).mean(), ()
+
+    a = torch.tensor([[0.5, 1.0], [3.0, 2.0]])
+
+    grad, _, _ = Eager()(lambda a, key: parts.gradient(loss, a, key), a, KEYS)
+
+    torch.testing.assert_close(grad, torch.tensor([[0.5, 1 / 4], [0.5, 1 / 9]]), atol=0, rtol=0.06)
 
 
 def test_a_step_of_a_scan_draws_only_from_a_key_of_its_own():

@@ -10,7 +10,7 @@ from fnrl.core.ordinary.forms import FORMS, replaces
 from fnrl.core.torch_private import ARE_LEFT_ALIGNED, transform_level
 
 
-@replaces(functional.scaled_dot_product_attention)
+@replaces(functional.scaled_dot_product_attention, always=True)
 def _attention(
     query: Tensor,
     key: Tensor,

@@ -14,8 +14,11 @@ from torch.nn import functional
 
 from fnrl.core import random
 from fnrl.core.checks import require
+from fnrl.core.errors import FnrlError
+from fnrl.core.ordinary.autograd import requiring_grad
 from fnrl.core.ordinary.forms import Form, replaces
 from fnrl.core.torch_private import transform_level, vmap_positions
+from fnrl.core.user_code import user_line
 
 NextKey = Callable[[], Tensor]
 Sampler = Callable[[Tensor, Sequence[int]], Tensor]
@@ -24,9 +27,9 @@ _source: ContextVar[tuple[NextKey, int] | None] = ContextVar("source of keys", d
 
 
 @contextmanager
-def drawing(next_key: NextKey | None) -> Iterator[None]:
+def drawing(keys: NextKey | None) -> Iterator[None]:
     """Meanwhile each draw takes the next key. With None it is left to torch, and `vmap` refuses."""
-    token = _source.set(next_key and (next_key, transform_level() or 0))
+    token = _source.set(keys and (keys, transform_level() or 0))
     try:
         yield
     finally:
@@ -41,7 +44,7 @@ def drawing_from(key: Tensor | None, label: str) -> AbstractContextManager[None]
     return drawing(lambda: random.fold_in(random.fold_in(key, label), next(counts)))
 
 
-def _next_key() -> Tensor:
+def next_key() -> Tensor:
     """It differs along each `vmap` that has begun since `drawing` did."""
     source = _source.get()
     assert source
@@ -51,11 +54,11 @@ def _next_key() -> Tensor:
     return key
 
 
-def _draws(*functions: Any) -> Callable[[Form], Form]:
+def draws(*functions: Any) -> Callable[[Form], Form]:
     def register(form: Form) -> Form:
-        @replaces(*functions)
+        @replaces(*functions, always=True)
         def keyed(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
-            is_torchs = _source.get() is None or generator is not None or "out" in kwargs
+            is_torchs = _source.get() is None or generator is not None
             return NotImplemented if is_torchs else form(*args, **kwargs)
 
         return form
@@ -64,20 +67,24 @@ def _draws(*functions: Any) -> Callable[[Form], Form]:
 
 
 def _shaped_as(like: Tensor, sample: Sampler) -> Tensor:
-    return sample(_next_key(), like.shape).to(like.dtype)
+    return sample(next_key(), like.shape).to(like.dtype)
 
 
-def _made(make: Form, sample: Sampler, *args: Any, **kwargs: Any) -> Tensor:
+def _made(
+    make: Form, sample: Sampler, *args: Any, requires_grad: bool = False, **kwargs: Any
+) -> Tensor:
     """`make` is `empty` or `empty_like`, which take the arguments of `rand` or `rand_like`."""
     like = make(*args, **kwargs)
     drawn = _shaped_as(like, sample)
-    return drawn.requires_grad_() if like.requires_grad else drawn
+    if not requires_grad:
+        return drawn
+    return requiring_grad(drawn) if transform_level() else drawn.requires_grad_()
 
 
-_draws(torch.rand)(partial(_made, torch.empty, random.uniform))
-_draws(torch.randn)(partial(_made, torch.empty, random.normal))
-_draws(torch.rand_like)(partial(_made, torch.empty_like, random.uniform))
-_draws(torch.randn_like)(partial(_made, torch.empty_like, random.normal))
+draws(torch.rand)(partial(_made, torch.empty, random.uniform))
+draws(torch.randn)(partial(_made, torch.empty, random.normal))
+draws(torch.rand_like)(partial(_made, torch.empty_like, random.uniform))
+draws(torch.randn_like)(partial(_made, torch.empty_like, random.normal))
 
 
 def _integers(bounds: Sequence[int], options: dict[str, Any]) -> Sampler:
@@ -88,25 +95,25 @@ def _integers(bounds: Sequence[int], options: dict[str, Any]) -> Sampler:
     return lambda key, shape: low + random.bits(key, shape) % (high - low)
 
 
-@_draws(torch.randint)
+@draws(torch.randint)
 def _randint(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     *bounds, size = (*args, options.pop("size")) if "size" in options else args
     sample = _integers(bounds, options)
     return _made(torch.empty, sample, size, dtype=dtype or torch.int64, **options)
 
 
-@_draws(torch.randint_like)
+@draws(torch.randint_like)
 def _randint_like(input: Tensor, *bounds: int, **options: Any) -> Tensor:
     sample = _integers(bounds, options)
     return _made(torch.empty_like, sample, input, **options)
 
 
-@_draws(torch.randperm)
+@draws(torch.randperm)
 def _randperm(n: int, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    return random.permutations(_next_key(), 1, n)[0].to(dtype or torch.int64)
+    return random.permutations(next_key(), 1, n)[0].to(dtype or torch.int64)
 
 
-@_draws(torch.normal)
+@draws(torch.normal)
 def _normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
     """As in torch, it has no gradient."""
     like = mean + std if size is None else torch.empty(size, **options)
@@ -115,7 +122,7 @@ def _normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -
     return (mean + std * _shaped_as(like, random.normal)).detach()
 
 
-@_draws(torch.bernoulli, Tensor.bernoulli)
+@draws(torch.bernoulli, Tensor.bernoulli)
 def _bernoulli(input: Tensor, p: Any = None) -> Tensor:
     p = input if p is None else p
     p = p if isinstance(p, Tensor) else input.new_full((), p, dtype=torch.get_default_dtype())
@@ -123,41 +130,49 @@ def _bernoulli(input: Tensor, p: Any = None) -> Tensor:
     return _shaped_as(input, lambda key, shape: random.uniform(key, shape) < p)
 
 
-@_draws(torch.multinomial, Tensor.multinomial)
+@draws(torch.multinomial, Tensor.multinomial)
 def _multinomial(input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
     """By the largest of `log weight + gumbel` (Kool et al. 2019)."""
     holds = (input >= 0).all() & (input.sum(-1) > 0).all()
     require(holds, "multinomial needs weights that are not negative, and not all zero", input)
-    logits, key = input.detach().log(), _next_key()
+    logits, key = input.detach().log(), next_key()
     if not replacement:
         return (logits + random.gumbel(key, logits.shape)).topk(num_samples).indices
     *batch, choices = logits.shape
     return (logits[..., None, :] + random.gumbel(key, (*batch, num_samples, choices))).argmax(-1)
 
 
-@_draws(Tensor.normal_)
+@draws(Tensor.normal_)
 def _fill_normal(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     return x.copy_(mean + std * _shaped_as(x, random.normal))
 
 
-@_draws(Tensor.uniform_)
+@draws(Tensor.uniform_)
 def _fill_uniform(x: Tensor, low: float = 0.0, to: float = 1.0, **named: float) -> Tensor:
     return x.copy_(_shaped_as(x, partial(random.uniform, low=named.get("from", low), high=to)))
 
 
-@_draws(Tensor.bernoulli_)
+@draws(Tensor.bernoulli_)
 def _fill_bernoulli(x: Tensor, p: Any = 0.5) -> Tensor:
     return x.copy_(_bernoulli(x, p))
 
 
-@_draws(Tensor.exponential_)
+@draws(Tensor.exponential_)
 def _fill_exponential(x: Tensor, lambd: float = 1.0) -> Tensor:
     return x.copy_(_shaped_as(x, random.uniform).log() / -lambd)
 
 
-@_draws(Tensor.cauchy_)
+@draws(Tensor.cauchy_)
 def _fill_cauchy(x: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
     return x.copy_(median + sigma * (math.pi * (_shaped_as(x, random.uniform) - 0.5)).tan())
+
+
+@draws(torch.poisson, torch.binomial)
+def _counts(*_: Any, **__: Any) -> Tensor:
+    raise FnrlError(
+        f"{user_line()}Poisson and binomial counts cannot be drawn for an ensemble; "
+        "sum draws of torch.bernoulli, or compare torch.rand with the cumulative chances"
+    )
 
 
 def _dropout(
@@ -168,12 +183,12 @@ def _dropout(
         return input
     fewest = 2 * (shared_axes == 2 and input.ndim == 3)
     axes = min(input.ndim, max(input.ndim - shared_axes, fewest))
-    keep = random.uniform(_next_key(), (*input.shape[:axes], *[1] * (input.ndim - axes))) >= p
+    keep = random.uniform(next_key(), (*input.shape[:axes], *[1] * (input.ndim - axes))) >= p
     dropped = torch.where(keep, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
     return input.copy_(dropped) if inplace else dropped
 
 
-_draws(functional.dropout)(partial(_dropout, 0))
-_draws(functional.dropout1d)(partial(_dropout, 1))
-_draws(functional.dropout2d)(partial(_dropout, 2))
-_draws(functional.dropout3d)(partial(_dropout, 3))
+draws(functional.dropout)(partial(_dropout, 0))
+draws(functional.dropout1d)(partial(_dropout, 1))
+draws(functional.dropout2d)(partial(_dropout, 2))
+draws(functional.dropout3d)(partial(_dropout, 3))

@@ -1,7 +1,7 @@
 """Puts the forms in place of torch's functions, only while the user's code runs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -9,16 +9,28 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fnrl.core.ordinary import attention, draws, validation, writes  # noqa: F401  (they add forms)
+from fnrl.core.ordinary import (  # noqa: F401  (they add forms)
+    attention,
+    autograd,
+    draws,
+    formulas,
+    gamma,
+    linalg,
+    validation,
+    writes,
+)
 from fnrl.core.ordinary.forms import FORMS
 from fnrl.core.torch_private import function_modes
 
 
-def ordinary_torch(wanted: bool = True) -> AbstractContextManager[Any]:
+@contextmanager
+def ordinary_torch(wanted: bool = True) -> Iterator[None]:
     """It costs microseconds for each call of torch, so fnrl's own code goes without."""
     if not wanted or any(isinstance(mode, _Mode) for mode in function_modes()):
-        return nullcontext()
-    return _Mode()
+        yield
+    else:
+        with _Mode(), autograd.any_function(ordinary_torch):
+            yield
 
 
 @contextmanager

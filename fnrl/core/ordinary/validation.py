@@ -9,7 +9,7 @@ from torch.nn import functional
 from fnrl.core.checks import require
 from fnrl.core.errors import FnrlError
 from fnrl.core.ordinary.forms import caller, replaces
-from fnrl.core.torch_private import IS_ALL_TRUE, transform_level
+from fnrl.core.torch_private import IS_ALL_TRUE
 from fnrl.core.user_code import user_line
 
 
@@ -17,7 +17,7 @@ from fnrl.core.user_code import user_line
 def _distribution_check(valid: Tensor) -> Any:
     """`Distribution` asks this of each parameter, and of each value that it is to score."""
     found = caller().f_locals
-    if not (transform_level() and {"self", "value"} <= found.keys()):
+    if not {"self", "value"} <= found.keys():
         return NotImplemented
     name = type(found["self"]).__name__
     if "support" in found:
@@ -50,7 +50,7 @@ _QUESTIONS = {
 @replaces(Tensor.__bool__)
 def _question(answer: Tensor) -> Any:
     frame = caller()
-    if not (transform_level() and frame.f_globals.get("__name__", "").startswith("torch.")):
+    if not frame.f_globals.get("__name__", "").startswith("torch."):
         return NotImplemented
     if frame.f_code.co_qualname == "_detect_is_causal_mask":
         return False  # the mask itself is then applied
@@ -63,7 +63,7 @@ def _question(answer: Tensor) -> Any:
 
 @replaces(functional.one_hot)
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
-    if not transform_level() or input.dtype != torch.int64:
+    if input.dtype != torch.int64:
         return NotImplemented
     if num_classes == -1:
         try:
@@ -75,12 +75,3 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     in_range = ((input >= 0) & (input < num_classes)).all()
     require(in_range, f"one_hot is given a class outside 0 to {num_classes - 1}")
     return (input[..., None] == torch.arange(num_classes, device=input.device)).long()
-
-
-@replaces(torch.linalg.cholesky)
-def _cholesky(input: Tensor, *, upper: bool = False) -> Tensor:
-    if not transform_level():
-        return NotImplemented
-    factor, failed = torch.linalg.cholesky_ex(input, upper=upper)
-    require(failed == 0, "cholesky needs a positive definite matrix", input)
-    return factor

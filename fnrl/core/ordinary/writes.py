@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.ordinary.forms import Form, caller, replaces
-from fnrl.core.torch_private import transform_level, vmap_positions
+from fnrl.core.torch_private import vmap_positions
 from fnrl.core.user_code import FNRL_DIRECTORY
 
 
@@ -18,7 +18,7 @@ def _own_for_each_member(make: Form, *args: Any, **kwargs: Any) -> Tensor:
 
     It stays shared in code that writes to nothing, which may keep it for later or read it.
     """
-    if not (transform_level() and _writes_in_place(caller().f_code)):
+    if not _writes_in_place(caller().f_code):
         return NotImplemented
     made = make(*args, **kwargs)
     if made.requires_grad or not (positions := vmap_positions(made.device)):
@@ -67,7 +67,7 @@ def _set_where(x: Tensor, index: Any, value: Any) -> Any:
     """`x[mask] = number`, whose shapes do not depend on the mask's values."""
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
     is_number = isinstance(value, int | float) or (isinstance(value, Tensor) and not value.ndim)
-    if not (is_mask and is_number and index.shape == x.shape[: index.ndim] and transform_level()):
+    if not (is_mask and is_number and index.shape == x.shape[: index.ndim]):
         return NotImplemented
     filled = value.to(x.dtype) if isinstance(value, Tensor) else torch.full_like(x, value)
     x.copy_(filled.where(index[(..., *[None] * (x.ndim - index.ndim))], x))
@@ -75,8 +75,6 @@ def _set_where(x: Tensor, index: Any, value: Any) -> Any:
 
 
 def _through_a_copy(pure: Form, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not transform_level():
-        return NotImplemented
     return x.copy_(pure(x.clone(), *args, **kwargs))  # a gradient may need the old values
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fnrl.engine.cpu.arena import WORDS, call_to_torch
 from fnrl.engine.cpu.body import Access, Body, Value
 from fnrl.engine.cpu.graph import Node, Shape
 from fnrl.engine.cpu.layout import Layout, lanes_for
@@ -318,9 +319,8 @@ def _call_to_torch(node: Node, body: Body) -> list[str]:
     accesses = [body.access(view) for view in views]
     forms = [(view.shape, access.steps) for view, access in zip(views, accesses, strict=True)]
     description = json.dumps([node.op[2], str(node.dtype).removeprefix("torch."), forms])
-    words = body.pointer("i64", "(i64*)arena - 2")
+    words = body.pointer("i64", WORDS)
     return [
         f"void* pointers[] = {{{', '.join(access.pointer for access in accesses)}}};",
-        f"++{words}[1];",
-        f"((void (*)(const char*, void**)){words}[0])({json.dumps(description)}, pointers);",
+        *call_to_torch(words, description, "pointers"),
     ]

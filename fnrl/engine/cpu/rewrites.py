@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fnrl.core.torch_private import without_dispatch_modes
 
 Rewrite = Callable[..., Any]
 REWRITES: dict[str, Rewrite] = {}
@@ -99,3 +102,27 @@ def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = factor.mT if upper else factor
     half = torch.linalg.solve_triangular(lower, b, upper=False)
     return torch.linalg.solve_triangular(lower.mT, half, upper=True)
+
+
+def _resize_backward(
+    resize: Any, grad: Tensor, sizes: Sequence[int], shape: Sequence[int], *options: Any
+) -> Tensor:
+    """Resizing is a matrix along each axis, which shows when it resizes an identity."""
+    axes = len(sizes)
+    for axis, (old, new) in enumerate(zip(shape[2:], sizes, strict=True)):
+        with without_dispatch_modes():
+            along = [-1 if each == axis else 1 for each in range(axes)]
+            identity = torch.eye(old, dtype=grad.dtype).view(1, old, *along)
+            scales = [x if each == axis else None for each, x in enumerate(options[-axes:])]
+            wanted = [new if each == axis else 1 for each in range(axes)]
+            matrix = resize(identity, wanted, *options[:-axes], *scales).reshape(old, new)
+        grad = (grad.movedim(2 + axis, -1) @ matrix.T).movedim(-1, 2 + axis)
+    return grad.contiguous()
+
+
+for _name in (
+    *(f"upsample_nearest{axes}d" for axes in (1, 2, 3)),
+    *(f"_upsample_nearest_exact{axes}d" for axes in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+):
+    rewrites(f"{_name}_backward")(partial(_resize_backward, getattr(torch.ops.aten, _name).default))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from fnrl.engine.cpu.arena import WORDS
 from fnrl.engine.cpu.body import Body
 from fnrl.engine.cpu.graph import Graph, Node, View, copy, flat
 from fnrl.engine.cpu.layout import CACHE_LINE
@@ -43,7 +44,7 @@ def add_scan(
 ) -> list[View]:
     """The loop's results, which have the shapes and dtypes of `forms`."""
     operands = [copy(graph.cast(x, _in_bytes(x.dtype))) for x in inputs]
-    offsets = [_whole_lines(scratch)]
+    offsets = [_whole_lines(scratch) + _margin(inner)]
     for form in forms:
         offsets.append(offsets[-1] + _whole_lines(form.nbytes))
     moving = [_bytes(x) // inner.steps * (slot in scanned) for slot, x in enumerate(operands)]
@@ -67,7 +68,12 @@ def emit_loop(node: Node, body: Body) -> list[str]:
     given = [_address(arg, body) if _bytes(arg) else space for arg in node.args]
     results = [f"{space} + {offset}" for offset in inner.offsets]
     slots = [*results[: inner.carried], *given[inner.carried :], *results[inner.carried :]]
+    lines = []
+    if margin := _margin(inner):
+        space, words = f"{space} + {margin}", body.pointer("i64", WORDS)
+        lines.append(f"__builtin_memcpy({space} - 16, {words}, 16);")
     return [
+        *lines,
         *(
             f"__builtin_memcpy({slots[i]}, {given[i]}, {_bytes(node.args[i])});"
             for i in range(inner.carried)
@@ -84,6 +90,11 @@ def emit_loop(node: Node, body: Body) -> list[str]:
 def emit_part(node: Node, body: Body) -> list[str]:
     to, space = _address(node.whole, body), _address(node.args[0], body)
     return [f"__builtin_memcpy({to}, {space} + {node.op}, {_bytes(node.whole)});"]
+
+
+def _margin(inner: Inner) -> int:
+    """The bytes before a program's scratch, for the words through which it calls torch."""
+    return CACHE_LINE * (WORDS in inner.code)
 
 
 def _address(view: View, body: Body) -> str:

@@ -16,6 +16,7 @@ from fnrl.core.torch_private import (
 )
 from fnrl.core.tree import tree_map
 from fnrl.engine.cpu import convolutions, pooling, rows  # noqa: F401  (they add operators)
+from fnrl.engine.cpu.by_torch import LEFT_TO_TORCH, add_call
 from fnrl.engine.cpu.graph import Graph, Unsupported, View, flat, ordered
 from fnrl.engine.cpu.lower import LOWERINGS, Op
 from fnrl.engine.cpu.program import Trace, generate
@@ -73,6 +74,8 @@ class _Recorder(Watcher):
         if name in REWRITES and operator.namespace == "aten" and not _composite(operator):
             with self:
                 return REWRITES[name](*schema_arguments(operator, args, kwargs))
+        if name in LEFT_TO_TORCH and operator.namespace == "aten" and not _composite(operator):
+            return add_call(self.graph, self.storages, operator, args, kwargs)
         if operator not in self._decomposing:
             self._decomposing.append(operator)
             try:

@@ -1,0 +1,64 @@
+"""Functions that `vmap` has no rule for, so that it would run them for one member at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fnrl.core.checks import require
+from fnrl.core.errors import FnrlError
+from fnrl.core.ordinary.forms import replaces
+from fnrl.core.torch_private import WEIGHT_NORM
+from fnrl.core.user_code import user_line
+
+
+@replaces(functional.bilinear)
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return out if bias is None else out + bias
+
+
+@replaces(WEIGHT_NORM)
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+@replaces(torch.bincount, Tensor.bincount)
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if not minlength:
+        raise FnrlError(
+            f"{user_line()}bincount's shape would depend on a tensor's values; give minlength"
+        )
+    fits = (input >= 0) & (input < minlength)
+    require(fits, f"bincount is given a value outside 0 to {minlength - 1}; raise its minlength")
+    if weights is None:
+        weights = torch.ones_like(input, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(minlength).scatter_add(0, input.long() * fits, weights)
+
+
+@replaces(torch.quantile, Tensor.quantile)
+def _quantile(
+    input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, **options: Any
+) -> Tensor:
+    """Linear between the sorted values around place `q (n - 1)`. A row with a NaN gives NaN."""
+    if options not in ({}, {"interpolation": "linear"}) or not (input.ndim and input.numel()):
+        return NotImplemented
+    if isinstance(q, Tensor):
+        require((q >= 0) & (q <= 1), "quantile needs a q from 0 to 1", q)
+    elif 0 <= q <= 1:
+        q = input.new_full((), q)
+    else:
+        return NotImplemented
+    rows = (input.flatten() if dim is None else input.movedim(dim, -1)).sort().values
+    last = rows.shape[-1] - 1
+    place = (q.reshape(-1) * last).masked_fill(rows.isnan().any(-1, keepdim=True), last)
+    below, above = (x.long().clamp(0, last) for x in (place, place.ceil()))
+    found = rows.gather(-1, below).lerp(rows.gather(-1, above), place - below).movedim(-1, 0)
+    if keepdim and dim is None:
+        found = found.reshape(-1, *[1] * input.ndim)
+    elif keepdim and dim is not None:
+        found = found.unsqueeze(dim % input.ndim + 1)
+    return found if q.ndim else found[0]

@@ -1,0 +1,47 @@
+"""Operators that compiled code leaves to torch, such as a factorisation, for one member at a time.
+
+Each call is a program of one step, which runs as a scan's does.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fnrl.core.tree import leaves
+from fnrl.engine.cpu.arena import WORDS, call_to_torch, results_of
+from fnrl.engine.cpu.graph import Graph, Unsupported
+from fnrl.engine.cpu.scans import Inner, add_scan
+from fnrl.engine.cpu.storages import Storages
+
+LEFT_TO_TORCH = {
+    *("linalg_cholesky_ex", "cholesky_inverse", "linalg_inv_ex", "_linalg_solve_ex"),
+    *("_linalg_det", "_linalg_slogdet", "linalg_lu_factor_ex", "linalg_lu_solve", "lu_unpack"),
+    *("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_pinv", "linalg_matrix_exp"),
+    *("_standard_gamma_grad", "_dirichlet_grad", "igamma", "igammac", "grid_sampler_2d_backward"),
+}
+
+
+def add_call(
+    graph: Graph, storages: Storages, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Records `operator(*args, **kwargs)`, and gives its result."""
+    inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    result = results_of(operator, args, kwargs)
+    outputs = [x for x in leaves(result) if isinstance(x, Tensor) and x.numel()]
+    if not all(x.numel() for x in inputs):
+        raise Unsupported(f"{operator} of an empty tensor")
+    call = [str(operator), [*args], kwargs, outputs]
+    description = json.dumps(call, default=lambda x: {"dtype": str(x.dtype), "shape": x.shape})
+    code = [
+        "static void prepare(char* const*, char*) {}",
+        "static void step(char* const* slots, char* arena) {",
+        *call_to_torch(f"({WORDS})", description, "(void**)slots"),
+        "}\n",
+    ]
+    given = [storages.read(x) for x in inputs]
+    views = add_scan(graph, Inner("\n".join(code), 0, 1, 0), 0, given, range(0), outputs)
+    for tensor, view in zip(outputs, views, strict=True):
+        storages.bind(tensor, view)
+    return result
