@@ -87,7 +87,7 @@ def filled(x):
     out.view(-1).index_add_(0, x.argmax(0), x[0])
     out[x > 1] = 2
     out[x[:, 0] > 0] = total
-    return out.scatter_(1, x.argmin(1, keepdim=True), x).clamp_(-1, 3).fill_diagonal_(5)
+    return out.scatter_(1, x.argmin(1, keepdim=True), x[:, :1]).clamp_(-1, 3).fill_diagonal_(5)
 
 
 class Cube(Function):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fnrl.core import random
@@ -150,6 +150,10 @@ def _fill_normal(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
 @draws(Tensor.uniform_)
 def _fill_uniform(x: Tensor, low: float = 0.0, to: float = 1.0, **named: float) -> Tensor:
     return x.copy_(_shaped_as(x, partial(random.uniform, low=named.get("from", low), high=to)))
+
+
+draws(nn.init.normal_)(torch.no_grad()(lambda tensor, mean, std: _fill_normal(tensor, mean, std)))
+draws(nn.init.uniform_)(torch.no_grad()(lambda tensor, a, b: _fill_uniform(tensor, a, b)))
 
 
 @draws(Tensor.bernoulli_)

@@ -24,6 +24,23 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
+@replaces(torch.masked_fill, Tensor.masked_fill)
+def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    is_scalar_tensor = isinstance(value, Tensor) and not value.ndim
+    return value.to(input.dtype).where(mask, input) if is_scalar_tensor else NotImplemented
+
+
+@replaces(Tensor.masked_fill_)
+def _masked_fill_in_place(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    filled = _masked_fill(input, mask, value)
+    return filled if filled is NotImplemented else input.copy_(filled)
+
+
+@replaces(torch.take, Tensor.take)
+def _take(input: Tensor, index: Tensor) -> Tensor:
+    return input.flatten()[index.flatten()].view(index.shape)
+
+
 @replaces(torch.bincount, Tensor.bincount)
 def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     if not minlength:

@@ -19,7 +19,10 @@ LEFT_TO_TORCH = {
     *("linalg_cholesky_ex", "cholesky_inverse", "linalg_inv_ex", "_linalg_solve_ex"),
     *("_linalg_det", "_linalg_slogdet", "linalg_lu_factor_ex", "linalg_lu_solve", "lu_unpack"),
     *("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_pinv", "linalg_matrix_exp"),
-    *("_standard_gamma_grad", "_dirichlet_grad", "igamma", "igammac", "grid_sampler_2d_backward"),
+    *("_standard_gamma_grad", "_dirichlet_grad", "igamma", "igammac", "special_ndtri"),
+    *("special_log_ndtr", "special_erfcx", "special_i0e", "special_i1e", "i0", "special_i1"),
+    *("grid_sampler_2d_backward"),
+    *(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)),
 }
 
 

@@ -28,7 +28,7 @@ from fnrl.engine.watcher import Watcher
 from fnrl.nets.scan import Body
 
 _LARGEST_COPIED = 2**20  # a trace needs no values, and copying replay would touch all its pages
-_READS_VALUES = {"_local_scalar_dense", "equal"}
+_READS_VALUES = {"_local_scalar_dense", "equal", "nonzero"}
 _READS_SHAPES = {"is_same_size", "_has_same_storage_numel"}
 
 
@@ -113,7 +113,7 @@ class _Recorder(Watcher):
     def _depends_on_inputs(self, argument: Any) -> bool:
         """`vmap` refuses a user's `.item()`, but not one in a decomposition beneath it."""
         nodes = ordered([self.storages.read(argument).node]) if isinstance(argument, Tensor) else []
-        return any(node.kind == "input" for node in nodes)
+        return any(node.kind in ("input", "loop") for node in nodes)
 
     def _in_place(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         target, pure = args[0], out_of_place(operator)
