@@ -23,14 +23,22 @@ Runner = Callable[[list[Tensor], Where], tuple[list[Tensor] | None, list[Tensor]
 
 _LEAVES_TORCH = "takes a tensor's data out of torch (to NumPy or a list); use torch functions"
 _READS_VALUE = "branches on a tensor or reads its value; use torch.where for `if`, and no .item()"
+_SHAPED_BY_VALUES = (
+    "makes a shape that depends on a tensor's values, as x[mask] does; use torch.where, "
+    "or weigh by the mask"
+)
 _UNTRACEABLE = {
     "data-dependent control flow": _READS_VALUE,
     ".item()": _READS_VALUE,
     "mutate a captured Tensor": CHANGES_INPUT,
     "data pointer": _LEAVES_TORCH,
     "tensor to numpy": _LEAVES_TORCH,
-    "dynamic shape": "makes a shape that depends on a tensor's values; use torch.where",
-    "randomness": "draws from torch's global generator; take noise or a key as an argument",
+    "_local_scalar_dense": _READS_VALUE,
+    "dynamic shape": _SHAPED_BY_VALUES,
+    "aten.nonzero": _SHAPED_BY_VALUES,
+    "randomness": "draws from torch's global generator; draw within `with fnrl.random.seeded(key):`"
+    " by torch.rand, torch.randn or a distribution, or take noise as an argument",
+    "setup_context": "calls an alias of an autograd.Function's apply; write MyFunction.apply(x)",
     "escaped": CLOSES_OVER.replace("a scan's step uses", "has a scan whose step uses"),
     "inplace arithmetic": "writes into a tensor that all members share; use torch.stack",
 }

@@ -16,7 +16,7 @@ from fnrl.core.tree import stack, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.nets.module import AnyModule
 from fnrl.nets.module_calls import PREFIX, weights_of
-from fnrl.parts import Net, gradient
+from fnrl.parts import Net, gradient, scan
 from tests.engine.rehearsal import rehearsal
 from tests.engine.support import normal
 
@@ -126,6 +126,10 @@ def penalty(x):
     return torch.autograd.grad(cubed.sum(), point, create_graph=True)[0]
 
 
+def inverted(matrix, row):
+    return matrix.inverse() + row.exp().diag_embed(), ()
+
+
 OTHERS = {
     "writes": filled,
     "function": lambda x: torch.mul(*Cube.apply(x, -2.0)),
@@ -135,11 +139,13 @@ OTHERS = {
     "quantiles": lambda x: torch.quantile(x, x[0].detach().sigmoid()),
     "bincount": lambda x: x * torch.bincount(x.argmax(1), minlength=6),
     "bilinear": lambda x: F.bilinear(x[:, :2], x[:, 2:], x.view(3, 2, 4), x[0, :3]),
+    "fill by a tensor": lambda x: x.masked_fill(x > 0, x[0, 0]).take(x.argmax(0) - 3),
     "nearest": lambda x: F.interpolate(x[None, None], scale_factor=(1.5, 2.2)),
     "bilinear resize": lambda x: F.interpolate(x[None, None], (3, 7), mode="bilinear"),
 }
 LINEAR_ALGEBRA = {
     "inverse": lambda x: square(x).inverse(),
+    "in a scan": lambda x: scan(inverted, square(x), x[:2, :4])[0],
     "solve": lambda x: linalg.solve(square(x), x[:, 4]),
     "solve for as many rows as members": lambda x: linalg.solve(
         torch.eye(2, device=x.device).flip(0), x[:2, :2]
@@ -235,8 +241,8 @@ def test_attention_drops_weights_by_the_members_key(need_weights):
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.compiled)])
 def test_a_diverged_member_fails_no_factorisation(compile):
     def norms(x):
-        with random.seeded(x.new_zeros((), dtype=torch.int64)):
-            return linalg.svdvals(x)[0], linalg.eigvalsh(x @ x.T)[-1].sqrt()
+        found = linalg.svdvals(x)[0], linalg.eigvalsh(x @ x.T)[-1].sqrt()
+        return (*found, linalg.matrix_norm(x, 2)) if compile else found
 
     x = normal(3, 3)
     x[0, 0, 0] = math.nan
@@ -244,6 +250,56 @@ def test_a_diverged_member_fails_no_factorisation(compile):
     for found in run(compile, "cpu", norms, x):
         assert found[0].isnan()
         assert_close(found[1], linalg.matrix_norm(x[1], 2))
+
+
+@pytest.mark.compiled
+def test_a_mask_that_never_changes_may_select():
+    def off_diagonal(x):
+        return x[~torch.eye(3, dtype=torch.bool)].view(3, 2)
+
+    x = normal(3, 3)
+
+    actual = run(True, "cpu", torch.func.grad_and_value(lambda x: off_diagonal(x).prod()), x)
+
+    assert_close(actual[1], torch.stack([off_diagonal(member).prod() for member in x]))
+    assert_close(actual[0], actual[1][:, None, None] / x * (1 - torch.eye(3)))
+
+
+# Each takes a number that is fine at 0.5, and that torch refuses at -0.5.
+CHECKED = {
+    "Normal needs its scale to satisfy GreaterThan": lambda x: D.Normal(x, x).entropy(),
+    "Beta is given a value outside its support": lambda x: D.Beta(x**2, 1.0).log_prob(x),
+    "Uniform is given a value outside": lambda x: D.Uniform(0.0, x.abs() + 1).log_prob(x),
+    "Categorical needs its probs": lambda x: D.Categorical(torch.stack([x, x + 2])).entropy(),
+    "var that is not negative": lambda x: F.gaussian_nll_loss(x, x, x),
+    "not positive definite": lambda x: linalg.cholesky(x.view(1, 1)).sum(),
+    "singular matrix": lambda x: (x + 0.5).view(1, 1).inverse().sum(),
+}
+
+
+@on_every_backend
+def test_torchs_checks_of_arguments_still_raise_unless_a_member_has_diverged(compile, device):
+    def every(numbers):
+        return gradient(
+            lambda x: (sum(f(x[i]) for i, f in enumerate(CHECKED.values())), ()), numbers
+        )[1]
+
+    def given(place, number):
+        numbers = torch.full((2, len(CHECKED)), 0.5, device=device)
+        numbers[1, place] = number
+        return numbers
+
+    call = rehearsal() if compile == "rehearsal" else make_call(compile, device)
+    expected = sum(case(torch.tensor(0.5)) for case in CHECKED.values())
+    for place, (problem, case) in enumerate(CHECKED.items()):
+        with pytest.raises((ValueError, linalg.LinAlgError)):
+            case(torch.tensor(-0.5))
+        line = case.__code__.co_firstlineno
+        with pytest.raises(FnrlError, match=f"torch.py:{line}: .*{problem}.* member 1$"):
+            call(every, given(place, -0.5))
+        totals = call(every, given(place, math.nan)).cpu()
+        assert totals[1].isnan()
+        assert_close(totals[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ class _Recorder(Watcher):
             return operator(*args, **kwargs)
         if operator.namespace == "aten" and written_arguments(operator, args, kwargs):
             return self._in_place(operator, args, kwargs)
+        if name in ("index", "index_put"):
+            args = args[0], [x for each in args[1] for x in self._positions(each)], *args[2:]
         if name in LOWERINGS and operator.namespace == "aten" and not _composite(operator):
             return self._lower(operator, name, args, kwargs)
         if name in REWRITES and operator.namespace == "aten" and not _composite(operator):
@@ -114,6 +116,12 @@ class _Recorder(Watcher):
         """`vmap` refuses a user's `.item()`, but not one in a decomposition beneath it."""
         nodes = ordered([self.storages.read(argument).node]) if isinstance(argument, Tensor) else []
         return any(node.kind in ("input", "loop") for node in nodes)
+
+    def _positions(self, index: Tensor | None) -> Sequence[Tensor | None]:
+        """A mask that is always the same becomes the places where it is true."""
+        if index is None or index.dtype != torch.bool or self._depends_on_inputs(index):
+            return [index]
+        return index.nonzero(as_tuple=True)
 
     def _in_place(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         target, pure = args[0], out_of_place(operator)

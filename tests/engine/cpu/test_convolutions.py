@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from fnrl.engine.calls import make_call
 from fnrl.engine.cpu import arena, convolutions
 from fnrl.engine.eager import Eager
+from fnrl.nets.scan import scan
 from tests.engine.support import assert_cases_match_torch, normal, on_kernel, with_derivatives
 
 pytestmark = pytest.mark.compiled
@@ -132,6 +133,13 @@ def test_torch_computes_one_operation_of_a_compiled_phase(monkeypatch):
     parts.clear()
     on_kernel(with_gradients("gaps"), layer_arguments(["gaps"], torch.float32))
     assert not parts
+
+
+def test_a_step_of_a_scan_may_call_torch():
+    def smoothed(x, weight):
+        return scan(lambda x, w: (F.conv2d(x, w, padding=1, groups=8).tanh(), ()), x, weight)[0]
+
+    assert_cases_match_torch({"depthwise": smoothed}, normal(2, 8, 5, 5), normal(3, 8, 1, 3, 3) / 3)
 
 
 def test_an_error_of_torchs_passes_through_the_compiled_code(monkeypatch):
