@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Interpreter
 
-from fnrl import engine
-from fnrl.core import guards
+from fnrl import core, engine
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import DispatchMode, fake_mode
 from fnrl.core.tree import leaves
@@ -88,7 +87,7 @@ class _OneDevice(DispatchMode):
         if func is not torch.ops.prim.device.default and any(
             x.ndim and x.device != ELSEWHERE for x in tensors
         ):
-            ours = (__file__, guards.__file__, *torch.__path__, *engine.__path__)
+            ours = (__file__, *core.__path__, *torch.__path__, *engine.__path__)
             *_, frame = (f for f in traceback.extract_stack() if not f.filename.startswith(ours))
             raise FnrlError(
                 f"{frame.filename}:{frame.lineno}: {self._name} uses a CPU tensor; "
