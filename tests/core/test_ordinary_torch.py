@@ -15,7 +15,7 @@ from fnrl import FnrlError, random
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.nets.module import AnyModule
-from fnrl.nets.module_calls import PREFIX, weights_of
+from fnrl.nets.module_calls import PREFIX
 from fnrl.parts import Net, gradient, scan
 from tests.engine.rehearsal import rehearsal
 from tests.engine.support import normal
@@ -214,7 +214,10 @@ def test_a_transformer_with_masks_learns_and_acts(compile, device, float64):
     architectures = [AnyModule(lambda *_, p=p: Encoder(p), 0, 0) for p in (0.0, 0.5)]
     assert all(each.template for each in architectures)
     modules, x = [Encoder(0.0), Encoder(0.0)], normal(2, 3, 4, dtype=torch.float64)
-    weights, keys = stack([*map(weights_of, modules)]), random.bits(random.key(0), (2,))
+    weights, keys = (
+        stack([*map(architectures[0].template.weights, modules)]),
+        random.bits(random.key(0), (2,)),
+    )
 
     actual = run(compile, device, learn_and_act, weights, x, keys)
 

@@ -9,7 +9,6 @@ from torch.nn import functional
 from fnrl.core.checks import require
 from fnrl.core.errors import FnrlError
 from fnrl.core.ordinary.forms import replaces
-from fnrl.core.torch_private import WEIGHT_NORM
 from fnrl.core.user_code import user_line
 
 
@@ -17,11 +16,6 @@ from fnrl.core.user_code import user_line
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     out = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
     return out if bias is None else out + bias
-
-
-@replaces(WEIGHT_NORM)
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
 @replaces(torch.masked_fill, Tensor.masked_fill)
