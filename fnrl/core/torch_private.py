@@ -119,6 +119,12 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Whether it has data of its own, unlike one that was kept from a `vmap` or a trace."""
+    is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_fake(tensor)
+    return not is_wrapper and tensor.layout == torch.strided
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that are views of one another, while any of them lives."""
     return tensor.untyped_storage()._cdata

@@ -7,7 +7,7 @@ import sysconfig
 import traceback
 from inspect import get_annotations
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 
 import gymnasium
 import numpy
@@ -17,6 +17,7 @@ import torch
 _PACKAGES = [Path(str(m.__file__)).parent for m in (gymnasium, importlib, numpy, optree, torch)]
 _NOT_THE_USERS = (*(f"{path}/" for path in (*_PACKAGES, Path(__file__).parents[1])), "<frozen")
 FNRL_DIRECTORY = f"{Path(__file__).parents[1]}/"
+_BENEATH = (f"{sysconfig.get_path('stdlib')}/", FNRL_DIRECTORY, "<frozen")
 _INSTALLED = (*_NOT_THE_USERS, *(sysconfig.get_path(n) for n in ("stdlib", "purelib")), "<string>")
 
 
@@ -38,6 +39,19 @@ def line_within(root: CodeType) -> str:
         if not code.co_filename.startswith((*_NOT_THE_USERS, contextlib.__file__)):
             return _place(code.co_filename, line, code.co_name)
     return ""
+
+
+def line_of(frame: FrameType) -> str:
+    """As `user_line`, for one frame."""
+    code = frame.f_code
+    file = code.co_filename
+    if file.startswith(_NOT_THE_USERS) or (is_installed(file) and "-packages" not in file):
+        return ""
+    return _place(file, frame.f_lineno, code.co_name)
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(_BENEATH) or "site-packages" in file or "dist-packages" in file
 
 
 def is_fnrls(definition: object) -> bool:

@@ -1,7 +1,8 @@
 """The compiled `Call`: finds or compiles each phase, and runs it on flat tensors."""
 
 import time
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,14 +29,17 @@ from fnrl.engine.phase import (
     phase_name,
     require_tensors,
 )
+from fnrl.engine.purity import AS_A_SETTING, Guard
 
 Backend = Callable[[Phase, Sequence[Tensor], bool], Compiled]
 """Compiles a phase, given the inputs of one step for every member and whether a mask follows."""
 
 KEPT_LAYOUTS = 16  # for each phase; an older one is checked afresh, but not compiled again
+QUIET_RENEWALS = 1  # of a phase whose Python values have changed, before a warning
 
 
 class _Binding(NamedTuple):
+    guard: Guard | None
     matches: Callable[..., bool]
     run: Runner
     carry: Structure
@@ -51,6 +55,10 @@ def _flatten(tree: Any, seen: Collection[Structure]) -> tuple[list[Any], Structu
         with suppress(ValueError):
             return structure.flatten_up_to(tree), structure
     return flatten(tree)
+
+
+def _examples(phase: Phase, inputs: list[Tensor]) -> list[Tensor]:
+    return [x[:, 0] if i in phase.scanned else x for i, x in enumerate(inputs)]
 
 
 @dataclass
@@ -93,6 +101,8 @@ class CompiledCall:
         self._shared_as = shared_as
         self._sites: dict[Hashable, dict[Structure, list[_Binding]]] = defaultdict(dict)
         self._compiled: dict[Hashable, tuple[Phase, Compiled]] = {}
+        self._guards: dict[Phase, Guard] = {}
+        self._renewals = Counter[Any]()
         self._tape: list[Invocation] | None = None
 
     def __call__(self, phase: Callable[..., Out], *args: Any) -> Out:
@@ -131,6 +141,8 @@ class CompiledCall:
         self, function: Any, mode: Mode, tree: Any, where: Where, repeats: int | None
     ) -> tuple[Any, Any]:
         binding, inputs = self._find(function, mode, tree, where, repeats)
+        if (guard := binding.guard) and guard.has_changed() and self._drop_stale(guard, inputs):
+            binding, inputs = self._find(function, mode, tree, where, repeats)
         if self.usage is None:
             moved, outputs = binding.run(inputs, where)
         else:
@@ -140,8 +152,8 @@ class CompiledCall:
                 moved, outputs = binding.run(inputs, where)
                 self.note_usage(name, now(self._device) - start, members * binding.steps)
         if self._tape is not None:
-            in_place = moved is None
-            self._tape.append(Invocation(function, binding.run, inputs, where, outputs, in_place))
+            notes = moved is None, binding.guard.has_changed if binding.guard else None
+            self._tape.append(Invocation(function, binding.run, inputs, where, outputs, *notes))
         carry = tree[0] if moved is None else binding.carry.unflatten(moved)
         if not binding.problems:
             return carry, binding.output.unflatten(outputs)
@@ -150,6 +162,21 @@ class CompiledCall:
             ledger.note(codes, binding.problems)
             return result
         return settled(codes, binding.problems, (carry, tree[1:]), result)
+
+    def _drop_stale(self, guard: Guard, inputs: list[Tensor]) -> bool:
+        """Forget its phase, if what the user has changed would make that run otherwise."""
+        phase = next(phase for phase, each in self._guards.items() if each is guard)
+        if not (cause := guard.stale_by(_examples(phase, inputs))):
+            return False
+        del self._guards[phase]
+        self._compiled = {key: x for key, x in self._compiled.items() if x[0] is not phase}
+        for bindings in (each for site in self._sites.values() for each in site.values()):
+            bindings[:] = [binding for binding in bindings if binding.guard is not guard]
+        self._renewals[phase.function] += 1
+        if self._renewals[phase.function] == QUIET_RENEWALS + 1:
+            message = f"{cause} keeps changing, and each time {phase.name} is compiled again"
+            warnings.warn(f"{message}, which is slow; {AS_A_SETTING}", RuntimeWarning, stacklevel=1)
+        return True
 
     def _find(
         self, function: Any, mode: Mode, tree: Any, where: Where, repeats: int | None
@@ -169,13 +196,12 @@ class CompiledCall:
         self, phase: Phase, inputs: list[Tensor], where: Where, steps: int | None
     ) -> _Binding:
         steps = self._validate(phase, inputs, where, steps)
-        examples = [x[:, 0] if i in phase.scanned else x for i, x in enumerate(inputs)]
-        phase, compiled = self._compile(phase, examples, where is not None)
+        phase, compiled = self._compile(phase, _examples(phase, inputs), where is not None)
         assert phase.output is not None
         matches = layout_check(inputs if where is None else [*inputs, where])
         run = compiled.bind(inputs, where, steps)
-        carry = phase.structure.child(0)
-        return _Binding(matches, run, carry, phase.output, steps or 1, phase.problems)
+        guard, carry = self._guards.get(phase), phase.structure.child(0)
+        return _Binding(guard, matches, run, carry, phase.output, steps or 1, phase.problems)
 
     def _compile(
         self, phase: Phase, examples: list[Tensor], masked: bool
@@ -193,7 +219,12 @@ class CompiledCall:
         if found is None:
             if self._on_compile:
                 self._on_compile(phase.name)
+            if guard := Guard.of(phase, examples):
+                guard.refuse_impurity(examples)
             found = phase, self._backend(phase, examples, masked)
+            if guard:
+                guard.settle()
+                self._guards[phase] = guard
         form = forms[not found[1].reusable]
         self._compiled[phase.function, form] = found
         self.compilations.append(found[1].record)

@@ -65,7 +65,10 @@ class Compilation:
 
 
 class Invocation(NamedTuple):
-    """One run of a phase. It is `in_place` if the runner copied none of its inputs."""
+    """One run of a phase. It is `in_place` if the runner copied none of its inputs.
+
+    `has_changed` tells whether any Python state has that the user's code in it can reach.
+    """
 
     function: Callable[..., Any]
     run: Runner
@@ -73,6 +76,7 @@ class Invocation(NamedTuple):
     where: Where
     outputs: list[Tensor]
     in_place: bool
+    has_changed: Callable[[], bool] | None = None
 
 
 class Iteration(NamedTuple):

@@ -5,7 +5,6 @@ is read: it may store to no global or attribute, and everything it can reach mus
 """
 
 import builtins
-import dis
 import inspect
 import math
 from abc import ABC
@@ -16,6 +15,7 @@ from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Generic
 
+from fnrl.core.reachable import instructions
 from fnrl.core.user_code import is_fnrls
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, range, Enum)
@@ -104,11 +104,7 @@ class _Walk:
 @cache
 def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
     """The attributes, and the globals, that `code` and the functions within it use."""
-    steps: list[dis.Instruction] = []
-    pending = [code]
-    while pending:
-        steps += dis.get_instructions(inner := pending.pop())
-        pending += [constant for constant in inner.co_consts if isinstance(constant, CodeType)]
+    steps = list(instructions(code))
     rebound = {step.argval for step in steps if step.opname == "STORE_DEREF"}
     if rebound.intersection(code.co_freevars) or any(step.opname in _OUTWARD for step in steps):
         raise _MayChange

@@ -124,6 +124,7 @@ class Repeated(Generic[State]):
             moved, self.log = self._function(between, state)
         self._keep_log()
         self._seen = {invocation.function for invocation in tape}, [*between.held]
+        self._guards = {invocation.has_changed for invocation in tape if invocation.has_changed}
         self._watched = self._watch(*self._seen) if self._watch else ()
         log, self._structure = flatten(self.log)
         self._attempts = self._attempts - 1 if between.is_repeatable else 0
@@ -144,6 +145,8 @@ class Repeated(Generic[State]):
 
     def _still_holds(self, call: Call, state: State) -> bool:
         if call is not self._call or not self._call.recorder:
+            return False
+        if self._guards and any(has_changed() for has_changed in self._guards):
             return False
         if state is not self._state:
             if _addresses(state) != self._addresses:

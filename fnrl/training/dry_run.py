@@ -4,7 +4,8 @@ A static setting is used if the code reads it. A swept one is used if its tensor
 """
 
 import warnings
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from fnrl.algorithms.base import Algorithm, OffPolicy
 from fnrl.algorithms.mbpo import FEWEST_ROWS
 from fnrl.core import random
 from fnrl.core.losses import settings_taken
+from fnrl.core.reachable import Reachable, leaving_no_mark
 from fnrl.core.tree import leaves, named_leaves, take, tree_map
 from fnrl.core.user_code import users_fields
 from fnrl.data.samplers.base import DISCOUNT, WEIGHT
@@ -62,6 +64,7 @@ class Usage(NamedTuple):
         from_self: the swept ones that are read from the algorithm itself, after `init`.
         remedies: for some that are not used, what an update would have to do.
         stale_use: the refusal of an update that uses a carry after a step has overwritten it.
+        may_vary: whether the user's code has changed Python state, or could have.
     """
 
     used: set[str]
@@ -69,6 +72,7 @@ class Usage(NamedTuple):
     from_self: set[str]
     remedies: dict[str, str]
     stale_use: str | None
+    may_vary: bool
 
 
 def capped(algo: Algorithm, limits: dict[str, int]) -> Algorithm:
@@ -76,14 +80,23 @@ def capped(algo: Algorithm, limits: dict[str, int]) -> Algorithm:
     return algo.replace(**{name: min(size, limits[name]) for name, size in sizes.items()})
 
 
-def dry_run(algo: Algorithm, env: Sources) -> Usage:
-    """It neither makes nor steps `env`, and moves no global generator."""
+@contextmanager
+def made_up(algo: Algorithm, env: Sources) -> Iterator[tuple[Algorithm, Sources]]:
+    """Forms of both for training that neither makes nor steps `env`, and leaves no mark."""
     algo = capped(algo, {"hindsight": 0})  # it would make the environment
     blank = tree_map(lambda source: _Blank.like(seen_by(algo, source)), env)
     with (
         reproducible(str(torch.get_default_dtype()).removeprefix("torch.")),
         generators_kept(),
         warnings.catch_warnings(action="ignore"),
+        leaving_no_mark(algo),
+    ):
+        yield algo, blank
+
+
+def dry_run(algo: Algorithm, env: Sources) -> Usage:
+    with (
+        made_up(algo, env) as (algo, blank),
         Influence(NORMALIZERS | {_PLAIN_ADAM: "settings"}) as influence,
         watching(algo, influence, reach := ExtraReach()) as read,
     ):
@@ -93,7 +106,10 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
             at_first = read - FOR_UPDATES
             read.clear()
             _label(trainer.current, influence)
-            state, log = _rehearse(trainer, call)
+            reachable = Reachable((algo, trainer.state))
+            state, log = rehearse(trainer, call)
+            may_vary = reachable.may_vary()
+            influence.note(intervened(algo, state, random.key(0)), ())
     remedies, used = _remedies(algo, state, influence), at_first | read | influence.decisive
     if missed := sorted({path.partition(".")[0] for path in reach.needs - reach.stepped}):
         remedies["extra_loss"] = f"add self.extra_term to the objective of {' and '.join(missed)}"
@@ -104,7 +120,7 @@ def dry_run(algo: Algorithm, env: Sources) -> Usage:
     optional = {name for name, rule in algo._rules().items() if rule.optional}
     from_self = (read & algo.swept_settings().keys()) - (optional & influence.decisive)
     stale = stale_use(influence, (state, log))
-    return Usage(used - remedies.keys(), influence.reported, from_self, remedies, stale)
+    return Usage(used - remedies.keys(), influence.reported, from_self, remedies, stale, may_vary)
 
 
 def _label(loop: LoopState, influence: Influence) -> None:
@@ -116,8 +132,8 @@ def _label(loop: LoopState, influence: Influence) -> None:
             influence.label(leaf, _PLAIN_ADAM)
 
 
-def _rehearse(trainer: Trainer, call: Rehearsal) -> tuple[Any, Any]:
-    """The first iteration that learns, greedy acting and any intervention. Gives state and log."""
+def rehearse(trainer: Trainer, call: Rehearsal) -> tuple[Any, Any]:
+    """The first iteration that learns, and greedy acting. Gives the state and the log."""
     algo, loop, influence = trainer.algo, trainer.current, call.influence
     length, stage_at = trainer.loop.iteration_steps, trainer.loop.stage
     steps = algo.learning_starts // length * length if isinstance(algo, OffPolicy) else 0
@@ -134,8 +150,7 @@ def _rehearse(trainer: Trainer, call: Rehearsal) -> tuple[Any, Any]:
         memory = call(greedy.start, loop.state, loop.sampling)
         influence.note(call(greedy.choose, loop.state, memory, collecting.env.obs), ())
     next_intervention(algo, steps)
-    influence.note(intervened(algo, state := take(loop.state, 0), random.key(0)), ())
-    return state, log
+    return take(loop.state, 0), log
 
 
 def _remedies(algo: Algorithm, state: Any, influence: Influence) -> dict[str, str]:

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from fnrl.core.errors import FnrlError
+from fnrl.core.holders import GLOBAL_GENERATORS
 from fnrl.envs.batch import episode_seed
 from fnrl.envs.gymnasium.batch import GymnasiumBatch
 from fnrl.envs.gymnasium.bridge import Bridge
 from fnrl.envs.gymnasium.vectors import local_envs
 from fnrl.envs.soundness.places import intercept, note_draws
 from fnrl.envs.soundness.plays import Play, Trace
-from fnrl.envs.soundness.snapshots import GLOBAL_GENERATORS, fingerprint, generator_states
+from fnrl.envs.soundness.snapshots import fingerprint, generator_states
 from fnrl.envs.trial_policies import TrialPolicy
 
 Guard = Callable[[], AbstractContextManager[Any]]

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from fnrl.core.errors import FnrlError
+from fnrl.core.holders import GLOBAL_GENERATORS
 from fnrl.envs.soundness.causes import SAME_DRAWS
 from fnrl.envs.soundness.findings import OWN_GENERATOR, Finding, flaw
 from fnrl.envs.soundness.instances import Opener, Resetting
 from fnrl.envs.soundness.places import instance_places
 from fnrl.envs.soundness.plays import LONG_SECONDS, same_but_for_rounding
 from fnrl.envs.soundness.snapshots import (
-    GLOBAL_GENERATORS,
     advance,
     disturb,
     fingerprint,

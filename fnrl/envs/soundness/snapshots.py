@@ -27,17 +27,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from fnrl.core.holders import GENERATORS, GLOBAL_GENERATORS, generator_state, set_generator_state
 from fnrl.envs.soundness.places import Place, instance_places
 
 MOST_PARTS, LARGEST_ARRAY, DEEPEST_DATA = 5000, 10**6, 4
-_GENERATORS = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
-_GLOBAL: tuple[Any, ...] = (np.random.rand, random.random)  # the bridge gives each instance its own
-GLOBAL_GENERATORS = {
-    "NumPy's global generator": _GLOBAL[0].__self__,
-    "the global generator of `random`": _GLOBAL[1].__self__,
-    "torch's global generator": torch.default_generator,
-}
-_ATOMS = None | int | float | str | bytes | np.generic | np.ndarray | torch.Tensor | _GENERATORS
+_ATOMS = None | int | float | str | bytes | np.generic | np.ndarray | torch.Tensor | GENERATORS
 _SEQUENCES = list | tuple | set | deque
 
 
@@ -68,7 +62,7 @@ class Snapshot:
 
 
 def generators(place: Place) -> list[Any]:
-    return [part for part in _parts(place) if isinstance(part, _GENERATORS)]
+    return [part for part in _parts(place) if isinstance(part, GENERATORS)]
 
 
 def generator_states(env: Any) -> dict[str, list[bytes]]:
@@ -170,14 +164,8 @@ def _state(part: Any) -> Any:
         return list(held) if _is_plain(held := _held(part)) else None
     if not _is_plain(part):
         return None
-    if isinstance(part, np.random.Generator):
-        return part.bit_generator.state
-    if isinstance(part, np.random.RandomState):
-        return part.get_state(legacy=False)
-    if isinstance(part, random.Random):
-        return part.getstate()
-    if isinstance(part, torch.Generator):
-        return part.get_state().numpy()
+    if isinstance(part, GENERATORS):
+        return generator_state(part)
     if isinstance(part, torch.Tensor):
         return part.clone()
     if isinstance(part, np.ndarray):
@@ -194,14 +182,8 @@ def _put(part: Any, state: Any) -> None:
         part.update({key: x for key, x in state.items() if key in now or key not in part})
     elif isinstance(part, CellType) and state:
         (part.cell_contents,) = state
-    elif isinstance(part, np.random.Generator):
-        part.bit_generator.state = state
-    elif isinstance(part, np.random.RandomState):
-        part.set_state(state)
-    elif isinstance(part, random.Random):
-        part.setstate(state)
-    elif isinstance(part, torch.Generator):
-        part.set_state(torch.from_numpy(state))
+    elif isinstance(part, GENERATORS):
+        set_generator_state(part, state)
     elif isinstance(part, np.ndarray | torch.Tensor):
         with suppress(ValueError, RuntimeError):  # a view that cannot be written to
             part[...] = state

@@ -1,13 +1,17 @@
 """A tensor environment plays the same key twice, and one step over and over."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.holders import Change
+from fnrl.core.reachable import Reachable, line_of_change
 from fnrl.core.tree import leaves, take, tree_map
+from fnrl.core.user_code import is_fnrls
 from fnrl.envs.codecs import action_decoder, given_dtypes
 from fnrl.envs.driver import EagerBatch
 from fnrl.envs.gymnasium.maker import failure
@@ -16,12 +20,15 @@ from fnrl.envs.soundness.plays import MOST_STEPS, PLAY_SECONDS, Play, Trace, sam
 from fnrl.envs.soundness.trial import EnvTrial, Subject
 from fnrl.envs.tensor.env import TensorBatch, TensorEnv
 
+MOST_NAMED = 3
 STEPS = 12  # each takes milliseconds under vmap
 _REMEDY = "keep all state in `state`, and draw only from `key`, by fnrl.random"
-IMPURE = flaw(
-    "it is not pure: the same state, action and key gave different results, and compiled code "
-    f"would freeze whatever changes; {_REMEDY}"
-)
+_DIFFERS = "the same state, action and key gave different results"
+
+
+def impure(cause: str = _DIFFERS) -> Finding:
+    why = f"it is not pure: {cause}, and compiled code would freeze whatever changes"
+    return flaw(f"{why}; {_REMEDY}")
 
 
 class TensorTrial(EnvTrial[Play]):
@@ -57,10 +64,34 @@ class TensorTrial(EnvTrial[Play]):
         last_state, again = self._envs.state, self.open()
         action = take(self.policy.act(self._envs.state.obs), 0)
         is_same = same(again.played(STEPS), self.expected) and _same(last_state, self._envs.state)
-        return is_same and _step_repeats(self._env, action_decoder(self.policy.space)(action))
+        self._action = action_decoder(self.policy.space)(action)
+        is_same = is_same and _step_repeats(self._env, self._action)
+        return is_same and not self._lines(Reachable.draws, "")  # a rare one changes no result here
 
     def diagnose(self) -> Findings:
-        return Findings(IMPURE)
+        if draws := self._lines(Reachable.draws, "draws from"):
+            return Findings(impure(draws))
+        changes = self._lines(Reachable.changes, "changes")
+        return Findings(impure(f"{_DIFFERS} ({changes})" if changes else _DIFFERS))
+
+    def _lines(self, changes_of: Callable[[Reachable], list[Change]], verb: str) -> str:
+        """Those of the user's that make such changes each time."""
+        env, key = self._env, random.key(0)
+
+        def play() -> None:
+            env.observe(env.step(env.reset(key), self._action, key)[0])
+
+        if is_fnrls(type(env)):
+            return ""
+        play()
+        before = Reachable(env)
+        play()
+        found = []
+        for change in changes_of(before)[:MOST_NAMED]:
+            before.restore()
+            if line := line_of_change(change, play).removesuffix(": "):
+                found.append(f"{line} {verb} {change.name}")
+        return " and ".join(found)
 
 
 def _step_repeats(env: TensorEnv, action: Any) -> bool:

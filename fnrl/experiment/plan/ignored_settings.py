@@ -20,6 +20,7 @@ from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.sweep import Configuration, Sweep, scheduled
 from fnrl.nets.module import refuse_shared_draws, refuse_shared_modules
 from fnrl.training.dry_run import SMALL, Usage, capped, dry_run
+from fnrl.training.impurity import refuse_impure, refuse_impure_envs
 from fnrl.training.sources import Sources, by_task, first_state
 
 _OFF = {"encoder": None, "memory": None, "prioritized": False}
@@ -37,7 +38,7 @@ class _Form:
     def usage(self) -> Usage | None:
         """None if the code fails. Training will then say why, with the real sizes and data."""
         try:
-            return _usage(self.algo, self.env)
+            return usage_of(self.algo, self.env)
         except Exception as error:
             if not is_fnrls(type(self.algo)):
                 _refuse_unready(self.algo, self.env, error)
@@ -57,7 +58,7 @@ class _Form:
         return name in self.usage.reported and not any(hasattr(base, name) for base in bases)
 
 
-def _usage(algo: Algorithm, env: Sources) -> Usage:
+def usage_of(algo: Algorithm, env: Sources) -> Usage:
     algo = scheduled(algo, 1)
     with suppress(Exception):  # the small sizes may not suit it
         if (key := _built_in_key(small := capped(algo, SMALL), env)) is None:
@@ -72,7 +73,7 @@ def _refuse_unready(algo: Algorithm, env: Sources, error: Exception) -> None:
     """An update that knows nothing of a part may fail on it, as on an encoder's other size."""
     for name in sorted(_OFF.keys() & changed_settings(algo).keys()):
         try:
-            _usage(algo.replace(**{name: _OFF[name]}), env)
+            usage_of(algo.replace(**{name: _OFF[name]}), env)
         except Exception:
             continue
         raise FnrlError(
@@ -96,7 +97,8 @@ def refuse_ignored_in(plan: Plan) -> None:
     """What the run already holds may go on as it is."""
     if not plan.sweep.is_drawn:
         indices = enumerate(plan.named.algos)
-        refuse_ignored(plan.sweep, {place for place, index in indices if index < plan.first_new})
+        stored = {place for place, index in indices if index < plan.first_new}
+        refuse_ignored(plan.sweep, stored, bool(plan.manifest.options.compile))
 
 
 def refuse_ignored_by(algo: Algorithm, *envs: Sources) -> None:
@@ -104,7 +106,7 @@ def refuse_ignored_by(algo: Algorithm, *envs: Sources) -> None:
     refuse_ignored(Sweep([Configuration("", name, {}, algo) for name in named], named))
 
 
-def refuse_ignored(sweep: Sweep, stored: Container[int] = ()) -> None:
+def refuse_ignored(sweep: Sweep, stored: Container[int] = (), is_compiled: bool = False) -> None:
     """A setting passes if it is used in any of a variant's configurations that change it.
 
     For a key of the grid, any variant of the same class will do, since the others are controls.
@@ -140,11 +142,15 @@ def refuse_ignored(sweep: Sweep, stored: Container[int] = ()) -> None:
             ignored[c.variant][name] = next(iter(forms))
     if ignored:
         raise FnrlError("\n".join(_refusal(*pair, sweep) for pair in ignored.items()))
+    if is_compiled and shard_mates:
+        refuse_impure_envs(sweep.envs)
     for form, mates in shard_mates.items():
         _refuse_reading_from_self(form, mates)
         if not is_fnrls(type(form.algo).run_update) and form.usage and form.usage.stale_use:
             raise FnrlError(form.usage.stale_use)
         if _built_in_key(form.algo, form.env) is None:
+            if form.usage and form.usage.may_vary:
+                refuse_impure(capped(scheduled(form.algo, 1), SMALL), form.env, is_compiled)
             with generators_kept():
                 refuse_shared_modules(state := first_state(form.algo, 0, form.env))
                 refuse_shared_draws(state)

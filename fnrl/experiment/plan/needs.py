@@ -12,6 +12,7 @@ import torch
 from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.reachable import leaving_no_mark
 from fnrl.core.tree import leaves
 from fnrl.engine.cuda.gpus import free_memory
 from fnrl.experiment.plan.allotment import host_memory
@@ -79,7 +80,8 @@ def measure(algo: Algorithm, env: Sources, steps: int, device: torch.device) -> 
         if "allocate memory" not in str(error):
             raise
         raise FnrlError("one member's networks do not fit in memory; make them smaller") from None
-    intervened(algo, state, random.key(0))  # a trial, so that a mistake in it shows at once
+    with leaving_no_mark(algo.intervention):  # a trial, so that a mistake in it shows at once
+        intervened(algo, state, random.key(0))
     features = sum(seen_by(algo, source).features for source in sources)
     loop, on_cpu = loop_of(algo, env), device.type == "cpu"
     rollout = loop.iteration_steps * (2 * features + 16) * torch.get_default_dtype().itemsize

@@ -11,7 +11,7 @@ from fnrl.experiment.plan.needs import check_disk
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.shards import halved
 from fnrl.experiment.running.display import introduce, make_display
-from fnrl.experiment.running.executors.base import Executor
+from fnrl.experiment.running.executors.base import Executor, Inline
 from fnrl.experiment.running.executors.local import LocalWorkers
 from fnrl.experiment.running.job import Job
 from fnrl.experiment.running.keeping import has_room_to_resume
@@ -20,6 +20,7 @@ from fnrl.experiment.running.progress import Tracker
 from fnrl.experiment.running.status_files import StatusFiles
 from fnrl.experiment.running.supervisor import Supervisor
 from fnrl.experiment.running.tensorboard import tensorboard_slots
+from fnrl.experiment.running.unseen_changes import CallbackBesideWorkers
 from fnrl.experiment.store.checkpoints import (
     copy_shard,
     delete_shards_from,
@@ -98,7 +99,10 @@ def _run_pending(plan: Plan, directory: Path, executor: Executor, at_once: int) 
         return []
     jobs = [*_jobs(plan, directory, pending, min(at_once, len(pending)), tracker)]
     display = make_display(tracker) if options.progress else None
-    supervisor = Supervisor(StatusFiles(directory), tracker, display, options.callback)
+    callback = options.callback
+    if callback and not isinstance(executor, Inline):
+        callback = CallbackBesideWorkers(callback, plan.sweep)
+    supervisor = Supervisor(StatusFiles(directory), tracker, display, callback)
     return supervisor.run(executor, jobs, at_once)
 
 

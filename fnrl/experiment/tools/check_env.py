@@ -21,7 +21,7 @@ from fnrl.envs.batch import Outcome
 from fnrl.envs.soundness.bounds import keeps_to_space
 from fnrl.envs.soundness.findings import NOT_TRIED, Finding, Findings, ending_of
 from fnrl.envs.soundness.plays import Play, Trace, episodes, observations, same
-from fnrl.envs.soundness.tensors import IMPURE
+from fnrl.envs.soundness.tensors import impure
 from fnrl.envs.source import EnvSource, resolve
 from fnrl.envs.trial_policies import TrialPolicy, constant, no_step, random_legal
 from fnrl.experiment.plan.sweep import MAX_ENVS
@@ -131,9 +131,10 @@ def _check_tensor(source: EnvSource, policy: TrialPolicy) -> EnvCheck:
             raise FnrlError(f"the environment returned NaN or infinity in its {name}")
     kind = "a tensor twin of Gymnasium's" if source.make else "a tensor environment"
     if source.findings.seed.harm or not same(trace[: len(opening)], opening):
-        source = replace(source, findings=source.findings._replace(seed=IMPURE))
+        flaw = source.findings.seed if source.findings.seed.harm else impure()
+        source = replace(source, findings=source.findings._replace(seed=flaw))
         frozen = Finding(False, "compiling would freeze whatever changes outside `state` and `key`")
-        return _report(source, kind, trace, IMPURE, frozen)
+        return _report(source, kind, trace, flaw, frozen)
     resume = Finding(True, "its whole state is tensors, which a checkpoint stores")
     return _report(source, kind, trace, resume, _compiles(source))
 

@@ -336,7 +336,7 @@ def test_the_check_touches_no_environment_and_no_generator():
     np.testing.assert_equal(generators(), before)
 
 
-def test_there_is_one_dry_run_for_a_grid_of_swept_settings_and_none_without_a_change():
+def test_there_is_one_dry_run_for_a_grid_of_swept_settings_and_none_for_the_defaults():
     with mock.patch.object(ignored_settings, "dry_run", wraps=dry_run) as run:
         check(fnrl.PPO())
         assert run.call_count == 0

@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from fnrl.core.secrets import is_secret
-from fnrl.experiment.store.evidence.ownership import is_installed
+from fnrl.core.user_code import is_installed
 
 MOST_FILES = 100
 MOST_LISTED, LISTED_FILES, LISTED_BYTES = 5000, 1000, 2**25  # by size, and by contents

@@ -1,21 +1,16 @@
 """Which code is the user's. Libraries go by name alone, so that upgrading one is no edit."""
 
 import sys
-import sysconfig
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec, resolve_name
-from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from fnrl.core.user_code import is_installed
+
 _LIBRARIES = {"fnrl", "torch", "gymnasium", "numpy"}
-_PLACES = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[3]}/", "<frozen")
-
-
-def is_installed(file: str) -> bool:
-    return file.startswith(_PLACES) or "site-packages" in file or "dist-packages" in file
 
 
 def unbound(value: Any) -> Any:
