@@ -21,6 +21,13 @@ class Child:
         self, serve: Callable[[Connection], None], new_session: bool = False, **variables: str
     ) -> None:
         """In a `new_session` it leads a process group, which no signal of the terminal reaches."""
+        if sys.platform == "win32":
+            from fnrl.core.errors import FnrlError  # as a script, this has no import path yet
+
+            raise FnrlError(
+                "fnrl starts no workers on Windows; install WSL (`wsl --install`) and run it "
+                "there, or pass workers=1"
+            )
         self.connection, theirs = Pipe()
         script = [sys.executable, "-P", __file__, f"{serve.__module__}:{serve.__name__}"]
         with theirs:

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -199,6 +200,21 @@ def inductor_build_errors() -> tuple[type[Exception], ...]:
     from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 
     return CppCompileError, InvalidCxxCompiler
+
+
+def inductor_header_directory() -> Path:
+    """Where Inductor keeps precompiled headers, whatever the directory of its cache."""
+    from torch._inductor.codecache import _HEADER_DIR
+
+    return Path(_HEADER_DIR)
+
+
+def probe_inductor_vectors(compiler: str) -> None:
+    """Has Inductor find out now which vector instructions it can build for, and remember it."""
+    from torch._inductor import config, cpu_vec_isa
+
+    with config.patch({"cpp.cxx": (compiler,)}):
+        cpu_vec_isa.pick_vec_isa()
 
 
 def inductor_cache_hits() -> int:

@@ -1,5 +1,6 @@
 """Chooses the `Call` for an ensemble."""
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from fnrl.core.errors import FnrlError
 from fnrl.engine.compiled import CompiledCall
-from fnrl.engine.cpu.build import BuildFailed
 from fnrl.engine.cpu.graph import Unsupported
 from fnrl.engine.cpu.member_loop import MemberLoop
 from fnrl.engine.cpu.recording import record_natively
@@ -18,7 +18,7 @@ from fnrl.engine.eager import Eager
 from fnrl.engine.inductor import check_inductor, compile_with_inductor
 from fnrl.engine.phase import Compiled, Phase
 from fnrl.engine.reproducible import tf32_is_asked_for
-from fnrl.engine.toolchain import find_compiler
+from fnrl.engine.toolchain import BuildFailed, find_compiler
 
 FALLBACK_COST = "which takes about ten times as long to compile and runs about three times slower"
 _announced: set[str] = set()  # the causes of fallbacks that this process has warned of
@@ -46,6 +46,11 @@ def check_compile(compile: object, device: torch.device | None) -> None:
         raise FnrlError(f"compile must be True, False or 'inductor'; got {compile!r}")
     if not compile or device is None:
         return
+    if sys.platform == "win32":
+        raise FnrlError(
+            "fnrl does not compile on Windows; install WSL (`wsl --install`) and run it there, "
+            "or pass compile=False"
+        )
     if compile is True and device.type == "cpu":
         find_compiler()
     else:
@@ -89,6 +94,8 @@ def _member_loop_or_inductor(phase: Phase, examples: Sequence[Tensor], masked: b
         cause = reason = str(missing)
         trouble = f"the CPU compiler lacks {reason}, so each phase that uses it"
     except BuildFailed as failure:
+        if find_compiler() != find_compiler(afresh=True):  # it has broken since it last worked
+            return _member_loop_or_inductor(phase, examples, masked)
         cause, reason = "build", str(failure)
         trouble = f"{reason}; each phase that fails to build"
     check_inductor(examples[0].device, trouble)

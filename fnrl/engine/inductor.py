@@ -23,6 +23,7 @@ from fnrl.core.torch_private import (
     storage_id,
 )
 from fnrl.core.tree import select
+from fnrl.engine.cache.inductor import cpu_options, in_cache
 from fnrl.engine.cpu.graph import dense_strides
 from fnrl.engine.inductor_scans import Form, ScanningWatcher, scan_flops
 from fnrl.engine.phase import Compilation, Phase, Runner
@@ -96,7 +97,7 @@ def check_inductor(device: torch.device, need: str = "compile='inductor'") -> No
             "compiling for a GPU needs Triton; install the release of triton that your torch "
             "requires, or pass compile=False"
         )
-    if device.type == "cpu" and find_compiler().words == ZIG:
+    if device.type == "cpu" and find_compiler(for_inductor=True).words == ZIG:
         raise FnrlError(
             f"{need} needs torch.compile, which cannot build with ziglang; install g++, "
             "or pass compile=False"
@@ -109,10 +110,10 @@ def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
 
     options = repaired(graph) | OPTIONS
     if device.type == "cpu":
-        options["cpp.cxx"] = (str(find_compiler().launcher()),)
+        options |= cpu_options(str(find_compiler(for_inductor=True).launcher()))
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
     step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
-    return torch.no_grad()(step)
+    return in_cache(torch.no_grad()(step), graph.code)
 
 
 def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Stepwise:

@@ -9,13 +9,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from fnrl.core.errors import FnrlError, install_command
+from fnrl.engine.cache.directory import is_private, using_cache
+from fnrl.engine.cache.entries import entry
 
 USUAL_NAMES = ("c++", "g++", "clang++")
 ZIG = (sys.executable, "-m", "ziglang", "cc")  # `zig c++` would first build a C++ library
@@ -34,13 +35,33 @@ for word; do
   set -- "$@" "$word"
 done
 {command} "$@" || {{ [ $? -gt 128 ] && {command} "$@"; }} || exit
-[ -z "$output" ] || {{ sync "$output.$$.partial"; mv -f "$output.$$.partial" "$output"; }}
+[ -z "$output" ] || mv -f "$output.$$.partial" "$output"
 """
+# What generated code asks of a compiler: C++17, vector types, C's headers and C's libraries.
+_TRIAL = """#include <time.h>
+typedef float Floats __attribute__((vector_size(16)));
+typedef int Integers __attribute__((vector_size(16)));
+extern "C" double trial(Integers x, timespec* now) {
+  if constexpr (sizeof(long) == 8) clock_gettime(CLOCK_MONOTONIC, now);
+  return __builtin_erf(__builtin_convertvector(x, Floats)[0]);
+}
+static_assert(__cplusplus >= 201703, "C++17 is needed");
+"""
+_INDUCTOR_TRIAL = "#include <optional>\n" + _TRIAL
+_TRIAL_FLAGS = "-std=c++17", "-O2", "-fPIC", "-shared"  # at -O0, Zig first builds a sanitizer
+
+
+class BuildFailed(Exception):
+    """The C++ compiler refused the code. It takes the command, the source's path and the cause."""
+
+    def __str__(self) -> str:
+        words, path, cause = self.args
+        return f"{shlex.join(words)} failed on {path}: {cause}"
 
 
 @dataclass(frozen=True)
 class Compiler:
-    """A C++ compiler that is known to run.
+    """A C++ compiler.
 
     Attributes:
         words: its command.
@@ -58,61 +79,112 @@ class Compiler:
 
     def launcher(self) -> Path:
         """One executable that stands for `words`. Inductor tells GCC from Clang by its name."""
-        script = _LAUNCHER.format(command=shlex.join(self.words))
+        script = os.fsencode(_LAUNCHER.format(command=shlex.join(self.words)))
         family = "clang++" if "__clang__" in self.macros else "g++"
         with using_cache() as directory:
-            path = directory / f"{hashlib.sha256(script.encode()).hexdigest()[:16]}-{family}"
-            if not path.exists():
-                with tempfile.NamedTemporaryFile("w", dir=directory, delete=False) as file:
+            path = directory / f"{hashlib.sha256(script).hexdigest()[:16]}-{family}"
+            if os.access(path, os.X_OK) and is_private(path) and path.read_bytes() == script:
+                os.utime(path)
+            else:
+                with tempfile.NamedTemporaryFile(dir=directory, delete=False) as file:
                     file.write(script)
                 Path(file.name).chmod(0o700)
                 Path(file.name).replace(path)
         return path
 
+    def build(self, source: str, output: Path, *flags: str) -> None:
+        """The source is left beside the `output`."""
+        path = output.with_suffix(".cpp")
+        path.write_text(source)
+        command = [str(self.launcher()), *self.target, *flags, str(path), "-o", str(output)]
+        result = subprocess.run(command, capture_output=True, errors="replace", check=False)
+        if result.returncode:
+            raise BuildFailed(self.words, path, first_error(result.stderr or result.stdout))
 
-def find_compiler() -> Compiler:
-    """`$CXX`, which may hold several words; or one on the path; or the `ziglang` package's."""
+
+_verdicts: dict[object, Compiler | str] = {}  # a compiler that works, or why it does not
+
+
+def find_compiler(for_inductor: bool = False, afresh: bool = False) -> Compiler:
+    """`$CXX` if it is set. Or else the first that works: on the path, then `ziglang`'s.
+
+    Args:
+        for_inductor: ask for the C++ library too, which the member loop does without.
+        afresh: do not rely on a compiler's having worked before.
+    """
+    faults, chosen = [], _chosen()
+    for words in [chosen] if chosen else _candidates():
+        trial = _INDUCTOR_TRIAL if for_inductor and words != ZIG else _TRIAL
+        if afresh or (words, trial) not in _verdicts:
+            _verdicts[words, trial] = _tried(words, trial, afresh)
+        if isinstance(verdict := _verdicts[words, trial], Compiler):
+            return verdict
+        faults.append(f"{shlex.join(words)!r} does not work ({verdict})")
+    _verdicts.clear()  # the user may mend it, and try again in this process
+    if chosen:
+        remedy = "mend or unset CXX, which names it"
+    else:
+        usual = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
+        remedy = f"{usual}, run `{install_command('compiler')}`"
+    found = faults[0] if faults else "there is none on the path"
+    raise FnrlError(f"compiling needs a C++ compiler, and {found}; {remedy}, or pass compile=False")
+
+
+def _chosen() -> tuple[str, ...]:
+    """The words of `$CXX`. It may also be one path that has spaces in it."""
+    command = os.environ.get("CXX", "")
     try:
-        words = tuple(shlex.split(os.environ.get("CXX", "")))
+        return (whole,) if (whole := shutil.which(command)) else tuple(shlex.split(command))
     except ValueError as error:
         raise FnrlError(f"CXX is not a command ({error}); mend its quotes, or unset it") from None
-    if whole := shutil.which(os.environ.get("CXX", "")):  # a path may have spaces in it
-        words = (whole,)
-    words = words or tuple(filter(shutil.which, USUAL_NAMES))[:1]
-    return _probe(words or (ZIG if find_spec("ziglang") else USUAL_NAMES[:1]))
 
 
-@cache
-def _probe(words: tuple[str, ...]) -> Compiler:
-    chosen = any(word.startswith(("-march=", "-mcpu=")) for word in words)
-    target = () if chosen else (NATIVE,)
-    probe = [*words, *target, "-x", "c++", "-dM", "-E", os.devnull]
+def _candidates() -> Iterator[tuple[str, ...]]:
+    for name in USUAL_NAMES:
+        for directory in os.get_exec_path():
+            path = shutil.which(name, path=directory or os.curdir)
+            if path and not (directory == "/usr/bin" and _has_only_stubs()):
+                yield (str(Path(path).absolute()),)
+    if find_spec("ziglang"):
+        yield ZIG
+
+
+def _has_only_stubs() -> bool:
+    """On a Mac without Xcode's tools, each call of a compiler in /usr/bin opens a dialog."""
+    asking = ["/usr/bin/xcode-select", "--print-path"]
+    return sys.platform == "darwin" and subprocess.run(asking, capture_output=True).returncode != 0
+
+
+def _tried(words: tuple[str, ...], trial: str, afresh: bool) -> Compiler | str:
+    """The cache remembers that the `trial` was built, so that a warm start builds nothing."""
     try:
-        macros = subprocess.check_output(
-            probe, stderr=subprocess.DEVNULL, text=True, start_new_session=True
-        )
-    except (OSError, subprocess.CalledProcessError):
-        raise FnrlError(
-            f"compiling needs a C++ compiler, and {shlex.join(words)!r} does not run; install g++ "
-            "or clang++, point CXX at one, pass compile=False, or run: "
-            + install_command("compiler")
-        ) from None
-    return Compiler(words, target, "".join(sorted(macros.splitlines())))
-
-
-@contextmanager
-def using_cache() -> Iterator[Path]:
-    """The directory of built code. A failure to use it gets a message with the remedy."""
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    directory = Path(os.environ.get("FNRL_CACHE") or shared / "fnrl").expanduser().absolute()
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        yield directory
+        compiler = _described(words)
+        changed = Path(shutil.which(words[0]) or words[0]).stat().st_mtime_ns
     except OSError as error:
-        raise FnrlError(
-            f"cannot use the compile cache {directory} ({error}); "
-            "empty it, or set FNRL_CACHE to another directory"
-        ) from None
+        return error.strerror or str(error)
+    except subprocess.CalledProcessError as error:
+        return first_error(error.stderr or error.stdout)
+    try:
+        with entry(trial, *words, compiler.macros, str(changed), afresh=afresh) as (path, whole):
+            if not whole:
+                compiler.build(trial, path / "trial.out", *_TRIAL_FLAGS)
+    except BuildFailed as failure:
+        return failure.args[-1]
+    return compiler
+
+
+def _described(words: tuple[str, ...]) -> Compiler:
+    def aimed(*target: str) -> Compiler:
+        probe = [*words, *target, "-x", "c++", "-dM", "-E", os.devnull]
+        result = subprocess.run(
+            probe, capture_output=True, errors="replace", check=True, start_new_session=True
+        )
+        return Compiler(words, target, "".join(sorted(result.stdout.splitlines())))
+
+    if not any(word.startswith(("-march=", "-mcpu=")) for word in words):
+        with suppress(subprocess.CalledProcessError):  # it may be older than the CPU
+            return aimed(NATIVE)
+    return aimed()
 
 
 def first_error(output: str) -> str:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fnrl
-from fnrl.engine import calls, inductor
+from fnrl.engine import calls, inductor, toolchain
 from fnrl.engine.calls import make_call
 from fnrl.engine.eager import Eager
 from fnrl.engine.toolchain import ZIG, find_compiler
@@ -31,8 +31,7 @@ def no_earlier_warnings(monkeypatch):
 
 @pytest.fixture
 def no_compiler_on_the_path(monkeypatch, tmp_path):
-    for tool in ("mv", "sync"):
-        (tmp_path / tool).symlink_to(shutil.which(tool))
+    (tmp_path / "mv").symlink_to(shutil.which("mv"))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
 
@@ -78,9 +77,11 @@ def test_a_failed_build_gets_one_warning_with_its_cause(monkeypatch):
 
 
 def test_a_compiler_that_fails_under_torch_compile_gets_one_line(monkeypatch):
-    wrapped_compiler(monkeypatch, 'case "$*" in *-shared*) echo "error: no luck"; exit 1; esac')
+    wrapped_compiler(monkeypatch, 'case "$*" in *main.so*) echo "error: no luck"; exit 1; esac')
 
-    with pytest.raises(fnrl.FnrlError, match=r"^[^\n]*error: no luck[^\n]*compile=False$"):
+    with pytest.raises(
+        fnrl.FnrlError, match=r"^[^\n]*torch.compile .error: no luck[^\n]*compile=False$"
+    ):
         make_call("inductor")(torch.neg, normal(3))
 
 
@@ -144,7 +145,7 @@ def test_with_no_compiler_on_the_path_ziglang_trains_compiled():
 
     assert find_compiler().words == ZIG
     assert fnrl.load("run").members[0].status == "finished"
-    assert len(list(Path("cache").glob("*.so"))) > 3
+    assert len(list(Path("cache").glob("*/*.so"))) > 3
 
 
 @needs_zig
@@ -154,6 +155,97 @@ def test_what_ziglang_cannot_build_is_refused_with_the_remedy():
         make_call(True)(spectrum, *SIGNALS)
     with pytest.raises(fnrl.FnrlError, match=r"install g\+\+"):
         make_call("inductor")
+
+
+GXX = shutil.which("g++")
+# By the way in which each is broken: shell code that stands for a compiler.
+BROKEN = {
+    "stub": 'echo "xcrun: error: invalid active developer path" >&2; exit 1',
+    "old": f'exec {GXX} "$@" -std=c++14',
+    "no headers": f'exec {GXX} -nostdinc "$@"',
+    "no libraries": f'exec {GXX} "$@" -lmissing',
+    "no output": "exit 0",
+}
+
+
+def put_first_on_the_path(monkeypatch, code):
+    (script := Path("c++")).write_text(f"#!/bin/sh\n{code}\n")
+    script.chmod(0o700)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    monkeypatch.setenv("FNRL_CACHE", "cache")
+    monkeypatch.delenv("CXX", raising=False)
+    return (str(script.absolute()),)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", BROKEN)
+def test_a_broken_compiler_gives_way_to_the_next(way, monkeypatch):
+    working = find_compiler()
+    put_first_on_the_path(monkeypatch, BROKEN[way])
+
+    assert find_compiler() == find_compiler(for_inductor=True) == working
+
+
+def test_only_torch_compile_passes_over_a_compiler_without_the_standard_library(monkeypatch):
+    lacking = put_first_on_the_path(monkeypatch, f'exec {GXX} -nostdinc++ "$@"')
+
+    assert find_compiler().words == lacking != find_compiler(for_inductor=True).words
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_compiler_that_breaks_after_it_has_worked_gives_way_too(monkeypatch):
+    words = put_first_on_the_path(monkeypatch, f'exec {GXX} "$@" $LIBRARIES')
+    assert find_compiler().words == words
+    monkeypatch.setenv("LIBRARIES", "-lmissing")
+
+    assert torch.equal(on_kernel(torch.neg, normal(3)), -normal(3))
+    assert find_compiler().words != words
+
+
+@needs_zig
+@pytest.mark.usefixtures("no_compiler_on_the_path")
+def test_a_stub_does_not_hide_ziglang(monkeypatch):
+    put_first_on_the_path(monkeypatch, BROKEN["stub"])
+
+    assert torch.equal(on_kernel(torch.neg, normal(3)), -normal(3))
+    assert find_compiler().words == ZIG
+
+
+def test_a_compiler_that_does_not_know_the_cpu_builds_for_any(monkeypatch):
+    code = f'case "$*" in *=native*) exit 1; esac; exec {GXX} "$@"'
+    words = put_first_on_the_path(monkeypatch, code)
+
+    assert (find_compiler().words, find_compiler().target) == (words, ())
+
+
+@pytest.mark.parametrize("compile", [True, "inductor"])
+def test_a_broken_cxx_is_refused_until_it_is_mended(compile, monkeypatch):
+    [path] = put_first_on_the_path(monkeypatch, BROKEN["no headers"])
+    monkeypatch.setenv("CXX", path)
+
+    with pytest.raises(fnrl.FnrlError, match=r"^[^\n]*c\+\+' does not work.*error.*unset CXX"):
+        make_call(compile)
+    put_first_on_the_path(monkeypatch, f'exec {GXX} "$@"')
+    monkeypatch.setenv("CXX", path)
+    make_call(compile)
+
+
+@pytest.mark.usefixtures("no_compiler_on_the_path")
+@pytest.mark.parametrize(
+    ("system", "remedy"),
+    [
+        ("linux", r"invalid active.*install g\+\+.*fnrl\[compiler\]"),
+        ("darwin", r"xcode-select --install.*fnrl\[compiler\]"),
+        ("win32", "wsl --install"),
+    ],
+)
+def test_with_no_compiler_that_works_one_sentence_says_what_to_install(system, remedy, monkeypatch):
+    put_first_on_the_path(monkeypatch, BROKEN["stub"])
+    monkeypatch.setattr(toolchain, "find_spec", lambda name: None)
+    monkeypatch.setattr(sys, "platform", system)
+
+    with pytest.raises(fnrl.FnrlError, match=rf"^[^\n]*{remedy}[^\n]*compile=False$"):
+        make_call(True)
 
 
 def test_a_missing_triton_gets_one_line(monkeypatch):

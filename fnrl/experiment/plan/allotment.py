@@ -5,6 +5,7 @@ This imports no torch, since workers are counted before that is loaded.
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise, product
@@ -57,6 +58,8 @@ def slurm_cpus() -> int:
 
 def usable_cores() -> int:
     """The cores that it may run on, or fewer if a cgroup or SLURM allows fewer."""
+    if sys.platform == "win32":  # where fnrl starts no processes
+        return 1
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     return min(cores, slurm_cpus() or cores, *_quotas())

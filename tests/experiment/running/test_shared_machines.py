@@ -5,6 +5,7 @@ import os
 import stat
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,8 +13,9 @@ import torch
 from filelock import FileLock
 
 import fnrl
+from fnrl.core import children
 from fnrl.experiment.plan import allotment
-from fnrl.experiment.running import job
+from fnrl.experiment.running import job, placement
 from fnrl.experiment.running.executors.base import attempt, pack
 from fnrl.experiment.store import files
 from tests.experiment.runs import SAC, assert_same_run, run_python, train
@@ -196,6 +198,17 @@ run.best().policy().act([0, 0])
 def test_an_eager_run_in_one_process_makes_no_posix_only_call():
     run_python(WITHOUT_POSIX)
     assert fnrl.load("run").members[0].status == "finished"
+
+
+def test_on_windows_a_run_stays_in_one_process_or_says_what_to_install(monkeypatch):
+    windows = SimpleNamespace(platform="win32")
+    monkeypatch.setattr(allotment, "sys", windows)
+    monkeypatch.setattr(children, "sys", windows)
+    monkeypatch.setattr(placement, "is_tiny", lambda *_: False)
+
+    assert [member.status for member in train(seeds=2, workers=None).members] == ["finished"] * 2
+    with pytest.raises(fnrl.FnrlError, match=r"wsl --install.*workers=1"):
+        train(seeds=2, workers=2)
 
 
 def test_a_workers_own_libraries_come_before_the_callers(monkeypatch):
