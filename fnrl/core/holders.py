@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
+from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from fnrl.core.torch_private import without_dispatch_modes, write_count
 
 WHOLE = ...  # the key of all that something holds
 ABSENT = object()
+_ALL_ABSENT = repeat(ABSENT)
 GENERATORS = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 _DRAWS: tuple[Any, ...] = (np.random.rand, random.random)
 GLOBAL_GENERATORS = {
@@ -142,6 +144,11 @@ class Variables(Holder):
 
     def name_of(self, key: Hashable) -> str:
         return f"{self.name}{key}"
+
+    def glance(self) -> bool:
+        now = map(self._space.get, saved := self.saved, _ALL_ABSENT)
+        is_whole = self._keys is not None or len(self._space) == len(saved)
+        return not (is_whole and all(map(is_, now, saved.values()))) and bool(self.changes())
 
     def _changes_of_keys(self, new: dict[Any, Any]) -> list[Change]:
         return self._changes_at(self.saved | new, new)

@@ -4,7 +4,7 @@ import dis
 import random
 import sys
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -70,14 +70,13 @@ class Reachable:
         self.has_users_code = self.is_open = False
         self._ignored, self._packages, self._idle_until = ignored, {"__main__"}, 0.0
         self._seen: dict[tuple[int, Owner], Any] = {}
-        self._references = Counter[int]()
+        self._ways = defaultdict[int, list[Any]](list)  # to a value: entries, or else its parents
         self._pending = deque[tuple[Any, str, Owner]]([(roots, "", "fnrl")])
         self._pending += [(value, "an argument", "user") for value in data]
         while self._pending and len(self._seen) < MOST_PARTS:
             value, name, owner = self._pending.popleft()
-            self._references[id(value)] += 1
             if (id(value), owner) not in self._seen and type(value) not in ProxyTypes:
-                self._seen[id(value), owner] = value
+                self._seen[id(value), owner] = self._visited = value
                 with suppress(Exception):  # such as a proxy for something that has closed
                     self._visit(value, name, owner)
         for name, generator in GLOBAL_GENERATORS.items() if self.has_users_code else ():
@@ -112,9 +111,15 @@ class Reachable:
                 yield Change(holder, key, value, value)
 
     def ways_to(self, value: Any) -> list[Change]:
-        """The entries that hold it, or none if it can be reached in another way too."""
-        found = [entry for entry in self.entries() if entry.new is value]
-        return found if len(found) == self._references[id(value)] else []
+        """The nearest entries through which all ways to it lead, if there are such."""
+        found, seen, pending = list[Change](), {id(value)}, [value]
+        while pending:
+            if not (ways := self._ways.get(id(pending.pop()))):
+                return []
+            found += [way for way in ways if isinstance(way, Change)]
+            pending += [x for x in ways if not isinstance(x, Change) and id(x) not in seen]
+            seen.update(map(id, ways))
+        return found
 
     def _visit(self, value: Any, name: str, owner: Owner) -> None:
         if isinstance(value, GENERATORS):
@@ -190,9 +195,9 @@ class Reachable:
         code, is_users = function.__code__, self._is_users(function, owner)
         inner: Owner = "user" if is_users else owner
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if is_users:
+            if is_users and name != "__class__":
                 self._add(Slot(name, cell, "cell_contents"), inner)
-            else:  # a decorator's
+            else:
                 with suppress(ValueError):
                     self._follow(cell.cell_contents, name, "fnrl")
         if not is_users:
@@ -202,7 +207,8 @@ class Reachable:
         self.is_open |= "open" in variables
         scope = Variables("", function.__globals__, variables)
         modules = {key for key, x in scope.saved.items() if isinstance(x, ModuleType)}
-        self._add(scope, inner, skipped=modules)
+        if variables:
+            self._add(scope, inner, skipped=modules)
         for module in (*map(scope.saved.get, modules), *map(sys.modules.get, imports)):
             self.is_open |= module is None
             if module is not None:
@@ -240,9 +246,11 @@ class Reachable:
         holder.is_foreign = owner == "library"
         if owner != "fnrl":
             self.holders.append(holder)
+            self._ways[target] += [self._visited] * (holder.target is not self._visited)
         for key, value in holder.saved.items():
-            if type(value) not in _ATOMS and not (key is WHOLE or key in skipped):
-                self._follow(None if key in holder.loose else value, holder.name_of(key), owner)
+            if not (type(value) in _ATOMS or key is WHOLE or key in skipped or key in holder.loose):
+                entry = Change(holder, key, value, value) if owner == "user" else None
+                self._follow(value, holder.name_of(key), owner, entry)
 
     def _add_generator(self, generator: Any, name: str) -> None:
         """`vmap` itself refuses a draw from one of torch's."""
@@ -251,8 +259,9 @@ class Reachable:
         elif not isinstance(generator, torch.Generator):
             self.generators.append(Generator(name, generator))
 
-    def _follow(self, value: Any, name: str, owner: Owner) -> None:
+    def _follow(self, value: Any, name: str, owner: Owner, entry: Change | None = None) -> None:
         if type(value) not in _ATOMS:
+            self._ways[id(value)].append(entry or self._visited)
             self._pending.append((value, name, owner))
 
     def _is_users(self, definition: Any, owner: Owner) -> bool:

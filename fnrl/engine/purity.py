@@ -21,7 +21,7 @@ from fnrl.core.user_code import user_line
 from fnrl.engine import reuse
 from fnrl.engine.fingerprint import Fingerprint, Origins
 from fnrl.engine.phase import Phase
-from fnrl.engine.stand_ins import hide, put_far_ahead
+from fnrl.engine.stand_ins import hide, moves_unseen, put_far_ahead
 
 FROM_A_KEY = (
     "draw by torch.rand or the like in a loss or a module, and elsewhere from a key, by fnrl.random"
@@ -79,10 +79,10 @@ class Guard:
                     )
             if only_draws:
                 return
-            iterators = [x for x in reach.entries() if isinstance(x.new, Iterator)]
+            unseen = [entry for entry in reach.entries() if moves_unseen(entry.new)]
             if second.digest != self._first.digest:
                 self._refuse_unrepeatable(reach, second, examples)
-            if culprit := self._needed(reach, changes + iterators, examples):
+            if culprit := self._needed(reach, changes + unseen, examples):
                 raise self._changes_itself(reach, culprit, examples)
             if second.digest != self._first.digest and (suspects := changes + first_changes):
                 raise self._changes_itself(reach, suspects[0], examples)
@@ -104,7 +104,6 @@ class Guard:
         cause = next((f"{line}{change.name}" for change, line in read), "something that it reads")
         if not is_same:
             return cause
-        self._own += [change for change in changes if change.holder.is_foreign]
         self._unread = [] if read else self._unread + changes  # what it reads may lead elsewhere
         self.settle()
         if (futile := self._futile + bool(read)) == FUTILE_RUNS > self._futile:
@@ -175,11 +174,7 @@ class Guard:
         """If it differs even from the same state, that is for something which cannot be seen."""
         reach.restore()
         if (third := self._run(examples, with_lines=True)).digest != second.digest:
-            raise Impure(
-                f"{third.line_unlike(second)}a value here differs at each call, as one from a "
-                "clock, an iterator or an unseeded generator does, and compiled code would keep "
-                f"the first; count by state.experience.steps, and {FROM_A_KEY}"
-            )
+            raise _unrepeatable(third.line_unlike(second))
 
     def _changes_itself(
         self, reach: Reachable, change: Change, examples: Sequence[Tensor]
@@ -187,6 +182,8 @@ class Guard:
         reach.restore()
         line = self._line_of(change, examples)
         line = line or next((line for _, line in self._read(reach, [change], examples)), "")
+        if change.old is change.new:
+            return _unrepeatable(line)
         return Impure(
             f"{line}each call changes {change.name}, and the results depend on it, but compiled "
             f"code runs its Python only once; {IN_THE_STATE}"
@@ -195,6 +192,14 @@ class Guard:
     def _line_of(self, change: Change, examples: Sequence[Tensor]) -> str:
         change.holder.restore()
         return line_of_change(change, partial(self._run, examples))
+
+
+def _unrepeatable(line: str) -> Impure:
+    return Impure(
+        f"{line}a value here differs from call to call, as one from a clock, an iterator or an "
+        "unseeded generator does, and compiled code would keep the first; count by "
+        f"state.experience.steps, and {FROM_A_KEY}"
+    )
 
 
 def _roots(phase: Phase) -> Any:

@@ -1,18 +1,25 @@
 """Values that are put in place of the user's, to find out whether the code's results need them."""
 
 import operator
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from fnrl.core.holders import ABSENT, WHOLE, Change, Numbers
+from fnrl.core.holders import WHOLE, Change, Numbers
 from fnrl.core.reachable import Reachable
 
-FAR, LONG = 1_000_003, 100_003  # calls from now, for a number and for a list
+FAR, LONG = 1_000_003, 100_003  # calls from now, for a number and for a list; or seconds
 MOST_ANSWERS = 1000  # so that a loop over a counter ends
+_CLOCKS = [
+    getattr(time, name + unit)
+    for name in ("time", "monotonic", "perf_counter", "process_time")
+    for unit in ("", "_ns")
+]
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "rshift")
 
 
@@ -69,6 +76,19 @@ for _name in _ARITHMETIC:
     setattr(_Counter, f"__r{_name}__", _method(_name, is_reflected=True))
 
 
+def _late(clock: Callable[[], float], answers: _Answers) -> Callable[[], float]:
+    return lambda: _counter(clock() + FAR * (10**9 if "_ns" in clock.__name__ else 1), answers)
+
+
+def _is_clock(value: Any) -> bool:
+    return any(value is clock for clock in _CLOCKS)
+
+
+def moves_unseen(value: Any) -> bool:
+    """Whether it has a state that no snapshot shows, and can be put far ahead all the same."""
+    return value is time or _is_clock(value) or isinstance(value, Iterator)
+
+
 def put_far_ahead(change: Change, answer: bool) -> None:
     """Make the place hold what it might after very many such changes, if that can be told.
 
@@ -81,6 +101,11 @@ def put_far_ahead(change: Change, answer: bool) -> None:
         holder.put(key, _counter(old + (FAR + answer) * (new - old), answers))
     elif isinstance(new, Iterator):
         holder.put(key, (_counter(x + FAR, answers) if _is_number(x) else x for x in new))
+    elif new is time:
+        late = {clock.__name__: _late(clock, answers) for clock in _CLOCKS}
+        holder.put(key, SimpleNamespace(**vars(time) | late | {"sleep": float}))
+    elif _is_clock(new):
+        holder.put(key, _late(new, answers))
     elif isinstance(holder, Numbers):
         if (array := holder.small) is not None and array.dtype.kind in "iuf":
             first, last = (np.frombuffer(x[0], array.dtype) for x in (old, new))
@@ -115,12 +140,11 @@ class _Unreadable:
 
 def hide(reachable: Reachable, change: Change) -> bool:
     """Put something unreadable in the place that has changed. False if that cannot be done."""
-    entries = reachable.ways_to(change.holder.target) if change.key is WHOLE else [change]
-    if not entries or change.holder.is_foreign or change.new is ABSENT:
-        return False
+    is_entry = change.key is not WHOLE and not change.holder.is_foreign
+    entries = [change] if is_entry else reachable.ways_to(change.holder.target)
     for entry in entries:
         entry.holder.put(entry.key, _Unreadable(change.name))
-    return True
+    return bool(entries)
 
 
 def _is_number(value: Any) -> bool:

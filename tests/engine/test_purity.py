@@ -65,6 +65,11 @@ def clock():
     return lambda x: x * time.perf_counter_ns()  # here
 
 
+def deadline():
+    start = time.time()
+    return lambda x: x * (time.time() - start > 600)  # here
+
+
 def entropy():
     return lambda x: x * int.from_bytes(os.urandom(7))  # here
 
@@ -182,9 +187,10 @@ IMPURE = {
     "torch.Generator": (torchs, "draws from"),
     "a space": (sampled_space, "draws from the generator in space"),
     "a scan's step": (in_a_scan, "NumPy's global generator"),
-    "an unseeded generator": (unseeded, "differs at each call"),
-    "a clock": (clock, "differs at each call"),
-    "urandom": (entropy, "differs at each call"),
+    "an unseeded generator": (unseeded, "differs from call to call"),
+    "a clock": (clock, "differs from call to call"),
+    "a deadline": (deadline, "differs from call to call"),
+    "urandom": (entropy, "differs from call to call"),
     "a global": (global_counter, "changes CALLS"),
     "a warm-up": (partial(counting, lambda n: n > 5000), "changes calls"),
     "a period": (partial(counting, lambda n: n % 97 == 50), "changes calls"),
@@ -198,8 +204,8 @@ IMPURE = {
     "a deque": (partial(history, deque), "changes past"),
     "an array": (partial(in_place, np.zeros), "changes count"),
     "a tensor": (partial(in_place, torch.zeros), "changes count"),
-    "count": (partial(iterator, float), "differs at each call"),
-    "count, with a threshold": (partial(iterator, lambda n: n > 500), "changes steps"),
+    "count": (partial(iterator, float), "differs from call to call"),
+    "count, with a threshold": (partial(iterator, lambda n: n > 500), "differs from call to call"),
     "the last input": (last_input, "changes kept"),
     "the first call": (first_call, "changes flags"),
 }
@@ -364,7 +370,7 @@ def test_changes_that_go_on_take_effect_and_their_cost_is_told(compile, device, 
 
 
 def test_a_change_that_the_phase_does_not_read_is_checked_only_once(monkeypatch):
-    notes = Namespace(scale=2.0, updates=0, log=[])
+    notes = Namespace(scale=2.0, updates=0, logs=([], np.zeros(1)))
     call, runs = rehearsal(), []
 
     def phase(x):
@@ -376,13 +382,29 @@ def test_a_change_that_the_phase_does_not_read_is_checked_only_once(monkeypatch)
     with warnings.catch_warnings(action="error"):
         for _ in range(100):
             notes.updates += 1
-            notes.log.append(0)
+            notes.logs[0].append(0)
+            notes.logs[1][0] += 1
             call(phase, X)
     assert (len(runs), len(call.compilations)) == (2, 1)
 
     notes.scale = 3.0
     call(phase, X)
     assert len(call.compilations) == 2
+
+
+def test_a_change_that_matters_only_later_is_not_forgotten():
+    notes, call = Namespace(step=0), rehearsal()
+
+    def phase(x):
+        return x * (notes.step in {5, 6})
+
+    compiled = []
+    for notes.step in range(8):
+        with warnings.catch_warnings(action="ignore"):
+            call(phase, X)
+        compiled.append(len(call.compilations))
+
+    assert compiled == [1, 1, 1, 1, 1, 2, 2, 3]
 
 
 def test_state_in_a_static_argument_is_seen():

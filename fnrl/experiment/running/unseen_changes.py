@@ -68,7 +68,7 @@ class CallbackBesideWorkers:
         try:
             with leaving_no_mark([c.algo for c in self._forms.values()]) as reachable:
                 for change in changes:
-                    if not hide(reachable, change) and not change.holder.is_foreign:
+                    if not hide(reachable, change):
                         raise WasRead(change.name)
                 for c in self._forms.values():
                     usage_of(c.algo, self._sweep.envs[c.env])
