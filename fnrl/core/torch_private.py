@@ -136,6 +136,11 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    """Those that `register_hook` has given it."""
+    return list((tensor._backward_hooks or {}).values())
+
+
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast test that its arguments have the types, devices, shapes and strides of `tensors`."""
     guards = torch._C._dynamo.guards.TensorGuards

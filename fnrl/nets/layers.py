@@ -61,10 +61,18 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / (v.square().sum(axes, keepdim=True).sqrt() if axes else v.abs()))
 
 
+def _set_data(x: Tensor, new: Tensor) -> None:
+    if x.shape != new.shape:
+        raise FnrlError("a network cannot give a tensor another shape through `.data`")
+    x.detach().copy_(new.detach())
+
+
 _OTHERS: dict[Any, Callable[..., Tensor]] = {
     functional.batch_norm: _batch_norm,
     functional.normalize: _normalize,
     WEIGHT_NORM: _weight_norm,
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     torch.vdot: lambda a, b: (a * b).sum(),
 }
 _POWER_ITERATION = (torch.mv, functional.normalize, Tensor.clone, Tensor.t, Tensor.H.__get__)  # type: ignore[attr-defined]

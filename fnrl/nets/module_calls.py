@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fnrl.core.errors import FnrlError
 from fnrl.core.gradients import stop_gradient
 from fnrl.core.ordinary.draws import NextKey
-from fnrl.core.torch_private import write_count
+from fnrl.core.torch_private import gradient_hooks, write_count
 from fnrl.nets.layers import PureLayers
 from fnrl.nets.modes import training_of
 from fnrl.nets.module_tensors import Uses, held, registered, swap
@@ -22,7 +22,7 @@ class Template(NamedTuple):
     """One module that lends its code to every member.
 
     Attributes:
-        attributes: those of its other tensors that belong to the member, as buffers do.
+        attributes: the tensors that belong to the member as its floating-point buffers do.
         constants: those that it computes with, and that all members share.
         moded_layer: the name of a layer that does something else in training mode.
         impure_layer: that of one which draws random numbers or changes a tensor.
@@ -44,10 +44,12 @@ class Template(NamedTuple):
 
     def __call__(self, weights: Weights, *inputs: Any) -> Any:
         """In training mode if `fnrl.nets.modes` says so, and otherwise in evaluation mode."""
-        own = {like: weights[PREFIX + name] for name, like in self.tensors(self.module).items()}
-        stretch, parameters = training_of(own.values()), set(self.module.parameters())
-        moved = stretch.moved if stretch else {}
-        buffers = {like: x for like, x in own.items() if like not in parameters}
+        likes, parameters = self.tensors(self.module), dict(self.module.named_parameters())
+        own = {like: weights[PREFIX + name] for name, like in likes.items()}
+        if stretch := training_of(own.values()):
+            _copy_hooks(own)
+        moved, steady = stretch.moved if stretch else {}, parameters.keys() - self.attributes
+        buffers = {like: own[like] for name, like in likes.items() if name not in steady}
         given = {like: x if like.requires_grad else x.detach() for like, x in own.items()}
         given |= {like: stop_gradient(moved.get(x, x)).clone() for like, x in buffers.items()}
         ran = run(self.module, given, stretch.next_key if stretch else None, inputs)
@@ -60,6 +62,14 @@ class Template(NamedTuple):
                 last[like] = _kept_in_form(self.module, name, like, ran.after.get(name))
         moved.update({x: stop_gradient(last[like]) for like, x in buffers.items()})
         return ran.out
+
+
+def _copy_hooks(own: Mapping[Tensor, Tensor]) -> None:
+    """Once, since a parameter's hook sees the sum of its gradients from all calls."""
+    for like, x in own.items():
+        if gradient_hooks(like) and x.requires_grad and not gradient_hooks(x):
+            for hook in gradient_hooks(like):
+                x.register_hook(hook)
 
 
 class Ran(NamedTuple):

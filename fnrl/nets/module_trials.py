@@ -50,6 +50,8 @@ def drop_batch_counts(module: nn.Module) -> None:
 
 def refuse_known_layers(module: nn.Module) -> None:
     for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise refusal(part, "it is TorchScript", "pass the module itself, which fnrl compiles")
         if isinstance(part, nn.RNNBase):
             remedy = "use PPO's memory='gru' or 'lstm', or give it a cell such as nn.GRUCell"
             raise refusal(part, "it keeps memory between steps", remedy)
@@ -60,10 +62,10 @@ def refuse_known_layers(module: nn.Module) -> None:
 
 def tried_template(module: nn.Module, build: Build, x: Tensor) -> Template:
     """That of a module which takes `x`."""
-    loose = _loose(module)
+    loose, frozen = _loose(module), [n for n, p in module.named_parameters() if not p.requires_grad]
     evaluating, learning = _trials(module, x)
     used = [name for name in loose if name in evaluating.used + learning.used]
-    changed = [name for name in used if name in evaluating.changed + learning.changed]
+    changed = [name for name in used + frozen if name in evaluating.changed + learning.changed]
     drawn = _drawn(module, build, [name for name in used if name not in changed])
     constants = (*(name for name in used if name not in changed + drawn),)
     moving = [_layer_of(module, name) for name in learning.changed]
@@ -193,7 +195,8 @@ def _trials(module: nn.Module, x: Tensor, own: Collection[str] | None = None) ->
 
 
 def _trial(module: nn.Module, x: Tensor, is_training: bool, own: Collection[str] | None) -> Trial:
-    tensors, parameters, drawing = held(module), set(module.parameters()), []
+    tensors, drawing = held(module), []
+    parameters = {each for each in module.parameters() if each.requires_grad}
     given = {each: each if each in parameters else each.clone() for each in tensors.values()}
     names = {given[each]: name for name, each in tensors.items() if own is None or name in own}
 

@@ -102,6 +102,27 @@ class Buffered(nn.Module):
         return torch.where(self.sign, x, x / 2)[:, self.order] + self.shift
 
 
+class Averaged(nn.Linear):
+    """Moves a frozen parameter and a buffer through `.data`."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.slow = nn.Parameter(torch.zeros(4), requires_grad=False)
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        if self.training:
+            self.slow.data.mul_(0.9).add_(0.1 * self.bias.data)
+            self.mean.data = 0.9 * self.mean + 0.1 * x.mean(0)
+        return super().forward(x - self.mean) + self.slow
+
+
+def clipping_its_gradient():
+    linear = nn.Linear(4, 4)
+    linear.weight.register_hook(lambda grad: 2 * grad.clamp(-0.001, 0.001))
+    return linear
+
+
 class Symmetric(nn.Module):
     def forward(self, weight):
         return weight.triu() + weight.triu(1).T
@@ -183,6 +204,7 @@ UNMODED = {
     ),
     "pruned": lambda: prune.random_unstructured(nn.Linear(4, 4), "weight", 0.5),
     "tied": tied,
+    "gradient hook": clipping_its_gradient,
     "parameter in a list": layer(lambda s, x: s.linear(x) @ s.weights[0], listed),
 }
 DRAWN = {
@@ -206,6 +228,7 @@ CHANGED = {
     "written": layer(written, lambda: {"stats": {"mean": torch.zeros(4)}}),
     "helper": layer(lambda s, x: s.moments.centred(x, s.training), lambda: {"moments": Moments()}),
     "buffers": Buffered,
+    "data": Averaged,
 }
 EVERY = MODED | UNMODED | DRAWN | CHANGED
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm")
@@ -259,7 +282,17 @@ def test_what_a_module_draws_is_a_function_of_the_seed(name):
 
 
 def several():
-    names = "flag", "train", "nested", "permutation", "mask", "numpy", "weight norm", *CHANGED
+    names = (
+        "flag",
+        "train",
+        "nested",
+        "permutation",
+        "mask",
+        "numpy",
+        "weight norm",
+        "gradient hook",
+        *CHANGED,
+    )
     return nn.Sequential(*(EVERY[name]() for name in names))
 
 

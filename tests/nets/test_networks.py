@@ -82,6 +82,7 @@ def test_frozen_parameters_get_no_gradient():
         (lambda: nn.AlphaDropout(0.5), "AlphaDropout"),
         (lambda: nn.RReLU(), "RReLU"),
         (lambda: nn.LSTM(3, 3), "LSTM"),
+        (lambda: torch.jit.script(nn.Tanh()), "RecursiveScriptModule"),
         (lambda: Branching(3, 3), "Branching"),
         (lambda: Holding(3, 3, lambda self, x: nn.functional.dropout(self.layer(x))), "Holding"),
     ],

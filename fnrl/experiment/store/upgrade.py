@@ -29,6 +29,7 @@ from fnrl.experiment.store.identity import (
     Json,
 )
 from fnrl.nets.module import named_modules
+from fnrl.nets.module_tensors import registered
 from fnrl.nets.net import named_nets
 from fnrl.optim.learner import learned, named_learners, weight_names
 
@@ -130,8 +131,10 @@ def _shared_attributes(state: Any) -> dict[str, Tensor]:
     for path, net in named_nets(state).items():
         short = ".".join(word for word in path.split(".") if word != "params")
         for prefix, body in named_modules(net.architecture).items():
-            tensors = body.template.tensors(body.template.module)
-            for name, start in product(body.template.attributes, (f"{path}.weights", short)):
+            template = body.template
+            tensors = template.tensors(template.module)
+            plain = tensors.keys() - registered(template.module).keys()
+            for name, start in product(plain, (f"{path}.weights", short)):
                 found[f"{start}.{prefix}{name}"] = tensors[name].detach()
     return found
 
