@@ -47,6 +47,8 @@ def swap(module: nn.Module, new: Callable[[str, Any], Any], kind: Any = Tensor) 
     def fill(holder: Any, path: str) -> None:
         entries = holder.items() if hasattr(holder, "items") else enumerate(holder)
         for index, (key, part) in enumerate([*entries]):
+            if isinstance(part, (dict, set)) and not part:
+                continue  # most of a module's attributes are empty tables of hooks
             word = key if isinstance(key, str | int) else index
             if word in MODULE_TABLES:
                 fill(part, path)

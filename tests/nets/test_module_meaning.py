@@ -16,6 +16,8 @@ from torch.testing import assert_close
 import fnrl
 from fnrl import FnrlError, random
 from fnrl.core.tree import take
+from fnrl.experiment.plan.ignored_settings import refuse_ignored
+from fnrl.experiment.plan.sweep import make_sweep
 from fnrl.nets.module import AnyModule, FromModule, impure_layer, moded_layer
 from fnrl.parts import Learner, Net, gradient, polyak, scan
 from tests.algorithms.plain import descend
@@ -388,6 +390,21 @@ def test_the_ratio_starts_at_1_though_the_modes_differ():
 
     run = train(PPO.replace(actor_network=steady, policy_loss=ratio_loss), steps=8)
     assert run.dataframe()["gap"].max() < 1e-6
+
+
+def test_trpo_measures_its_step_within_one_mode():
+    """Advantages are standardised, so the surrogate is 0 where every ratio is 1."""
+    [row] = train(ALGORITHMS["trpo"], steps=8, seeds=1).dataframe().dropna(subset="kl").itertuples()
+    assert row.surrogate_before == pytest.approx(0, abs=1e-6)
+    assert 0 < row.kl <= TRPO.max_kl
+
+
+def test_none_of_these_modules_is_refused_for_a_compiled_run():
+    def whole():
+        return nn.Sequential(*(make() for make in EVERY.values()))
+
+    algo = PPO.replace(actor_network=partial(network, whole))
+    refuse_ignored(make_sweep(algo, "CartPole-v1", None, None, None), is_compiled=True)
 
 
 def shifted(inputs, outputs):
