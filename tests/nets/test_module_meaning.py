@@ -399,12 +399,18 @@ def test_trpo_measures_its_step_within_one_mode():
     assert 0 < row.kl <= TRPO.max_kl
 
 
-def test_none_of_these_modules_is_refused_for_a_compiled_run():
-    def whole():
-        return nn.Sequential(*(make() for make in EVERY.values()))
+@pytest.mark.filterwarnings("error:PPO fails on made-up steps")
+def test_of_these_modules_only_one_that_draws_in_python_is_refused_for_a_compiled_run():
+    def check(*layers):
+        def whole(inputs, outputs):
+            return network(lambda: nn.Sequential(*(make() for make in layers)), inputs, outputs)
 
-    algo = PPO.replace(actor_network=partial(network, whole))
-    refuse_ignored(make_sweep(algo, "CartPole-v1", None, None, None), is_compiled=True)
+        sweep = make_sweep(PPO.replace(actor_network=whole), "CartPole-v1", None, None, None)
+        refuse_ignored(sweep, is_compiled=True)
+
+    check(*map(EVERY.get, ("train", "train with tensors", "made late", "nested", "helper")))
+    with pytest.raises(FnrlError, match=r"(?i)numpy"):
+        check(layer(lambda s, x: x + np.random.rand()))
 
 
 def shifted(inputs, outputs):

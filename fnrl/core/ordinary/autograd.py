@@ -22,6 +22,8 @@ Within = Callable[[], AbstractContextManager[Any]]
 @replaces(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def requiring_grad(x: Tensor, requires_grad: bool = True) -> Tensor:
     """The loss's own gradient then also records what `torch.autograd.grad` needs."""
+    if not (requires_grad or x.requires_grad):
+        return x
     if not is_tracked(x):
         raise FnrlError(
             f"{user_line()}requires_grad can be set only on a tensor that a loss has made; "
