@@ -67,7 +67,7 @@ def _set_data(x: Tensor, new: Tensor) -> None:
     x.detach().copy_(new.detach())
 
 
-_OTHERS: dict[Any, Callable[..., Tensor]] = {
+_OTHERS: dict[Any, Callable[..., Any]] = {
     functional.batch_norm: _batch_norm,
     functional.normalize: _normalize,
     WEIGHT_NORM: _weight_norm,
