@@ -78,9 +78,14 @@ class Holder(ABC):
             return []
         return self._changes_at(old, new)
 
+    @property
+    def size(self) -> int:
+        """How many values it reads."""
+        return len(self.saved)
+
     def glance(self) -> bool:
         """Whether it has changed, as far as that can be seen quickly."""
-        return len(self.saved) <= MOST_GLANCED and bool(self.changes())
+        return self.size <= MOST_GLANCED and bool(self.changes())
 
     def restore(self) -> None:
         for change in () if self.is_foreign else self.changes():
@@ -201,8 +206,12 @@ class Numbers(Holder):
         if (small := self.small) is not None and small.flags.writeable:
             small[...] = np.frombuffer(value[0], small.dtype).reshape(small.shape)
 
+    @property
+    def size(self) -> int:
+        return 1 if self._array is None else self._array.size
+
     def glance(self) -> bool:
-        is_quick = self._array is None or self._array.size <= MOST_GLANCED
+        is_quick = self.size <= MOST_GLANCED
         return (is_quick or self._writes() != self._first_writes) and bool(self.changes())
 
     def _writes(self) -> int:

@@ -41,7 +41,7 @@ from fnrl.core.holders import (
 from fnrl.core.torch_private import is_plain_tensor
 from fnrl.core.user_code import is_installed, line_of
 
-MOST_PARTS = 20_000
+MOST_PARTS, MOST_READ = 20_000, 2**20
 NEAREST, IDLE = 256, 50  # between thorough looks, for 50 times as long, it glances at the nearest
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, object, range, torch.dtype}
 _STATELESS = {"fnrl", "torch", "math", "builtins", "abc", "typing", "functools", "collections"}
@@ -92,8 +92,13 @@ class Reachable:
         """After the code has run: whether another run might go otherwise."""
         return self.has_users_code and bool(self.is_open or self.changes() or self.draws())
 
+    def expect_changes(self) -> None:
+        """Have `has_changed` look thoroughly next time, unless there is too much to read."""
+        if sum(holder.size for holder in self.holders) <= MOST_READ:
+            self._idle_until = 0.0
+
     def has_changed(self) -> bool:
-        """For frequent use. A change to a large array may show a moment late."""
+        """For frequent use. An unexpected change to a large array may show a moment late."""
         if (start := time.perf_counter()) < self._idle_until:
             return any(holder.glance() for holder in self.holders[:NEAREST])
         if not (has_changed := bool(self.changes())):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnrl.core.call import Carry, Out, Step, Where, direct
+from fnrl.core.call import Call, Carry, Out, Step, Where, direct
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import layout_check
 from fnrl.core.tree import Structure, flatten, named_leaves
@@ -57,6 +57,12 @@ def _flatten(tree: Any, seen: Collection[Structure]) -> tuple[list[Any], Structu
     return flatten(tree)
 
 
+def expect_changes(call: Call) -> None:
+    """Say that the user's code has had a turn between phases, as a callback has."""
+    for guard in call.guards.values() if isinstance(call, CompiledCall) else ():
+        guard.expect_changes()
+
+
 def _examples(phase: Phase, inputs: list[Tensor]) -> list[Tensor]:
     return [x[:, 0] if i in phase.scanned else x for i, x in enumerate(inputs)]
 
@@ -81,6 +87,7 @@ class CompiledCall:
 
     Attributes:
         compilations: a record of each, in order.
+        guards: for each phase that has the user's code.
         recorder: makes the recordings that `Repeated` runs. Without one, all runs in Python.
         usage: set it to a dict to have each phase timed.
     """
@@ -101,7 +108,7 @@ class CompiledCall:
         self._shared_as = shared_as
         self._sites: dict[Hashable, dict[Structure, list[_Binding]]] = defaultdict(dict)
         self._compiled: dict[Hashable, tuple[Phase, Compiled]] = {}
-        self._guards: dict[Phase, Guard] = {}
+        self.guards: dict[Phase, Guard] = {}
         self._renewals = Counter[Any]()
         self._tape: list[Invocation] | None = None
 
@@ -165,10 +172,10 @@ class CompiledCall:
 
     def _drop_stale(self, guard: Guard, inputs: list[Tensor]) -> bool:
         """Forget its phase, if what the user has changed would make that run otherwise."""
-        phase = next(phase for phase, each in self._guards.items() if each is guard)
+        phase = next(phase for phase, each in self.guards.items() if each is guard)
         if not (cause := guard.stale_by(_examples(phase, inputs))):
             return False
-        del self._guards[phase]
+        del self.guards[phase]
         self._compiled = {key: x for key, x in self._compiled.items() if x[0] is not phase}
         for bindings in (each for site in self._sites.values() for each in site.values()):
             bindings[:] = [binding for binding in bindings if binding.guard is not guard]
@@ -200,7 +207,7 @@ class CompiledCall:
         assert phase.output is not None
         matches = layout_check(inputs if where is None else [*inputs, where])
         run = compiled.bind(inputs, where, steps)
-        guard, carry = self._guards.get(phase), phase.structure.child(0)
+        guard, carry = self.guards.get(phase), phase.structure.child(0)
         return _Binding(guard, matches, run, carry, phase.output, steps or 1, phase.problems)
 
     def _compile(
@@ -224,7 +231,7 @@ class CompiledCall:
             found = phase, self._backend(phase, examples, masked)
             if guard:
                 guard.settle()
-                self._guards[phase] = guard
+                self.guards[phase] = guard
         form = forms[not found[1].reusable]
         self._compiled[phase.function, form] = found
         self.compilations.append(found[1].record)

@@ -92,6 +92,9 @@ class Guard:
         """Take the state as it is now for the one that was compiled."""
         self._reach = Reachable(_roots(self._phase), {x.place for x in self._own + self._unread})
 
+    def expect_changes(self) -> None:
+        self._reach.expect_changes()
+
     def has_changed(self) -> bool:
         return self._reach.has_changed()
 

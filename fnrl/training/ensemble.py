@@ -10,6 +10,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves, tree_map
 from fnrl.engine.calls import check_compile, make_call
+from fnrl.engine.compiled import expect_changes
 from fnrl.nets.module import refuse_shared_draws
 from fnrl.training.donation import updated
 
@@ -36,6 +37,7 @@ def ensemble(
     def batched(*args: Any) -> Any:
         nonlocal is_checked
         call = call_on(_shared_device(args))
+        expect_changes(call)
         if not is_checked:
             refuse_shared_draws(args)
             is_checked = True

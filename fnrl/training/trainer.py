@@ -19,7 +19,7 @@ from fnrl.core.signals import Interrupted
 from fnrl.core.tree import named_leaves, take, tree_map, under
 from fnrl.core.user_code import is_fnrls
 from fnrl.data.replay import Ring, empty_rings
-from fnrl.engine.compiled import now
+from fnrl.engine.compiled import expect_changes, now
 from fnrl.engine.eager import vmapped
 from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
@@ -160,6 +160,7 @@ class Trainer:
         work = self._stages.get(stage.learn) or self._work(partial(self.iteration, stage.learn))
         if comes_again := stage.until - self.steps > length:
             self._stages[stage.learn] = work
+        expect_changes(self.call)
         first, began = self.steps, time.perf_counter()
         end = min(until, stage.until)
         if seconds < math.inf:
@@ -168,6 +169,7 @@ class Trainer:
             review = next_multiple(self.steps, REVIEW_STEPS)
             if self.steps and next_intervention(self.algo, self.steps - length) <= self.steps:
                 self.current = with_intervention(self.algo, self.current, self._keys, self.steps)
+                expect_changes(self.call)
             pause = min(end, review, next_intervention(self.algo, self.steps))
             with self._faults.ledger.open():
                 self._iterate(stage, work, math.ceil((pause - self.steps) / length), comes_again)

@@ -21,6 +21,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.tree import Static
 from fnrl.engine import purity
 from fnrl.engine.calls import make_call
+from fnrl.engine.compiled import expect_changes
 from fnrl.engine.recording import Repeated
 from fnrl.nets.scan import scan
 from tests.engine.rehearsal import rehearsal
@@ -320,12 +321,7 @@ def by_a_tensor(_):
 
 def by_an_array(_):
     table = np.full(200_000, 2.0)
-
-    def change(value):
-        table[123_457] = value
-        time.sleep(0.1)
-
-    return lambda x: x * float(table[123_457]), change
+    return lambda x: x * float(table[123_457]), partial(table.put, 123_457)
 
 
 def by_a_new_key(_):
@@ -349,6 +345,7 @@ def test_a_change_from_outside_reaches_a_recording(way, monkeypatch):
     for scale in (2.0, 3.0):
         repeated.run(call, X, 3)
         change(scale)
+        expect_changes(call)
         repeated.run(call, X)
         assert repeated.log.equal(scale * X)
     repeated.run(call, X, 3)
@@ -367,6 +364,16 @@ def test_changes_that_go_on_take_effect_and_their_cost_is_told(compile, device, 
             change(scale)
             repeated.run(call, x, 4)
             assert repeated.log.equal(scale * x)
+
+
+@pytest.mark.compiled
+def test_an_ensemble_follows_an_array_that_is_changed_between_calls():
+    phase, change = by_an_array(None)
+    batched = fnrl.ensemble(phase)
+
+    for scale in (2.0, 2.0, 3.0):
+        change(scale)
+        assert batched(X).equal(scale * X)
 
 
 def test_a_change_that_the_phase_does_not_read_is_checked_only_once(monkeypatch):
