@@ -172,6 +172,9 @@ def fake_trace(step: InPlaceStep, examples: Sequence[Tensor], device: torch.devi
         if is_fake(getattr(graph, node.target)):
             raise FnrlError(CLOSES_OVER)
         setattr(graph, node.target, getattr(graph, node.target).to(device))
+    for node in graph.graph.nodes:  # likewise for `torch.arange(n).to(x.device)`
+        if node.kwargs.get("device") == torch.device("cpu"):
+            node.update_kwarg("device", device)
     graph.recompile()
     return graph
 

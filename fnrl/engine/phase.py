@@ -34,6 +34,7 @@ _UNTRACEABLE = {
     "data pointer": _LEAVES_TORCH,
     "tensor to numpy": _LEAVES_TORCH,
     "_local_scalar_dense": _READS_VALUE,
+    "aten.equal": _READS_VALUE,
     "dynamic shape": _SHAPED_BY_VALUES,
     "aten.nonzero": _SHAPED_BY_VALUES,
     "randomness": "draws from torch's global generator; draw within `with fnrl.random.seeded(key):`"

@@ -14,10 +14,11 @@ from torch.testing import assert_close
 from fnrl import FnrlError, random
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.calls import make_call
+from fnrl.engine.inductor import fake_trace
 from fnrl.nets.module import AnyModule
 from fnrl.nets.module_calls import PREFIX
 from fnrl.parts import Net, gradient, scan
-from tests.engine.rehearsal import rehearsal
+from tests.engine.rehearsal import ELSEWHERE
 from tests.engine.support import normal
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -27,7 +28,6 @@ on_every_backend = pytest.mark.parametrize(
     [
         pytest.param(False, "cpu", id="eager"),
         pytest.param(True, "cpu", id="kernel", marks=pytest.mark.compiled),
-        pytest.param("rehearsal", "cpu", id="rehearsal", marks=INDUCTOR),
         pytest.param("inductor", "cpu", id="inductor", marks=INDUCTOR),
         pytest.param(True, "cuda", id="cuda", marks=[pytest.mark.compiled, pytest.mark.gpu]),
     ],
@@ -35,7 +35,7 @@ on_every_backend = pytest.mark.parametrize(
 
 
 def run(compile, device, phase, *args):
-    call = rehearsal() if compile == "rehearsal" else make_call(compile, device)
+    call = make_call(compile, device)
     return tree_map(torch.Tensor.cpu, call(phase, *tree_map(lambda x: x.to(device), args)))
 
 
@@ -137,6 +137,7 @@ OTHERS = {
     "gradient penalty": penalty,
     "quantile": lambda x: x.quantile(0.3, -2, keepdim=True),
     "quantiles": lambda x: torch.quantile(x, x[0].detach().sigmoid()),
+    "covariance": lambda x: x.cov(correction=0) + torch.corrcoef(x) + torch.cov(x[0]),
     "bincount": lambda x: x * torch.bincount(x.argmax(1), minlength=6),
     "bilinear": lambda x: F.bilinear(x[:, :2], x[:, 2:], x.view(3, 2, 4), x[0, :3]),
     "fill by a tensor": lambda x: x.masked_fill(x > 0, x[0, 0]).take(x.argmax(0) - 3),
@@ -268,6 +269,17 @@ def test_a_mask_that_never_changes_may_select():
     assert_close(actual[0], actual[1][:, None, None] / x * (1 - torch.eye(3)))
 
 
+def test_a_tensor_made_on_the_host_is_made_on_the_device_instead():
+    """A CUDA graph could not copy it there."""
+
+    def step(x):
+        return [x + torch.arange(3).to(x.device) + torch.zeros(3).to(x.device)]
+
+    graph = fake_trace(step, [normal(3)], ELSEWHERE).graph
+
+    assert [node.kwargs["device"] for node in graph.nodes if node.kwargs] == [ELSEWHERE] * 4
+
+
 # Each takes a number that is fine at 0.5, and that torch refuses at -0.5.
 CHECKED = {
     "Normal needs its scale to satisfy GreaterThan": lambda x: D.Normal(x, x).entropy(),
@@ -292,7 +304,7 @@ def test_torchs_checks_of_arguments_still_raise_unless_a_member_has_diverged(com
         numbers[1, place] = number
         return numbers
 
-    call = rehearsal() if compile == "rehearsal" else make_call(compile, device)
+    call = make_call(compile, device)
     expected = sum(case(torch.tensor(0.5)) for case in CHECKED.values())
     for place, (problem, case) in enumerate(CHECKED.items()):
         with pytest.raises((ValueError, linalg.LinAlgError)):

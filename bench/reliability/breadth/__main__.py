@@ -3,7 +3,6 @@
     python -m bench.reliability.breadth
     python -m bench.reliability.breadth --compile inductor --processes 2
     python -m bench.reliability.breadth --device cuda --processes 12
-    python -m bench.reliability.breadth --compile rehearsal     traced as for a GPU, and not built
     python -m bench.reliability.breadth C51 MPO                 only these
 
 It prints a line for each case, then the counts. The exit status is 1 if any case gave another
@@ -21,7 +20,7 @@ import torch
 
 from bench.reliability.breadth.check import CASES, FAILURES, report
 
-COMPILERS = {"true": True, "false": False, "inductor": "inductor", "rehearsal": "rehearsal"}
+COMPILERS = {"true": True, "false": False, "inductor": "inductor"}
 
 
 def main() -> int:

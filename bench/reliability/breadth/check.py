@@ -21,7 +21,6 @@ from fnrl.nets.module import AnyModule
 from fnrl.nets.module_calls import PREFIX, Template
 from fnrl.nets.module_tensors import registered
 from fnrl.parts import Net, gradient
-from tests.engine.rehearsal import rehearsal
 
 MEMBERS = 3
 TOLERANCE = 3e-4  # as a share of the largest number in a result, in float32
@@ -31,8 +30,7 @@ FAILURES = ("wrong", "crashed")
 def report(compile: bool | str, device: str, name: str) -> str:
     """Prints a line for a case, and gives its outcome."""
     with reproducible("float32", device):
-        call = rehearsal() if compile == "rehearsal" else make_call(compile, device)
-        outcome, detail = check(name, call, device)
+        outcome, detail = check(name, make_call(compile, device), device)
     print(f"{name:<28}{outcome:<20}{detail}".rstrip(), flush=True)
     return outcome
 

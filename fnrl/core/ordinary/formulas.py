@@ -1,4 +1,4 @@
-"""Functions that `vmap` has no rule for, so that it would run them for one member at a time."""
+"""Functions that `vmap` would run for one member at a time, or that read a tensor's value."""
 
 from typing import Any
 
@@ -33,6 +33,24 @@ def _masked_fill_in_place(input: Tensor, mask: Tensor, value: Any) -> Tensor:
 @replaces(torch.take, Tensor.take)
 def _take(input: Tensor, index: Tensor) -> Tensor:
     return input.flatten()[index.flatten()].view(index.shape)
+
+
+@replaces(torch.cov, Tensor.cov)
+def _covariance(input: Tensor, *, correction: int = 1, **weights: Any) -> Tensor:
+    """Of the rows. Torch's own reads its degrees of freedom from a tensor."""
+    if any(x is not None for x in weights.values()) or input.ndim > 2:
+        return NotImplemented
+    rows = torch.atleast_2d(input)
+    centred = rows - rows.sum(1, keepdim=True) / rows.shape[1]
+    return (centred @ centred.T / max(rows.shape[1] - correction, 0)).squeeze()
+
+
+@replaces(torch.corrcoef, Tensor.corrcoef)
+def _correlation(input: Tensor) -> Tensor:
+    if (covariance := _covariance(input)) is NotImplemented:
+        return NotImplemented
+    std = covariance.diagonal().sqrt() if covariance.ndim else covariance.sqrt()
+    return (covariance / std / (std[:, None] if std.ndim else std)).clamp(-1, 1)
 
 
 @replaces(torch.bincount, Tensor.bincount)
