@@ -1,7 +1,8 @@
 """Every use of a private torch name, so that an upgrade has one place to check."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -192,6 +193,16 @@ def decompose(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if is_view(operator) or operator not in decomposition_table:
         return NotImplemented
     return decomposition_table[operator](*args, **kwargs)
+
+
+@contextmanager
+def distributions_still_checked() -> Iterator[None]:
+    """Dynamo's first use turns off, for the whole process, the checks of their arguments."""
+    before = torch.distributions.Distribution._validate_args
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(before)
 
 
 def inductor_pass_class() -> type:

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import flop_registry
 from fnrl.core.call import Where, skipped
 from fnrl.core.errors import FnrlError, causes
 from fnrl.core.torch_private import (
+    distributions_still_checked,
     fake_mode,
     inductor_build_errors,
     inductor_cache_hits,
@@ -112,7 +113,8 @@ def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
     if device.type == "cpu":
         options |= cpu_options(str(find_compiler(for_inductor=True).launcher()))
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
-    step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
+    with distributions_still_checked():
+        step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
     return in_cache(torch.no_grad()(step), graph.code)
 
 

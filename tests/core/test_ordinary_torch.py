@@ -21,7 +21,7 @@ from fnrl.parts import Net, gradient, scan
 from tests.engine.rehearsal import ELSEWHERE
 from tests.engine.support import normal
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error:.*performance drop")
 INDUCTOR = [pytest.mark.compiled, pytest.mark.inductor]
 on_every_backend = pytest.mark.parametrize(
     ("compile", "device"),

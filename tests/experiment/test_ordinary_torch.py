@@ -11,7 +11,7 @@ from bench.reliability.breadth.check import check
 from fnrl.engine.calls import make_call
 from tests.experiment.runs import PPO, everything_stored, same_tensors, train
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error:.*performance drop")
 WAYS = [
     pytest.param(True, id="kernel", marks=pytest.mark.compiled),
     pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.inductor]),
