@@ -9,7 +9,7 @@ import pytest
 
 from fnrl.engine.cpu import build
 from fnrl.engine.toolchain import ZIG
-from tests.engine.cpu import emulator
+from tests.engine.cpu import emulator, macos
 
 # By name: the value of CXX, and the flag that the CPU must have.
 TARGETS = {
@@ -21,6 +21,9 @@ TARGETS = {
     "clang": ("clang++", ""),
     "zig": (shlex.join(ZIG), ""),
     "aarch64": ("aarch64-linux-gnu-g++ -march=armv8-a", ""),
+    # These run on this CPU, and are only built for a Mac's.
+    "macos-arm64": ("g++ -march=x86-64", "sse2"),
+    "macos-x86": ("g++ -march=x86-64-v3", "avx2"),
 }
 
 
@@ -38,3 +41,5 @@ def target(request, monkeypatch):
     monkeypatch.setenv("CXX", command)
     if emulated:
         monkeypatch.setattr(build, "load", emulator.load)
+    if request.param in macos.MACS:
+        macos.build_for(request.param, monkeypatch)

@@ -55,7 +55,7 @@ template <class T, int L, i64 N, class Rows, class Depth, bool Add> struct Contr
       V x[Vectors];
       EACH(v, Whole) x[v] = load<L, 1>(b + in_b + v * L, Count<L>());
       if constexpr (Tail > 0) x[Whole] = load<L, 1>(b + in_b + Whole * L, Count<Tail>());
-      if constexpr (Height > 1 && IN_REGISTER<V>) EACH(v, Vectors) asm("" : "+v"(x[v]));
+      if constexpr (Height > 1 && IN_REGISTER<V>) EACH(v, Vectors) AVX("" : "+v"(x[v]));
       EACH(r, Height) {
         V weight = splat<L>(starts[r][in_a]);
         EACH(v, Vectors) sums[r][v] += weight * x[v];

@@ -72,18 +72,20 @@ template <class V> constexpr bool SINGLE = sizeof(Element<V>) == 4 && FLOATING<E
 #ifdef __AVX2__
 template <class V> constexpr bool IN_REGISTER =
     SINGLE<V> && sizeof(V) >= 16 && sizeof(V) <= VECTOR_BYTES;
+#define AVX(...) asm(__VA_ARGS__)
 #else
 template <class V> constexpr bool IN_REGISTER = false;
+#define AVX(...) void()  // Clang for ARM refuses x86's registers even in a discarded branch
 #endif
 
 // Limits that let NaN through. Compilers spend two or three instructions where one will do.
 template <class V> INLINE V at_most(V x, Element<V> high) {
-  if constexpr (IN_REGISTER<V>) asm("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(high)));
+  if constexpr (IN_REGISTER<V>) AVX("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(high)));
   else x = x > high ? all<V>(high) : x;
   return x;
 }
 template <class V> INLINE V at_least(V x, Element<V> low) {
-  if constexpr (IN_REGISTER<V>) asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(low)));
+  if constexpr (IN_REGISTER<V>) AVX("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(low)));
   else x = x < low ? all<V>(low) : x;
   return x;
 }
@@ -93,7 +95,7 @@ template <class V> INLINE V within(V x, f32 low, f32 high) {
 template <class V> INLINE V relu_(V x) { return at_least(x, 0); }
 
 template <class V> INLINE V sqrt_(V x) {
-  if constexpr (IN_REGISTER<V>) asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+  if constexpr (IN_REGISTER<V>) AVX("vsqrtps %1, %0" : "=v"(x) : "v"(x));
   else x = libm_sqrt(x);
   return x;
 }

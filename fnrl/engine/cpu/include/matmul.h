@@ -34,7 +34,7 @@ struct Matmul {
       if constexpr (Tail > 0)
         x[Whole] = load<L, 1>(b + k * BStep + Whole * L, Count<Padded ? L : Tail>());
       // Without this, GCC loads `x` again for each row of a short tile, and waits on the loads.
-      if constexpr (Rows > 1 && IN_REGISTER<V>) EACH(v, Vectors) asm("" : "+v"(x[v]));
+      if constexpr (Rows > 1 && IN_REGISTER<V>) EACH(v, Vectors) AVX("" : "+v"(x[v]));
       EACH(r, Rows) {
         V weight = splat<L>(a[r * ARow + k * AStep]);
         EACH(v, Vectors) sums[r][v] += weight * x[v];
