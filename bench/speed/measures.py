@@ -100,7 +100,7 @@ def recompilations() -> Figures:
         counts = []
         for arguments in ((64, 1_000, 1), (128, 2_000, 1, 3e-4, 500)):
             whole_job(*arguments, cache=empty)
-            counts.append(len(list(Path(empty).glob("*.so"))))
+            counts.append(len(list(Path(empty).glob("*/*.so"))))
     return {"first": counts[0], "new": counts[1] - counts[0]}
 
 

@@ -20,6 +20,7 @@ from fnrl.engine.cache.directory import danger_in, using_cache
 from fnrl.engine.cache.entries import entry
 from fnrl.engine.calls import make_call
 from fnrl.engine.toolchain import find_compiler
+from fnrl.experiment.store.evidence.data_files import watching_files
 from tests.experiment.runs import start_python
 
 STRANGER, DAY = 54321, 86400
@@ -101,6 +102,17 @@ def test_a_damaged_launcher_is_written_again():
         damage()
         assert find_compiler().launcher().read_bytes() == script
         assert launcher.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.compiled
+def test_what_is_read_from_the_cache_is_not_taken_for_a_runs_data():
+    scaled(3)
+    Path("table.txt").write_text("5")
+
+    with watching_files([]) as read:
+        scaled(3), scaled(int(Path("table.txt").read_text()))
+
+    assert [path.name for path in read] == ["table.txt"]
 
 
 def swap(path):

@@ -27,6 +27,11 @@ _LAUNCHER = re.compile(r"[0-9a-f]{16}-(g|clang)\+\+"), b"#!/bin/sh\ntrap '' HUP 
 _LOOSE = re.compile(r"([0-9a-f]{32})\.(cpp|lock|so|so\.\d+\.partial)"), b'#include "driver.h"\n'
 
 
+def is_built_code(path: Path) -> bool:
+    """Whether it is a launcher or lies in an entry, going by its name."""
+    return bool(_LAUNCHER[0].fullmatch(path.name)) or any(map(_ENTRY.fullmatch, path.parts))
+
+
 def limit_bytes() -> float:
     text = os.environ.get("FNRL_CACHE_MB") or DEFAULT_MEGABYTES
     with suppress(ValueError):

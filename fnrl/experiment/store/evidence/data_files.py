@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from fnrl.core.secrets import is_secret
 from fnrl.core.user_code import is_installed
+from fnrl.engine.cache.eviction import is_built_code
 
 MOST_FILES = 100
 MOST_LISTED, LISTED_FILES, LISTED_BYTES = 5000, 1000, 2**25  # by size, and by contents
@@ -151,7 +152,7 @@ def _logs() -> set[Path]:
 
 
 def _is_data(path: Path) -> bool:
-    is_code = path.suffix in (".py", ".pyc") or is_installed(str(path))
+    is_code = path.suffix in (".py", ".pyc") or is_installed(str(path)) or is_built_code(path)
     is_private = path.name.startswith(".") or is_secret(path.stem, "")
     return not (is_code or is_private or str(path).startswith(_SYSTEM))
 

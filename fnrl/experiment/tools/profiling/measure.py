@@ -59,7 +59,7 @@ def profile(
     with ExitStack() as stack:
         stack.enter_context(reproducible("float32", place, tf32_is_asked_for()))
         empty = stack.enter_context(tempfile.TemporaryDirectory())
-        stack.enter_context(patch.dict(os.environ, FNRL_CACHE=empty, TORCHINDUCTOR_CACHE_DIR=empty))
+        stack.enter_context(patch.dict(os.environ, FNRL_CACHE=empty))
 
         def shard(width: int) -> TimedShard:
             call = cast(CompiledCall, make_call(True, place))
