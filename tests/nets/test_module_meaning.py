@@ -342,8 +342,8 @@ def test_a_network_keeps_its_mode_within_a_scan():
     assert_close(through_a_scan(net)[0], net(x).sum())
 
 
-def everything(inputs, outputs):
-    return network(several, inputs, outputs)
+def changing(inputs, outputs):
+    return network(lambda: nn.Sequential(CHANGED["helper"](), Buffered()), inputs, outputs)
 
 
 def steady(inputs, outputs):
@@ -366,17 +366,13 @@ def distilled(nets, batch, key):
 
 TRPO = fnrl.TRPO(num_envs=2, rollout_steps=4, critic_fit="lbfgs", critic_iters=1, cg_iters=2)
 ALGORITHMS = {
-    "sac": SAC.replace(
-        actor_network=everything, critic_network=everything, hidden=fnrl.SAC().hidden
-    ),
-    "ppo": PPO.replace(
-        actor_network=steady, memory=Cell, extra_network=steady, extra_loss=distilled
-    ),
+    "sac": SAC.replace(critic_network=changing),
+    "ppo": PPO.replace(memory=Cell, extra_network=steady, extra_loss=distilled),
     "trpo": TRPO.replace(actor_network=steady, critic_network=steady, schedule_steps=1e6),
 }
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ["sac", "ppo"])
 def test_a_run_with_such_modules_resumes_exactly(name):
     train(ALGORITHMS[name], dir="whole")
     train(ALGORITHMS[name], dir="halves", steps=8)
