@@ -1,8 +1,11 @@
-"""Checks a compiler against eager torch on random programs, each in the manner of a user's phase.
+"""Checks a compiler against plain torch on random programs, each in the manner of a user's phase.
 
     python -m bench.reliability.differential --count 2000
     python -m bench.reliability.differential --count 2000 --sanitize     with g++'s sanitizer
     python -m bench.reliability.differential --first 417 --count 1       one program again
+
+Some programs have a bad index, divisor or parameter for some members. One has "stopped" if it
+raises for the same member and at the same line as plain torch does.
 
 It prints each failure, then the counts. The exit status is 1 if any program failed.
 """
@@ -65,7 +68,7 @@ def main() -> int:
 
     def note(verdict: str) -> None:
         counts[verdict] += 1
-        if verdict not in ("equal", "refused"):
+        if verdict not in ("equal", "stopped", "refused"):
             print(f"program {seed}: {verdict}", flush=True)
 
     with tempfile.TemporaryDirectory() as cache:

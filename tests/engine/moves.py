@@ -8,6 +8,7 @@ import math
 import random
 
 import torch
+from torch import distributions as D
 from torch.func import grad, jvp, vjp, vmap
 from torch.nn import functional as F
 
@@ -15,10 +16,16 @@ MOST_ELEMENTS = 60_000
 
 
 class Pool:
-    """A program's tensors so far. Later ones are chosen more often, which makes long chains."""
+    """A program's tensors so far. Later ones are chosen more often, which makes long chains.
 
-    def __init__(self, seed, tensors, log):
+    Attributes:
+        luck: None, or integers and a real zero of the member's. Then some arguments are spoiled.
+        differentiable: the moves of a program within this one.
+    """
+
+    def __init__(self, seed, tensors, log, luck=None, differentiable=None):
         self.random, self.tensors, self.log = random.Random(seed), list(tensors), log
+        self.luck, self.differentiable = luck, differentiable
 
     def grow(self, moves, count):
         for move in self.random.choices(list(moves), list(moves.values()), k=count):
@@ -58,7 +65,19 @@ class Pool:
         return self.shaped(tuple(shape[self.random.choice([0, 0, 0, 1]) :]), dtype or x.dtype)
 
     def indices(self, shape, size):
-        return self.shaped(shape, torch.int64) % size
+        edges = size, size, -1, -1, -size, -size - 1, -100, 2**40
+        return self.spoiled(self.shaped(shape, torch.int64) % size, *edges)
+
+    def spoiled(self, x, *values):
+        """`x`, in which some members may get one of `values` in one place, at some steps."""
+        if self.luck is None or self.random.random() < 0.3:
+            return x
+        (numbers, zero), value = self.luck, self.random.choice(values)
+        self.log.append(f"  spoiled by {value}")
+        is_unlucky = numbers[self.random.randrange(len(numbers))] % 3 == 1
+        place = torch.arange(x.numel()).reshape(x.shape) == self.random.randrange(x.numel())
+        x = x.masked_fill(place & is_unlucky, value)
+        return x + zero if x.is_floating_point() else x  # so a diverged member's is NaN
 
     def distinct(self, size):
         """Up to `size` indices with no repeats, so that the order of writes does not matter."""
@@ -309,6 +328,129 @@ def scatter(pool):
     )()
 
 
+def look_up(pool):
+    x = pool.real(2)
+    table, count = x.flatten(0, -2), pool.random.choice([1, 3, 8, 33])
+    rows, classes = table.shape
+    # Under a program's own `vmap`, plain torch lets a bad index of these two pass.
+    is_inner = pool.differentiable is None
+
+    def unless_inner(shape, size):
+        return pool.shaped(shape, torch.int64) % size if is_inner else pool.indices(shape, size)
+
+    return pool.one_of(
+        lambda: F.embedding(unless_inner((count, 2), rows), table),
+        lambda: F.embedding(unless_inner((count,), rows), table, padding_idx=0),
+        lambda: table * F.one_hot(unless_inner((rows,), classes), classes),
+        lambda: table.take_along_dim(pool.indices((rows, 2), classes), 1),
+        lambda: table.index_fill(0, pool.indices((count,), rows), 0.5),
+        lambda: F.cross_entropy(table, pool.indices((rows,), classes), reduction="none"),
+        lambda: F.nll_loss(table, pool.indices((rows,), classes), reduction="sum") / rows,
+        lambda: F.cross_entropy(
+            table, pool.indices((rows,), classes), reduction="none", label_smoothing=0.1
+        ),
+    )()
+
+
+def divide(pool):
+    x = pool.pick(_is_whole)
+    divisor = pool.spoiled(pool.beside(x) % 5 + 1, 0)
+    return pool.one_of(
+        lambda: x // divisor,
+        lambda: x % divisor,
+        lambda: 17 // divisor,
+        lambda: torch.fmod(x, divisor),
+        lambda: torch.div(x, divisor, rounding_mode="trunc"),
+    )()
+
+
+def distribution(pool):
+    x = pool.real(2)[..., :24]
+    y, z = pool.shaped(x.shape, x.dtype), pool.shaped(x.shape, x.dtype)
+    *batch, size = x.shape
+
+    def positive(x):
+        return pool.spoiled(x.sigmoid() + 0.5, -0.5, 0.0)
+
+    def share(x):
+        return pool.spoiled(0.1 + 0.8 * x.sigmoid(), 1.5, -0.5)
+
+    def squashed(x, y):
+        return D.TransformedDistribution(D.Normal(x.tanh(), positive(y)), D.TanhTransform())
+
+    def mixture(x, y):
+        return D.MixtureSameFamily(D.Categorical(logits=x), D.Normal(y.tanh(), positive(x)))
+
+    # How to make one, and a value for it.
+    make, value = pool.one_of(
+        (lambda x, y: D.Normal(x.tanh(), positive(y)), z.tanh),
+        (lambda x, y: D.Independent(D.Normal(x.tanh(), positive(y)), 1), z.tanh),
+        (lambda x, y: D.Laplace(x.tanh(), positive(y)), lambda: z.sigmoid() + 1.5),
+        (lambda x, y: D.Beta(positive(x), positive(y)), lambda: share(z)),
+        (lambda x, y: D.Gamma(positive(x), positive(y)), lambda: share(z)),
+        (lambda x, y: D.Dirichlet(positive(x)), lambda: z.tanh().softmax(-1)),
+        (lambda x, y: D.Categorical(logits=x), lambda: pool.indices((*batch,), size)),
+        (lambda x, y: D.Bernoulli(share(x)), lambda: pool.beside(x, torch.bool).to(x.dtype)),
+        (squashed, lambda: 0.8 * z.tanh()),
+        (mixture, lambda: z[..., 0].tanh()),
+    )
+    first = make(x, y)
+    uses = [lambda: first.log_prob(value())]
+    if make not in (squashed, mixture):
+        uses += [first.entropy, lambda: D.kl_divergence(first, make(y, z))]
+    return pool.one_of(*uses)().tanh()
+
+
+def attend(pool):
+    query = pool.real(3)[..., :12, :16]
+    query = query.reshape(-1, *query.shape[-2:])[:4]
+    heads, length, width = query.shape
+    count = pool.random.choice([1, 3, 8, length])
+    key, value = (pool.shaped((heads, count, width), query.dtype).tanh() for _ in range(2))
+    options = pool.one_of(
+        dict,
+        lambda: {"is_causal": True},
+        lambda: {"scale": 0.3},
+        lambda: {"attn_mask": pool.shaped((length, count), torch.bool)},
+        lambda: {"attn_mask": pool.shaped((length, count), query.dtype)},
+    )()
+    return F.scaled_dot_product_attention(query, key, value, **options)
+
+
+def loss_or_norm(pool):
+    x = pool.real(2)
+    y, width = pool.shaped(x.shape, x.dtype), x.shape[-1]
+    rows, each = x.flatten(0, -2), {"reduction": pool.one_of("none", "mean")}
+    return pool.one_of(
+        lambda: F.mse_loss(x.tanh(), y.tanh(), **each),
+        lambda: F.huber_loss(x, y, delta=0.7, **each),
+        lambda: F.binary_cross_entropy_with_logits(x, y.sigmoid(), **each),
+        lambda: F.kl_div(x.log_softmax(-1), y.tanh().softmax(-1), reduction="none"),
+        lambda: F.cross_entropy(rows, y.flatten(0, -2).softmax(-1), **each),
+        lambda: F.normalize(x.sigmoid(), dim=pool.dim(x)),
+        lambda: F.rms_norm(x, (width,), pool.shaped((width,), x.dtype).tanh(), 0.1),
+        lambda: F.group_norm(torch.stack([x, y], 1).flatten(2).repeat(1, 2, 1), 2, eps=0.1),
+        lambda: torch.einsum("...i,...i->...", x.tanh(), y.tanh()) / math.sqrt(width),
+    )()
+
+
+def rank(pool):
+    """Torch promises no order for ties, so indices are taken only of distinct numbers."""
+    x = pool.real(1)
+    dim = pool.dim(x)
+    count = pool.random.randint(1, x.shape[dim])
+    distinct = pool.shaped(x.shape, torch.int64).argsort(dim=dim, stable=True)
+    edges = pool.shaped((7,), torch.int64).sort().values
+    return pool.one_of(
+        lambda: x.topk(count, dim, largest=dim < 0).values,
+        lambda: x.gather(dim, distinct.topk(count, dim).indices),
+        lambda: x.gather(dim, distinct.sort(dim, descending=True).indices),
+        lambda: x.kthvalue(count, dim).values,
+        lambda: torch.searchsorted(edges, distinct.contiguous(), right=dim < 0),
+        lambda: torch.bucketize(distinct.contiguous(), edges),
+    )()
+
+
 def derivative(pool):
     """A transform of a smaller program, to first or second order."""
     x, seed, count = pool.real(), pool.random.random(), pool.random.randint(1, 4)
@@ -316,7 +458,7 @@ def derivative(pool):
     tangent = pool.shaped(x.shape, x.dtype).tanh()
 
     def function(x):
-        inner = Pool(seed, [*others, x], pool.log).grow(DIFFERENTIABLE, count)
+        inner = Pool(seed, [*others, x], pool.log, pool.luck).grow(pool.differentiable, count)
         return inner.tensors[-1].to(x.dtype) + x.mean()
 
     def backward(f):
@@ -344,4 +486,6 @@ DIFFERENTIABLE = {
     **{along_an_axis: 2, write_through_a_view: 2, gather: 2, scatter: 2, distances_and_solves: 0.5},
     convolve_or_pool: 2,
 }
-EVERY_MOVE = DIFFERENTIABLE | {whole_numbers: 3, masks: 2, derivative: 5}
+BASIC_MOVES = DIFFERENTIABLE | {whole_numbers: 3, masks: 2, derivative: 5}
+ORDINARY = {look_up: 5, distribution: 5, attend: 2, loss_or_norm: 3}
+ONLY_FORWARDS = {divide: 2, rank: 2}

@@ -140,7 +140,7 @@ def test_two_processes_share_an_empty_cache_and_only_one_compiles(tmp_path):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_program_equals_eager_torch(seed):
-    assert differential.check(seed) == "equal"
+    assert differential.check(seed, basic=True) == "equal"
 
 
 @pytest.mark.filterwarnings("error")
