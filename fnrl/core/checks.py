@@ -7,6 +7,7 @@ is well. Otherwise it is `KINDS * number + kind`, and `number` counts the phase'
 import sys
 from contextvars import ContextVar, Token
 from enum import IntEnum
+from functools import reduce
 from typing import Self
 
 import torch
@@ -22,7 +23,7 @@ KINDS = 4
 class Kind(IntEnum):
     DOUBTFUL = 0  # an error, unless the member's state turns out not to be finite
     CERTAIN = 1  # an error, even though it may itself spoil the state
-    DIVERGED = 2  # it came of a value that is not finite
+    DIVERGED = 2  # it came of a value that is not finite; this bit overrules the other
 
 
 class Checks:
@@ -39,7 +40,8 @@ class Checks:
     def __init__(self, problems: dict[str, int], guarded: bool = False) -> None:
         self.problems, self.guarded, self.line = problems, guarded, ""
         self._codes: list[Tensor] = []
-        self._overflows: list[Tensor] = []
+        self._has_overflowed: Tensor | None = None
+        self._saw_extremes: Tensor | None = None
 
     def __enter__(self) -> Self:
         self._level, self.root = transform_level() or 0, sys._getframe(1).f_code
@@ -55,23 +57,28 @@ class Checks:
         self.add(wrong.any().int() * (KINDS * number + kind))
 
     def add(self, code: Tensor) -> None:
+        if self._has_overflowed is not None:
+            code = torch.where(self._has_overflowed & (code != 0), code | Kind.DIVERGED, code)
         self._codes.append(largest_outside(code, self._level))
 
     def note_cast(self, real: Tensor) -> None:
         """`real` was made an integer, which is arbitrary if it is NaN or too large for one."""
         self.line = line_within(self.root)
-        self._overflows.append(largest_outside(~(real.abs() < 2.0**63).all(), self._level))
+        self._has_overflowed = self._or_is_extreme(self._has_overflowed, real)
+
+    def kind_for(self, values: Tensor, wrong: Tensor) -> Tensor:
+        """That of a check on floats. After extreme ones, an overflow may have left a zero."""
+        self._saw_extremes = self._or_is_extreme(self._saw_extremes, values)
+        judged = values.masked_fill(~wrong, 0) if values.shape == wrong.shape else values
+        return torch.where(judged.isfinite().all(), (~self._saw_extremes).int(), Kind.DIVERGED)
 
     def code(self) -> Tensor | None:
         """That of the first check to fail. None if there were no checks."""
-        if not self._codes:
-            return None
-        *earlier, code = self._codes
-        for each in reversed(earlier):
-            code = torch.where(each != 0, each, code)
-        for overflows in self._overflows:
-            code = torch.where(overflows & (code != 0), code & -KINDS | Kind.DIVERGED, code)
-        return code
+        return reduce(merged, self._codes) if self._codes else None
+
+    def _or_is_extreme(self, flag: Tensor | None, real: Tensor) -> Tensor:
+        found = ~(real.abs() < 2.0**63).all()
+        return largest_outside(found if flag is None else found | flag, self._level)
 
 
 running: ContextVar[Checks | None] = ContextVar("checks", default=None)
@@ -89,16 +96,20 @@ def require(holds: Tensor, problem: str, values: Tensor | None = None) -> None:
         if not is_fake(wrong := largest_outside(~holds.all(), 0)) and wrong:
             raise FnrlError(f"{user_line()}{problem}")
         return
-    kind: Tensor | int = Kind.DOUBTFUL
+    wrong = ~holds
     if values is not None and values.is_floating_point():
-        if values.shape == holds.shape:
-            values = values.masked_fill(holds, 1)
-        # A zero may be what an overflow left, as in exp(-1e30).
-        kind = torch.where(values.isfinite().all(), (values != 0).all().int(), Kind.DIVERGED)
-    checks.fail_where(~holds, problem, kind)
+        checks.fail_where(wrong, problem, checks.kind_for(values, wrong))
+    else:
+        checks.fail_where(wrong, problem)
+
+
+def merged(earlier: Tensor, later: Tensor) -> Tensor:
+    """The first code that is not 0. A certain error after it may be what spoils the state."""
+    return torch.where(earlier != 0, earlier | later & Kind.CERTAIN, later)
 
 
 def first_code(codes: Tensor) -> Tensor:
-    """The first of `codes` `[steps]` or `[]` that is not 0, or else 0."""
+    """All of `codes`, `[steps]` or `[]`, merged."""
     codes = codes.reshape(-1)
-    return codes.masked_fill((codes != 0).cumsum(0) > 1, 0).amax()
+    first = codes.masked_fill((codes != 0).cumsum(0) > 1, 0).amax()
+    return first | (codes & Kind.CERTAIN).amax()

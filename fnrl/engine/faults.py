@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnrl.core.call import Call
-from fnrl.core.checks import KINDS, Kind, first_code
+from fnrl.core.checks import KINDS, Kind, first_code, merged
 from fnrl.core.errors import FnrlError, blamed
 from fnrl.core.tree import leaves, tree_map
 
@@ -110,4 +110,4 @@ def ledger_of(call: Call) -> Ledger | None:
 
 def note_checks(first: Tensor, codes: Tensor, offset: Tensor) -> tuple[Tensor, tuple[()]]:
     code = first_code(codes)
-    return torch.where((first == 0) & (code != 0), code + offset, first), ()
+    return merged(first, torch.where(code != 0, code + offset, code)), ()

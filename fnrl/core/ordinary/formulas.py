@@ -1,5 +1,6 @@
 """Functions that `vmap` would run for one member at a time, or that read a tensor's value."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch.nn import functional
 
 from fnrl.core.checks import require
 from fnrl.core.errors import FnrlError
-from fnrl.core.ordinary.forms import replaces
+from fnrl.core.ordinary.forms import Form, replaces
+from fnrl.core.torch_private import vmap_positions
 from fnrl.core.user_code import user_line
 
 
@@ -91,3 +93,14 @@ def _quantile(
     elif keepdim and dim is not None:
         found = found.unsqueeze(dim % input.ndim + 1)
     return found if q.ndim else found[0]
+
+
+def _equally_batched(loss: Form, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """Under two `vmap`s, torch's rule fails if only one operand varies along the inner."""
+    if input.shape != target.shape or len(vmap_positions(input.device)) < 2:
+        return NotImplemented
+    return loss(input + torch.zeros_like(target), target + torch.zeros_like(input), **options)
+
+
+for _loss in (functional.huber_loss, functional.mse_loss, functional.smooth_l1_loss):
+    replaces(_loss)(partial(_equally_batched, _loss))

@@ -143,6 +143,13 @@ def test_a_random_program_equals_eager_torch(seed):
     assert differential.check(seed, basic=True) == "equal"
 
 
+@pytest.mark.parametrize(
+    ("seed", "verdict"), [(120, "equal"), (637, "equal"), (183, "stopped"), (527, "stopped")]
+)
+def test_a_random_program_with_bad_arguments_stops_where_plain_torch_does(seed, verdict):
+    assert differential.check(seed) == verdict
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_decomposition_never_fixes_one_members_value(monkeypatch):
     reading = lambda x: x * x.sum().item()  # noqa: E731
