@@ -1,6 +1,7 @@
 """`Call`: how an algorithm runs its phases, without knowing for how many members."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -101,6 +102,10 @@ class Direct(Call):
         return carry, stack(outs)
 
 
+masks_around: ContextVar[tuple[Tensor, ...]] = ContextVar("masks", default=())
+"""Those of the `Masked` calls that a phase is within. A masked member's checks do not count."""
+
+
 @dataclass(frozen=True)
 class Masked:
     """A `Call` whose steps move only the members in `mask`."""
@@ -109,7 +114,11 @@ class Masked:
     mask: Tensor
 
     def __call__(self, phase: Callable[..., Out], *args: Any) -> Out:
-        return self.call(phase, *args)
+        token = masks_around.set((*masks_around.get(), self.mask))
+        try:
+            return self.call(phase, *args)
+        finally:
+            masks_around.reset(token)
 
     def step(
         self, phase: Step[Carry, Out], carry: Carry, *args: Any, where: Where = None

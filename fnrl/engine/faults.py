@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fnrl.core.call import Call
+from fnrl.core.call import Call, masks_around
 from fnrl.core.checks import KINDS, Kind, first_code, merged
-from fnrl.core.errors import FnrlError, blamed
+from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves, tree_map
 
 Result = TypeVar("Result")
@@ -21,17 +22,19 @@ class Fault(FnrlError):
 
     Attributes:
         problem: the user's line, and what was wrong there.
+        slot: the member's place in its shard.
         when: such as `"between steps 8 and 12"`, if that is known.
     """
 
     problem: str
+    slot: int
     when: str
 
     @classmethod
-    def of(cls, problem: str, slot: int, when: str = "") -> FnrlError:
+    def of(cls, problem: str, slot: int, when: str = "") -> "Fault":
         fault = cls(f"{problem}. This was member {slot}{when and f', {when}'}")
-        fault.problem, fault.when = problem, when
-        return blamed(fault, slot)
+        fault.problem, fault.slot, fault.when = problem, slot, when
+        return fault
 
 
 def is_error(code: Tensor, is_finite: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ def settled(codes: Tensor, problems: Sequence[str], values: Any, result: Result)
     """`result`, unless there is an error. A member that has diverged gets NaN for every float."""
     if not codes.any():
         return result
-    spoiled = diverged(torch.func.vmap(first_code)(codes), problems, values)
+    spoiled = diverged(torch.func.vmap(_counted)(codes, *masks_around.get()), problems, values)
 
     def with_nan(x: Tensor) -> Tensor:
         rows = spoiled.reshape(-1, *[1] * (x.ndim - 1))
@@ -98,7 +101,8 @@ class Ledger:
         if problems not in self._offsets:  # a tensor, so that the built code suits any run
             self._offsets[problems] = torch.full_like(self.codes, KINDS * len(self.problems))
             self.problems += problems
-        self.codes, _ = self.call.step(note_checks, self.codes, codes, self._offsets[problems])
+        given = self._offsets[problems], codes, *masks_around.get()
+        self.codes, _ = self.call.step(note_checks, self.codes, *given)
 
 
 _open: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
@@ -108,6 +112,10 @@ def ledger_of(call: Call) -> Ledger | None:
     return ledger if (ledger := _open.get()) and ledger.call is call else None
 
 
-def note_checks(first: Tensor, codes: Tensor, offset: Tensor) -> tuple[Tensor, tuple[()]]:
-    code = first_code(codes)
+def note_checks(first: Tensor, offset: Tensor, *found: Tensor) -> tuple[Tensor, tuple[()]]:
+    code = _counted(*found)
     return merged(first, torch.where(code != 0, code + offset, code)), ()
+
+
+def _counted(codes: Tensor, *masks: Tensor) -> Tensor:
+    return reduce(torch.mul, masks, first_code(codes))

@@ -18,6 +18,7 @@ from fnrl.core.errors import FnrlError, unknown
 from fnrl.core.settings import Rule, count_rule
 from fnrl.core.spaces import one_line
 from fnrl.engine.calls import make_call
+from fnrl.engine.faults import Fault
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
@@ -160,7 +161,10 @@ class Run:
                 )
                 with closing(evaluator):
                     evaluator.envs.most = options.max_envs
-                    played = evaluator.play(state, shard.seeds, purpose, wanted)
+                    try:
+                        played = evaluator.play(state, shard.seeds, purpose, wanted)
+                    except Fault as fault:
+                        raise Fault.of(fault.problem, indices[fault.slot]) from None
                 results[indices[present]] = played[present, :, -1]
         return results
 

@@ -16,41 +16,45 @@ from fnrl.training.loop_state import LoopState, is_finite
 Verdict = tuple[Tensor, Tensor, Tensor]  # alive, diverged_at, and whether it was an error
 
 
-class FaultWatch:
+class FaultWatch(Ledger):
+    _clock: tuple[Tensor, Tensor]  # the step at which this iteration ends, and the stride
+    _errors: Tensor
+
     def __init__(self, call: Call, iteration_steps: int) -> None:
-        self.ledger, self._length = Ledger(call), iteration_steps
-        self._steps = self._stride = 0
-        self._clock: tuple[Tensor, Tensor] | None = None  # the step, and the stride
-        self._errors: Tensor | None = None
+        super().__init__(call)
+        self._length, self._steps, self._stride = iteration_steps, 0, 0
 
     def set_clock(self, steps: int, stride: int) -> None:
         """The next iteration ends at `steps`, and each later one `stride` further."""
         self._steps, self._stride = steps, stride
-        if self._clock:
+        if self.codes is not None:
             self._clock[0].fill_(steps)
             self._clock[1].fill_(stride)
 
+    def note(self, codes: Tensor, problems: tuple[str, ...]) -> None:
+        if self.codes is None:  # not between phases, where it would prevent a recording
+            zeros = codes.new_zeros(len(codes), dtype=torch.int64)
+            self._clock, self._errors = (zeros + self._steps, zeros + self._stride), zeros.bool()
+        super().note(codes, problems)
+
     def after_iteration(self, call: Call, loop: LoopState) -> LoopState:
-        if (codes := self.ledger.codes) is None:
+        if self.codes is None:
             self._steps += self._stride
             return loop
-        if self._clock is None or self._errors is None:
-            now, stride = (torch.full_like(loop.sampling, n) for n in (self._steps, self._stride))
-            self._clock, self._errors = (now, stride), torch.zeros_like(loop.alive)
-        self._clock, (now, failed) = call.step(tick, self._clock, codes, loop.alive)
+        self._clock, (now, failed) = call.step(tick, self._clock, self.codes, loop.alive)
         verdict = loop.alive, loop.diverged_at, self._errors
         (alive, diverged_at, self._errors), _ = call.step(
-            judge_checks, verdict, codes, now, loop.state, where=failed
+            judge_checks, verdict, self.codes, now, loop.state, where=failed
         )
         return loop._replace(alive=alive, diverged_at=diverged_at)
 
     def check(self, loop: LoopState) -> None:
         """Raise the earliest error so far. This waits for the device."""
-        if self._errors is None or self.ledger.codes is None or not self._errors.any():
+        if self.codes is None or not self._errors.any():
             return
         step, slot = min((int(loop.diverged_at[i]), int(i)) for i in self._errors.nonzero())
         when = f"between steps {step - self._length:,} and {step:,}"
-        raise Fault.of(problem_of(self.ledger.codes[slot], self.ledger.problems), slot, when)
+        raise Fault.of(problem_of(self.codes[slot], self.problems), slot, when)
 
 
 def tick(clock: tuple[Tensor, Tensor], code: Tensor, alive: Tensor) -> tuple[Any, Any]:

@@ -171,7 +171,7 @@ class Trainer:
                 self.current = with_intervention(self.algo, self.current, self._keys, self.steps)
                 expect_changes(self.call)
             pause = min(end, review, next_intervention(self.algo, self.steps))
-            with self._faults.ledger.open():
+            with self._faults.open():
                 self._iterate(stage, work, math.ceil((pause - self.steps) / length), comes_again)
             if self._stepped or self.device.type == "cpu":  # otherwise it would cost a wait
                 self._faults.check(self.current)

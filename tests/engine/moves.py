@@ -26,6 +26,7 @@ class Pool:
     def __init__(self, seed, tensors, log, luck=None, differentiable=None):
         self.random, self.tensors, self.log = random.Random(seed), list(tensors), log
         self.luck, self.differentiable = luck, differentiable
+        self.is_inner = differentiable is None
 
     def grow(self, moves, count):
         for move in self.random.choices(list(moves), list(moves.values()), k=count):
@@ -332,11 +333,12 @@ def look_up(pool):
     x = pool.real(2)
     table, count = x.flatten(0, -2), pool.random.choice([1, 3, 8, 33])
     rows, classes = table.shape
-    # Under a program's own `vmap`, plain torch lets a bad index of these two pass.
-    is_inner = pool.differentiable is None
 
     def unless_inner(shape, size):
-        return pool.shaped(shape, torch.int64) % size if is_inner else pool.indices(shape, size)
+        """Under a program's own `vmap`, plain torch lets a bad index of these pass."""
+        if pool.is_inner:
+            return pool.shaped(shape, torch.int64) % size
+        return pool.indices(shape, size)
 
     return pool.one_of(
         lambda: F.embedding(unless_inner((count, 2), rows), table),
@@ -407,11 +409,13 @@ def attend(pool):
     heads, length, width = query.shape
     count = pool.random.choice([1, 3, 8, length])
     key, value = (pool.shaped((heads, count, width), query.dtype).tanh() for _ in range(2))
+    # Where a query sees no key, some of torch's own derivatives are NaN.
+    always = (torch.arange(count) == 0) & pool.is_inner
     options = pool.one_of(
         dict,
         lambda: {"is_causal": True},
         lambda: {"scale": 0.3},
-        lambda: {"attn_mask": pool.shaped((length, count), torch.bool)},
+        lambda: {"attn_mask": pool.shaped((length, count), torch.bool) | always},
         lambda: {"attn_mask": pool.shaped((length, count), query.dtype)},
     )()
     return F.scaled_dot_product_attention(query, key, value, **options)

@@ -7,12 +7,14 @@ import gymnasium as gym
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 
 import fnrl
+from fnrl.core.call import Masked
 from fnrl.core.errors import FnrlError
 from fnrl.engine.calls import make_call
 from fnrl.engine.cuda import graphs
-from fnrl.engine.faults import Fault
+from fnrl.engine.faults import Fault, Ledger
 from fnrl.envs.source import resolve
 from fnrl.training.loop_state import NEVER
 from fnrl.training.trainer import Trainer
@@ -73,6 +75,23 @@ def test_a_recorded_iteration_tells_an_error_from_divergence(trainer):
         trainer.advance(120)
 
     assert trainer.diverged_at.tolist() == [32, 64, 80, NEVER]
+    if getattr(trainer.call, "recorder", None):
+        assert all(work.repeated._recording for work in trainer._stages.values())
+
+
+def by_itself(count):
+    return count // count
+
+
+@pytest.mark.parametrize("compile", WAYS[:2])
+def test_a_phase_that_runs_for_a_masked_member_too_raises_nothing_for_it(compile):
+    call, counts = make_call(compile), torch.tensor([0, 0, 0, 2])
+    within = Masked(Masked(call, torch.tensor([0, 1, 1, 1]) > 0), torch.tensor([1, 0, 1, 1]) > 0)
+    with pytest.raises(Fault, match="member 2"):
+        within(by_itself, counts)
+    with (ledger := Ledger(call)).open():
+        within(by_itself, counts)
+    assert (ledger.codes != 0).tolist() == [False, False, True, False]
 
 
 def test_diverging_later_is_no_excuse():
@@ -99,6 +118,13 @@ def test_an_error_in_an_evaluation_leaves_the_training_but_no_score():
         train(PPO, Countdown(40), seeds=1, dir="run")
     (member,) = fnrl.load("run").members
     assert member.steps == 16 and member.status != "finished"
+
+
+def test_a_later_evaluation_names_the_member_by_its_place_in_the_run():
+    run = train({"a": PPO, "b": PPO.replace(hidden=(3,))}, Countdown(), seeds=1)
+    object.__setattr__(run.members[0], "status", "diverged")  # so that only the second plays
+    with pytest.raises(FnrlError, match=f"{DIVIDES} zero. This was member 1$"):
+        run.evaluate(1, env=Countdown(40))
 
 
 class Rounded(nn.Module):
@@ -141,6 +167,24 @@ def test_a_member_whose_index_comes_of_an_overflow_diverges_alone(compile):
         calm, wild = train(algo, grid={"lr": [1e-3, 1e30]}, **options).members
     assert (calm.status, wild.status) == ("finished", "diverged")
     assert same_tensors(calm.params, alone.params) if compile is True else calm.score < 0
+
+
+def likelihood(nets, batch, key):
+    scale = nets.critic(batch.obs).exp()
+    return -Normal(nets.critic(batch.obs), scale).log_prob(batch.reward).mean()
+
+
+def rectified(nets, batch, key):
+    scale = (nets.critic(batch.obs) - 100).relu()
+    return -Normal(0.0, scale).log_prob(batch.reward).mean()
+
+
+def test_a_distribution_stops_the_run_for_a_bad_scale_but_not_for_an_overflow():
+    line = rectified.__code__.co_firstlineno + 2
+    with pytest.raises(FnrlError, match=f"test_faults.py:{line}: Normal needs its scale"):
+        train(PPO.replace(extra_loss=rectified))
+    with pytest.warns(RuntimeWarning, match="3 of 6 members diverged"):
+        train(PPO.replace(extra_loss=likelihood), grid={"lr": [1e-3, 1e30]}, seeds=3, steps=48)
 
 
 def test_built_in_phases_make_no_checks():
