@@ -34,8 +34,11 @@ from fnrl.nets.scan import CLOSES_OVER
 InPlaceStep = Callable[..., Sequence[Tensor]]
 """Takes the inputs, then any mask. Overwrites the carry and returns the outputs."""
 
-# Otherwise a GPU's reductions are chosen by timing them, and the bits vary from run to run.
-OPTIONS = {"deterministic": True}
+OPTIONS = {
+    "deterministic": True,  # or a GPU's reductions are chosen by timing, and their bits vary
+    "triton.autotune_pointwise": False,  # each timed launch would copy all that it overwrites
+    "loop_ordering_after_fusion": False,  # it corrupts writes in place (pytorch issue 198280)
+}
 _dense_strides = cache(dense_strides)
 
 
@@ -165,7 +168,8 @@ def with_mask(inputs: Sequence[Tensor], masked: bool) -> list[Tensor]:
 
 def fake_trace(step: InPlaceStep, examples: Sequence[Tensor], device: torch.device) -> GraphModule:
     """The aten graph of `step`, from tensors on `device` that have the shapes but no data."""
-    with fake_mode():
+    # On CUDA, a scan's backward pass would be traced in another thread.
+    with fake_mode(), torch.autograd.set_multithreading_enabled(False):
         fakes = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in examples]
         graph = make_fx(step)(*fakes)
     graph.graph.eliminate_dead_code()

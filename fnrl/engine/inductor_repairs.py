@@ -37,27 +37,42 @@ def _store_ranges(graph: fx.GraphModule) -> None:
 
 
 class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
-    """Saves an old value of the carry that is to become another of its new values.
+    """Copies an old value of the carry where Inductor would overwrite it before reading it.
 
     Inductor deletes a clone, or `x * 1`, as doing nothing, even where the input behind it is
     overwritten before it is read (pytorch issue 198131). This runs after those deletions.
+    Once it has scattered into an input, it also fuses a later write to that with reads at other
+    places (issue 198270). So a scatter is in place only if it gives the carry's new value.
     """
 
     def __call__(self, graph: fx.Graph) -> None:
         writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
         overwritten = {_base(write.args[0]) for write in writes}
         for write in writes:
-            source = write.args[1]
-            if _base(source) in overwritten:
-                with graph.inserting_before(writes[0]):
-                    saved = graph.call_function(aten.clone.default, (source,))
-                with source.meta["val"].fake_mode:
-                    saved.meta["val"] = source.meta["val"].clone()
-                write.update_arg(1, saved)
+            if _base(write.args[1]) in overwritten:
+                _copy_argument(write, 1, before=writes[0])
+        computed = {_base(w.args[0]) for w in writes if not _scatters(_base(w.args[1]))}
+        for node in list(filter(_scatters, graph.nodes)):
+            if _base(node.args[0]) in computed:
+                _copy_argument(node, 0, before=node)
 
     def uuid(self) -> bytes:
         """Part of the key of Inductor's cache."""
         return Path(__file__).read_bytes()
+
+
+def _copy_argument(node: fx.Node, place: int, before: fx.Node) -> None:
+    source: Any = node.args[place]
+    with node.graph.inserting_before(before):
+        saved = node.graph.call_function(aten.clone.default, (source,))
+    with source.meta["val"].fake_mode:
+        saved.meta["val"] = source.meta["val"].clone()
+    node.update_arg(place, saved)
+
+
+def _scatters(node: fx.Node) -> bool:
+    is_call = node.op == "call_function"
+    return is_call and any(word in str(node.target) for word in ("scatter", "index_put"))
 
 
 def _base(node: fx.Node) -> fx.Node:

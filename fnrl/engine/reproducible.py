@@ -1,7 +1,8 @@
 """The settings of torch on which a result's bits depend."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -27,14 +28,33 @@ def reproducible(
         if torch.get_default_device().type != "cpu":
             undo.enter_context(torch.device("cpu"))
         if torch.device(device).type == "cuda":
-            matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-            # The older switches set the newer ones too, and Inductor reads both.
-            for switches, name, before, value in [
-                (matmul, "allow_tf32", tf32_is_asked_for(), tf32),
-                (cudnn, "allow_tf32", cudnn.conv.fp32_precision == "tf32", tf32),  # type: ignore[attr-defined]
-                (cudnn, "benchmark", cudnn.benchmark, False),
-                (cudnn, "deterministic", cudnn.deterministic, True),
-            ]:
-                undo.callback(setattr, switches, name, before)
-                setattr(switches, name, value)
+            undo.enter_context(_cuda_switches(tf32))
+        yield
+
+
+@contextmanager
+def _cuda_switches(tf32: bool) -> Iterator[None]:
+    """Torch has older and newer switches for TF32. Inductor reads both, so they must agree.
+
+    An older one also sets the newer ones, and cannot be read once they disagree.
+    """
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    with ExitStack() as undo:
+        for newer in (backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, newer, "fp32_precision", newer.fp32_precision)
+        precision, allowed = "highest", True  # as torch starts
+        with suppress(RuntimeError):
+            precision = torch.get_float32_matmul_precision()
+        with suppress(RuntimeError):
+            allowed = cudnn.allow_tf32
+        undo.callback(torch.set_float32_matmul_precision, precision)
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        for name, before, value in [
+            ("allow_tf32", allowed, tf32),
+            ("benchmark", cudnn.benchmark, False),
+            ("deterministic", cudnn.deterministic, True),
+        ]:
+            undo.callback(setattr, cudnn, name, before)
+            setattr(cudnn, name, value)
         yield

@@ -3,6 +3,7 @@
 It runs as plain Python, for one member at a time on the CPU, so it may branch and build modules.
 """
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
 from fnrl.core.losses import call_with_settings
-from fnrl.core.tree import flatten, named_leaves, take, tree_map
+from fnrl.core.torch_private import storage_id
+from fnrl.core.tree import flatten, leaves, named_leaves, take, tree_map
 from fnrl.training.loop_state import NEVER, LoopState
 
 
@@ -29,12 +31,20 @@ def next_intervention(algo: Algorithm, steps: int) -> int:
 def with_intervention(algo: Algorithm, loop: LoopState, roots: Tensor, steps: int) -> LoopState:
     """For each living member. `roots` `[members]` are those of their streams."""
     keys = random.fold_in(random.fold_in(roots.cpu(), "intervention"), steps)
-    state = tree_map(torch.clone, loop.state)  # eager phases may leave members sharing memory
+    state = _unshared(loop)
     for member in loop.alive.nonzero().flatten().tolist():
         kept = take(state, member)
         given = tree_map(lambda x: x.to("cpu", copy=True), kept)
         tree_map(Tensor.copy_, kept, intervened(algo, given, keys[member]))
     return loop._replace(state=state)
+
+
+def _unshared(loop: LoopState) -> Any:
+    """The state, safe to overwrite. Its tensors stay put if they can, so that recordings hold."""
+    sharers = Counter(map(storage_id, leaves(loop)))
+    return tree_map(
+        lambda x: x if x.is_contiguous() and sharers[storage_id(x)] == 1 else x.clone(), loop.state
+    )
 
 
 def intervened(algo: Algorithm, state: Any, key: Tensor) -> Any:

@@ -249,7 +249,8 @@ def test_a_worker_that_dies_is_replaced_on_its_own_gpu(monkeypatch):
 @pytest.fixture
 def switches():
     yield torch.backends.cuda.matmul, torch.backends.cudnn
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = False
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.benchmark = False
 
 
 @pytest.mark.usefixtures("three_gpus", "switches")
@@ -273,6 +274,21 @@ def test_a_shard_has_its_runs_precision_and_puts_the_callers_back(tf32, switches
         assert (cudnn.deterministic, cudnn.benchmark) == (True, False)
 
     assert (matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark) == (not tf32, True, True)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_each_way_to_ask_torch_for_tf32_is_put_back(tf32, switches):
+    matmul, _ = switches
+    torch.set_float32_matmul_precision("medium")
+    with reproducible("float32", "cuda", tf32):
+        assert torch.get_float32_matmul_precision() == ("high" if tf32 else "highest")
+    assert torch.get_float32_matmul_precision() == "medium"
+
+    torch.set_float32_matmul_precision("highest")
+    matmul.fp32_precision = "tf32"
+    with reproducible("float32", "cuda", tf32):
+        assert matmul.allow_tf32 == tf32
+    assert matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
