@@ -6,7 +6,6 @@ It runs as plain Python, for one member at a time on the CPU, so it may branch a
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fnrl.algorithms.base import Algorithm
@@ -15,6 +14,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.losses import call_with_settings
 from fnrl.core.torch_private import storage_id
 from fnrl.core.tree import flatten, leaves, named_leaves, take, tree_map
+from fnrl.nets.module import seeded
 from fnrl.training.loop_state import NEVER, LoopState
 
 
@@ -52,8 +52,7 @@ def intervened(algo: Algorithm, state: Any, key: Tensor) -> Any:
     if (intervention := algo.intervention) is None:
         return state
     before, structure = _forms(state), flatten(state)[1]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(key))
+    with seeded(int(key)):
         moved = call_with_settings(intervention, state.settings, state, key)
     if type(moved) is not type(state):
         raise FnrlError(f"an intervention must return the state; it gave a {type(moved).__name__}")

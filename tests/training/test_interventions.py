@@ -1,5 +1,8 @@
 """An `intervention` acts on each member's state between iterations (fault 33)."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -36,6 +39,22 @@ def test_it_comes_once_for_each_member_before_the_first_iteration_past_each_mult
     assert len({key for _, key in seen}) == 4
     plain = run([tiny("sac")[0].replace(schedule_steps=100)] * 2, [0, 1], env, False, 56)
     assert_close(named_leaves(noted.state), named_leaves(plain.state), atol=0, rtol=0)
+
+
+def test_its_draws_from_global_generators_follow_the_members_seed():
+    def draws(seeds):
+        seen = []
+
+        def note(state, key):
+            seen.append((np.random.rand(), random.random(), torch.rand(()).item()))
+            return state
+
+        algo, env = resetting(intervention=note)
+        run([algo] * len(seeds), seeds, env, False, 24)
+        return seen
+
+    first, second = draws([0, 1])
+    assert draws([1]) == [second] and not set(first) & set(second)
 
 
 def test_a_reset_draws_a_users_modules_anew_and_restarts_their_optimiser():

@@ -314,6 +314,21 @@ def test_an_iteration_is_a_launch_or_three_and_never_waits(
 
 
 @pytest.mark.usefixtures("stand_in_graphs")
+def test_an_intervention_needs_no_new_graph():
+    algo, env = tiny("dqn")
+    algo = algo.replace(intervention=halved_weights, intervene_every=16)
+    graphed, plain = (trainer_of(algo, env, stand_in.graphed_call(), way) for way in (True, False))
+    advanced(graphed, 40)
+
+    assert phases_run_in_python(graphed, 72) == 0
+    assert_same(graphed, advanced(plain, 72))
+
+
+def halved_weights(state, key):
+    return tree_map(lambda x: x / 2 if x.ndim == 2 else x, state)
+
+
+@pytest.mark.usefixtures("stand_in_graphs")
 def test_no_graph_is_destroyed_while_any_trainer_has_one():
     gpus.release_memory()
     first, second = (

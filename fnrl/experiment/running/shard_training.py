@@ -27,7 +27,8 @@ from fnrl.training.trainer import Trainer, next_multiple
 REPORT_SECONDS = 0.5
 LEAST_REPORTS = 20  # however quick the run, so that a callback can stop it
 RECENT_EPISODES = 10  # the live return forgets at about this pace
-MOST_UNREPORTED = 500_000  # steps of all members, whose episodes wait in memory for a report
+# Steps of all members, whose episodes wait in memory for a report. A GPU idles during each.
+MOST_UNREPORTED = {"cpu": 500_000, "cuda": 20_000_000}
 UNSAVED_EPISODES = 250_000  # more go to a file at once, so that memory does not grow with them
 
 
@@ -94,7 +95,8 @@ class ShardTraining:
 
     def train(self) -> None:
         orders, trainer = self.orders, self.trainer
-        stride = min(orders.steps // LEAST_REPORTS, MOST_UNREPORTED // len(orders.seeds))
+        most = MOST_UNREPORTED[trainer.device.type] // len(orders.seeds)
+        stride = min(orders.steps // LEAST_REPORTS, most)
         stride, seconds = max(1, stride), orders.checkpoint_seconds
         periods = stride, orders.eval_every or NEVER, orders.keep_every or NEVER
         between_saves, saved = math.inf if seconds is None else seconds, time.monotonic()
