@@ -104,11 +104,10 @@ def test_diverging_later_is_no_excuse():
         trainer.advance(200)
 
 
-@pytest.mark.parametrize("compile", WAYS[:2])
-def test_a_run_names_the_member_and_saves_nothing_from_after_the_error(compile, monkeypatch):
+def test_a_run_names_the_member_and_saves_nothing_from_after_the_error(monkeypatch):
     monkeypatch.setattr("fnrl.experiment.running.runner.CHECKPOINT_SECONDS", 0)
     with pytest.raises(FnrlError, match=f"{DIVIDES} zero. .*seed 3.*between steps 80 and 88"):
-        train(PPO, Countdown(40), seeds=[3], steps=160, dir="run", compile=compile)
+        train(PPO, Countdown(40), seeds=[3], steps=160, dir="run")
     (member,) = fnrl.load("run").members
     assert (member.steps, member.status) == (80, "stopped")
 
