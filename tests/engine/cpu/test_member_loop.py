@@ -143,9 +143,7 @@ def test_a_random_program_equals_eager_torch(seed):
     assert differential.check(seed, basic=True) == "equal"
 
 
-@pytest.mark.parametrize(
-    ("seed", "verdict"), [(637, "equal"), (183, "stopped")]
-)
+@pytest.mark.parametrize(("seed", "verdict"), [(637, "equal"), (183, "stopped")])
 def test_a_random_program_of_any_kind_ends_as_it_does_in_plain_torch(seed, verdict):
     assert differential.check(seed) == verdict
 
