@@ -422,7 +422,7 @@ def test_state_in_a_static_argument_is_seen():
 @pytest.mark.compiled
 def test_fnrls_own_phases_are_not_looked_at(monkeypatch):
     monkeypatch.setattr(purity, "Fingerprint", None)
-    ppo = fnrl.PPO(hidden=(4,), num_envs=2, rollout_steps=8, batch_size=8, epochs=1)
+    ppo = fnrl.PPO(hidden=(4,), num_envs=2, rollout_steps=8, batch_size=16, epochs=1)
 
     run = fnrl.train(ppo, "CartPole-v1", steps=32, progress=False)
 

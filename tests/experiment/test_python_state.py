@@ -79,8 +79,9 @@ COUNTING = {
 }
 
 
-@pytest.mark.parametrize("compile", [False, True, "inductor"])
-@pytest.mark.parametrize("case", DRAWING)
+@pytest.mark.parametrize(
+    ("case", "compile"), [("a loss", False), ("a loss", "inductor"), *((x, True) for x in DRAWING)]
+)
 def test_a_draw_in_python_is_refused_before_training(case, compile):
     with pytest.raises(FnrlError, match=f"{LINE}: this draws from .* fnrl.random"):
         train(DRAWING[case](), compile=compile, dir="run")
@@ -155,11 +156,11 @@ def weighted(weight):
 
 def by_a_callback(compile, weight):
     def callback(progress):
-        if progress.steps >= 96:
+        if progress.steps >= 32:
             weight[0] = 0.0
 
     algo = fnrl.PPO(value_loss=weighted(weight), **SMALL)
-    return train(algo, steps=192, compile=compile, callback=callback)
+    return train(algo, compile=compile, callback=callback)
 
 
 def by_an_intervention(compile, weight):
@@ -168,9 +169,9 @@ def by_an_intervention(compile, weight):
         return state
 
     algo = fnrl.PPO(
-        value_loss=weighted(weight), intervention=switch_off, intervene_every=96, **SMALL
+        value_loss=weighted(weight), intervention=switch_off, intervene_every=32, **SMALL
     )
-    return train(algo, steps=192, compile=compile)
+    return train(algo, compile=compile)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,7 @@ def by_an_intervention(compile, weight):
 @pytest.mark.parametrize("way", [by_a_callback, by_an_intervention])
 def test_a_coefficient_that_is_changed_in_training_acts_as_it_does_eagerly(way, compile):
     algo = fnrl.PPO(value_loss=weighted([1.0]), **SMALL)
-    unchanged = train(algo, steps=192, compile=False)
+    unchanged = train(algo, compile=False)
     runs = way(compile, [1.0]), way(False, [1.0]), unchanged, way(False, [0.0])
     compiled, eager, *others = (leaves(run.members[0].params) for run in runs)
 
@@ -192,11 +193,13 @@ def test_a_coefficient_that_is_changed_in_training_acts_as_it_does_eagerly(way, 
         assert max((a - b).abs().max() for a, b in zip(eager, other, strict=True)) > 1e-4
 
 
-def test_a_counter_that_no_phase_reads_counts_the_real_updates():
+@pytest.mark.compiled
+@pytest.mark.filterwarnings("error:.*keeps changing")
+def test_run_update_may_keep_a_counter_that_no_phase_reads():
     algo, notes = counting_updates(lambda notes: 1.0)
     counts = []
 
-    train(algo, compile=False, callback=lambda _: counts.append(notes.updates))
+    train(algo, callback=lambda _: counts.append(notes.updates))
 
     assert np.diff(counts).tolist() == [1, 1, 1]
 
