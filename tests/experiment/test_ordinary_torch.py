@@ -1,9 +1,12 @@
 """Distributions, attention and torch's own draws, in the losses and networks of a whole run."""
 
+import math
+
+import gymnasium as gym
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Normal
+from torch.distributions import Beta, Normal
 from torch.nn import functional as F
 
 import fnrl
@@ -89,6 +92,32 @@ def test_a_negative_scale_stops_the_run(compile):
 
     with pytest.raises(fnrl.FnrlError, match=r"test_ordinary_torch.py:\d+: Normal needs its scale"):
         train(PPO.replace(value_loss=mistaken), compile=compile)
+
+
+class Drifting(fnrl.TensorEnv):
+    observation_space = gym.spaces.Box(-math.inf, math.inf, (2,))
+    action_space = gym.spaces.Discrete(2)
+    max_steps = 5
+
+    def reset(self, key):
+        with fnrl.random.seeded(key):
+            return Beta(2.0, 3.0).sample((2,))
+
+    def observe(self, state):
+        return state
+
+    def step(self, state, action, key):
+        drift = torch.zeros(2)
+        drift[0] = state[1]
+        with fnrl.random.seeded(key):
+            state = Normal(state + drift + F.one_hot(action, 2), 0.1).sample()
+        return state, -state.abs().sum(), False
+
+
+def test_a_tensor_environment_may_draw_from_distributions():
+    returns = [train(env=Drifting()).episodes()["return"] for _ in range(2)]
+
+    assert len(returns[0]) == 4 and returns[0].is_unique and returns[0].equals(returns[1])
 
 
 @pytest.mark.compiled

@@ -57,7 +57,7 @@ def _question(answer: Tensor) -> Any:
     if frame.f_code.co_qualname not in _QUESTIONS:
         return NotImplemented
     wanted, name, problem = _QUESTIONS[frame.f_code.co_qualname]
-    require(answer == wanted, problem, torch.as_tensor(frame.f_locals[name]))
+    require(answer if wanted else ~answer, problem, torch.as_tensor(frame.f_locals[name]))
     return wanted
 
 

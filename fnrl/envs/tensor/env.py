@@ -1,6 +1,7 @@
 """Environments written as pure tensor functions, which vmap and compile with the agent."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
+from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.tree import select, tree_map
+from fnrl.core.user_code import is_fnrls
 from fnrl.envs.batch import Outcome
 from fnrl.envs.codecs import Codec, action_decoder, observation_encoder
 from fnrl.envs.infos import entry
@@ -85,14 +88,18 @@ class TensorBatch:
 
     def start(self, key: Tensor) -> EnvState:
         """The first episodes, from the member's environment key."""
-        return torch.func.vmap(self._start_one)(random.bits(key, (self.num_envs,)))
+        return self._for_each(self._start_one, random.bits(key, (self.num_envs,)))
 
     def step(self, env_state: EnvState, action: Any) -> tuple[EnvState, Outcome[Tensor]]:
         """Apply an algorithm's action `[E, ...]`, nested or not."""
-        return torch.func.vmap(self._step_one)(env_state, action)
+        return self._for_each(self._step_one, env_state, action)
 
     def check(self, env_state: EnvState) -> None:
         """Raise if the steps so far have shown a fault in the environment."""
+
+    def _for_each(self, function: Callable[..., Any], *args: Any) -> Any:
+        with ordinary_torch(not is_fnrls(type(self.env))):
+            return torch.func.vmap(function)(*args)
 
     def _start_one(self, key: Tensor) -> EnvState:
         key, reset_key = random.bits(key, (2,)).unbind()
