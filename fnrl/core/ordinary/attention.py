@@ -23,7 +23,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`softmax(scale Q K^T + mask) V`. A query that may see no key gives zeros."""
-    if not (transform_level() or dropout_p):
+    if not (transform_level() or dropout_p) or (is_causal and attn_mask is not None):
         return NotImplemented
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))

@@ -24,12 +24,14 @@ def requiring_grad(x: Tensor, requires_grad: bool = True) -> Tensor:
     """The loss's own gradient then also records what `torch.autograd.grad` needs."""
     if not (requires_grad or x.requires_grad):
         return x
-    if not is_tracked(x):
-        raise FnrlError(
-            f"{user_line()}requires_grad can be set only on a tensor that a loss has made; "
-            "there use x.clone().requires_grad_(), and elsewhere torch.func.grad"
-        )
-    return set_requires_grad(x, requires_grad)
+    if is_tracked(x):
+        return set_requires_grad(x, requires_grad)
+    if not requires_grad:
+        return NotImplemented
+    raise FnrlError(
+        f"{user_line()}requires_grad can be set only on a tensor that a loss has made; "
+        "there use x.clone().requires_grad_(), and elsewhere torch.func.grad"
+    )
 
 
 class _Context:

@@ -98,7 +98,8 @@ class TensorBatch:
         """Raise if the steps so far have shown a fault in the environment."""
 
     def _for_each(self, function: Callable[..., Any], *args: Any) -> Any:
-        with ordinary_torch(not is_fnrls(type(self.env))):
+        unwrapped = getattr(self.env, "env", self.env)
+        with ordinary_torch(not (is_fnrls(type(self.env)) and is_fnrls(type(unwrapped)))):
             return torch.func.vmap(function)(*args)
 
     def _start_one(self, key: Tensor) -> EnvState:
