@@ -19,21 +19,20 @@ def _distribution_check(valid: Tensor) -> Any:
     found = caller().f_locals
     if not {"self", "value"} <= found.keys():
         return NotImplemented
-    name = type(found["self"]).__name__
+    name, value = type(found["self"]).__name__, found["value"]
+    constraint = found["support" if "support" in found else "constraint"]
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    bounds = [x for x in vars(constraint).values() if isinstance(x, Tensor)]
+    rule = type(constraint).__name__.lstrip("_") if bounds else repr(constraint)
     if "support" in found:
-        problem = f"{name} is given a value outside its support, {_named(found['support'])}"
+        problem = f"{name} is given a value outside its support, {rule}"
     else:
-        problem = f"{name} needs its {found['param']} to satisfy {_named(found['constraint'])}"
-    require(valid, problem, found["value"])
+        problem = f"{name} needs its {found['param']} to satisfy {rule}"
+    for bound in bounds:  # one that is not finite is a sign of divergence too
+        value = value + (0 * bound.detach()).sum()
+    require(valid, problem, value)
     return True
-
-
-def _named(constraint: Any) -> str:
-    """Bounds that are tensors have no values to show."""
-    if hasattr(constraint, "base_constraint"):
-        return _named(constraint.base_constraint)
-    has_tensors = any(isinstance(part, Tensor) for part in vars(constraint).values())
-    return type(constraint).__name__.lstrip("_") if has_tensors else repr(constraint)
 
 
 # By the function of torch that asks: the answer that lets it go on, what it checks, and why.
