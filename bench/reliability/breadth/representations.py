@@ -54,7 +54,7 @@ class SelfPrediction(Encoders):
         z = self.encoder(b.obs[0])
         for t in range(2):
             z = self.model(torch.cat([z, F.one_hot(b.action[t], ACTIONS).to(z)], -1))
-            low, high = z.aminmax(dim=1, keepdim=True)
+            low, high = z.amin(1, keepdim=True), z.amax(1, keepdim=True)
             z = (z - low) / (high - low)
             loss -= F.cosine_similarity(z, self.target(b.next_obs[t]), dim=-1).mean()
         return loss
