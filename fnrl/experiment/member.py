@@ -24,7 +24,7 @@ from fnrl.experiment.store.identity import Origin, Stage
 from fnrl.experiment.store.kept_policies import kept_policies
 from fnrl.experiment.store.parents import env_key, inherit
 from fnrl.experiment.store.stored_shard import StoredShard
-from fnrl.experiment.store.upgrade import start_as_the_run_did
+from fnrl.experiment.store.upgrade import refuse_another_meaning, start_as_the_run_did
 from fnrl.experiment.video import write_video
 from fnrl.training.trainer import make_trainer
 from fnrl.training.untrained_policy import trial_policy_for
@@ -136,6 +136,8 @@ class Member:
             call = make_call(options.compile if compile is None else compile, device)
             trainer = make_trainer(slots, shard.seeds, sources, call, device, self._target)
             with closing(trainer):
+                configuration = shard.manifest.configurations[shard.slots[self._slot][0]]
+                refuse_another_meaning(configuration, lambda: trainer.state)
                 start_as_the_run_did(trainer.state, shard.manifest.is_upgraded)
                 if compile is False:
                     stored = whole_checkpoints(shard.directory)

@@ -16,7 +16,8 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.spaces import one_line
 from fnrl.core.user_code import user_line
 from fnrl.nets import module_trials as trials
-from fnrl.nets.module_calls import PREFIX, Template, in_mode, set_mode
+from fnrl.nets.module_calls import PREFIX, Template
+from fnrl.nets.module_modes import in_mode, set_mode
 from fnrl.nets.module_tensors import registered
 from fnrl.nets.net import Net, Weights, named_nets
 
@@ -110,9 +111,10 @@ class FromModule:
         return template
 
     def shared_draw(self) -> str | None:
-        """Why members would share what is drawn for each, and the remedy; or None."""
+        """Why members would not each get what it draws or keeps, and the remedy; or None."""
         with seeded(0):
-            return trials.shared_draw(self.template, self._build, self._trial_rows())
+            cause = trials.shared_draw(self.template, self._build, rows := self._trial_rows())
+            return cause or (None if rows is None else trials.lost_change(self._build, rows))
 
     def _trial_rows(self) -> Tensor | None:
         return torch.zeros(TRIAL_ROWS, self.inputs)

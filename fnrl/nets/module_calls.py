@@ -1,7 +1,7 @@
 """Runs a user's module on one member's weights, in training mode or in evaluation mode."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fnrl.core.ordinary.draws import NextKey
 from fnrl.core.torch_private import gradient_hooks, write_count
 from fnrl.nets.layers import PureLayers
 from fnrl.nets.modes import training_of
+from fnrl.nets.module_modes import in_mode
 from fnrl.nets.module_tensors import Uses, held, registered, swap
 from fnrl.nets.net import Weights
 
@@ -119,33 +120,6 @@ def run(
         or uses.origins.get(after.get(name)) is not seen[name]  # type: ignore[arg-type]
     ]
     return Ran(out, before, after, used, changed)
-
-
-def set_mode(module: nn.Module, is_training: bool) -> None:
-    """Through its own `train` or `eval`. A part that the user put in evaluation mode stays so."""
-    resting = [part for part in module.modules() if not part.training]
-    module.train() if is_training else module.eval()
-    for part in resting:
-        if part.training and set(part.modules()) <= set(resting):
-            part.eval()
-        part.training = False
-
-
-@contextmanager
-def in_mode(module: nn.Module, is_training: bool) -> Iterator[None]:
-    """Afterwards, whatever the change of mode assigned is put back."""
-    parts = [(vars(part), dict(vars(part))) for part in module.modules()]
-    assigned: list[tuple[dict[str, Any], dict[str, Any], str]] = []
-    try:
-        try:
-            set_mode(module, is_training)
-        finally:
-            for now, was in parts:
-                assigned += [(now, was, n) for n in now if n not in was or now[n] is not was[n]]
-        yield
-    finally:
-        for now, was, name in assigned:
-            now.update({name: was[name]}) if name in was else now.pop(name)
 
 
 def _kept_in_form(module: nn.Module, name: str, like: Tensor, last: Tensor | None) -> Tensor:

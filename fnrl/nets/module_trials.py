@@ -23,6 +23,7 @@ Build = Callable[[int], nn.Module]
 
 OTHER_SEEDS = range(1, 5)  # enough to tell nearly all that is drawn; `init` refuses the rest
 MORE_SEEDS = range(1, 9)  # for a check that is made once for a run
+_START_IN_INIT = "set it in __init__, or follow the data in a buffer while self.training is true"
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -125,6 +126,31 @@ def shared_draw(template: Template, build: Build, x: Tensor | None) -> str | Non
                 f"{numbers[0]} differs by seed, but only tensors can be a member's own; keep what "
                 "is drawn in a tensor that __init__ assigns to self"
             )
+    return None
+
+
+def lost_change(build: Build, x: Tensor) -> str | None:
+    """Why a change that a call makes would not reach the member, and the remedy; or None."""
+
+    def after(first_input: Tensor) -> tuple[list[Trial], list[Trial]]:
+        """A new module's first calls, and its next ones."""
+        module = build(0)
+        first = [_trial(module, first_input, is_training, ()) for is_training in (False, True)]
+        return first, _trials(module, x, ())
+
+    first, later = after(x)
+    for name in first[0].changed + first[1].changed:
+        if name not in later[0].changed + later[1].changed:
+            return f"only the first call changes {name!r}, and that is a trial; {_START_IN_INIT}"
+    for name in (name for name in later[0].changed if name in _loose(build(0))):
+        return (
+            f"{name!r} changes in evaluation mode too, where changes are not kept; "
+            "change it under `if self.training`"
+        )
+    other = after(torch.linspace(0, 0.9, x.numel()).reshape(x.shape))[1]
+    layer = next(filter(None, map(_first_difference, later, other)), None)
+    if layer and not any(map(_first_difference, later, after(x)[1])):  # or no two calls are alike
+        return f"{layer} keeps something of its first input, which is made up; {_START_IN_INIT}"
     return None
 
 

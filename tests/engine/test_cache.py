@@ -19,6 +19,7 @@ from fnrl.engine.cache import inductor
 from fnrl.engine.cache.directory import danger_in, using_cache
 from fnrl.engine.cache.entries import entry
 from fnrl.engine.calls import make_call
+from fnrl.engine.cpu import build
 from fnrl.engine.toolchain import find_compiler
 from fnrl.experiment.store.evidence.data_files import watching_files
 from tests.experiment.runs import start_python
@@ -92,6 +93,18 @@ def test_a_library_that_is_changed_after_it_was_loaded_is_not_used_again(cache):
         file.write(with_another_constant(library.read_bytes()))
 
     assert scaled(3) == (3, False)
+
+
+@pytest.mark.compiled
+def test_the_compiler_of_a_killed_process_may_finish_during_the_next_build(monkeypatch):
+    def with_a_straggler(source, output, *more):
+        real(source, output, *more)
+        shutil.copy(output, output.with_stem("straggler"))
+
+    real = build.build
+    monkeypatch.setattr(build, "build", with_a_straggler)
+
+    assert (scaled(3), scaled(3)) == ((3, False), (3, True))
 
 
 @pytest.mark.compiled

@@ -19,6 +19,7 @@ from fnrl.core.tree import take
 from fnrl.experiment.plan.ignored_settings import refuse_ignored
 from fnrl.experiment.plan.sweep import make_sweep
 from fnrl.nets.module import AnyModule, FromModule, impure_layer, moded_layer
+from fnrl.nets.module_modes import in_mode
 from fnrl.parts import Learner, Net, gradient, polyak, scan
 from tests.algorithms.plain import descend
 from tests.experiment.runs import PPO, SAC, assert_same_run, train
@@ -267,6 +268,43 @@ def test_a_module_learns_and_evaluates_as_in_torch(name, float64):
     assert bool(impure_layer(learner)) == (name in CHANGED)
 
 
+class NoDefault(Switching):
+    def train(self, mode):
+        return super().train(mode)
+
+
+class NoArguments(Switching):
+    def train(self):
+        self.gain = 2.0
+
+    def eval(self):
+        self.gain = 0.5
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Switching()
+
+    def train(self, batch=None):
+        raise NotImplementedError
+
+    def eval(self, obs):
+        raise NotImplementedError
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("make", [NoDefault, NoArguments, Agent, lambda: nn.Sequential(Agent())])
+def test_train_and_eval_are_called_only_if_they_set_a_mode(make):
+    module = make()
+    for is_training, gain in ((True, 2.0), (False, 0.5)):
+        with in_mode(module, is_training):
+            assert module(1.0) == gain
+    assert not any("train" in vars(part) for part in module.modules())
+
+
 def generators():
     return np.random.get_state()[1:3], python_random.getstate(), torch.get_rng_state()
 
@@ -447,6 +485,47 @@ def drawn_late(self, x):
     if self.training and self.shift is None:
         self.shift = torch.randn(4)
     return x + self.shift if self.training else x
+
+
+def centred_once(self, x):
+    if self.mean is None:
+        self.mean = x.detach().mean(0)
+    return x - self.mean
+
+
+def started_by_data(self, x):
+    if self.training and not self.is_ready:
+        self.mean.data.copy_(x.mean(0))
+        self.is_ready = True
+    return x - self.mean
+
+
+def unready(mean):
+    return {"mean": mean, "is_ready": False}
+
+
+def counting(self, x):
+    self.calls += 1
+    return x / self.calls
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (layer(centred_once, lambda: {"mean": None}), "keeps something of its first input"),
+        (layer(started_by_data, lambda: unready(nn.Parameter(torch.zeros(2)))), "its first input"),
+        (layer(started_by_data, lambda: unready(torch.zeros(2))), "first call changes '0.mean'"),
+        (layer(counting, lambda: {"calls": torch.zeros(())}), "'0.calls' changes in evaluation"),
+    ],
+)
+def test_a_change_that_no_member_would_get_is_refused(make, message):
+    with pytest.raises(FnrlError, match=message):
+        train(PPO.replace(actor_network=lambda i, o: nn.Sequential(make(), nn.Linear(i, o))))
+
+
+@pytest.mark.parametrize("name", ["made late", "weight norm", "pruned", "train", *CHANGED])
+def test_other_changes_are_not_taken_for_lost_ones(name):
+    assert FromModule(partial(network, EVERY[name]), 3, 2).shared_draw() is None
 
 
 REFUSED = {

@@ -9,6 +9,8 @@ from gymnasium.spaces import Box
 import fnrl
 from fnrl import FnrlError
 from fnrl.engine.calls import make_call
+from fnrl.experiment.plan.ignored_settings import refuse_ignored
+from fnrl.experiment.plan.sweep import make_sweep
 from fnrl.training.sources import resolve_sources
 from fnrl.training.trainer import Trainer
 from tests.experiment.runs import train
@@ -115,11 +117,19 @@ def rate(state):
     ],
     ids=["as a metric", "in a phase", "as the state"],
 )
+@pytest.mark.compiled
 def test_the_use_of_an_overwritten_carry_is_refused_with_its_line(finish):
     with pytest.raises(FnrlError, match=r"test_donation.py:\d+: count overwrites 'settings.clip'"):
-        train(updating(finish))
+        train(updating(finish), compile=True)
+
+
+def test_uncompiled_code_may_use_the_old_carry():
+    run = train(updating(lambda call, old, new: (new, {"was": old.settings["clip"]})), steps=8)
+    assert run.dataframe()["was"].tolist() == pytest.approx([fnrl.PPO().clip] * 2)
 
 
 def test_the_parts_of_an_old_carry_that_a_step_left_alone_may_be_used():
-    run = train(updating(lambda call, old, new: (new, {"rate": call(rate, old)})))
+    algo = updating(lambda call, old, new: (new, {"rate": call(rate, old)}))
+    refuse_ignored(make_sweep(algo, "CartPole-v1", None, None, None), is_compiled=True)
+    run = train(algo)
     assert run.dataframe()["rate"].tolist() == pytest.approx([fnrl.PPO().lr] * 2)

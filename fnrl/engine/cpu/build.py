@@ -30,8 +30,8 @@ def load(source: str, compiler: Compiler) -> tuple[ctypes.CDLL, bool]:
         if not whole:
             # Given a name that it has loaded before, the loader would not look at the file.
             build(source, path / f"{secrets.token_hex(4)}.so", compiler, "-shared")
-        [library] = path.glob("[!.]*.so")
-        return ctypes.CDLL(str(library)), whole
+        # A compiler that outlived its killed process may have added a second one, just as good.
+        return ctypes.CDLL(str(min(path.glob("[!.]*.so")))), whole
 
 
 def build(source: str, output: Path, compiler: Compiler, *link: str) -> None:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ from fnrl.experiment.store.identity import HORIZON, ConfigurationRecord, Request
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.text import listed
 from fnrl.optim import schedules
-from fnrl.training.sources import by_task
+from fnrl.training.sources import by_task, first_state
 
 SHOWN_DIFFERENCES = 8
 # These hold until a call gives another value.
@@ -58,6 +59,8 @@ def continued(plan: Plan, store: Store) -> Plan:
     for place, (c, index) in enumerate(zip(plan.sweep.configurations, indices, strict=True)):
         brought, new = given.configurations[place], given.requests[place]
         upgrade.refuse_a_captured_field(configurations[index], c.algo)
+        state = partial(first_state, plan.named.algos[place], 0, plan.sweep.envs[c.env])
+        upgrade.refuse_another_meaning(configurations[index], state)
         configurations[index] = upgrade.with_evidence(configurations[index], brought)
         if index == len(requests):
             requests.append(new)

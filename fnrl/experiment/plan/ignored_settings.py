@@ -146,7 +146,8 @@ def refuse_ignored(sweep: Sweep, stored: Container[int] = (), is_compiled: bool 
         refuse_impure_envs(sweep.envs)
     for form, mates in shard_mates.items():
         _refuse_reading_from_self(form, mates)
-        if not is_fnrls(type(form.algo).run_update) and form.usage and form.usage.stale_use:
+        may_be_stale = is_compiled and not is_fnrls(type(form.algo).run_update)
+        if may_be_stale and form.usage and form.usage.stale_use:
             raise FnrlError(form.usage.stale_use)
         if _built_in_key(form.algo, form.env) is None:
             if form.usage and form.usage.may_vary:

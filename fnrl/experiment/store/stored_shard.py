@@ -20,7 +20,7 @@ from fnrl.experiment.store.directory import Scratch
 from fnrl.experiment.store.files import making_sense_of, read_tensors
 from fnrl.experiment.store.manifest import Manifest
 from fnrl.experiment.store.outdated import without_outdated
-from fnrl.experiment.store.upgrade import lacking_tensors
+from fnrl.experiment.store.upgrade import lacking_tensors, warn_of_another_meaning
 from fnrl.training.loop_state import NEVER
 
 
@@ -106,6 +106,7 @@ class StoredShard:
         pairs = self.spaces
         spaces: Any = pairs.get(None) or [{t: pair[i] for t, pair in pairs.items()} for i in (0, 1)]
         template = algo.init(random.key(0), *spaces)
+        warn_of_another_meaning(self.manifest.configurations[self.slots[0][0]], template)
         # A stand-in for the user's loss may declare settings that were never stored.
         width = (len(self.slots),) if stacked else ()
         settings = {f"settings.{name}": x.expand(width) for name, x in template.settings.items()}

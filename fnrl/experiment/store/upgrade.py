@@ -4,7 +4,8 @@ A run of format 3 may still hold their entries, for the code that no call has br
 """
 
 import re
-from collections.abc import Container, Mapping
+import warnings
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -21,6 +22,7 @@ from fnrl.core.tree import named_leaves
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.store.bytecode_hashes import code_hash, text_hash
 from fnrl.experiment.store.earlier_classes import captured_fields, earlier_fields, unset_values
+from fnrl.experiment.store.earlier_modules import other_meanings
 from fnrl.experiment.store.identity import (
     AlgorithmRecord,
     Code,
@@ -183,6 +185,29 @@ def refuse_a_captured_field(stored: ConfigurationRecord, algo: Algorithm) -> Non
                 "and this one would apply it as the setting of that name; finish the run with "
                 "that fnrl, or start another from it with init="
             )
+
+
+def refuse_another_meaning(stored: ConfigurationRecord, state: Callable[[], Any]) -> None:
+    """Training would go on with modules that no longer do what they did."""
+    if cause := _other_meaning(stored, state):
+        raise FnrlError(
+            f"{cause}, so its training cannot go on as it was; read the run with fnrl.load, "
+            "finish it with that fnrl, or start another from it with init="
+        )
+
+
+def warn_of_another_meaning(stored: ConfigurationRecord, state: Any) -> None:
+    if cause := _other_meaning(stored, lambda: state):
+        message = f"{cause}, so its policies may act otherwise than when they were scored"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _other_meaning(stored: ConfigurationRecord, state: Callable[[], Any]) -> str | None:
+    values = (stored.algorithm, *stored.settings.values())
+    if any(isinstance(x, Code) and x.is_bytecode for x in values):
+        for cause in other_meanings(state()):
+            return f"the earlier fnrl that trained {stored.variant} {cause}"
+    return None
 
 
 def is_edited(stored: Code, given: Code) -> bool:

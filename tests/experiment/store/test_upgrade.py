@@ -11,7 +11,7 @@ import pytest
 
 import fnrl
 from tests.experiment.runs import same_tensors
-from tests.fixtures import other_scales, plain_tensors, subclasses, training_signals
+from tests.fixtures import other_meanings, other_scales, plain_tensors, subclasses, training_signals
 from tests.fixtures.training_signals import (
     PPO,
     SECRET,
@@ -187,6 +187,34 @@ def test_members_that_shared_their_modules_draws_still_do(name):
         assert plain_tensors.actions(child, name) == pytest.approx(expected["read"], abs=1e-6)
     grown = plain_tensors.train(name, name, plain_tensors.RESUMED_STEPS, seeds=3)
     assert plain_tensors.actions(grown, name) == pytest.approx(expected["grown"], abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("Flag", "kept Flag in training mode"),
+        ("Freezing", "never called the train or eval of Freezing"),
+        ("Shifted", "did not store 'shift'"),
+    ],
+)
+def test_a_run_does_not_go_on_with_modules_that_now_mean_something_else(name, cause):
+    with zipfile.ZipFile(other_meanings.ARCHIVE) as runs:
+        runs.extractall()
+    [member], algo = (old := fnrl.load(name)).members, other_meanings.RUNS[name]
+
+    with pytest.raises(fnrl.FnrlError, match=f"{cause}.* init="):
+        other_meanings.train(name, name, 16)
+    with pytest.raises(fnrl.FnrlError, match=cause):
+        member.replay(algo=algo)
+    with pytest.warns(RuntimeWarning, match=f"{cause}.* may act otherwise"):
+        member.policy(algo=algo)
+    assert other_meanings.train(name, "child", 8, init=old).members[0].status == "finished"
+
+
+def test_an_old_run_with_dropout_goes_on():
+    with zipfile.ZipFile(other_meanings.ARCHIVE) as runs:
+        runs.extractall()
+    assert other_meanings.train("dropping", "dropping", 16).members[0].steps == 16
 
 
 def with_subclasses():
