@@ -4,11 +4,12 @@ This happens above `vmap`, whose own rules add offsets to indices, so every back
 checks. None ever sees a bad index, which on a GPU would end the process's use of it.
 """
 
+import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from fnrl.core.checks import Checks, running
 from fnrl.core.errors import FnrlError
 from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.torch_private import function_modes, untracked
-from fnrl.core.user_code import line_within, user_line
+from fnrl.core.user_code import is_fnrls, line_within, user_line
 
 Out = TypeVar("Out")
 _LAYERS = str(Path(torch.nn.modules.__file__).parent)
@@ -119,6 +120,14 @@ def _classes(ignored: int | None, site: _Site, given: Arguments) -> Arguments:
     return {"target": site.index(given["target"], classes, ignored=ignored)}
 
 
+def _unpooled(axes: int, site: _Site, given: Arguments) -> Arguments:
+    """An index is a place in one channel of the output, flattened."""
+    kernel, stride, padding = given["kernel_size"], given["stride"], given["padding"]
+    steps = np.subtract(given["input"].shape[-axes:], 1)
+    shape = given["output_size"] or steps * (stride or kernel) + kernel - np.multiply(2, padding)
+    return {"indices": site.index(given["indices"], int(math.prod(shape[-axes:])))}
+
+
 def _subscript(site: _Site, given: Arguments) -> Arguments:
     key, shape = given["indices"], given["input"].shape
     is_many = isinstance(key, tuple) or (
@@ -177,6 +186,8 @@ _TABLE: Sequence[tuple[str, str, Guard]] = (
     ("embedding embedding_bag", "input weight", _embedded),
     ("nll_loss cross_entropy", "input target weight _ ignore_index", partial(_classes, -100)),
     ("multi_margin_loss", "input target", partial(_classes, None)),
+    ("multilabel_margin_loss", "input target", partial(_classes, -1)),
+    *((f"max_unpool{n}d", "input indices kernel_size", partial(_unpooled, n)) for n in (1, 2, 3)),
     ("__getitem__ __setitem__ index_put", "input indices", _subscript),
     ("floor_divide remainder fmod __floordiv__ __ifloordiv__", "input other", _divided),
     ("__mod__ __imod__", "input other", _divided),
@@ -194,6 +205,13 @@ _GUARDS = {
 class _Guards(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        if name == "custom_function_call":
+            return func(_guarded_function(args[0]), *args[1:], **kwargs)
+        if name == "register_hook" and len(args) == 2:
+            return func(args[0], _guarded(args[1], ordinary_torch))
+        if func is torch.autograd.grad:  # a GPU's own thread would not see the running checks
+            with torch.autograd.set_multithreading_enabled(False):
+                return func(*args, **kwargs)
         if name not in _GUARDS and name not in _CASTS:
             return func(*args, **kwargs)
         if (checks := running.get()) is None or not _is_the_users(checks):
@@ -206,14 +224,38 @@ class _Guards(TorchFunctionMode):
         parameters, guard = _GUARDS[name]
         try:
             safe = guard(_Site(checks, name), dict(zip(parameters, args, strict=False)) | kwargs)
-        except (
-            AttributeError,
-            LookupError,
-            TypeError,
-        ):  # torch has the better words for a malformed call
-            safe = {}
+        except (AttributeError, LookupError, TypeError):
+            safe = {}  # torch has the better words for a malformed call
         args = [*map(safe.get, parameters, args), *args[len(parameters) :]]
         return func(*args, **{key: safe.get(key, x) for key, x in kwargs.items()})
+
+
+class _Refusals(Checks):
+    def fail_where(self, *_: Any, **__: Any) -> None:
+        raise FnrlError(
+            f"{user_line()}this cannot be checked for each member, since torch runs the Function "
+            "beneath vmap; give it no vmap or jvp method, and call it as MyFunction.apply(x)"
+        )
+
+
+def _guarded(function: Callable[..., Out], context: Callable[[], Any]) -> Callable[..., Out]:
+    """For code that torch calls back, which it does with every mode turned off."""
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Out:
+        with _Guards(), context():
+            return function(*args, **kwargs)
+
+    return run
+
+
+def _guarded_function(function: Any) -> type:
+    """An `autograd.Function` whose `backward` is checked. Its `forward` runs beneath `vmap`."""
+    methods = {"backward": _guarded(function.backward, ordinary_torch)}
+    if not is_fnrls(function):
+        names = ["forward", *["vmap"] * (function.vmap is not torch.autograd.Function.vmap)]
+        methods |= {n: _guarded(getattr(function, n), partial(_Refusals, {})) for n in names}
+    return type(function.__name__, (function,), {n: staticmethod(f) for n, f in methods.items()})
 
 
 def _is_the_users(checks: Checks) -> bool:

@@ -42,14 +42,7 @@ def scan(
     if layer := impure_layer(args):
         raise FnrlError(f"{layer} cannot run inside a scan; apply it before or after")
     step = partial(_wherever_it_runs, step)
-    checks = running.get()
-
-    def checked_step(*inputs: Any) -> tuple[Any, Tensor | None]:
-        """Its code is an output of the loop, since nothing else can leave that."""
-        if checks is None:
-            return step(*inputs), None
-        return checked(Checks(checks.problems, checks.guarded), step, *inputs)
-
+    checked_step = partial(_checked_apart, checks := running.get(), step)
     trial, trial_code = checked_step(*tree_map(Tensor.detach, (carry, take(xs, 0), *args)))
     if not isinstance(trial, tuple) or len(trial) != 2 or _form(trial[0]) != _form(carry):
         raise FnrlError(
@@ -70,6 +63,13 @@ def scan(
     if checks and trial_code is not None:
         checks.add(first_code(outputs.pop()))
     return flatten(trial)[1].unflatten([*last, *outputs])  # type: ignore[return-value]
+
+
+def _checked_apart(checks: Checks | None, step: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """Its code must be an output of the loop, since nothing else can leave that."""
+    if checks is None:
+        return step(*args), None
+    return checked(Checks(checks.problems, checks.guarded), step, *args)
 
 
 def _wherever_it_runs(step: Callable[..., Any], *args: Any) -> Any:
@@ -142,7 +142,7 @@ class _Loop(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         """Only the carry's gradient needs a loop. The others then take all the steps as a batch."""
-        body, saved = ctx.body, ctx.saved_tensors
+        body, saved, checks = ctx.body, ctx.saved_tensors, running.get()
         reals = [g if is_real else None for g, is_real in zip(grads, ctx.is_real, strict=True)]
         of_last, of_history, of_outputs = (
             [g for g in part if g is not None] for part in body.split_results(reals)
@@ -155,8 +155,9 @@ class _Loop(torch.autograd.Function):
             count, stop = len(later), len(later) + len(of_outputs)
             slopes, through_outputs = row[:count], row[count:stop]
             given = [*row[stop:], *others]
-            earlier = _pull_back(body.step, given, carried, [*later, *through_outputs])
-            return (*map(torch.add, earlier, slopes),)
+            through = [*later, *through_outputs]
+            earlier, code = _checked_apart(checks, _pull_back, body.step, given, carried, through)
+            return (*map(torch.add, earlier, slopes), *leaves(code))
 
         found: dict[int, Tensor] = {}
         of_next: list[Tensor] = []
@@ -164,7 +165,9 @@ class _Loop(torch.autograd.Function):
             rows = [x.flip(0) for x in (*of_history, *of_outputs, *history, *xs)]
             backwards = Body(back, len(carried), len(rows))
             results = _Loop.apply(backwards, *of_last, *rows, *args)
-            first, later, _ = backwards.split_results(results)
+            first, later, codes = backwards.split_results(results)
+            if checks and codes:
+                checks.add(first_code(codes[0]))
             found, of_next = dict(zip(carried, first, strict=True)), [g.flip(0) for g in later]
         wanted = [i for i in range(body.carried, len(saved)) if ctx.needs_input_grad[1 + i]]
         if wanted:

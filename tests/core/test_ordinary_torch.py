@@ -62,6 +62,7 @@ DISTRIBUTIONS = {
     "covariance": lambda x: D.MultivariateNormal(x[:, 4], square(x)).log_prob(x[:, 5]),
     "uniform": lambda x: D.Uniform(x[0] - 9, x[1] + 9).log_prob(x[2]),
     "one_hot": lambda x: F.one_hot(x.argmax(1), 6) * x,
+    "binary_cross_entropy": lambda x: F.binary_cross_entropy(*x[:2].sigmoid(), reduction="none"),
     "gaussian_nll": lambda x: F.gaussian_nll_loss(x[0], x[1], x[2].exp()),
 }
 
@@ -287,6 +288,7 @@ CHECKED = {
     "Uniform is given a value outside": lambda x: D.Uniform(0.0, x.abs() + 1).log_prob(x),
     "Categorical needs its probs": lambda x: D.Categorical(torch.stack([x, x + 2])).entropy(),
     "var that is not negative": lambda x: F.gaussian_nll_loss(x, x, x),
+    "its input to be from 0 to 1": lambda x: F.binary_cross_entropy(x, x.detach() ** 2),
     "not positive definite": lambda x: linalg.cholesky(x.view(1, 1)).sum(),
     "singular matrix": lambda x: (x + 0.5).view(1, 1).inverse().sum(),
 }
@@ -307,7 +309,7 @@ def test_torchs_checks_of_arguments_still_raise_unless_a_member_has_diverged(com
     call = make_call(compile, device)
     expected = sum(case(torch.tensor(0.5)) for case in CHECKED.values())
     for place, (problem, case) in enumerate(CHECKED.items()):
-        with pytest.raises((ValueError, linalg.LinAlgError)):
+        with pytest.raises((ValueError, RuntimeError)):
             case(torch.tensor(-0.5))
         line = case.__code__.co_firstlineno
         with pytest.raises(FnrlError, match=f"torch.py:{line}: .*{problem}.* member 1$"):
@@ -332,3 +334,43 @@ def test_what_cannot_run_is_refused_with_the_line_and_a_remedy(loss, remedy):
 
     with pytest.raises(FnrlError, match=rf"test_ordinary_torch.py:\d+: .*{remedy}"):
         run(False, "cpu", update, normal(3).abs(), random.bits(random.key(0), (2,)))
+
+
+@pytest.mark.filterwarnings("ignore:dropout")
+@pytest.mark.parametrize("dropout", [F.dropout2d, F.dropout3d])
+@pytest.mark.parametrize("axes", [2, 3, 4, 5])
+def test_dropout_shares_its_draws_along_the_axes_that_torch_does(dropout, axes):
+    def dropped(x, key):
+        with random.seeded(key):
+            return dropout(x)
+
+    def shared(y):
+        return [not y.diff(dim=axis).any() for axis in range(axes)]
+
+    x = torch.ones(1, 32, *[6] * (axes - 1))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        expected = shared(dropout(x[0]))
+    assert shared(run(False, "cpu", dropped, x, random.key(0)[None])[0]) == expected
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: torch.rand_like(x.long()),
+        lambda x: x.long().normal_(),
+        lambda x: F.dropout(x, 10.0),
+        lambda x: x.long().pow_(0.5),
+        lambda x: F.scaled_dot_product_attention(x, x, x, (x > 0).long()),
+    ],
+)
+def test_a_form_takes_no_arguments_that_torch_rejects(mistake):
+    def phase(x, key):
+        with random.seeded(key):
+            return mistake(x)
+
+    x = normal(3, 3)
+    with pytest.raises((RuntimeError, ValueError)):
+        mistake(x[0])
+    with pytest.raises((RuntimeError, ValueError, FnrlError)):
+        run(False, "cpu", phase, x, random.bits(random.key(0), (2,)))

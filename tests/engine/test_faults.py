@@ -160,6 +160,82 @@ def test_a_step_of_a_scan_is_checked_and_so_is_safe_going_backwards(backend):
         backend.call(through_a_scan, *backend.given(table, indices))
 
 
+class Reordered(torch.autograd.Function):
+    """It reads one row going forwards, and reorders the gradient going backwards."""
+
+    @staticmethod
+    def forward(x, row, order):
+        return x + x[row]
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(ctx, slope):
+        return slope[ctx.saved_tensors[0]], None, None
+
+
+class WithGeneratedRule(Reordered):
+    generate_vmap_rule = True
+
+
+def hooked(x, row, order):
+    (y := x * 2).register_hook(lambda slope: slope[order])
+    return y + x[row]
+
+
+def reorder(state, _, row, order):
+    return Reordered.apply(state.sin(), row, order), ()
+
+
+def reordered_gradients(x, rows, orders):
+    def loss(x):
+        found = [
+            Reordered.apply(x, rows[0], orders[0]),
+            WithGeneratedRule.apply(x, rows[1], orders[1]),
+            hooked(x, rows[2], orders[2]),
+            scan(reorder, x, x[:2].detach(), rows[3], orders[3])[0],
+        ]
+        return torch.stack(found).sin().sum()
+
+    return grad(loss)(x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+def test_a_function_or_a_hook_is_checked_in_both_directions(backend):
+    def plain(x, rows, orders):
+        x = x.clone().requires_grad_()
+        state = reorder(reorder(x, 0, rows[3], orders[3])[0], 0, rows[3], orders[3])[0]
+        found = [Reordered.apply(x, rows[n], orders[n]) for n in (0, 1)]
+        found += [hooked(x, rows[2], orders[2]), state]
+        return torch.autograd.grad(torch.stack(found).sin().sum(), x)[0]
+
+    def given():
+        orders = torch.tensor([4, 0, -2, 1, 1]).repeat(2, 4, 1)
+        return normal(ROWS, 3), torch.full((2, 4), -1), orders
+
+    found = backend.call(reordered_gradients, *backend.given(*given()))
+    assert_close(found, one_by_one(plain, *given()))
+    for direction in (1, 2):
+        for case in range(4):
+            (wrong := given())[direction][1, case] = ROWS
+            with pytest.raises(FnrlError, match=r"test_faults.py:\d+: .*-5 to 4. This was member 1"):
+                backend.call(reordered_gradients, *backend.given(*wrong))
+
+
+def test_a_function_with_its_own_rule_may_not_index():
+    class Halved(torch.autograd.Function):
+        forward = staticmethod(lambda x, change: change(x) / 2)
+        setup_context = staticmethod(lambda *_: None)
+        vmap = staticmethod(lambda _, dims, x, change: (Halved.apply(x, change), dims[0]))
+
+    call, x = start("cpu", False).call, normal(3)
+    assert_close(call(lambda x: Halved.apply(x, torch.sin), x), x.sin() / 2)
+    with pytest.raises(FnrlError, match=r"test_faults.py:\d+: .*give it no vmap"):
+        call(lambda x: Halved.apply(x, lambda x: x.gather(-1, x.long())), x)
+
+
 @pytest.mark.parametrize(
     "phase",
     [
@@ -170,6 +246,10 @@ def test_a_step_of_a_scan_is_checked_and_so_is_safe_going_backwards(backend):
         lambda x: x.index_copy(0, x[0, :1].long() * 0 - 1, x[:1]),
         lambda x: F.embedding_bag(x.long() * 0 + ROWS, x),
         lambda x: F.multi_margin_loss(x, x[:, 0].long() * 0 + 3),
+        lambda x: F.multilabel_margin_loss(x, x.long() * 0 - 2),
+        lambda x: F.max_unpool1d(x, x.long() * 0 + 6, 2),
+        lambda x: F.max_unpool2d(x[None], x[None].long() * 0 + 8 * 5, (2, 3), 2, 1),
+        lambda x: F.max_unpool1d(x, x.long() * 0 + 5, 2, output_size=[5]),
     ],
 )
 def test_constants_and_rarer_operators_are_checked_too(phase):

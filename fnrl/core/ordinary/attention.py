@@ -25,6 +25,8 @@ def _attention(
     """`softmax(scale Q K^T + mask) V`. A query that may see no key gives zeros."""
     if not (transform_level() or dropout_p) or (is_causal and attn_mask is not None):
         return NotImplemented
+    if attn_mask is not None and attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        return NotImplemented
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)

@@ -115,7 +115,9 @@ def any_function(within: Within) -> Iterator[None]:
     """
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        has_rule = cls.generate_vmap_rule or cls.vmap is not Function.vmap
+        # The user's `forward` runs as ordinary code where it can, so that it is checked.
+        stays = cls.__module__.startswith(("fnrl.", "torch.")) or cls.jvp is not Function.jvp
+        has_rule = cls.vmap is not Function.vmap or (cls.generate_vmap_rule and stays)
         if has_rule or not transform_level() or threading.get_ident() not in _threads:
             return _TORCHS_APPLY.__func__(cls, *args, **kwargs)
         return _applied(cls, within, *args, **kwargs)

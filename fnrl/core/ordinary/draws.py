@@ -67,7 +67,10 @@ def draws(*functions: Any) -> Callable[[Form], Form]:
 
 
 def _shaped_as(like: Tensor, sample: Sampler) -> Tensor:
-    return sample(next_key(), like.shape).to(like.dtype)
+    drawn = sample(next_key(), like.shape)
+    if drawn.is_floating_point() and not like.is_floating_point():
+        raise FnrlError(f"{user_line()}this draw needs a floating-point tensor; got {like.dtype}")
+    return drawn.to(like.dtype)
 
 
 def _made(
@@ -180,19 +183,24 @@ def _counts(*_: Any, **__: Any) -> Tensor:
 
 
 def _dropout(
-    shared_axes: int, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    own_axes: Callable[[int], int],
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
 ) -> Tensor:
-    """`x keep / (1 - p)`, with one draw for all positions along the last `shared_axes`."""
+    """`x keep / (1 - p)`, with a draw for each position along the first `own_axes(x.ndim)`."""
+    axes = own_axes(input.ndim)
+    if not (0 <= p <= 1 and 0 <= axes <= input.ndim):
+        return NotImplemented
     if not training or p == 0:
         return input
-    fewest = 2 * (shared_axes == 2 and input.ndim == 3)
-    axes = min(input.ndim, max(input.ndim - shared_axes, fewest))
     keep = random.uniform(next_key(), (*input.shape[:axes], *[1] * (input.ndim - axes))) >= p
     dropped = torch.where(keep, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
     return input.copy_(dropped) if inplace else dropped
 
 
-draws(functional.dropout)(partial(_dropout, 0))
-draws(functional.dropout1d)(partial(_dropout, 1))
-draws(functional.dropout2d)(partial(_dropout, 2))
-draws(functional.dropout3d)(partial(_dropout, 3))
+draws(functional.dropout)(partial(_dropout, lambda ndim: ndim))
+draws(functional.dropout1d)(partial(_dropout, lambda ndim: {2: 1, 3: 2}.get(ndim, -1)))
+draws(functional.dropout2d)(partial(_dropout, lambda _: 2))
+draws(functional.dropout3d)(partial(_dropout, lambda ndim: 2 if ndim == 5 else 1))

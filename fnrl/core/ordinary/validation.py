@@ -60,6 +60,18 @@ def _question(answer: Tensor) -> Any:
     return wanted
 
 
+@replaces(functional.binary_cross_entropy)
+def _binary_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """Torch's own raises for all members if one has a NaN, and compiled code would never raise."""
+    safe, spoiled = [], input.new_zeros(())
+    for name, x in (("input", input), ("target", target)):
+        fits = (x >= 0) & (x <= 1)
+        require(fits, f"binary_cross_entropy needs its {name} to be from 0 to 1", x)
+        safe.append(x.where(fits, 0.5))
+        spoiled = spoiled.where(x.isfinite().all(), torch.nan)
+    return functional.binary_cross_entropy(safe[0], safe[1], **options) + spoiled
+
+
 @replaces(functional.one_hot)
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     if input.dtype != torch.int64:

@@ -75,7 +75,8 @@ def _set_where(x: Tensor, index: Any, value: Any) -> Any:
 
 
 def _through_a_copy(pure: Form, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return x.copy_(pure(x.clone(), *args, **kwargs))  # a gradient may need the old values
+    result = pure(x.clone(), *args, **kwargs)  # a gradient may need the old values
+    return x.copy_(result) if torch.can_cast(result.dtype, x.dtype) else NotImplemented
 
 
 _WITHOUT_RULES = (
