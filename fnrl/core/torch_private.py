@@ -197,7 +197,7 @@ def decompose(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 @contextmanager
 def distributions_still_checked() -> Iterator[None]:
-    """Dynamo's first use turns off, for the whole process, the checks of their arguments."""
+    """Puts back the process's switch for their arguments' checks, as after Dynamo's first use."""
     before = torch.distributions.Distribution._validate_args
     try:
         yield

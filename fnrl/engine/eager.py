@@ -15,7 +15,7 @@ from fnrl.core.torch_private import storage_id
 from fnrl.core.tree import Structure, flatten, leaves, tree_map
 from fnrl.engine import reuse
 from fnrl.engine.faults import ledger_of, settled
-from fnrl.engine.phase import Compilation, Phase
+from fnrl.engine.phase import Compilation, Phase, explained
 
 
 def vmapped(function: Callable[..., Out], *args: Any) -> Out:
@@ -34,7 +34,8 @@ def _vmapped(function: Callable[..., Out], *args: Any) -> Out:
         structures.append(structure)
         return outputs
 
-    outputs = torch.func.vmap(on_leaves)(*inputs)
+    with explained("vmapped code"):
+        outputs = torch.func.vmap(on_leaves)(*inputs)
     return structures[0].unflatten(outputs)
 
 

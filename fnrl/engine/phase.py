@@ -1,6 +1,7 @@
 """A phase as a function of flat tensors, and the errors for one that breaks the rules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
@@ -43,6 +44,18 @@ _UNTRACEABLE = {
     "escaped": CLOSES_OVER.replace("a scan's step uses", "has a scan whose step uses"),
     "inplace arithmetic": "writes into a tensor that all members share; use torch.stack",
 }
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Meanwhile, what `vmap` or a tracer refuses gets the user's line and a remedy."""
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        for symptom, cause in _UNTRACEABLE.items():
+            if symptom in str(error):
+                raise FnrlError(f"{user_line(error)}{subject} {cause}") from None
+        raise
 
 
 @dataclass
@@ -147,13 +160,8 @@ class Phase:
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
         """One step for every member, through `vmap`."""
-        try:
+        with explained("compiled code"):
             return torch.func.vmap(self._member)(*inputs)
-        except (RuntimeError, TypeError) as error:
-            for symptom, cause in _UNTRACEABLE.items():
-                if symptom in str(error):
-                    raise FnrlError(f"{user_line(error)}compiled code {cause}") from None
-            raise
 
     def _member(self, *inputs: Tensor) -> list[Tensor]:
         carry, row, args = self.structure.unflatten(inputs)

@@ -16,7 +16,7 @@ from fnrl.algorithms.base import Algorithm, memory_for
 from fnrl.algorithms.common.action_masks import added_size, span_of
 from fnrl.core.errors import FnrlError, missing_extra
 from fnrl.core.spaces import observation_size, one_line
-from fnrl.core.torch_private import DispatchMode, storage_id
+from fnrl.core.torch_private import DispatchMode, distributions_still_checked, storage_id
 from fnrl.core.tree import flatten, leaves, named_leaves, tree_map
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.codecs import action_decoder, observation_encoder
@@ -112,7 +112,9 @@ class Policy(nn.Module):
         size = added_size(self._mask)
         named = {"mask": torch.ones(2, size, dtype=torch.bool, device=device)} if size else {}
         shapes = tree_map(lambda _: {0: batch}, given | named)
-        with reproducible(self._dtype):
+        with reproducible(self._dtype), distributions_still_checked():
+            # A program cannot branch on their checks.
+            torch.distributions.Distribution.set_default_validate_args(False)
             program = torch.export.export(self, (*given.values(),), named, dynamic_shapes=shapes)
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own
                 program = program.run_decompositions({})  # torch 2.11 cannot store a `vmap`

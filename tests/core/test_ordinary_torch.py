@@ -142,6 +142,7 @@ OTHERS = {
     "bincount": lambda x: x * torch.bincount(x.argmax(1), minlength=6),
     "bilinear": lambda x: F.bilinear(x[:, :2], x[:, 2:], x.view(3, 2, 4), x[0, :3]),
     "fill by a tensor": lambda x: x.masked_fill(x > 0, x[0, 0]).take(x.argmax(0) - 3),
+    "a mask and a bool": lambda x: x[0][((x > 0) == True).long() + (x > 1).ne(True)],  # noqa: E712
     "nearest": lambda x: F.interpolate(x[None, None], scale_factor=(1.5, 2.2)),
     "bilinear resize": lambda x: F.interpolate(x[None, None], (3, 7), mode="bilinear"),
 }
@@ -247,7 +248,8 @@ def test_attention_drops_weights_by_the_members_key(need_weights):
 def test_a_diverged_member_fails_no_factorisation(compile):
     def norms(x):
         found = linalg.svdvals(x)[0], linalg.eigvalsh(x @ x.T)[-1].sqrt()
-        return (*found, linalg.matrix_norm(x, 2)) if compile else found
+        nuclear = x.norm("nuc") - linalg.svdvals(x)[1:].sum()
+        return *found, linalg.matrix_norm(x, 2), linalg.norm(x, ord=2), nuclear
 
     x = normal(3, 3)
     x[0, 0, 0] = math.nan
@@ -325,6 +327,7 @@ def test_torchs_checks_of_arguments_still_raise_unless_a_member_has_diverged(com
         (lambda x, _: F.one_hot(x.long()), "give num_classes"),
         (lambda x, _: x.long().bincount(), "give minlength"),
         (lambda x, _: D.Poisson(x).sample(), "sum draws of torch.bernoulli"),
+        (lambda x, _: x[x > 1], "weigh by the mask"),
         (lambda x, given: given.requires_grad_(), r"x.clone\(\).requires_grad_"),
     ],
 )

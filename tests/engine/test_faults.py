@@ -220,7 +220,9 @@ def test_a_function_or_a_hook_is_checked_in_both_directions(backend):
     for direction in (1, 2):
         for case in range(4):
             (wrong := given())[direction][1, case] = ROWS
-            with pytest.raises(FnrlError, match=r"test_faults.py:\d+: .*-5 to 4. This was member 1"):
+            with pytest.raises(
+                FnrlError, match=r"test_faults.py:\d+: .*-5 to 4. This was member 1"
+            ):
                 backend.call(reordered_gradients, *backend.given(*wrong))
 
 

@@ -124,3 +124,34 @@ def test_a_tensor_environment_may_draw_from_distributions():
 @pytest.mark.parametrize("name", ["C51", "ReparameterizedBeta", "NormalizedWeights"])
 def test_a_sample_of_the_breadth_cases_is_fast_and_right(name):
     assert check(name, make_call(True)) == ("fast", "")
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_uncompiled_run_refuses_as_a_compiled_one_does():
+    class Stray(fnrl.PPO):
+        def act(self, state, obs, *args):
+            return super().act(state, obs + torch.randn(2), *args)
+
+    def selecting(value, returns):
+        return value[returns > 0].sum()
+
+    with pytest.raises(fnrl.FnrlError, match=r"ordinary_torch.py:\d+: .*fnrl.random.seeded"):
+        train(Stray(num_envs=2, rollout_steps=4, batch_size=8))
+    with pytest.raises(fnrl.FnrlError, match=r"ordinary_torch.py:\d+: .*weigh by the mask"):
+        train(PPO.replace(value_loss=selecting))
+
+
+def test_a_policy_that_uses_a_distribution_is_exported(tmp_path):
+    class Scoring(nn.Linear):
+        def forward(self, x):
+            return Normal(super().forward(x), 1.0).log_prob(x)
+
+    policy, obs = train(PPO.replace(actor_network=Scoring)).members[0].policy(), torch.ones(3, 2)
+
+    policy.export(tmp_path / "policy.pt2")
+
+    torch.testing.assert_close(
+        torch.export.load(tmp_path / "policy.pt2").module()(obs), policy(obs)
+    )
+    with pytest.raises(ValueError, match="scale"):
+        Normal(0.0, -1.0)

@@ -7,7 +7,7 @@ import gymnasium as gym
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Normal
+from torch.distributions import Categorical, Normal
 
 import fnrl
 from fnrl.core.call import Masked
@@ -184,6 +184,15 @@ def test_a_distribution_stops_the_run_for_a_bad_scale_but_not_for_an_overflow():
         train(PPO.replace(extra_loss=rectified))
     with pytest.warns(RuntimeWarning, match="3 of 6 members diverged"):
         train(PPO.replace(extra_loss=likelihood), grid={"lr": [1e-3, 1e30]}, seeds=3, steps=48)
+
+
+def test_logits_with_a_mask_are_no_excuse():
+    def loss(nets, batch, key):
+        Categorical(logits=torch.stack([batch.reward, batch.reward - math.inf], -1))
+        return rectified(nets, batch, key)
+
+    with pytest.raises(FnrlError, match="Normal needs its scale"):
+        train(PPO.replace(extra_loss=loss))
 
 
 def test_built_in_phases_make_no_checks():

@@ -32,6 +32,17 @@ def _masked_fill_in_place(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     return filled if filled is NotImplemented else input.copy_(filled)
 
 
+def _compared(equal: bool, input: Tensor, other: Any) -> Tensor:
+    """Inductor cannot bound the result of `mask == True`."""
+    if input.dtype != torch.bool or not isinstance(other, bool):
+        return NotImplemented
+    return input.clone() if other == equal else ~input
+
+
+replaces(torch.eq, Tensor.eq, Tensor.__eq__)(partial(_compared, True))
+replaces(torch.ne, Tensor.ne, Tensor.__ne__)(partial(_compared, False))
+
+
 @replaces(torch.take, Tensor.take)
 def _take(input: Tensor, index: Tensor) -> Tensor:
     return input.flatten()[index.flatten()].view(index.shape)

@@ -46,9 +46,25 @@ def _unless_diverged(factorise: Form, *args: Any, **kwargs: Any) -> Any:
     is_finite = args[0].isfinite().all()
     result = factorise(args[0].where(is_finite, 0.0), *args[1:], **kwargs)
     if isinstance(result, Tensor):
-        return result.where(is_finite, torch.nan)
+        return result.where(is_finite, torch.nan) if result.is_floating_point() else result
     return type(result)([part.where(is_finite, torch.nan) for part in result])
 
 
 for _each in (torch.svd, linalg.svd, linalg.svdvals, linalg.eigh, linalg.eigvalsh, linalg.pinv):
     replaces(_each)(partial(_unless_diverged, _each))
+for _each in (linalg.cond, linalg.matrix_rank):
+    replaces(_each)(partial(_unless_diverged, _each))
+
+
+def _norm(norm: Form, *args: Any, **kwargs: Any) -> Any:
+    """Three of a matrix's norms are made of its singular values."""
+    order = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p"))
+    dim = args[2] if len(args) > 2 else kwargs.get("dim")
+    axes = len(dim) if isinstance(dim, list | tuple) else args and dim is None and args[0].ndim
+    is_matrix = norm is linalg.matrix_norm or (norm is linalg.norm and axes == 2)
+    is_spectral = order == "nuc" or (is_matrix and order in (2, -2))
+    return _unless_diverged(norm, *args, **kwargs) if is_spectral else NotImplemented
+
+
+for _each in (linalg.matrix_norm, linalg.norm, torch.norm, Tensor.norm):
+    replaces(_each)(partial(_norm, _each))

@@ -29,6 +29,8 @@ def _distribution_check(valid: Tensor) -> Any:
         problem = f"{name} is given a value outside its support, {rule}"
     else:
         problem = f"{name} needs its {found['param']} to satisfy {rule}"
+    if found.get("param") == "logits":  # minus infinity is a mask, and no sign of an overflow
+        value = value.clamp(min=0)
     for bound in bounds:  # one that is not finite is a sign of divergence too
         value = value + (0 * bound.detach()).sum()
     require(valid, problem, value)
