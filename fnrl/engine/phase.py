@@ -46,6 +46,10 @@ _UNTRACEABLE = {
 }
 
 
+class Untraceable(FnrlError):
+    """The code breaks a rule of phases, whatever its data."""
+
+
 @contextmanager
 def explained(subject: str) -> Iterator[None]:
     """Meanwhile, what `vmap` or a tracer refuses gets the user's line and a remedy."""
@@ -54,7 +58,7 @@ def explained(subject: str) -> Iterator[None]:
     except (RuntimeError, TypeError) as error:
         for symptom, cause in _UNTRACEABLE.items():
             if symptom in str(error):
-                raise FnrlError(f"{user_line(error)}{subject} {cause}") from None
+                raise Untraceable(f"{user_line(error)}{subject} {cause}") from None
         raise
 
 

@@ -15,6 +15,7 @@ from fnrl.core.setting_docs import setting_docs
 from fnrl.core.settings import changed_settings
 from fnrl.core.spaces import one_line
 from fnrl.core.user_code import is_fnrls
+from fnrl.engine.phase import Untraceable
 from fnrl.envs.generators import generators_kept
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.sweep import Configuration, Sweep, scheduled
@@ -39,6 +40,8 @@ class _Form:
         """None if the code fails. Training will then say why, with the real sizes and data."""
         try:
             return usage_of(self.algo, self.env)
+        except Untraceable:
+            raise
         except Exception as error:
             if not is_fnrls(type(self.algo)):
                 _refuse_unready(self.algo, self.env, error)
