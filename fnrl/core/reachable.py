@@ -45,7 +45,7 @@ MOST_PARTS, MOST_READ = 20_000, 2**20
 NEAREST, IDLE = 256, 50  # between thorough looks, for 50 times as long, it glances at the nearest
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, object, range, torch.dtype}
 _STATELESS = {"fnrl", "torch", "math", "builtins", "abc", "typing", "functools", "collections"}
-_BENEATH = {"fnrl", "torch", "numpy", "gymnasium", "optree"}
+_BENEATH = {"fnrl", "torch", "numpy", "gymnasium", "optree", "cloudpickle"}
 _WITH_PLAIN_OBJECTS = {"fnrl", "torch", "gymnasium", "argparse", "types", "collections"}
 _GENERATED = {"__eq__", "__hash__", "__repr__", "__setattr__", "__delattr__", "__replace__"}
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
@@ -58,6 +58,7 @@ class Reachable:
     """A snapshot of all that the user's code among `roots` can reach. fnrl's own state is left out.
 
     Attributes:
+        functions: the user's.
         has_users_code: whether there is any.
         is_open: whether it also reaches what cannot be looked into, such as a clock or an iterator.
     """
@@ -67,6 +68,7 @@ class Reachable:
     ) -> None:
         """`ignored` has the `place` of each change that does not matter. `data` is the user's."""
         self.holders, self.generators = list[Holder](), list[Holder]()
+        self.functions = list[FunctionType]()
         self.has_users_code = self.is_open = False
         self._ignored, self._packages, self._idle_until = ignored, {"__main__"}, 0.0
         self._seen: dict[tuple[int, Owner], Any] = {}
@@ -208,6 +210,7 @@ class Reachable:
         if not is_users:
             self.is_open |= owner != "fnrl" and not _is_of(function, _STATELESS)
             return
+        self.functions.append(function)
         variables, attributes, imports = _names_in(code)
         self.is_open |= "open" in variables
         scope = Variables("", function.__globals__, variables)
@@ -271,14 +274,25 @@ class Reachable:
 
     def _is_users(self, definition: Any, owner: Owner) -> bool:
         """An installed package counts if the user gave fnrl something from it."""
-        package, file = _origin(definition)
-        is_standard = package in sys.stdlib_module_names and is_installed(file)
-        if package in _BENEATH or is_standard or file == "<frozen":
+        if _is_beneath(definition):
             return False
+        package, file = _origin(definition)
         if owner == "fnrl":
             self._packages.add(package)
         self.has_users_code |= (is_users := package in self._packages or not is_installed(file))
         return is_users
+
+
+def is_users_own(definition: Any) -> bool:
+    """Of a function, a class or a module that is in no installed package."""
+    return not (_is_beneath(definition) or is_installed(_origin(definition)[1]))
+
+
+def _is_beneath(definition: Any) -> bool:
+    """Whether it is of Python, of fnrl or of a library that fnrl is built on."""
+    package, file = _origin(definition)
+    is_standard = package in sys.stdlib_module_names and is_installed(file)
+    return package in _BENEATH or is_standard or file == "<frozen"
 
 
 @contextmanager

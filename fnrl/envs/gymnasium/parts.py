@@ -10,11 +10,11 @@ from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
+from fnrl.core import imported_values
 from fnrl.core.children import Child
 from fnrl.core.errors import FnrlError, blamed, slot_of
 from fnrl.core.signals import handle
@@ -126,7 +126,8 @@ def open_bridge(opening: Opening, keys: Tensor, processes: int) -> Bridge | Spre
     cuts = [len(keys) * index // count for index in range(count + 1)]
     spans, dtype = [slice(*pair) for pair in pairwise(cuts)], torch.get_default_dtype()
     try:
-        openings = [cloudpickle.dumps((dtype, opening, keys[span])) for span in spans]
+        pickled = imported_values.dumps(opening)
+        openings = [pickle.dumps((dtype, pickled, keys[span])) for span in spans]
     except Exception as error:
         message = f"the environments step on one core, since they cannot be pickled ({error})"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -146,9 +147,9 @@ def serve(connection: Connection) -> None:
             request = pickle.loads(connection.recv_bytes())
             try:
                 if bridge is None:
-                    dtype, opening, keys = request
+                    dtype, pickled, keys = request
                     torch.set_default_dtype(dtype)
-                    bridge = stack.enter_context(closing(opening(keys)))
+                    bridge = stack.enter_context(closing(imported_values.loads(pickled)(keys)))
                     answer: Any = bridge.arrays()
                 else:
                     result = getattr(bridge, request[0])(*request[1:])

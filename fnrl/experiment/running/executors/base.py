@@ -5,8 +5,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-import cloudpickle
-
 from fnrl.core.errors import FnrlError
 
 Task = Callable[..., None]  # safe to run again; takes an optional function to call now and then
@@ -50,8 +48,10 @@ class WorkerError(RuntimeError):
 
 def pack(task: Task) -> tuple[list[str], bytes]:
     """The arguments of `attempt`. Functions of a notebook or a script travel by value."""
+    from fnrl.core.imported_values import dumps  # it imports torch, which workers start before
+
     try:
-        return sys.path, cloudpickle.dumps(task)
+        return sys.path, dumps(task)
     except Exception as error:
         raise FnrlError(
             f"the algorithm or the environment cannot be sent to a worker ({error}); "
@@ -63,7 +63,9 @@ def attempt(import_path: list[str], pickled: bytes) -> list[Exception]:
     """Run a packed task in a worker. Gives its error, if it had one."""
     sys.path[:] = dict.fromkeys(sys.path + import_path)  # a node's own libraries come first
     try:
-        cloudpickle.loads(pickled)()
+        from fnrl.core.imported_values import loads
+
+        loads(pickled)()
     except Exception as error:
         from fnrl.core.user_code import shorten  # it imports torch, which workers start before
 
