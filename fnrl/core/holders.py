@@ -45,6 +45,10 @@ class Change(NamedTuple):
     def place(self) -> tuple[int, Hashable]:
         return id(self.holder.target), self.key
 
+    @property
+    def is_writable(self) -> bool:
+        return not (self.holder.is_foreign or self.key in self.holder.shared)
+
 
 class Holder(ABC):
     """`target` holds values by key.
@@ -52,6 +56,7 @@ class Holder(ABC):
     Attributes:
         saved: what it held at first.
         loose: the keys at which only a value of another type counts as a change.
+        shared: the keys that another thread uses, which must not be written to.
         is_foreign: whether it belongs to a library's object, which must not be written to.
     """
 
@@ -59,6 +64,7 @@ class Holder(ABC):
         self.name, self.target = name, target
         self.saved = self.read()
         self.loose: Collection[Hashable] = ()
+        self.shared: Collection[Hashable] = ()
         self.is_foreign = False
 
     @abstractmethod
@@ -89,7 +95,8 @@ class Holder(ABC):
 
     def restore(self) -> None:
         for change in () if self.is_foreign else self.changes():
-            self.put(change.key, change.old)
+            if change.is_writable:
+                self.put(change.key, change.old)
 
     def _changes_of_keys(self, new: dict[Any, Any]) -> list[Change]:
         return [Change(self, WHOLE, self.saved, new)]

@@ -1,19 +1,25 @@
 """The Python state that some values lead to: their attributes, closures and globals, and so on."""
 
 import dis
+import gc
+import os
 import random
+import re
 import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import islice
+from threading import Event
 from types import (
     BuiltinMethodType,
     CodeType,
     FrameType,
     FunctionType,
     GeneratorType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     MethodWrapperType,
@@ -38,15 +44,18 @@ from fnrl.core.holders import (
     Slot,
     Variables,
 )
+from fnrl.core.other_threads import names_of_threads
 from fnrl.core.torch_private import is_plain_tensor
 from fnrl.core.user_code import is_installed, line_of
 
 MOST_PARTS, MOST_READ = 20_000, 2**20
+MOST_ENTERED = 2**10  # entries of one table, so that a large one does not hide all beyond it
 NEAREST, IDLE = 256, 50  # between thorough looks, for 50 times as long, it glances at the nearest
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, object, range, torch.dtype}
 _STATELESS = {"fnrl", "torch", "math", "builtins", "abc", "typing", "functools", "collections"}
 _BENEATH = {"fnrl", "torch", "numpy", "gymnasium", "optree", "cloudpickle"}
 _WITH_PLAIN_OBJECTS = {"fnrl", "torch", "gymnasium", "argparse", "types", "collections"}
+_WITH_A_VALUE = {"ctypes", "multiprocessing"}
 _GENERATED = {"__eq__", "__hash__", "__repr__", "__setattr__", "__delattr__", "__replace__"}
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 _LAYERS = ("_modules", "_parameters", "_buffers")
@@ -83,6 +92,8 @@ class Reachable:
                     self._visit(value, name, owner)
         for name, generator in GLOBAL_GENERATORS.items() if self.has_users_code else ():
             self._add_generator(generator, name)
+        if self.holders:
+            self._spare(*names_of_threads(self.functions))
 
     def changes(self) -> list[Change]:
         return [change for holder in self.holders for change in holder.changes()]
@@ -114,8 +125,9 @@ class Reachable:
     def entries(self) -> Iterator[Change]:
         """Each place that may be written to, with its value."""
         for holder in self.holders:
-            for key, value in () if holder.is_foreign else holder.saved.items():
-                yield Change(holder, key, value, value)
+            for key, value in islice(holder.saved.items(), MOST_ENTERED):
+                if (entry := Change(holder, key, value, value)).is_writable:
+                    yield entry
 
     def ways_to(self, value: Any) -> list[Change]:
         """The nearest entries through which all ways to it lead, if there are such."""
@@ -127,6 +139,17 @@ class Reachable:
             pending += [x for x in ways if not isinstance(x, Change) and id(x) not in seen]
             seen.update(map(id, ways))
         return found
+
+    def _spare(self, shared: set[str], only_theirs: set[str]) -> None:
+        """What other threads use is never written to, and is not watched if no one else uses it."""
+        for holder in self.holders.copy() if shared else ():
+            name = re.sub(r"\[.*", "", holder.name).rpartition(".")[2]
+            if isinstance(holder, Variables):
+                holder.shared, holder.loose = shared, {*holder.loose, *only_theirs}
+            elif name in only_theirs:
+                self.holders.remove(holder)
+            elif name in shared:
+                holder.shared = {WHOLE, *holder.saved}
 
     def _visit(self, value: Any, name: str, owner: Owner) -> None:
         if isinstance(value, GENERATORS):
@@ -150,6 +173,8 @@ class Reachable:
             given = {f"argument {place}": x for place, x in enumerate(value.args, 1)}
             for key, part in (given | value.keywords).items():
                 self._follow(part, key, inner)
+        elif isinstance(value, MappingProxyType):
+            self._follow(gc.get_referents(value)[0], name, owner)
         elif isinstance(value, property | staticmethod | classmethod):
             self._follow(value.fget if isinstance(value, property) else value.__func__, name, owner)
         else:
@@ -179,6 +204,10 @@ class Reachable:
         if inner == "library" and _is_of(cls, sys.stdlib_module_names):
             # No logger, queue or connection is entered, but a cached function is.
             self._follow(attributes.get("__wrapped__") or attributes.get("func"), name, owner)
+            if isinstance(value, Event):
+                self._add(Slot(name, value, "_flag"), inner)
+            elif _is_of(cls, _WITH_A_VALUE) and hasattr(cls, "value"):
+                self._add(Slot(f"{name}.value", value, "value"), inner)
             return
         prefix = f"{cls.__name__}." if inner == "user" and owner == "fnrl" else f"{name}."
         if isinstance(value, nn.Module):
@@ -213,6 +242,10 @@ class Reachable:
         self.functions.append(function)
         variables, attributes, imports = _names_in(code)
         self.is_open |= "open" in variables
+        if {"environ", "getenv"} & {*variables, *attributes}:
+            texts = {step.argval for step in instructions(code) if step.opname == "LOAD_CONST"}
+            keys = [text for text in texts if isinstance(text, str) and text.isidentifier()]
+            self._add(Variables("$", os.environ, keys), "library")
         scope = Variables("", function.__globals__, variables)
         modules = {key for key, x in scope.saved.items() if isinstance(x, ModuleType)}
         if variables:
@@ -255,7 +288,7 @@ class Reachable:
         if owner != "fnrl":
             self.holders.append(holder)
             self._ways[target] += [self._visited] * (holder.target is not self._visited)
-        for key, value in holder.saved.items():
+        for key, value in islice(holder.saved.items(), MOST_ENTERED):
             if not (type(value) in _ATOMS or key is WHOLE or key in skipped or key in holder.loose):
                 entry = Change(holder, key, value, value) if owner == "user" else None
                 self._follow(value, holder.name_of(key), owner, entry)

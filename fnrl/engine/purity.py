@@ -35,7 +35,7 @@ AS_A_SETTING = (
     "intervention"
 )
 MOST_SUSPECTS = 8  # that are tried one by one
-FUTILE_RUNS = 50
+FUTILE_RUNS, TRIES = 50, 5
 
 
 class Impure(FnrlError):
@@ -72,7 +72,8 @@ class Guard:
             second = self._run(examples)
             changes, draws = reach.changes(), reach.draws()
             for draw in draws:
-                if line := self._line_of(draw, examples):  # or else it was another thread's
+                lines = (self._line_of(reach, draw, examples) for _ in range(TRIES))
+                if (line := next(lines)) and {*lines} == {line}:  # or else another thread drew
                     raise Impure(
                         f"{line}this draws from {draw.name}, so all members would share one draw, "
                         f"and compiled code would keep it for the whole run; {FROM_A_KEY}"
@@ -182,8 +183,7 @@ class Guard:
     def _changes_itself(
         self, reach: Reachable, change: Change, examples: Sequence[Tensor]
     ) -> Impure:
-        reach.restore()
-        line = self._line_of(change, examples)
+        line = self._line_of(reach, change, examples)
         line = line or next((line for _, line in self._read(reach, [change], examples)), "")
         if change.old is change.new:
             return _unrepeatable(line)
@@ -192,8 +192,8 @@ class Guard:
             f"code runs its Python only once; {IN_THE_STATE}"
         )
 
-    def _line_of(self, change: Change, examples: Sequence[Tensor]) -> str:
-        change.holder.restore()
+    def _line_of(self, reach: Reachable, change: Change, examples: Sequence[Tensor]) -> str:
+        reach.restore()
         return line_of_change(change, partial(self._run, examples))
 
 

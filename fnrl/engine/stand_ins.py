@@ -95,7 +95,7 @@ def put_far_ahead(change: Change, answer: bool) -> None:
     A threshold, a period or one special call then shows at once, for one `answer` or the other.
     """
     (holder, key, old, new), answers = change, _Answers(answer)
-    if holder.is_foreign:
+    if not change.is_writable:
         return
     if _is_number(old) and _is_number(new):
         holder.put(key, _counter(old + (FAR + answer) * (new - old), answers))
@@ -142,6 +142,8 @@ def hide(reachable: Reachable, change: Change) -> bool:
     """Put something unreadable in the place that has changed. False if that cannot be done."""
     is_entry = change.key is not WHOLE and not change.holder.is_foreign
     entries = [change] if is_entry else reachable.ways_to(change.holder.target)
+    if not all(entry.is_writable for entry in entries):
+        return False
     for entry in entries:
         entry.holder.put(entry.key, _Unreadable(change.name))
     return bool(entries)

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import time
@@ -10,6 +11,9 @@ import warnings
 from argparse import Namespace
 from collections import Counter, deque
 from functools import lru_cache, partial
+from queue import SimpleQueue
+from threading import Event, Thread
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -427,3 +431,73 @@ def test_fnrls_own_phases_are_not_looked_at(monkeypatch):
     run = fnrl.train(ppo, "CartPole-v1", steps=32, progress=False)
 
     assert run.members[0].status == "finished"
+
+
+class Monitored:
+    def __init__(self):
+        self.weight, self.samples, self.count = 2.0, [], 0
+        self.asked, self.answered = SimpleQueue(), SimpleQueue()
+
+    def monitor(self):
+        while self.asked.get():
+            self.samples.append(self.count)
+            self.count += 1
+            self.answered.put(True)
+
+    def phase(self, x):
+        self.asked.put(True)
+        self.answered.get(timeout=10)
+        return x * self.weight
+
+
+@pytest.mark.compiled
+def test_what_another_thread_keeps_is_left_alone():
+    kept, call = Monitored(), make_call(True, "cpu")
+    (thread := Thread(target=kept.monitor, daemon=True)).start()
+    try:
+        torch.testing.assert_close(call(kept.phase, X), 2 * X)
+        before = kept.count
+        kept.weight = 3.0
+        expect_changes(call)
+        torch.testing.assert_close(call(kept.phase, X), 3 * X)
+    finally:
+        kept.asked.put(False)
+        thread.join()
+
+    assert kept.samples == list(range(kept.count))
+    assert kept.count > before > 2  # no trial's sample was taken back
+
+
+def test_a_large_table_does_not_hide_a_counter_beyond_it():
+    rows, far = [[n] for n in range(30_000)], [[[Namespace(calls=0)]]]
+
+    def phase(x):
+        far[0][0][0].calls += 1
+        return x * rows[1][0] * (far[0][0][0].calls > 100)
+
+    with pytest.raises(FnrlError, match="each call changes"):
+        make_call(True, "cpu")(phase, X)
+
+
+@pytest.mark.compiled
+def test_a_change_behind_an_object_of_the_standard_library_is_followed(monkeypatch):
+    settings, event, shared = {"gain": 1.0}, Event(), multiprocessing.Value("d", 1.0)
+    view, call = MappingProxyType(settings), make_call(True, "cpu")
+    changes = [
+        partial(monkeypatch.setenv, "GAIN", "2"),
+        partial(settings.update, gain=2.0),
+        event.set,
+        partial(setattr, shared, "value", 2.0),
+    ]
+
+    def phase(x):
+        return x * (
+            float(os.getenv("GAIN", "1")) * view["gain"] * 2 ** event.is_set() * shared.value
+        )
+
+    call(phase, X)
+    for count, change in enumerate(changes, 1):
+        change()
+        expect_changes(call)
+        with warnings.catch_warnings(action="ignore"):  # of the cost
+            torch.testing.assert_close(call(phase, X), X * 2**count)
