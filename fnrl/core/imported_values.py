@@ -23,7 +23,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from fnrl.core.errors import FnrlError
-from fnrl.core.holders import ABSENT, Holder, Items, Slot, Variables, checksum
+from fnrl.core.holders import ABSENT, GENERATORS, Holder, Items, Slot, Variables, checksum
 from fnrl.core.reachable import Reachable, instructions, is_users_own
 
 MOST_SENT, MOST_ENTRIES = 2**26, 1000  # bytes of an array; entries that are compared one by one
@@ -125,11 +125,11 @@ class _Description:
         self._known[id(value)] = found = _Value(mark := _mark(value))
         is_object = isinstance(mark, str) and not isinstance(value, _CODE)
         has_parts = isinstance(mark, str) and bool(self._holders_of(value))
-        is_empty = isinstance(value, dict) and not value
+        is_light = isinstance(value, GENERATORS) or (isinstance(value, dict) and not value)
         with suppress(Exception):
             if is_object and has_parts:
                 found.pickled = cloudpickle.dumps(type(value))
-            elif is_empty or not (is_object or isinstance(mark, _Large)):
+            elif is_light or not (is_object or isinstance(mark, _Large)):
                 found.pickled = cloudpickle.dumps(value)
         if has_parts:
             found.parts = self._parts(value, {})
@@ -195,7 +195,8 @@ def _update(target: Any, value: _Value, name: str, done: _Done, is_new: bool = F
             old, place, put = holder.saved[key], f"{name}.{key}", partial(holder.put)
         if is_new and not (part and part.pickled):
             raise _unsendable(name)
-        if part and (part.pickled or old is not ABSENT):  # or else it is made at its first use
+        is_private = not (is_item or isinstance(target, ModuleType | type)) and key.startswith("_")
+        if part and (part.pickled or part.parts or not (old is ABSENT or is_private)):  # or a cache
             new = _matched(old, part, place, done)
             if new is not old and not isinstance(target, tuple):
                 put(key, new)

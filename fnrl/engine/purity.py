@@ -194,6 +194,7 @@ class Guard:
 
     def _line_of(self, reach: Reachable, change: Change, examples: Sequence[Tensor]) -> str:
         reach.restore()
+        change.holder.restore()  # it may be from an earlier snapshot
         return line_of_change(change, partial(self._run, examples))
 
 

@@ -61,6 +61,7 @@ def loss(value, target):
     return BETA * (value - target).square().mean()
 
 class Env(gym.Env):
+    action_space = gym.spaces.Discrete(2)
     def reward(self):
         return BETA
 """
@@ -94,6 +95,7 @@ def test_values_of_every_kind_arrive(mine):
 
 def test_a_script_and_a_registered_id_lead_to_the_module(mine):
     mine.BETA = 0.25
+    mine.Env.action_space.sample()  # it makes a generator
     assert sent(lambda: mine.loss(torch.ones(1), 0))() == 0.25
     sys.modules["my_values"] = mine
     sent(gym.envs.registration.EnvSpec("Mine-v0", "my_values:Env"))
