@@ -142,7 +142,6 @@ OTHERS = {
     "bincount": lambda x: x * torch.bincount(x.argmax(1), minlength=6),
     "bilinear": lambda x: F.bilinear(x[:, :2], x[:, 2:], x.view(3, 2, 4), x[0, :3]),
     "fill by a tensor": lambda x: x.masked_fill(x > 0, x[0, 0]).take(x.argmax(0) - 3),
-    "a mask and a bool": lambda x: x[0][((x > 0) == True).long() + (x > 1).ne(True)],  # noqa: E712
     "nearest": lambda x: F.interpolate(x[None, None], scale_factor=(1.5, 2.2)),
     "bilinear resize": lambda x: F.interpolate(x[None, None], (3, 7), mode="bilinear"),
 }
@@ -377,3 +376,15 @@ def test_a_form_takes_no_arguments_that_torch_rejects(mistake):
         mistake(x[0])
     with pytest.raises((RuntimeError, ValueError, FnrlError)):
         run(False, "cpu", phase, x, random.bits(random.key(0), (2,)))
+
+
+@on_every_backend
+def test_masks_of_positions_are_compared(compile, device):
+    def masked(x):
+        late, early = (places := torch.arange(6, device=x.device)) > 2, places < 5
+        masks = late.eq(True), late.ne(True), late == 0, late != 0, late == early, late != early
+        return [x * mask for mask in masks]
+
+    x = normal(6)
+
+    assert_close(run(compile, device, masked, x), stack([*map(masked, x)]))

@@ -33,10 +33,14 @@ def _masked_fill_in_place(input: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 
 def _compared(equal: bool, input: Tensor, other: Any) -> Tensor:
-    """Inductor cannot bound the result of `mask == True`."""
-    if input.dtype != torch.bool or not isinstance(other, bool):
+    """Inductor fails on `mask == True` if the mask is made from positions, as by `arange`."""
+    if input.dtype != torch.bool:
         return NotImplemented
-    return input.clone() if other == equal else ~input
+    if isinstance(other, Tensor) and other.dtype == torch.bool:
+        return ~(input ^ other) if equal else input ^ other
+    if isinstance(other, int | float) and other in (0, 1):
+        return input.clone() if other == equal else ~input
+    return NotImplemented
 
 
 replaces(torch.eq, Tensor.eq, Tensor.__eq__)(partial(_compared, True))
