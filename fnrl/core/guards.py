@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from fnrl.core.checks import Checks, running
 from fnrl.core.errors import FnrlError
+from fnrl.core.ordinary.autograd import keeps_its_rule
 from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.torch_private import function_modes, untracked
 from fnrl.core.user_code import is_fnrls, line_within, user_line
@@ -206,7 +207,10 @@ class _Guards(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         if name == "custom_function_call":
-            return func(_guarded_function(args[0]), *args[1:], **kwargs)
+            if keeps_its_rule(args[0]):
+                return func(_guarded_function(args[0]), *args[1:], **kwargs)
+            with self, ordinary_torch():  # it was called through an alias
+                return args[0].apply(*args[1:], **kwargs)
         if name == "register_hook" and len(args) == 2:
             return func(args[0], _guarded(args[1], ordinary_torch))
         if func is torch.autograd.grad:  # a GPU's own thread would not see the running checks
@@ -234,7 +238,7 @@ class _Refusals(Checks):
     def fail_where(self, *_: Any, **__: Any) -> None:
         raise FnrlError(
             f"{user_line()}this cannot be checked for each member, since torch runs the Function "
-            "beneath vmap; give it no vmap or jvp method, and call it as MyFunction.apply(x)"
+            "beneath vmap; give it no vmap or jvp method"
         )
 
 

@@ -180,6 +180,9 @@ class WithGeneratedRule(Reordered):
     generate_vmap_rule = True
 
 
+by_alias = WithGeneratedRule.apply
+
+
 def hooked(x, row, order):
     (y := x * 2).register_hook(lambda slope: slope[order])
     return y + x[row]
@@ -193,7 +196,7 @@ def reordered_gradients(x, rows, orders):
     def loss(x):
         found = [
             Reordered.apply(x, rows[0], orders[0]),
-            WithGeneratedRule.apply(x, rows[1], orders[1]),
+            by_alias(x, rows[1], orders[1]),
             hooked(x, rows[2], orders[2]),
             scan(reorder, x, x[:2].detach(), rows[3], orders[3])[0],
         ]

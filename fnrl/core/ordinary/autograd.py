@@ -102,6 +102,13 @@ def _applied(function: Any, within: Within, *args: Any, **kwargs: Any) -> Any:
     return (*attached,) if isinstance(result, tuple) else attached[0]
 
 
+def keeps_its_rule(function: Any) -> bool:
+    """Whether torch must run it. Otherwise its `forward` runs as ordinary code, and is checked."""
+    is_library = function.__module__.startswith(("fnrl.", "torch."))
+    needs_torch = is_library or function.jvp is not Function.jvp
+    return function.vmap is not Function.vmap or (function.generate_vmap_rule and needs_torch)
+
+
 _TORCHS_APPLY = vars(Function)["apply"]
 _lock = threading.Lock()
 _threads: list[int] = []  # those within `any_function`, once for each time
@@ -115,10 +122,7 @@ def any_function(within: Within) -> Iterator[None]:
     """
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        # The user's `forward` runs as ordinary code where it can, so that it is checked.
-        stays = cls.__module__.startswith(("fnrl.", "torch.")) or cls.jvp is not Function.jvp
-        has_rule = cls.vmap is not Function.vmap or (cls.generate_vmap_rule and stays)
-        if has_rule or not transform_level() or threading.get_ident() not in _threads:
+        if keeps_its_rule(cls) or not transform_level() or threading.get_ident() not in _threads:
             return _TORCHS_APPLY.__func__(cls, *args, **kwargs)
         return _applied(cls, within, *args, **kwargs)
 
