@@ -67,7 +67,8 @@ def tried_template(module: nn.Module, build: Build, x: Tensor) -> Template:
     evaluating, learning = _trials(module, x)
     used = [name for name in loose if name in evaluating.used + learning.used]
     changed = [name for name in used + frozen if name in evaluating.changed + learning.changed]
-    drawn = _drawn(module, build, [name for name in used if name not in changed])
+    usable = {*used, *_not_of_hooks(module)} - {*changed}  # another input may need the rest
+    drawn = _drawn(module, build, [name for name in loose if name in usable])
     constants = (*(name for name in used if name not in changed + drawn),)
     moving = [_layer_of(module, name) for name in learning.changed]
     impure = next(iter(learning.drawing + moving), None)

@@ -321,6 +321,19 @@ def test_what_a_module_draws_is_a_function_of_the_seed(name):
     assert all(a != b for a, b in zip(drawn(1), drawn(2), strict=True)) and drawn(1)
 
 
+def test_a_draw_that_only_large_batches_use_is_a_members_own():
+    class Shifted(nn.Linear):
+        def __init__(self, inputs, outputs):
+            super().__init__(inputs, outputs)
+            self.shift = torch.randn(())
+
+        def forward(self, x):
+            return 0 * super().forward(x) + (self.shift if len(x) > 10 else 0)
+
+    nets = [Net.init(FromModule(Shifted, 3, 2), random.key(seed)) for seed in range(3)]
+    assert len({net(torch.ones(20, 3))[0, 0].item() for net in nets}) == 3
+
+
 def several():
     names = (
         "flag",
