@@ -46,7 +46,8 @@ _watched: ContextVar[dict[Input, int | None] | None] = ContextVar("inputs", defa
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and (seen := _watched.get()) is not None:
+    # A hook outlives this module, whose names are None at exit.
+    if _watched and _EVENTS and event in _EVENTS and (seen := _watched.get()) is not None:
         with suppress(TypeError, OSError):  # a descriptor in place of a path
             frames = [frame for frame, _ in walk_stack(sys._getframe(1))]
             if event == "open":
