@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from unittest import mock
@@ -15,8 +16,13 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cuda", help="cpu rehearses the tests that need a GPU")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every module and test
+
+
 def pytest_runtest_setup(item):
     rehearsed = item.config.getoption("device") == "cpu" and "device" in item.fixturenames
+    rehearsed &= "device" not in getattr(getattr(item, "callspec", None), "params", ())
     if item.get_closest_marker("gpu") and not (rehearsed or torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
 

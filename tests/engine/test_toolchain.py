@@ -104,7 +104,9 @@ esac
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["kernel", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["kernel", pytest.param("inductor", marks=pytest.mark.inductor)]
+)
 def test_a_signal_during_a_build_breaks_neither_it_nor_the_cache(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("FNRL_CACHE", str(tmp_path / "cache"))
     wrapped_compiler(monkeypatch, INTERRUPTING)

@@ -13,7 +13,7 @@ from fnrl.engine.reproducible import reproducible
 from tests.pictures import Dot
 from tests.support import advanced, new_trainer
 
-pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
+pytestmark = pytest.mark.compiled
 
 REPLAY = {"buffer_size": 2000, "learning_starts": 16}
 SHARDS = {
@@ -35,6 +35,7 @@ def share_that_differs(got, expected, before):
     return (~close).double().mean().nan_to_num().item()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", SHARDS)
 def test_each_phase_gives_eager_torchs_results(name, device):
     algo, env, members, steps = SHARDS[name]
@@ -64,7 +65,6 @@ def test_each_phase_gives_eager_torchs_results(name, device):
         shard = [algo.replace(schedule_steps=10**5)] * members
         advanced(new_trainer(shard, range(members), env, call, device), steps)
 
-    print(name, dict(worst))
     # Rounding can flip a rare choice, or the sign of a gradient that is nearly zero.
     assert len(worst) > 2 and max(worst.values()) < 1e-3, worst
 
@@ -82,6 +82,10 @@ def shifted(x):
     return torch.cat([x[1:], x[:1] + 1]), ()
 
 
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.inductor), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize("shape", [(80_000, 5, 5), (64, 256, 256)])
 @pytest.mark.parametrize("phase", [transposed, scattered_then_flipped, shifted])
 def test_a_carry_may_be_read_at_other_places_than_it_is_written(phase, shape, device):

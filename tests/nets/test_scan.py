@@ -22,7 +22,7 @@ BACKENDS = pytest.mark.parametrize(
     [
         False,
         pytest.param(True, marks=pytest.mark.compiled),
-        pytest.param("inductor", marks=pytest.mark.compiled),
+        pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.inductor]),
     ],
 )
 

@@ -57,10 +57,7 @@ def test_compiled_training(name):
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     "name",
-    [
-        name if name in ("ppo", "sac", "trpo") else pytest.param(name, marks=pytest.mark.inductor)
-        for name in EVERY_FORM
-    ],
+    [n if n == "ppo" else pytest.param(n, marks=pytest.mark.inductor) for n in EVERY_FORM],
 )
 def test_training_through_torch_compile(name):
     trainers = [trained(name, [0, 1], compile) for compile in ("inductor", False)]

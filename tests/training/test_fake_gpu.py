@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from fnrl.core.tree import named_leaves
 from fnrl.training.trainer import Trainer
 from tests.engine.rehearsal import rehearsal
-from tests.support import EVERY_FORM, TINY, advanced, new_trainer, tiny, trained
+from tests.support import EVERY_FORM, advanced, new_trainer, tiny, trained
 
 
 def rehearse(name, device):
@@ -15,7 +15,7 @@ def rehearse(name, device):
     return advanced(new_trainer(members, [0, 1], env, rehearsal(device), device), 32)
 
 
-ALWAYS = {*TINY, "ppo-memory", "dqn-parts", "trpo-structured"}  # the rest: `make test-inductor`
+ALWAYS = {"ppo", "trpo", "sac", "td3", "dqn-parts", "mbpo"}  # the rest: `make test-inductor`
 
 
 @pytest.mark.slow

@@ -374,7 +374,7 @@ def test_compiled_priorities_are_written_in_place():
     assert max(each.run.loop.arena_bytes for each in tape) < 100_000
 
 
-@pytest.mark.slow
+@pytest.mark.inductor
 @pytest.mark.parametrize("name", ["all", "hindsight"])
 def test_samplers_would_run_on_a_gpu(name):
     algo, env = FORMS[name]
