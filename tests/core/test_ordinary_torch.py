@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from fnrl import FnrlError, random
+from fnrl import FnrlError, ensemble, random
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.engine.inductor import fake_trace
@@ -388,3 +388,23 @@ def test_masks_of_positions_are_compared(compile, device):
     x = normal(6)
 
     assert_close(run(compile, device, masked, x), stack([*map(masked, x)]))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_logistic_loss_takes_two_forward_derivatives(reduction, weighted):
+    def with_slopes(x, target, weights):
+        options = {"weight": weights[0], "pos_weight": weights[1]} if weighted else {}
+
+        def loss(x):
+            return F.binary_cross_entropy_with_logits(x, target, reduction=reduction, **options)
+
+        def slope(x):
+            return torch.func.jvp(loss, (x,), (torch.ones_like(x),))[1]
+
+        return loss(x), *torch.func.jvp(slope, (x,), (target,))
+
+    x, target, weights = torch.rand(3, 4, 2, 3, generator=torch.Generator().manual_seed(0)).double()
+    given = 60 * x - 30, target, weights
+    together = ensemble(with_slopes, compile=False)(*given)
+    assert_close(together, stack([*map(with_slopes, *given)]))

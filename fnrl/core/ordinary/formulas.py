@@ -13,6 +13,8 @@ from fnrl.core.ordinary.forms import Form, replaces
 from fnrl.core.torch_private import vmap_positions
 from fnrl.core.user_code import user_line
 
+_REDUCTIONS: dict[str, Form] = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}
+
 
 @replaces(functional.bilinear)
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -108,6 +110,22 @@ def _quantile(
     elif keepdim and dim is not None:
         found = found.unsqueeze(dim % input.ndim + 1)
     return found if q.ndim else found[0]
+
+
+@replaces(functional.binary_cross_entropy_with_logits)
+def _logistic_loss(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """`-weight (pos_weight t log s(x) + (1 - t) log s(-x))`, for the sigmoid `s`.
+
+    Torch's rule for `vmap` writes in place, which fails under two forward derivatives.
+    """
+    weight, positive = options.pop("weight", None), options.pop("pos_weight", None)
+    reduce = _REDUCTIONS.get(options.pop("reduction", "mean"))
+    is_usual = (input.shape, input.dtype) == (target.shape, target.dtype)
+    if not (is_usual and reduce) or any(x is not None for x in options.values()):
+        return NotImplemented
+    ones = target if positive is None else target * positive.expand_as(input)
+    loss = -ones * functional.logsigmoid(input) - (1 - target) * functional.logsigmoid(-input)
+    return reduce((loss if weight is None else loss * weight.expand_as(input)).to(input.dtype))
 
 
 def _equally_batched(loss: Form, input: Tensor, target: Tensor, **options: Any) -> Tensor:
