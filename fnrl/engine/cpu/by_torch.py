@@ -21,7 +21,7 @@ LEFT_TO_TORCH = {
     *("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_pinv", "linalg_matrix_exp"),
     *("_standard_gamma_grad", "_dirichlet_grad", "igamma", "igammac", "special_ndtri"),
     *("special_log_ndtr", "special_erfcx", "special_i0e", "special_i1e", "i0", "special_i1"),
-    *("grid_sampler_2d_backward"),
+    "grid_sampler_2d_backward",
     *(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)),
 }
 
