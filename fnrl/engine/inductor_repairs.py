@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fnrl.core.torch_private import inductor_pass_class, is_view
+from fnrl.core.torch_private import inductor_pass_class, is_view, out_of_place, written_arguments
 
 aten = torch.ops.aten
 
@@ -18,11 +18,29 @@ aten = torch.ops.aten
 def repaired(graph: fx.GraphModule) -> dict[str, Any]:
     """Adapts `graph` in place, and gives the options to compile it with."""
     options: dict[str, Any] = {"post_grad_custom_post_pass": KeepCopies()}
+    _keep_layouts(graph.graph)
     if any(node.target is aten.bitwise_xor.Tensor for node in graph.graph.nodes):
         _store_ranges(graph)
         # A value is inlined once for each use, which is exponential in the rounds of a hash.
         options["realize_opcount_threshold"] = 12
+    graph.recompile()
     return options
+
+
+def _keep_layouts(graph: fx.Graph) -> None:
+    """`x.op_()` becomes `x.copy_(x.op())`, where `x` is a view such as a transpose.
+
+    Torch would give the base of `x` the layout of `x.op()`, on which a later `view` may fail.
+    """
+    for node in list(graph.nodes):
+        if node.target is aten.copy_.default or not hasattr(node.target, "is_view"):
+            continue
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        written = written_arguments(node.target, args, kwargs)
+        if written and not written[0].is_contiguous() and (pure := out_of_place(node.target)):
+            with graph.inserting_before(node):
+                result = graph.call_function(pure, node.args, node.kwargs)
+            node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], result), {}
 
 
 def _store_ranges(graph: fx.GraphModule) -> None:
@@ -33,7 +51,6 @@ def _store_ranges(graph: fx.GraphModule) -> None:
             with graph.graph.inserting_before(node):
                 node.replace_all_uses_with(graph.graph.get_attr(node.name), propagate_meta=True)
             graph.graph.erase_node(node)
-    graph.recompile()
 
 
 class KeepCopies(inductor_pass_class()):  # type: ignore[misc]

@@ -124,6 +124,31 @@ def test_an_unmasked_step_shifts_its_carry(backend):
     assert_close((moved, out), ((carry[0] + 1, *carry[:4]), carry[4]))
 
 
+def written_through_a_transpose(x):
+    def flattened(write):
+        y = x * 2
+        write(y.T)
+        flat = y.view(-1)
+        y[0] += 1  # which the view must see
+        return flat, (y[:, :2] > 0).view(-1)
+
+    mask, index = x[0, :, None] > 0, x.argmax(1)[None]
+    return [
+        flattened(lambda t: t.masked_fill_(mask, 1.0)),
+        flattened(lambda t: t.tril_()),
+        flattened(lambda t: t.scatter_add_(0, index, x.T)),
+        flattened(lambda t: t[1:].masked_fill_(mask[1:], 1.0).mul_(2)),
+    ]
+
+
+def test_a_write_through_a_view_leaves_the_layout_as_it_was(backend):
+    x = normal(3, 4)
+
+    found = backend.call(written_through_a_transpose, *backend.given(x))
+
+    assert_close(found, stack([*map(written_through_a_transpose, x)]))
+
+
 def overwritten_with_infinity(x, y):
     z = x * 2
     z[:, 0] = -torch.inf
