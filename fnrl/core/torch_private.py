@@ -211,6 +211,13 @@ def inductor_pass_class() -> type:
     return CustomGraphPass
 
 
+def inductor_error() -> type[Exception]:
+    """What any failure of Inductor's code generation is wrapped in."""
+    from torch._inductor.exc import InductorError
+
+    return InductorError
+
+
 def inductor_build_errors() -> tuple[type[Exception], ...]:
     """What Inductor raises, beneath its own wrappers, when the C++ compiler fails."""
     from torch._inductor.exc import CppCompileError, InvalidCxxCompiler

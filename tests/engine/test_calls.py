@@ -149,6 +149,20 @@ def test_a_write_through_a_view_leaves_the_layout_as_it_was(backend):
     assert_close(found, stack([*map(written_through_a_transpose, x)]))
 
 
+def scattered_before_a_softmax(x):
+    order = x.argsort(1)
+    return (x + torch.zeros_like(x).scatter(1, order, x)).softmax(1), ()
+
+
+@pytest.mark.filterwarnings("ignore:torch.compile failed to fuse")
+def test_a_scatter_may_come_before_a_softmax(backend):
+    x = normal(8, 8)
+
+    found = backend.call.step(scattered_before_a_softmax, *backend.given(x))
+
+    assert_close(found, stack([*map(scattered_before_a_softmax, x)]))
+
+
 def overwritten_with_infinity(x, y):
     z = x * 2
     z[:, 0] = -torch.inf
