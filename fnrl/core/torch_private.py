@@ -211,11 +211,20 @@ def inductor_pass_class() -> type:
     return CustomGraphPass
 
 
-def inductor_error() -> type[Exception]:
-    """What any failure of Inductor's code generation is wrapped in."""
-    from torch._inductor.exc import InductorError
+@contextmanager
+def without_faulty_fusions() -> Iterator[None]:
+    """Turns off two of Inductor's ways to fuse a CPU's loops, for which it has no setting.
 
-    return InductorError
+    That of unequal ranges forgets that a read follows a scatter (pytorch issue 185509), and gives
+    wrong numbers. That of outer loops fails on a scatter before a softmax (issue 196570).
+    """
+    from unittest.mock import patch
+
+    from torch._inductor.codegen.cpp import CppScheduling
+
+    ways = "_can_fuse_nodes_with_compatible_ranges", "can_fuse_vertical_outer_loop"
+    with patch.multiple(CppScheduling, create=True, **dict.fromkeys(ways, lambda *_: False)):
+        yield
 
 
 def inductor_build_errors() -> tuple[type[Exception], ...]:

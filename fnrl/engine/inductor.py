@@ -1,10 +1,9 @@
 """Compiles a vmapped phase with `torch.compile`: for GPUs, and for what the CPU compiler lacks."""
 
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -21,9 +20,9 @@ from fnrl.core.torch_private import (
     fake_mode,
     inductor_build_errors,
     inductor_cache_hits,
-    inductor_error,
     is_fake,
     storage_id,
+    without_faulty_fusions,
 )
 from fnrl.core.tree import select
 from fnrl.engine.cache.inductor import cpu_options, in_cache
@@ -110,11 +109,11 @@ def check_inductor(device: torch.device, need: str = "compile='inductor'") -> No
         )
 
 
-def compiled_graph(graph: GraphModule, device: torch.device, fused: bool = True) -> InPlaceStep:
+def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
     """`graph` under `torch.compile`. It is built at its first call."""
     from fnrl.engine.inductor_repairs import repaired
 
-    options = repaired(graph) | OPTIONS | ({} if fused else {"max_fusion_size": 1})
+    options = repaired(graph) | OPTIONS
     if device.type == "cpu":
         options |= cpu_options(str(find_compiler(for_inductor=True).launcher()))
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
@@ -128,44 +127,34 @@ def compile_with_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool
     graph = fake_trace(in_place_step(phase, masked), with_mask(examples, masked), device)
     flops = matmul_flops(graph) // len(examples[0])
     record = Compilation(phase.name, "inductor", time.perf_counter() - start, 0, False, flops)
-    step = _built_at_first_call(partial(compiled_graph, graph, device), record)
+    step = _built_at_first_call(compiled_graph(graph, device), record)
     return Stepwise(phase, step, record, output_forms(graph))
 
 
-def _built_at_first_call(compile: Callable[..., InPlaceStep], record: Compilation) -> InPlaceStep:
+def _built_at_first_call(step: InPlaceStep, record: Compilation) -> InPlaceStep:
     """A trial run would need a copy of the carry, which may be all of replay."""
-    step = compile()
 
     def run(*tensors: Tensor) -> Sequence[Tensor]:
-        nonlocal step
         if record.build_seconds:
             return step(*tensors)
         start, hits = time.perf_counter(), inductor_cache_hits()
         try:
-            outputs = step(*tensors)
+            with without_faulty_fusions():
+                outputs = step(*tensors)
         except Exception as error:
-            _refuse_a_failed_compiler(error)
-            if not isinstance(error, inductor_error()):
-                raise
-            # Nothing has run yet. A scatter before a softmax can do this (pytorch issue 196570).
-            outputs = (step := compile(fused=False))(*tensors)
-            message = f"torch.compile failed to fuse the loops of {record.name}, so they run apart"
-            warnings.warn(f"{message}, which is slower", RuntimeWarning, stacklevel=1)
+            for cause in causes(error):
+                if isinstance(cause, inductor_build_errors()):
+                    raise FnrlError(
+                        "the C++ compiler failed under torch.compile "
+                        f"({first_error(getattr(cause, 'output', str(cause)))}); "
+                        "point CXX at a working g++, or pass compile=False"
+                    ) from None
+            raise
         record.build_seconds = time.perf_counter() - start
         record.cached = inductor_cache_hits() > hits
         return outputs
 
     return run
-
-
-def _refuse_a_failed_compiler(error: Exception) -> None:
-    for cause in causes(error):
-        if isinstance(cause, inductor_build_errors()):
-            raise FnrlError(
-                "the C++ compiler failed under torch.compile "
-                f"({first_error(getattr(cause, 'output', str(cause)))}); "
-                "point CXX at a working g++, or pass compile=False"
-            ) from None
 
 
 def _dense(x: Tensor) -> Tensor:

@@ -154,7 +154,6 @@ def scattered_before_a_softmax(x):
     return (x + torch.zeros_like(x).scatter(1, order, x)).softmax(1), ()
 
 
-@pytest.mark.filterwarnings("ignore:torch.compile failed to fuse")
 def test_a_scatter_may_come_before_a_softmax(backend):
     x = normal(8, 8)
 
