@@ -223,7 +223,8 @@ def without_faulty_fusions() -> Iterator[None]:
     from torch._inductor.codegen.cpp import CppScheduling
 
     ways = "_can_fuse_nodes_with_compatible_ranges", "can_fuse_vertical_outer_loop"
-    with patch.multiple(CppScheduling, create=True, **dict.fromkeys(ways, lambda *_: False)):
+    never: dict[str, Any] = dict.fromkeys(ways, lambda *_: False)
+    with patch.multiple(CppScheduling, create=True, **never):
         yield
 
 

@@ -60,6 +60,7 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
     overwritten before it is read (pytorch issue 198131). This runs after those deletions.
     Once it has scattered into an input, it also fuses a later write to that with reads at other
     places (issue 198270). So a scatter is in place only if it gives the carry's new value.
+    Equal outputs would share memory, and a later step may overwrite one of them.
     """
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -67,24 +68,35 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
         overwritten = {_base(write.args[0]) for write in writes}
         for write in writes:
             if _base(write.args[1]) in overwritten:
-                _copy_argument(write, 1, before=writes[0])
+                write.update_arg(1, _copy(write.args[1], before=writes[0]))
         computed = {_base(w.args[0]) for w in writes if not _scatters(_base(w.args[1]))}
         for node in list(filter(_scatters, graph.nodes)):
             if _base(node.args[0]) in computed:
-                _copy_argument(node, 0, before=node)
+                node.update_arg(0, _copy(node.args[0], before=node))
+        _part_outputs(graph.output_node())
 
     def uuid(self) -> bytes:
         """Part of the key of Inductor's cache."""
         return Path(__file__).read_bytes()
 
 
-def _copy_argument(node: fx.Node, place: int, before: fx.Node) -> None:
-    source: Any = node.args[place]
-    with node.graph.inserting_before(before):
-        saved = node.graph.call_function(aten.clone.default, (source,))
+def _copy(source: Any, before: fx.Node) -> fx.Node:
+    with before.graph.inserting_before(before):
+        saved = before.graph.call_function(aten.clone.default, (source,))
     with source.meta["val"].fake_mode:
         saved.meta["val"] = source.meta["val"].clone()
-    node.update_arg(place, saved)
+    return saved
+
+
+def _part_outputs(output: fx.Node) -> None:
+    seen = set[fx.Node]()
+
+    def apart(node: fx.Node) -> fx.Node:
+        is_shared = _base(node) in seen
+        seen.add(_base(node))
+        return _copy(node, before=output) if is_shared else node
+
+    output.args = fx.map_arg(output.args, apart)
 
 
 def _scatters(node: fx.Node) -> bool:

@@ -124,6 +124,18 @@ def test_an_unmasked_step_shifts_its_carry(backend):
     assert_close((moved, out), ((carry[0] + 1, *carry[:4]), carry[4]))
 
 
+def test_equal_outputs_share_no_memory(backend):
+    def thrice(x):
+        return (y := 2 * x), y.clone(), y.flatten()
+
+    x = normal(3, 4)
+    first, *others = backend.call(thrice, *backend.given(x))
+
+    backend.call.step(lambda carry: (carry + 1, ()), first)
+
+    assert_close(others, [2 * x, 2 * x.flatten(1)])
+
+
 def written_through_a_transpose(x):
     def flattened(write):
         y = x * 2
