@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from fnrl import FnrlError, ensemble, random
+from fnrl import FnrlError, random
 from fnrl.core.tree import stack, tree_map
 from fnrl.engine.calls import make_call
 from fnrl.engine.inductor import fake_trace
@@ -406,5 +406,5 @@ def test_the_logistic_loss_takes_two_forward_derivatives(reduction, weighted):
 
     x, target, weights = torch.rand(3, 4, 2, 3, generator=torch.Generator().manual_seed(0)).double()
     given = 60 * x - 30, target, weights
-    together = ensemble(with_slopes, compile=False)(*given)
+    together = run(False, "cpu", with_slopes, *given)
     assert_close(together, stack([*map(with_slopes, *given)]))

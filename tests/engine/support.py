@@ -43,10 +43,10 @@ def assert_cases_match_torch(cases, *args, **tolerance):
     assert not wrong, "\n".join(wrong)
 
 
+def slope(function):
+    return grad(lambda x: function(x).sin().sum())
+
+
 def with_derivatives(function):
     """Its value, its gradient, and its Hessian times a vector."""
-
-    def slope(x):
-        return grad(lambda x: function(x).sin().sum())(x)
-
-    return lambda x: (function(x), slope(x), grad(lambda x: slope(x).sin().sum())(x))
+    return lambda x: (function(x), slope(function)(x), slope(slope(function))(x))

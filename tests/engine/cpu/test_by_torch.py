@@ -12,13 +12,9 @@ from fnrl.core.torch_private import DIRICHLET_SLOPE, GAMMA_SLOPE
 from fnrl.core.tree import stack
 from fnrl.engine.cpu import trace
 from fnrl.engine.cpu.by_torch import LEFT_TO_TORCH
-from tests.engine.support import normal, on_kernel
+from tests.engine.support import normal, on_kernel, slope
 
 pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*performance drop")]
-
-
-def slope(function):
-    return torch.func.grad(lambda x: function(x).sin().sum())
 
 
 def square(x):
