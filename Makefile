@@ -4,9 +4,10 @@ BIN := .venv/bin
 # With no C++ compiler, the one that pip can install.
 EXTRAS := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,[compiler])
 
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/pytest $(WORKERS)
 
-.PHONY: demo test test-quick test-inductor test-targets lint bench
+.PHONY: demo test test-quick test-inductor test-triton test-targets lint bench
 
 demo: .venv/installed
 	$(BIN)/fnrl train ppo CartPole-v1 --seeds 32
@@ -19,6 +20,9 @@ test-quick: .venv/installed-dev
 
 test-inductor: .venv/installed-dev
 	$(PYTEST) -m inductor
+
+test-triton: .venvs/triton/installed
+	.venvs/triton/bin/pytest $(WORKERS) -p no:logging -m triton tests/engine/triton
 
 test-targets: .venv/installed-dev
 	$(BIN)/pytest -m targets -rs
@@ -39,4 +43,10 @@ bench: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# On Linux, PyPI's torch 2.11 is a CUDA build with Triton 3.6. It takes 5 GB.
+.venvs/triton/installed: pyproject.toml
+	test -d $(@D) || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.11.0 pytest pytest-xdist --editable '.[mujoco,testing]'
 	touch $@

@@ -28,7 +28,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from bench.speed.workloads import WORKLOADS
+from bench.speed.workloads import EVERY_WORKLOAD
 
 ROOT = Path(__file__).resolve().parents[2]
 TURNS = 4
@@ -51,6 +51,7 @@ class Side:
     members: Sequence[int]
     pinned: bool = True
     env: Mapping[str, str] | None = None
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,10 @@ class Meter:
 
     def __init__(self) -> None:
         job = json.loads(sys.argv[1])
-        self.workload = WORKLOADS[job["workload"]]
+        self.workload = EVERY_WORKLOAD[job["workload"]]
         self.members: int = job["members"]
         self.index: int = job["index"]
+        self.device: str = job["device"]
         self._launched: float = job["launched"]
         self._chunks = self._member_steps = 0
         self._startup_seconds = self._seconds = self._until = self._since = 0.0
@@ -156,7 +158,7 @@ def _started(side: Side, stack: ExitStack) -> Iterator[subprocess.Popen[str]]:
     variables |= dict.fromkeys(_THREAD_LIMITS, "1") if side.pinned else {}
     variables |= side.env or {}
     for index, count in enumerate(side.members):
-        job = {"workload": side.workload, "members": count, "index": index}
+        job = {"workload": side.workload, "members": count, "index": index, "device": side.device}
         worker = subprocess.Popen(
             [side.python, "-m", side.module, json.dumps(job | {"launched": time.monotonic()})],
             stdin=subprocess.PIPE,

@@ -34,11 +34,20 @@ def work(seeds: range, compile: bool | str) -> None:
     for seed in seeds:
         member_loop.arena.size = -1  # scratch memory of the exact size, so that overruns show
         try:
-            verdict = check(seed, compile)
+            verdict = on_a_gpus_code(seed) if compile == "triton" else check(seed, compile)
         except Exception as error:
             verdict = "wrong" if isinstance(error, AssertionError) else "raised"
             traceback.print_exc(limit=-4)
         print(seed, verdict, flush=True)
+
+
+def on_a_gpus_code(seed: int) -> str:
+    """It also passes through the check of first calls, which must raise no false alarm."""
+    from tests.engine.differential import check
+    from tests.engine.triton.device import interpreted_call
+
+    with interpreted_call(sums_may_vary=True) as (call, _):
+        return check(seed, call)
 
 
 def sanitizing() -> dict[str, str]:
@@ -61,10 +70,12 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="the first program's seed")
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--sanitize", action="store_true")
-    parser.add_argument("--inductor", action="store_true", help="check torch.compile instead")
+    for other, what in {"inductor": "torch.compile", "triton": "a GPU's code, interpreted"}.items():
+        choice = {"action": "store_const", "dest": "compile", "const": other, "default": True}
+        parser.add_argument(f"--{other}", **choice, help=f"check {what} instead")
     arguments = parser.parse_args()
     seed, end = arguments.first, arguments.first + arguments.count
-    compile, counts = "inductor" if arguments.inductor else True, Counter[str]()
+    compile, counts = arguments.compile, Counter[str]()
 
     def note(verdict: str) -> None:
         counts[verdict] += 1

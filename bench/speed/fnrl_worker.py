@@ -71,7 +71,8 @@ def time_training(meter: Meter) -> None:
             environment(workload),
             seeds=range(1000 * meter.index, 1000 * meter.index + meter.members),
             steps=10**8,
-            workers=len(os.sched_getaffinity(0)),
+            device=meter.device,
+            workers=len(os.sched_getaffinity(0)) if meter.device == "cpu" else None,
             callback=record,
             progress=False,
         )

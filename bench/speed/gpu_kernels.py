@@ -10,7 +10,7 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from bench.speed.fnrl_worker import algorithm, environment
-from bench.speed.workloads import WORKLOADS
+from bench.speed.workloads import EVERY_WORKLOAD
 from fnrl.engine.calls import make_call
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.source import resolve
@@ -37,13 +37,13 @@ def report(shard: TimedShard, seconds: float, rows: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=EVERY_WORKLOAD)
     parser.add_argument("--members", type=int, required=True)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--rows", type=int, default=25)
     given = parser.parse_args()
-    workload = WORKLOADS[given.workload]
+    workload = EVERY_WORKLOAD[given.workload]
     algo, env = algorithm(workload), resolve(environment(workload))
     with reproducible("float32", given.device):
         call = make_call(True, given.device)

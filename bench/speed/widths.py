@@ -4,13 +4,10 @@ python -m bench.speed.widths ppo-cartpole sac-pendulum --device cuda
 """
 
 import argparse
-import sys
 from contextlib import closing
-from importlib.util import find_spec
 
 import torch
 
-from bench.peers.protocol import Side, alone
 from bench.speed.fnrl_worker import algorithm
 from bench.speed.workloads import WORKLOADS
 from fnrl.engine.calls import make_call
@@ -31,36 +28,21 @@ def fnrl_rate(
             return shard.rate(seconds), shard.compile_seconds
 
 
-def jax_rate(name: str, members: int, device: torch.device, seconds: float) -> str:
-    """rejax in this Python's own JAX. On a GPU it keeps JAX's default, which is TF32."""
-    if not find_spec("jax"):
-        return "no JAX"
-    env = {"JAX_PLATFORMS": device.type, "PYTHONWARNINGS": "ignore:Explicitly requested dtype"}
-    try:
-        worker, pinned = "bench.peers.rejax_worker", device.type == "cpu"
-        found = alone(Side(sys.executable, worker, name, [members], pinned, env), seconds)
-    except RuntimeError:  # it has printed why, and fnrl's figures are still wanted
-        return "failed"
-    return f"{found.rate:,.0f}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--members", type=int, nargs="+", default=[1, 16, 256, 2048, 4096])
     parser.add_argument("--seconds", type=float, default=3.0, help="for each width")
-    parser.add_argument("--jax", action="store_true", help="time rejax too, which must import")
     parser.add_argument("--inductor", action="store_true", help="use torch.compile on a CPU too")
     arguments = parser.parse_args()
-    print("| Workload | Members | Member-steps/s | Compiling, s | rejax |\n" + "| --- " * 5 + "|")
+    print("| Workload | Members | Member-steps/s | Compiling, s |\n" + "| --- " * 4 + "|")
     for name in arguments.workloads:
         for members in arguments.members:
             job = name, members, arguments.device, arguments.seconds
             rate, compiling = fnrl_rate(*job, arguments.inductor)
             release_memory()
-            peer = jax_rate(*job) if arguments.jax else ""
-            print(f"| {name} | {members} | {rate:,.0f} | {compiling:.1f} | {peer} |", flush=True)
+            print(f"| {name} | {members} | {rate:,.0f} | {compiling:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

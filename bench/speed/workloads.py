@@ -162,4 +162,8 @@ WORKLOADS |= {
     name: replace(_DQN, settings={**_DQN.settings, **own}, peers=(), baseline="dqn-cartpole")
     for name, own in (("dqn-n-step", {"n_step": 3}), ("dqn-prioritized", {"prioritized": True}))
 }
+_SAC = WORKLOADS["sac-pendulum"]
+EVERY_WORKLOAD = WORKLOADS | {  # the others are for a GPU, and not in the CPU's tables
+    "sac-256": replace(_SAC, members=256, settings={**_SAC.settings, "hidden": (256, 256)}),
+}
 COLD_STARTS = ["dqn-minatar", "ppo-minatar", "ppo-memory"]

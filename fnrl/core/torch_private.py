@@ -211,6 +211,13 @@ def inductor_pass_class() -> type:
     return CustomGraphPass
 
 
+def inductor_store() -> Any:
+    """The operator `(x, strides)` that makes Inductor keep `x` in memory, and not inline it."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order
+
+
 @contextmanager
 def without_faulty_fusions() -> Iterator[None]:
     """Turns off two of Inductor's ways to fuse a CPU's loops, for which it has no setting.

@@ -13,6 +13,7 @@ from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.cpu.graph import Unsupported
 from fnrl.engine.cpu.member_loop import MemberLoop
 from fnrl.engine.cpu.recording import record_natively
+from fnrl.engine.cuda.first_call import compile_and_check
 from fnrl.engine.cuda.graphs import GraphRecording
 from fnrl.engine.eager import Eager
 from fnrl.engine.inductor import check_inductor, compile_with_inductor
@@ -77,9 +78,7 @@ def make_call(
         return Eager()
     if device.type == "cuda":
         way = torch.empty(0, device=device).device, tf32_is_asked_for()
-        return CompiledCall(
-            compile_with_inductor, device, GraphRecording, on_compile, shared and way
-        )
+        return CompiledCall(compile_and_check, device, GraphRecording, on_compile, shared and way)
     backend = _member_loop_or_inductor if compile is True else compile_with_inductor
     recorder = record_natively if compile is True else None
     return CompiledCall(

@@ -70,8 +70,8 @@ class Stepwise:
         self, phase: Phase, step: InPlaceStep, record: Compilation, outputs: Sequence[Form] = ()
     ) -> None:
         """The forms of the `outputs` are for a scan within another phase."""
-        self.record, self.outputs = record, outputs
-        self._phase, self._step = phase, step
+        self.record, self.outputs, self.step = record, outputs, step
+        self._phase = phase
 
     def bind(self, inputs: Sequence[Tensor], where: Where, steps: int | None) -> Runner:
         phase = self._phase
@@ -85,9 +85,9 @@ class Stepwise:
                 if sharers[storage_id(tensors[slot])] > 1:
                     tensors[slot] = tensors[slot].clone()
             if steps is None:
-                return tensors[: phase.carried], list(self._step(*tensors))
+                return tensors[: phase.carried], list(self.step(*tensors))
             history = [
-                self._step(*(x[t] if i in rows else x for i, x in enumerate(tensors)))
+                self.step(*(x[t] if i in rows else x for i, x in enumerate(tensors)))
                 for t in range(steps)
             ]
             return tensors[: phase.carried], [torch.stack(x, 1) for x in zip(*history, strict=True)]
@@ -111,11 +111,14 @@ def check_inductor(device: torch.device, need: str = "compile='inductor'") -> No
 
 def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
     """`graph` under `torch.compile`. It is built at its first call."""
+    from fnrl.engine.inductor_products import fuse_thin_products
     from fnrl.engine.inductor_repairs import repaired
 
     options = repaired(graph) | OPTIONS
     if device.type == "cpu":
         options |= cpu_options(str(find_compiler(for_inductor=True).launcher()))
+    else:
+        fuse_thin_products(graph)
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
     with distributions_still_checked():
         step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)

@@ -65,13 +65,13 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
 
     def __call__(self, graph: fx.Graph) -> None:
         writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-        overwritten = {_base(write.args[0]) for write in writes}
+        overwritten = {base_of(write.args[0]) for write in writes}
         for write in writes:
-            if _base(write.args[1]) in overwritten:
+            if base_of(write.args[1]) in overwritten:
                 write.update_arg(1, _copy(write.args[1], before=writes[0]))
-        computed = {_base(w.args[0]) for w in writes if not _scatters(_base(w.args[1]))}
+        computed = {base_of(w.args[0]) for w in writes if not _scatters(base_of(w.args[1]))}
         for node in list(filter(_scatters, graph.nodes)):
-            if _base(node.args[0]) in computed:
+            if base_of(node.args[0]) in computed:
                 node.update_arg(0, _copy(node.args[0], before=node))
         _part_outputs(graph.output_node())
 
@@ -92,8 +92,8 @@ def _part_outputs(output: fx.Node) -> None:
     seen = set[fx.Node]()
 
     def apart(node: fx.Node) -> fx.Node:
-        is_shared = _base(node) in seen
-        seen.add(_base(node))
+        is_shared = base_of(node) in seen
+        seen.add(base_of(node))
         return _copy(node, before=output) if is_shared else node
 
     output.args = fx.map_arg(output.args, apart)
@@ -104,7 +104,7 @@ def _scatters(node: fx.Node) -> bool:
     return is_call and any(word in str(node.target) for word in ("scatter", "index_put"))
 
 
-def _base(node: fx.Node) -> fx.Node:
+def base_of(node: fx.Node) -> fx.Node:
     """The node that `node` is a view of, or itself."""
     while node.target is operator.getitem or (
         hasattr(node.target, "is_view") and is_view(node.target)

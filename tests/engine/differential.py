@@ -134,6 +134,8 @@ class Stop(NamedTuple):
 def check(seed, compile=True, basic=False):
     """How a program fared. A wrong value raises an `AssertionError`, and a fallback its warning.
 
+    `compile` is as for `make_call`, or is a `Call`.
+
     Returns:
         "equal"; "stopped" if all ways raise for the same member at the same line; "refused" if
         plain torch cannot run it even unspoiled; or "unstable" if it differs, but by no more than
@@ -149,7 +151,7 @@ def check(seed, compile=True, basic=False):
             if isinstance(program.run_plainly(), Stop):
                 return "refused"
             program.is_lucky = False
-        ways = {"vmap": Eager(), "compiled": make_call(compile)}
+        ways = {"vmap": Eager(), "compiled": compile if callable(compile) else make_call(compile)}
         stable = [_agrees(program, way, program.run(call), expected) for way, call in ways.items()]
     return "unstable" if not all(stable) else "stopped" if isinstance(expected, Stop) else "equal"
 

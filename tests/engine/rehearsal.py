@@ -37,20 +37,20 @@ def _rehearse(then, phase, examples, masked):
     step, examples = in_place_step(phase, masked), with_mask(examples, masked)
 
     def watched(*tensors):
-        with _OneDevice(phase.name), patch.object(torch, "tensor", _placed_tensor):
+        with _OneDevice(phase.name), patch.object(torch, "tensor", placed_tensor):
             return step(*tensors)
 
     graph = fake_trace(watched, examples, ELSEWHERE)
     flops = matmul_flops(graph) // len(examples[0])
-    with fake_mode(), patch.object(Tensor, "contiguous", _contiguous):
-        _move_to_cuda(graph)
+    with fake_mode(), patch.object(Tensor, "contiguous", contiguous):
+        move_to_cuda(graph)
         inputs = [torch.empty(x.shape, dtype=x.dtype, device=CUDA) for x in examples]
         assert all(output.is_cuda for output in Interpreter(graph).run(*inputs))
     then(phase, graph, inputs)
     return Stepwise(phase, step, Compilation(phase.name, "rehearsal", 0, 0, False, flops))
 
 
-def _move_to_cuda(graph):
+def move_to_cuda(graph):
     for node in graph.graph.nodes:
         if node.kwargs.get("device") == ELSEWHERE:
             node.update_kwarg("device", CUDA)
@@ -60,12 +60,12 @@ def _move_to_cuda(graph):
     graph.recompile()
 
 
-def _contiguous(x, memory_format=torch.contiguous_format):
+def contiguous(x, memory_format=torch.contiguous_format):
     """Torch's own method asks for the real device, even within a fake operator."""
     return torch.ops.aten.clone(x, memory_format=memory_format)
 
 
-def _placed_tensor(*args, device=None, make=torch.tensor, **kwargs):
+def placed_tensor(*args, device=None, make=torch.tensor, **kwargs):
     """`torch.tensor` itself drops the index of a CPU device."""
     return make(*args, **kwargs).to(device)
 

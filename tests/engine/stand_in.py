@@ -20,14 +20,14 @@ aten = torch.ops.aten
 WAITING = (aten._local_scalar_dense.default, aten.nonzero.default)
 
 
+def uncompiled(phase, examples, masked):
+    phase.run(*(x.clone() for x in examples))  # so that it knows the form of its output
+    record = Compilation(phase.name, "stand-in", 0, 0, False, 0)
+    return Stepwise(phase, in_place_step(phase, masked), record)
+
+
 def graphed_call():
     """The `Call` of a GPU, with its phases left uncompiled."""
-
-    def uncompiled(phase, examples, masked):
-        phase.run(*(x.clone() for x in examples))  # so that it knows the form of its output
-        record = Compilation(phase.name, "stand-in", 0, 0, False, 0)
-        return Stepwise(phase, in_place_step(phase, masked), record)
-
     return CompiledCall(uncompiled, torch.device("cpu"), GraphRecording)
 
 

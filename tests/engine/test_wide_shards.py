@@ -9,7 +9,9 @@ import fnrl
 from fnrl.engine import inductor
 from fnrl.engine.calls import make_call
 from fnrl.engine.compiled import CompiledCall
+from fnrl.engine.cuda.first_call import checked_call
 from fnrl.engine.reproducible import reproducible
+from tests.engine import moved_carries
 from tests.pictures import Dot
 from tests.support import advanced, new_trainer
 
@@ -26,38 +28,24 @@ SHARDS = {
 COMPARED_CALLS = 4
 
 
-def share_that_differs(got, expected, before):
-    """Of the entries, judged by how far the call moves them."""
-    if not got.is_floating_point():
-        return (got != expected).double().mean().nan_to_num().item()
-    scale = (expected - before).nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num().item()
-    close = got.isclose(expected, rtol=1e-5, atol=1e-2 * scale + 1e-7, equal_nan=True)
-    return (~close).double().mean().nan_to_num().item()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHARDS)
-def test_each_phase_gives_eager_torchs_results(name, device):
+def test_each_phase_gives_every_member_eager_torchs_results(name, device):
     algo, env, members, steps = SHARDS[name]
     members = members if device == "cuda" else 3
-    calls, worst = Counter(), Counter()
+    calls = Counter()
 
     def compared(phase, examples, masked):
         compiled = inductor.compile_with_inductor(phase, examples, masked)
-        fast, eager = compiled._step, inductor.in_place_step(phase, masked)
+        fast = compiled.step
 
         def step(*tensors):
-            calls[phase] += 1
-            if calls[phase] > COMPARED_CALLS:
+            if calls[phase] == COMPARED_CALLS or (masked and not tensors[-1].all()):
                 return fast(*tensors)
-            before, copies = ([x.clone() for x in tensors] for _ in range(2))
-            expected, got = eager(*copies), fast(*tensors)
-            triples = zip([*tensors, *got], [*copies, *expected], before + [0] * 999, strict=False)
-            shares = [share_that_differs(*each) for each in triples]
-            worst[phase.name] = max(worst[phase.name], *shares)
-            return got
+            calls[phase] += 1
+            return checked_call(phase, fast, tensors, slice(None))
 
-        compiled._step = step
+        compiled.step = step
         return compiled
 
     with reproducible("float32", device):
@@ -65,21 +53,7 @@ def test_each_phase_gives_eager_torchs_results(name, device):
         shard = [algo.replace(schedule_steps=10**5)] * members
         advanced(new_trainer(shard, range(members), env, call, device), steps)
 
-    # Rounding can flip a rare choice, or the sign of a gradient that is nearly zero.
-    assert len(worst) > 2 and max(worst.values()) < 1e-3, worst
-
-
-def transposed(x):
-    return x.mT * 1.0, ()
-
-
-def scattered_then_flipped(x):
-    x = x.index_put((torch.arange(len(x), device=x.device),), 2 * x)
-    return x + x.flip(0), ()
-
-
-def shifted(x):
-    return torch.cat([x[1:], x[:1] + 1]), ()
+    assert len(calls) > 3
 
 
 @pytest.mark.parametrize(
@@ -87,9 +61,8 @@ def shifted(x):
     [pytest.param("cpu", marks=pytest.mark.inductor), pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 @pytest.mark.parametrize("shape", [(80_000, 5, 5), (64, 256, 256)])
-@pytest.mark.parametrize("phase", [transposed, scattered_then_flipped, shifted])
+@pytest.mark.parametrize("phase", moved_carries.PHASES)
 def test_a_carry_may_be_read_at_other_places_than_it_is_written(phase, shape, device):
-    """The first two are pytorch issues 198280 and 198270."""
     call = make_call("inductor", device)
     for _ in range(5):
         x = torch.rand(shape, device=device)

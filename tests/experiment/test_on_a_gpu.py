@@ -1,39 +1,13 @@
 """`fnrl.train` itself on a GPU. `scripts/gpu` runs these first."""
 
-from functools import partial
-
-import gymnasium as gym
 import pytest
 from torch.testing import assert_close
 
 import fnrl
 from tests.experiment.runs import train
-from tests.goals import TensorWalk, Walk
-from tests.pictures import Dot, stacked
-from tests.recipes import recipes
-from tests.support import EVERY_FORM, tiny
+from tests.gpu_forms import FORMS, form
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
-
-RESETS = {"intervention": recipes.reset_networks, "intervene_every": 18}
-# Changes to an algorithm's tiny form, and its environment.
-PARTS = {
-    "ppo-pixels": ({"encoder": "cnn"}, Dot()),
-    "dqn-pixels": ({"encoder": "cnn", "normalize_obs": False}, stacked),
-    "dqn-priorities": ({"prioritized": True, "n_step": 3}, "CartPole-v1"),
-    "dqn-hindsight": ({"hindsight": 2}, Walk),
-    "sac-hindsight": ({"hindsight": 2}, TensorWalk(continuous=True)),
-    "sac-resets": (RESETS, "Pendulum-v1"),
-    "ppo-mujoco": ({}, "Hopper-v5"),
-    "sac-gymnasium": ({}, partial(gym.make, "Pendulum-v1", max_episode_steps=5)),
-}
-
-
-def form(name):
-    if name not in PARTS:
-        return tiny(name)
-    changes, env = PARTS[name]
-    return tiny(name.partition("-")[0])[0].replace(**changes), env
 
 
 def weights(run):
@@ -48,7 +22,7 @@ def test_ppo_learns_cartpole(device):
     assert run.scores()["score"].median() > 400
 
 
-@pytest.mark.parametrize("name", [*PARTS, *EVERY_FORM])
+@pytest.mark.parametrize("name", FORMS)
 def test_a_run_follows_the_cpu_and_resumes_to_the_same_bits(name, device):
     algo, env = form(name)
     algo, options = algo.replace(schedule_steps=100), {"device": device, "compile": True}

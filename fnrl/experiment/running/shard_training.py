@@ -8,6 +8,7 @@ import torch
 
 from fnrl.core.errors import FnrlError, slot_of
 from fnrl.core.signals import Interrupted
+from fnrl.engine.cuda.first_call import Miscompiled
 from fnrl.engine.faults import Fault
 from fnrl.experiment.running.orders import Orders
 from fnrl.experiment.running.scoring import Scoring
@@ -80,6 +81,8 @@ class ShardTraining:
             self.save()
         except Fault as fault:
             raise FnrlError(self.located(fault)) from None
+        except Miscompiled:
+            raise
         except FnrlError as error:
             if trainer.broke_off_at is None and not (self.owes_evaluation or self.is_scoring):
                 raise

@@ -1,0 +1,1 @@
+"""What `scripts/gpu` runs: the checks and timings for a machine with a GPU."""

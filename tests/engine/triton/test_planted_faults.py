@@ -1,0 +1,92 @@
+"""Each kind of fault that the interpreter is there to find is planted, and found."""
+
+import re
+
+import pytest
+
+pytest.importorskip("triton")
+
+import torch
+
+from fnrl.core.errors import FnrlError
+from tests.engine import moved_carries
+from tests.engine.triton.device import interpreted_call
+from tests.engine.triton.interpreter import KernelFault
+
+pytestmark = pytest.mark.triton
+
+
+def squashed(x):
+    return x.tanh() + 1, x.sum(0)
+
+
+def looked_up(x):
+    return x, x[(x[:, 0] * 4).long()]
+
+
+def summed_by_index(x):
+    return x, x.new_zeros(2, 7).index_add(0, (x[:, 0] > 0.5).long(), x)
+
+
+def run(phase, shape=(5, 9, 7), change=None, **settings):
+    def edit(source):
+        edited = re.sub(*change, source)
+        assert edited != source
+        return edited
+
+    x = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    with interpreted_call(**({"edit": edit} if change else {}), **settings) as (call, _):
+        return call.step(phase, x.clone()), torch.func.vmap(phase)(x)
+
+
+@pytest.mark.parametrize("phase", [squashed, looked_up, *moved_carries.PHASES])
+def test_right_code_passes(phase):
+    torch.testing.assert_close(*run(phase, (70, 7, 7)))
+
+
+@pytest.mark.parametrize(
+    ("phase", "change", "error", "words"),
+    [
+        pytest.param(
+            squashed, (r"(libdevice.tanh\(.*)", r"\1 * 1.0001"), FnrlError, "squashed.*its carry",
+            id="a value that is slightly wrong",
+        ),
+        pytest.param(
+            squashed, (r"tl.store\(out_ptr0.*", "pass"), FnrlError, "such as nan",
+            id="memory that is never written",
+        ),
+        pytest.param(
+            squashed, (r"(libdevice.tanh\(.*)", r"\1 + 0 * tl.load(in_ptr0)"), KernelFault,
+            "reads .* that another writes", id="a race that leaves the result right",
+        ),
+        pytest.param(
+            squashed, ("xindex < xnumel", "xindex <= xnumel"), KernelFault, "outside its tensors",
+            id="an address past the end",
+        ),
+        pytest.param(
+            looked_up, (r"(device_assert.*?< )9", r"\g<1>1"), KernelFault, "assertion",
+            id="a failed assertion",
+        ),
+        pytest.param(
+            summed_by_index, None, KernelFault, "order that varies", id="an atomic sum"
+        ),
+        pytest.param(
+            squashed, (r"(\n    tmp\d+ = libdevice.tanh)", r"\n    unused = {*()}\1"),
+            Exception, "unsupported AST node", id="code that Triton cannot compile",
+        ),
+    ],
+)  # fmt: skip
+def test_a_planted_fault_is_found(phase, change, error, words):
+    with pytest.raises(error, match=words):
+        run(phase, change=change)
+
+
+def test_tuning_by_timing_is_found():
+    with pytest.raises(KernelFault, match="timing"):
+        run(squashed, (64, 64, 64), **{"triton.autotune_pointwise": True})
+
+
+def test_inductors_own_race_is_found():
+    """It is pytorch issue 198280, which fnrl's options avoid."""
+    with pytest.raises(KernelFault, match="another writes"):
+        run(moved_carries.transposed, (70, 7, 7), loop_ordering_after_fusion=True)
