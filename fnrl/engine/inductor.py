@@ -39,6 +39,7 @@ OPTIONS = {
     "deterministic": True,  # or a GPU's reductions are chosen by timing, and their bits vary
     "triton.autotune_pointwise": False,  # each timed launch would copy all that it overwrites
     "loop_ordering_after_fusion": False,  # it corrupts writes in place (pytorch issue 198280)
+    "loop_index_inversion_in_fusion": False,  # it takes `repeat` for a permutation (see PR 190401)
 }
 _dense_strides = cache(dense_strides)
 

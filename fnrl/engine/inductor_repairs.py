@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fnrl.core.torch_private import inductor_pass_class, is_view, out_of_place, written_arguments
 
@@ -19,6 +19,9 @@ def repaired(graph: fx.GraphModule) -> dict[str, Any]:
     """Adapts `graph` in place, and gives the options to compile it with."""
     options: dict[str, Any] = {"post_grad_custom_post_pass": KeepCopies()}
     _keep_layouts(graph.graph)
+    for fill in (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor):
+        for node in graph.graph.find_nodes(op="call_function", target=fill):
+            node.target = index_fill
     if any(node.target is aten.bitwise_xor.Tensor for node in graph.graph.nodes):
         _store_ranges(graph)
         # A value is inlined once for each use, which is exponential in the rounds of a hash.
@@ -37,10 +40,18 @@ def _keep_layouts(graph: fx.Graph) -> None:
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         written = written_arguments(node.target, args, kwargs)
-        if written and not written[0].is_contiguous() and (pure := out_of_place(node.target)):
+        is_fill = node.target.overloadpacket is aten.index_fill_  # so that it is repaired too
+        needs_it = written and (is_fill or not written[0].is_contiguous())
+        if needs_it and (pure := out_of_place(node.target)):
             with graph.inserting_before(node):
                 result = graph.call_function(pure, node.args, node.kwargs)
             node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], result), {}
+
+
+def index_fill(x: Tensor, *args: Any) -> Tensor:
+    """Torch 2.11 fails on its own decomposition, unless `x` is row-major."""
+    dense = x.clone(memory_format=torch.contiguous_format)
+    return torch.empty_like(x).copy_(dense.index_fill(*args))
 
 
 def _store_ranges(graph: fx.GraphModule) -> None:
@@ -58,9 +69,10 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
 
     Inductor deletes a clone, or `x * 1`, as doing nothing, even where the input behind it is
     overwritten before it is read (pytorch issue 198131). This runs after those deletions.
+    A new value that is a view gets computed within the write, whatever places that reads.
     Once it has scattered into an input, it also fuses a later write to that with reads at other
     places (issue 198270). So a scatter is in place only if it gives the carry's new value.
-    Equal outputs would share memory, and a later step may overwrite one of them.
+    Outputs would share memory with an equal one or with such a carry, which later steps overwrite.
     """
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -69,11 +81,14 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
         for write in writes:
             if base_of(write.args[1]) in overwritten:
                 write.update_arg(1, _copy(write.args[1], before=writes[0]))
+            elif (base := base_of(write.args[1])) is not write.args[1] and not _scatters(base):
+                write.update_arg(1, _copy(write.args[1], before=write))
         computed = {base_of(w.args[0]) for w in writes if not _scatters(base_of(w.args[1]))}
         for node in list(filter(_scatters, graph.nodes)):
             if base_of(node.args[0]) in computed:
                 node.update_arg(0, _copy(node.args[0], before=node))
-        _part_outputs(graph.output_node())
+        in_carry = filter(_scatters, (base_of(write.args[1]) for write in writes))
+        _part_outputs(graph.output_node(), {*in_carry})
 
     def uuid(self) -> bytes:
         """Part of the key of Inductor's cache."""
@@ -88,9 +103,7 @@ def _copy(source: Any, before: fx.Node) -> fx.Node:
     return saved
 
 
-def _part_outputs(output: fx.Node) -> None:
-    seen = set[fx.Node]()
-
+def _part_outputs(output: fx.Node, seen: set[fx.Node]) -> None:
     def apart(node: fx.Node) -> fx.Node:
         is_shared = base_of(node) in seen
         seen.add(base_of(node))

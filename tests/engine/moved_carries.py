@@ -19,4 +19,12 @@ def shifted(x):
     return torch.cat([x[1:], x[:1] + 1]), ()
 
 
-PHASES = [transposed, scattered_then_flipped, shifted]
+def transposed_and_reshaped(x):
+    return x.mT.flatten().view(x.shape), ()
+
+
+def repeated(x):
+    return x.flatten()[3 : 3 + x.shape[1]].repeat(len(x)).view(x.shape), ()
+
+
+PHASES = [transposed, scattered_then_flipped, shifted, transposed_and_reshaped, repeated]

@@ -174,6 +174,20 @@ def test_a_scatter_may_come_before_a_softmax(backend):
     assert_close(found, stack([*map(scattered_before_a_softmax, x)]))
 
 
+def halved_in_part(x):
+    x = x.clone()
+    x[1::2].mul_(0.5)
+    return x, x
+
+
+def test_an_output_is_apart_from_a_carry_that_is_written_in_place(backend):
+    x = normal(6, 4)
+
+    found = backend.call.scan(halved_in_part, *backend.given(x), 3)
+
+    assert_close(found, one_by_one(lambda x: direct.scan(halved_in_part, x, 3), x))
+
+
 def overwritten_with_infinity(x, y):
     z = x * 2
     z[:, 0] = -torch.inf

@@ -105,6 +105,18 @@ def test_only_the_first_call_that_moves_a_member_is_checked(checking):
     assert len(calls) == 3
 
 
+def test_a_diverged_member_is_not_judged(checking):
+    state, x = layer_inputs()
+    state["weight"][-1, 0, 0] = torch.nan
+
+    def spoil(member):
+        return checking(lambda _, outputs: outputs[1][member].zero_())
+
+    assert not spoil(-1).step(layer, {"weight": state["weight"].clone()}, x)[1]["hidden"][-1].any()
+    with pytest.raises(Miscompiled):
+        spoil(-2).step(layer, state, x)
+
+
 def chosen_by_a_sum(x):
     return torch.where(x.sum() > 1, 100.0, 0.0)
 

@@ -22,7 +22,8 @@ from torch import Tensor
 from fnrl.core.call import overwriting
 from fnrl.core.errors import FnrlError
 from fnrl.core.torch_private import DispatchMode, storage_id
-from fnrl.core.tree import Structure, named_leaves
+from fnrl.core.tree import Structure, flatten, named_leaves
+from fnrl.data.replay import Ring
 from fnrl.engine.cuda.rounding import Float64Twin, RoughRounding
 from fnrl.engine.inductor import InPlaceStep, Stepwise, compile_with_inductor
 from fnrl.engine.phase import Phase
@@ -48,8 +49,7 @@ def compile_and_check(phase: Phase, examples: Sequence[Tensor], masked: bool) ->
         is_capturing = is_due and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
         if not is_due or is_capturing or os.environ.get(SWITCH) == "0":
             return step(*tensors)
-        active = tensors[-1].tolist() if masked else [True] * len(tensors[0])
-        if not any(active):
+        if not any(active := comparable(phase, tensors)):
             return step(*tensors)
         outputs = checked_call(phase, step, tensors, sample_of(active))
         is_due = False
@@ -57,6 +57,19 @@ def compile_and_check(phase: Phase, examples: Sequence[Tensor], masked: bool) ->
 
     compiled.step = run
     return compiled
+
+
+def comparable(phase: Phase, tensors: Sequence[Tensor]) -> list[bool]:
+    """The members that no mask leaves out. Any without NaN are preferred.
+
+    Compiled code need not agree with eager torch on what NaN gives. Replay is not looked at.
+    """
+    inputs, mask = tensors[: phase.structure.num_leaves], tensors[phase.structure.num_leaves :]
+    active = sound = mask[0] if mask else torch.ones(len(inputs[0]), device=inputs[0].device).bool()
+    for x in flatten(phase.structure.unflatten(inputs), lambda node: isinstance(node, Ring))[0]:
+        if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
+            sound = sound & ~x[:, None].amax(tuple(range(1, x.ndim + 1))).isnan()
+    return (sound if sound.any() else active).tolist()
 
 
 def sample_of(active: Sequence[bool]) -> slice:

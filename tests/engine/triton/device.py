@@ -8,8 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from fnrl.core.call import skipped
+from fnrl.core.torch_private import storage_id
 from fnrl.engine.compiled import CompiledCall
-from fnrl.engine.cuda.first_call import checked_call
+from fnrl.engine.cuda.first_call import checked_call, comparable
 from fnrl.engine.inductor import compile_with_inductor
 from tests.engine.triton.h100 import assemble, compiling_for_an_h100
 from tests.engine.triton.interpreter import KernelFault, interpret
@@ -54,11 +55,13 @@ def interpreted_call(last_compared=16, sums_may_vary=False, **compiling):
 def _compared(phase, step, tensors, active):
     """The longest row of active members must match eager torch, and masked ones must not move."""
     before = [x[~active] for x in tensors[: phase.carried]]
-    rows = groupby(range(len(active)), key=lambda slot: bool(active[slot]))
+    rows = groupby(range(len(active)), key=comparable(phase, tensors).__getitem__)
     if row := max(([*row] for is_active, row in rows if is_active), key=len, default=None):
         outputs = checked_call(phase, step, tensors, slice(row[0], row[-1] + 1))
     else:
         outputs = step(*tensors)
+    places = [storage_id(x) for x in outputs if x.numel()]
+    assert len({*places} - {*map(storage_id, tensors)}) == len(places), "an output shares memory"
     after, masked = ([x[~active] for x in part] for part in (tensors[: phase.carried], outputs))
     assert_close((after, masked), (before, skipped(masked)), rtol=0, atol=0, equal_nan=True)
     return outputs

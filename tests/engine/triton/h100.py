@@ -125,11 +125,18 @@ def _on(host, source):
         "device(type='cuda', index=0)": f"device('{host}')",
     }.items():
         calls = calls.replace(old, new)
+    # Torch's own operators lay their results out in other ways on a CPU.
+    calls = re.sub(r"assert_size_stride\((buf\d+), (.*), 'torch.*", r"\1 = laid_out(\1, \2)", calls)
     allocation = (
-        f"\nfrom {__name__} import unwritten"
+        f"\nfrom {__name__} import laid_out, unwritten"
         f"\nempty_strided_cuda = lambda *form: unwritten(*form, '{host}')"
     )
     return kernels + mark + allocation + calls
+
+
+def laid_out(x, shape, strides):
+    assert x.shape == shape
+    return x if x.stride() == strides else x.new_empty_strided(shape, strides).copy_(x)
 
 
 def unwritten(shape, strides, dtype, device):

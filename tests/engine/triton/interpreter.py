@@ -21,13 +21,15 @@ MOST_BLOCKS = 24  # and larger, since the interpreter's time goes by their numbe
 # The interpreter has none of CUDA's mathematical library.
 _AS_IN_NUMPY = (
     "ceil cos cosh exp exp2 expm1 floor fmod isfinite isinf isnan log log1p log2 signbit sin sinh "
-    "sqrt tan tanh trunc"
+    "sqrt tan tanh trunc copysign hypot log10 nextafter"
 )
 LIBRARY = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()} | {
-    "atan2": np.arctan2,
-    "atanh": np.arctanh,
+    **{f"a{name}": getattr(np, f"arc{name}") for name in "cos cosh sin sinh tan tan2 tanh".split()},
     "div_rn": np.divide,
     "erf": scipy.special.erf,
+    "erfc": scipy.special.erfc,
+    "erfinv": scipy.special.erfinv,
+    "lgamma": scipy.special.gammaln,
     "mul_rn": np.multiply,
     "nearbyint": np.rint,
     "pow": np.power,
@@ -71,6 +73,11 @@ class _Watch:
         atomic = BUILDER.create_atomic_rmw
 
         def watched_load(pointers, mask, *rest):
+            if pointers.data.size == 1 and not self._is_inside(*[pointers.data.item()] * 2):
+                # At a constant index, both sides of a `cat` are loaded. The unused one is dropped.
+                kind = interpreter._get_np_dtype(pointers.get_element_ty())
+                unwritten = np.array([np.nan if kind.kind == "f" else -1]).astype(kind)
+                return interpreter.TensorHandle(unwritten, pointers.get_element_ty())
             self._note(self.loads, pointers, mask)
             return load(pointers, mask, *rest)
 
@@ -80,7 +87,9 @@ class _Watch:
 
         def watched_atomic(operation, pointers, value, mask, *rest):
             self._note(self.sums if value.dtype.is_floating() else self.stores, pointers, mask)
-            return atomic(operation, pointers, value, mask, *rest)
+            # The interpreter's own ignores the strides of an operand that is broadcast.
+            dense = (type(x)(x.data.copy("C"), x.dtype) for x in (pointers, value, mask))
+            return atomic(operation, *dense, *rest)
 
         def asserted(condition, message):
             if not condition:
@@ -95,11 +104,14 @@ class _Watch:
             options=interpreter.InterpreterOptions(debug=True, sanitize_overflow=False),
         )
 
+    def _is_inside(self, low, high):
+        return any(start <= low and high < end for start, end in self._bounds)
+
     def _note(self, accesses, pointers, mask):
         addresses, live = np.broadcast_arrays(pointers.data, mask.data)
         if (addresses := addresses[live.astype(bool, copy=False)]).size:
             low, high = int(addresses.min()), int(addresses.max())
-            if not any(start <= low and high < end for start, end in self._bounds):
+            if not self._is_inside(low, high):
                 raise KernelFault("goes outside its tensors")
             accesses.append((hash(BUILDER.grid_idx), addresses, low, high))
 

@@ -28,6 +28,14 @@ def summed_by_index(x):
     return x, x.new_zeros(2, 7).index_add(0, (x[:, 0] > 0.5).long(), x)
 
 
+def repeated(x):
+    return x, x.sum(1).repeat(3)
+
+
+def filled_through_a_transpose(x):
+    return x, x.T.index_fill(0, torch.arange(2, device=x.device), 0.5).T.view(-1)
+
+
 def run(phase, shape=(5, 9, 7), change=None, **settings):
     def edit(source):
         edited = re.sub(*change, source)
@@ -90,3 +98,13 @@ def test_inductors_own_race_is_found():
     """It is pytorch issue 198280, which fnrl's options avoid."""
     with pytest.raises(KernelFault, match="another writes"):
         run(moved_carries.transposed, (70, 7, 7), loop_ordering_after_fusion=True)
+
+
+def test_inductors_own_stray_read_is_found():
+    with pytest.raises(KernelFault, match="outside"):
+        run(repeated, (1, 7, 20), loop_index_inversion_in_fusion=True)
+
+
+@pytest.mark.parametrize("phase", [repeated, filled_through_a_transpose])
+def test_what_inductor_gets_wrong_by_default_is_right(phase):
+    torch.testing.assert_close(*run(phase, (1, 7, 20)))
