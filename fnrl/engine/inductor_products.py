@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fnrl.core.torch_private import inductor_store
-from fnrl.engine.cpu.graph import dense_strides
-from fnrl.engine.inductor_repairs import base_of
+from fnrl.engine.inductor_repairs import base_of, store_operand
 
 THIN = 8  # the longest axis that is unrolled
 WIDE = 32  # a product with no axis this long moves too little to matter
@@ -29,8 +27,9 @@ def fuse_thin_products(graph: fx.GraphModule) -> None:
         if 0 < min(sizes) <= THIN and max(sizes) >= WIDE:
             forms = [(by_terms, (0, 1)), (by_columns, (1,)), (by_rows, (0,))]
             node.target, repeated = forms[0 if inner <= THIN else 1 if columns <= rows else 2]
-            for slot in repeated:
-                _store(node, slot)
+            for slot in repeated:  # or it is computed again for each entry that it multiplies
+                if base_of(node.args[slot]).op == "call_function":
+                    store_operand(node, slot)
     graph.recompile()
 
 
@@ -48,12 +47,3 @@ def by_columns(a: Tensor, b: Tensor) -> Tensor:
 
 def by_rows(a: Tensor, b: Tensor) -> Tensor:
     return torch.stack([(a[:, m, :, None] * b).sum(1) for m in range(a.shape[1])], 1)
-
-
-def _store(node: Any, slot: int) -> None:
-    """Or Inductor would compute that operand again for each entry that it is multiplied by."""
-    operand = node.args[slot]
-    if base_of(operand).op == "call_function":
-        strides = dense_strides(operand.meta["val"].shape)
-        with node.graph.inserting_before(node):
-            node.update_arg(slot, node.graph.call_function(inductor_store(), (operand, strides)))

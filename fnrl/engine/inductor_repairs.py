@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fnrl.core.torch_private import inductor_pass_class, is_view, out_of_place, written_arguments
+from fnrl.core.torch_private import (
+    inductor_pass_class,
+    inductor_store,
+    is_view,
+    out_of_place,
+    written_arguments,
+)
+from fnrl.engine.cpu.graph import dense_strides
 
 aten = torch.ops.aten
 
@@ -54,6 +61,14 @@ def index_fill(x: Tensor, *args: Any) -> Tensor:
     return torch.empty_like(x).copy_(dense.index_fill(*args))
 
 
+def store_operand(node: Any, slot: int) -> None:
+    """Has Inductor keep it in memory, where it would inline the formula for each entry."""
+    operand = node.args[slot]
+    strides = dense_strides(operand.meta["val"].shape)
+    with node.graph.inserting_before(node):
+        node.update_arg(slot, node.graph.call_function(inductor_store(), (operand, strides)))
+
+
 def _store_ranges(graph: fx.GraphModule) -> None:
     """Inductor folds `arange * constant` into index arithmetic, which must not wrap."""
     for node in list(graph.graph.nodes):
@@ -89,6 +104,8 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
                 node.update_arg(0, _copy(node.args[0], before=node))
         in_carry = filter(_scatters, (base_of(write.args[1]) for write in writes))
         _part_outputs(graph.output_node(), {*in_carry})
+        for flip in graph.find_nodes(op="call_function", target=torch.ops.prims.rev.default):
+            store_operand(flip, 0)  # or a reversed index may go below zero within a C remainder
 
     def uuid(self) -> bytes:
         """Part of the key of Inductor's cache."""

@@ -37,7 +37,7 @@ def _rehearse(then, phase, examples, masked):
     step, examples = in_place_step(phase, masked), with_mask(examples, masked)
 
     def watched(*tensors):
-        with _OneDevice(phase.name), patch.object(torch, "tensor", placed_tensor):
+        with _OneDevice(phase.name), patch.object(torch, "tensor", _placed_tensor):
             return step(*tensors)
 
     graph = fake_trace(watched, examples, ELSEWHERE)
@@ -52,7 +52,7 @@ def _rehearse(then, phase, examples, masked):
 
 def move_to_cuda(graph):
     for node in graph.graph.nodes:
-        if node.kwargs.get("device") == ELSEWHERE:
+        if node.kwargs.get("device"):
             node.update_kwarg("device", CUDA)
         if node.op == "get_attr":
             like = getattr(graph, node.target)
@@ -65,7 +65,7 @@ def contiguous(x, memory_format=torch.contiguous_format):
     return torch.ops.aten.clone(x, memory_format=memory_format)
 
 
-def placed_tensor(*args, device=None, make=torch.tensor, **kwargs):
+def _placed_tensor(*args, device=None, make=torch.tensor, **kwargs):
     """`torch.tensor` itself drops the index of a CPU device."""
     return make(*args, **kwargs).to(device)
 

@@ -3,6 +3,7 @@
     python -m bench.reliability.breadth
     python -m bench.reliability.breadth --compile inductor --processes 2
     python -m bench.reliability.breadth --device cuda --processes 12
+    python -m bench.reliability.breadth --compile triton        a GPU's code, interpreted
     python -m bench.reliability.breadth C51 MPO                 only these
 
 It prints a line for each case, then the counts. The exit status is 1 if any case gave another
@@ -20,7 +21,7 @@ import torch
 
 from bench.reliability.breadth.check import CASES, FAILURES, report
 
-COMPILERS = {"true": True, "false": False, "inductor": "inductor"}
+COMPILERS = {"true": True, "false": False, "inductor": "inductor", "triton": "triton"}
 
 
 def main() -> int:

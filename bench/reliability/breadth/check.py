@@ -15,6 +15,7 @@ from fnrl.core.ordinary.draws import drawing
 from fnrl.core.ordinary.mode import ordinary_torch
 from fnrl.core.tree import stack, take, tree_map
 from fnrl.engine.calls import make_call
+from fnrl.engine.cuda.first_call import Miscompiled
 from fnrl.engine.reproducible import reproducible
 from fnrl.nets.modes import Training
 from fnrl.nets.module import AnyModule
@@ -30,7 +31,13 @@ FAILURES = ("wrong", "crashed")
 def report(compile: bool | str, device: str, name: str) -> str:
     """Prints a line for a case, and gives its outcome."""
     with reproducible("float32", device):
-        outcome, detail = check(name, make_call(compile, device), device)
+        if compile == "triton":
+            from tests.engine.triton.device import interpreted_call
+
+            with interpreted_call(sums_may_vary=True) as (call, _):
+                outcome, detail = check(name, call)
+        else:
+            outcome, detail = check(name, make_call(compile, device), device)
     print(f"{name:<28}{outcome:<20}{detail}".rstrip(), flush=True)
     return outcome
 
@@ -57,7 +64,8 @@ def check(name: str, call: Any, device: str = "cpu") -> tuple[str, str]:
             _ = architecture.template
             actual = call(update, *tree_map(lambda x: x.to(device), given))
     except Exception as error:
-        return "refused" if isinstance(error, FnrlError) else "crashed", _brief(error)
+        kind = "refused" if isinstance(error, FnrlError) else "crashed"
+        return "wrong" if isinstance(error, Miscompiled) else kind, _brief(error)
     for member, wanted in enumerate(expected):
         found = tree_map(Tensor.cpu, take(actual, member))
         allowed = TOLERANCE * max(x.abs().max() for part, x in wanted.items() if part != "loss")

@@ -25,7 +25,7 @@ from triton.runtime import driver
 from fnrl.core.torch_private import fake_mode
 from fnrl.core.tree import tree_map
 from fnrl.engine import inductor
-from tests.engine.rehearsal import CUDA, ELSEWHERE, contiguous, move_to_cuda, placed_tensor
+from tests.engine.rehearsal import CUDA, contiguous, move_to_cuda
 
 H100 = SimpleNamespace(
     name="NVIDIA H100",
@@ -53,9 +53,8 @@ def compiling_for_an_h100(launch, host="cpu", edit=lambda code: code, **settings
     """
     trace, compiled_graph = inductor.fake_trace, inductor.compiled_graph
 
-    def traced_elsewhere(step, examples, _device):
-        with patch.object(torch, "tensor", placed_tensor):
-            return trace(step, examples, ELSEWHERE)
+    def traced_on_a_cpu(step, examples, _device):
+        return trace(step, examples, torch.device("cpu"))
 
     def compiled_for_cuda(graph, _device):
         def compile(_forward, options, **_):
@@ -66,7 +65,7 @@ def compiling_for_an_h100(launch, host="cpu", edit=lambda code: code, **settings
             return compiled_graph(graph, CUDA)
 
     with (
-        patch.multiple(inductor, fake_trace=traced_elsewhere, compiled_graph=compiled_for_cuda),
+        patch.multiple(inductor, fake_trace=traced_on_a_cpu, compiled_graph=compiled_for_cuda),
         patch.object(CachingAutotuner, "run", lambda kernel, *args, stream: launch(kernel, args)),
     ):
         yield

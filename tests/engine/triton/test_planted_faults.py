@@ -36,6 +36,11 @@ def filled_through_a_transpose(x):
     return x, x.T.index_fill(0, torch.arange(2, device=x.device), 0.5).T.view(-1)
 
 
+def padded_and_flipped(x):
+    halves = torch.nn.functional.pad(x[0, :4, None].expand(1, 4, 3), (0, 0, 0, 0, 0, 1))
+    return x, halves.view(4, 6).rot90(2) + x[:4, :6]
+
+
 def run(phase, shape=(5, 9, 7), change=None, **settings):
     def edit(source):
         edited = re.sub(*change, source)
@@ -105,6 +110,7 @@ def test_inductors_own_stray_read_is_found():
         run(repeated, (1, 7, 20), loop_index_inversion_in_fusion=True)
 
 
-@pytest.mark.parametrize("phase", [repeated, filled_through_a_transpose])
-def test_what_inductor_gets_wrong_by_default_is_right(phase):
-    torch.testing.assert_close(*run(phase, (1, 7, 20)))
+@pytest.mark.parametrize("members", [1, 2])
+@pytest.mark.parametrize("phase", [repeated, filled_through_a_transpose, padded_and_flipped])
+def test_what_inductor_gets_wrong_by_default_is_right(phase, members):
+    torch.testing.assert_close(*run(phase, (members, 7, 20)))
