@@ -87,6 +87,7 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
     A new value that is a view gets computed within the write, whatever places that reads.
     Once it has scattered into an input, it also fuses a later write to that with reads at other
     places (issue 198270). So a scatter is in place only if it gives the carry's new value.
+    It would also scatter in place into an expanded tensor, whose rows all members share.
     Outputs would share memory with an equal one or with such a carry, which later steps overwrite.
     """
 
@@ -100,7 +101,7 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
                 write.update_arg(1, _copy(write.args[1], before=write))
         computed = {base_of(w.args[0]) for w in writes if not _scatters(base_of(w.args[1]))}
         for node in list(filter(_scatters, graph.nodes)):
-            if base_of(node.args[0]) in computed:
+            if base_of(node.args[0]) in computed or _overlaps(node.args[0]):
                 node.update_arg(0, _copy(node.args[0], before=node))
         in_carry = filter(_scatters, (base_of(write.args[1]) for write in writes))
         _part_outputs(graph.output_node(), {*in_carry})
@@ -132,6 +133,16 @@ def _part_outputs(output: fx.Node, seen: set[fx.Node]) -> None:
 def _scatters(node: fx.Node) -> bool:
     is_call = node.op == "call_function"
     return is_call and any(word in str(node.target) for word in ("scatter", "index_put"))
+
+
+def _overlaps(node: Any) -> bool:
+    """Whether two of its entries may lie in one place."""
+    x, reach = node.meta["val"], 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def base_of(node: fx.Node) -> fx.Node:

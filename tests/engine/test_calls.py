@@ -174,6 +174,20 @@ def test_a_scatter_may_come_before_a_softmax(backend):
     assert_close(found, stack([*map(scattered_before_a_softmax, x)]))
 
 
+def scattered_into_shared_rows(x):
+    rows = torch.arange(4, device=x.device) // 2
+    slopes = torch.func.grad(lambda x: x.index_select(0, rows).sin().sum())(x)
+    return slopes, x[0].sin().expand(4, 6).index_put((rows[1:3],), x[:2]) + 1
+
+
+def test_a_scatter_writes_to_no_other_member_or_row(backend):
+    x = normal(4, 6)
+
+    found = backend.call(scattered_into_shared_rows, *backend.given(x))
+
+    assert_close(found, stack([*map(scattered_into_shared_rows, x)]))
+
+
 def halved_in_part(x):
     x = x.clone()
     x[1::2].mul_(0.5)

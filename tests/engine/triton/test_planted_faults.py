@@ -41,6 +41,11 @@ def padded_and_flipped(x):
     return x, halves.view(4, 6).rot90(2) + x[:4, :6]
 
 
+def scattered_into_zeros(x):
+    rows = torch.arange(7, device=x.device) // 2
+    return x, torch.zeros(x.shape, device=x.device).index_add(0, rows, x) + 1
+
+
 def run(phase, shape=(5, 9, 7), change=None, **settings):
     def edit(source):
         edited = re.sub(*change, source)
@@ -111,6 +116,8 @@ def test_inductors_own_stray_read_is_found():
 
 
 @pytest.mark.parametrize("members", [1, 2])
-@pytest.mark.parametrize("phase", [repeated, filled_through_a_transpose, padded_and_flipped])
+@pytest.mark.parametrize(
+    "phase", [repeated, filled_through_a_transpose, padded_and_flipped, scattered_into_zeros]
+)
 def test_what_inductor_gets_wrong_by_default_is_right(phase, members):
     torch.testing.assert_close(*run(phase, (members, 7, 20)))
