@@ -88,7 +88,7 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
     Once it has scattered into an input, it also fuses a later write to that with reads at other
     places (issue 198270). So a scatter is in place only if it gives the carry's new value.
     It would also scatter in place into an expanded tensor, whose rows all members share.
-    Outputs would share memory with an equal one or with such a carry, which later steps overwrite.
+    An output would share memory with an equal one, an input or a carry, which later get overwritten.
     """
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -104,7 +104,7 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
             if base_of(node.args[0]) in computed or _overlaps(node.args[0]):
                 node.update_arg(0, _copy(node.args[0], before=node))
         in_carry = filter(_scatters, (base_of(write.args[1]) for write in writes))
-        _part_outputs(graph.output_node(), {*in_carry})
+        _part_outputs(graph.output_node(), {*in_carry}, (*writes, graph.output_node())[0])
         for flip in graph.find_nodes(op="call_function", target=torch.ops.prims.rev.default):
             store_operand(flip, 0)  # or a reversed index may go below zero within a C remainder
 
@@ -121,8 +121,10 @@ def _copy(source: Any, before: fx.Node) -> fx.Node:
     return saved
 
 
-def _part_outputs(output: fx.Node, seen: set[fx.Node]) -> None:
+def _part_outputs(output: fx.Node, seen: set[fx.Node], first_write: fx.Node) -> None:
     def apart(node: fx.Node) -> fx.Node:
+        if base_of(node).op != "call_function":
+            return _copy(node, before=first_write)
         is_shared = base_of(node) in seen
         seen.add(base_of(node))
         return _copy(node, before=output) if is_shared else node

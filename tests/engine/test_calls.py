@@ -188,6 +188,16 @@ def test_a_scatter_writes_to_no_other_member_or_row(backend):
     assert_close(found, stack([*map(scattered_into_shared_rows, x)]))
 
 
+def reporting_the_old_carry(x):
+    return x + 1, [x + torch.zeros_like(x), x.T.clone().T]
+
+
+def test_an_output_that_equals_the_old_carry_outlasts_it(backend):
+    x = normal(2, 4)
+
+    assert_close(backend.call.step(reporting_the_old_carry, *backend.given(x)), (x + 1, [x, x]))
+
+
 def halved_in_part(x):
     x = x.clone()
     x[1::2].mul_(0.5)

@@ -33,7 +33,8 @@ SWITCH = "FNRL_CHECK_GPU"
 MOST_SAMPLED = 8  # and a quarter of the members, since eager code and float64 take more memory
 MARGIN = 8
 ROUGH_UNITS = (4, 4, 4, 16, 16, 16)  # each is tried in both directions
-FLOAT64_TOLERANCE = 1e-8  # of a float64 tensor's mean size, since there is no finer precision
+# Float64 has no finer precision to be judged by. One is relative to the tensor's mean size.
+FLOAT64_RTOL, FLOAT64_ATOL = 1e-8, 1e-13
 
 
 class Miscompiled(FnrlError):
@@ -219,5 +220,5 @@ def _tolerance(x: Tensor, precise: Tensor, gap: Tensor) -> Tensor:
     if not x.is_floating_point() or not x.numel():
         return gap
     size, limits = precise.abs().nan_to_num(0, 0), torch.finfo(x.dtype)
-    floor = FLOAT64_TOLERANCE * size.mean() if x.dtype == torch.float64 else limits.tiny
+    floor = FLOAT64_RTOL * size.mean() + FLOAT64_ATOL if x.dtype == torch.float64 else limits.tiny
     return MARGIN * (gap + gap.nan_to_num(0, 0).median() + limits.eps * size) + floor
