@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bench.peers.protocol import cores
+from bench.peers.protocol import ROOT, cores
 
 WHOLE_RUNS = "tests/experiment/test_on_a_gpu.py"
 
@@ -39,5 +39,11 @@ def steps_on(device: str) -> dict[str, Step]:
             "The time of each kernel, for `ppo` and `sac`",
             [profile("ppo-cartpole", 2048), profile("sac-256", 256)],
         ),
-        "tests": Step("The other tests for a GPU", [f"{tests} --ignore {WHOLE_RUNS}".split()]),
+        "tests": Step("The other tests for a GPU", [[*tests.split(), *_other_tests()]]),
     }
+
+
+def _other_tests() -> list[str]:
+    """Only the files that have some, since others import packages that the machine may lack."""
+    marked = (path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text())
+    return sorted({str(path.relative_to(ROOT)) for path in marked} - {WHOLE_RUNS})

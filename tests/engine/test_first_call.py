@@ -145,6 +145,19 @@ def test_the_allowance_is_eager_torchs_own_error(checking):
         checking(lambda _, outputs: outputs[0].copy_(cancelling(x)))(torch.clone, x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("step", [48_990, 49_000])
+def test_a_quotient_of_integers_may_round_either_way(checking, step, dtype):
+    def left(steps):
+        return 1 - (steps / 49_000).to(dtype)
+
+    def by_the_reciprocal(tensors, outputs):
+        outputs[0].copy_(1 - (tensors[0] * (1 / 49_000)).to(dtype))
+
+    steps = torch.tensor([step])
+    assert not checking(by_the_reciprocal)(left, steps).allclose(left(steps), rtol=2e-6, atol=0)
+
+
 def test_the_twin_follows_views_and_writes_in_place():
     def work(x):
         y = (x / 3).exp().T

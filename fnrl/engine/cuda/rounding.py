@@ -18,6 +18,8 @@ TF32_EPSILON = 2.0**-10
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # These only move values, and their first operand may be all of replay.
 _LOOKUPS = (aten.index, aten.index_select, aten.gather, aten.take, aten.index_put_)
+# A GPU's code may round these even where the result is exact, as by multiplying by `1 / n`.
+_APPROXIMATE = (aten.div, aten.mean, aten.reciprocal, aten.sqrt, aten.rsqrt, aten.pow)
 
 
 class Float64Twin(Watcher):
@@ -32,6 +34,7 @@ class Float64Twin(Watcher):
         return self._twin(x) if self._has_twin(x) else x.double() if _is_narrow(x) else x
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args = _promoted(operator, args, kwargs)
         if not _may_round(operator, args) and not (
             operator.overloadpacket in _LOOKUPS and self._has_twin(args[0])
         ):
@@ -69,6 +72,7 @@ class RoughRounding(Watcher):
         self._units, self._generator = units, torch.Generator(device).manual_seed(seed)
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args = _promoted(operator, args, kwargs)
         result = operator(*args, **kwargs)
         if not _may_round(operator, args) or written_arguments(operator, args, kwargs):
             return result
@@ -81,12 +85,23 @@ class RoughRounding(Watcher):
                     epsilon = max(epsilon, TF32_EPSILON * tf32_is_asked_for())
                 draw = torch.empty_like(x).uniform_(-1, 1, generator=self._generator)
                 error = (self._units * epsilon * size * draw).nan_to_num(0, 0, 0)
-                x.copy_(torch.where(wide == x, x, x + error))
+                is_exact = (wide == x) & (operator.overloadpacket not in _APPROXIMATE)
+                x.copy_(torch.where(is_exact, x, x + error))
         return result
 
 
 def _is_narrow(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype in _NARROW
+
+
+def _promoted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """Integers as the floats that torch makes of them, as it does in `steps / total`."""
+    has_floats = any(isinstance(x, Tensor) and x.is_floating_point() for x in leaves(args))
+    if has_floats or torch.Tag.pointwise not in operator.tags:
+        return args
+    if written_arguments(operator, args, kwargs) or not _is_narrow(y := operator(*args, **kwargs)):
+        return args
+    return [x.to(y.dtype) if isinstance(x, Tensor) else x for x in args]
 
 
 def _may_round(operator: Any, args: Sequence[Any]) -> bool:
