@@ -200,7 +200,7 @@ TRACING_MISTAKES = {
         ("lazy zero tangents left to the tracers", "if func is LAZY_ZEROS", "if False"),
         ("a zero tangent times infinity", "if self._zeros and any(", "if False and any("),
     ],
-    "engine/inductor_repairs.py": [("a shifted carry's copy deleted", "if _base(write.args[1]) in overwritten", "if False")],
+    "engine/inductor_repairs.py": [("a shifted carry's copy deleted", "if base_of(write.args[1]) in overwritten", "if False")],
 }  # fmt: skip
 EAGER = ["-m", "not compiled and not slow and not gpu"]
 SUITES = {

@@ -88,7 +88,7 @@ class KeepCopies(inductor_pass_class()):  # type: ignore[misc]
     Once it has scattered into an input, it also fuses a later write to that with reads at other
     places (issue 198270). So a scatter is in place only if it gives the carry's new value.
     It would also scatter in place into an expanded tensor, whose rows all members share.
-    An output would share memory with an equal one, an input or a carry, which later get overwritten.
+    An output would share memory with an equal one, an input or a carry, which get overwritten.
     """
 
     def __call__(self, graph: fx.Graph) -> None:

@@ -23,8 +23,9 @@ _AS_IN_NUMPY = (
     "ceil cos cosh exp exp2 expm1 floor fmod isfinite isinf isnan log log1p log2 signbit sin sinh "
     "sqrt tan tanh trunc copysign hypot log10 nextafter"
 )
+_INVERTED = "cos cosh sin sinh tan tan2 tanh"
 LIBRARY = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()} | {
-    **{f"a{name}": getattr(np, f"arc{name}") for name in "cos cosh sin sinh tan tan2 tanh".split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in _INVERTED.split()},
     "div_rn": np.divide,
     "erf": scipy.special.erf,
     "erfc": scipy.special.erfc,
