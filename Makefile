@@ -21,8 +21,12 @@ test-quick: .venv/installed-dev
 test-inductor: .venv/installed-dev
 	$(PYTEST) -m inductor
 
+# With these, glibc keeps the interpreter's large temporary arrays, and does not map each afresh.
+test-triton: export MALLOC_MMAP_THRESHOLD_ = 1000000000
+test-triton: export MALLOC_TRIM_THRESHOLD_ = 1000000000
 test-triton: .venvs/triton/installed
-	.venvs/triton/bin/pytest $(WORKERS) -p no:logging -m triton tests/engine/triton
+	OMP_NUM_THREADS=1 .venvs/triton/bin/pytest $(WORKERS) -p no:logging \
+		-m triton tests/engine/triton
 
 test-targets: .venv/installed-dev
 	$(BIN)/pytest -m targets -rs

@@ -19,10 +19,10 @@ _assembled = set()
 
 
 @contextmanager
-def interpreted_call(last_compared=16, sums_may_vary=False, **compiling):
+def interpreted_call(compared=(1, 4, 16), sums_may_vary=False, **compiling):
     """Gives the call, and counts of what it has run.
 
-    Calls 1, 2, 4 and so on of each phase are interpreted, and the others are eager, to save time.
+    The `compared` calls of each phase are interpreted, and the others are eager, to save time.
     """
     counts = Counter()
 
@@ -40,7 +40,7 @@ def interpreted_call(last_compared=16, sums_may_vary=False, **compiling):
 
         def run(*tensors):
             active = tensors[-1] if masked else torch.ones(len(tensors[0]), dtype=torch.bool)
-            if (number := next(numbers)) > last_compared or number.bit_count() > 1:
+            if next(numbers) not in compared:
                 return _eagerly(phase, tensors, active)
             counts.update([phase.name])
             return _compared(phase, step, tensors, active)

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import config
+from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
@@ -40,10 +41,11 @@ H100 = SimpleNamespace(
     L2_cache_size=50 * 2**20,
 )
 SETTINGS = {"use_static_cuda_launcher": False, "force_disable_caches": True, "compile_threads": 1}
+_built = {}  # Algorithms share many phases, and building is most of a test's time.
 
 
 @contextmanager
-def compiling_for_an_h100(launch, host="cpu", edit=lambda code: code, **settings):
+def compiling_for_an_h100(launch, host="cpu", edit=str, **settings):
     """Meanwhile `compile_with_inductor` gives an H100's code, which runs on tensors of `host`.
 
     Args:
@@ -91,13 +93,18 @@ def _build(graph, options, host, edit):
         source.value = edit(_on(host, source.value))
         return load(lowering, source)
 
-    with (
-        _pretending_to_have_an_h100(),
-        patch.object(GraphLowering, "_compile_to_module_lines", load_for_host),
-        config.patch(SETTINGS),
-    ):
-        compiled = compile_fx(graph, inputs, config_patches=options)
-    return lambda *tensors: compiled(*tensors, *constants)
+    plain = [item for item in options.items() if not callable(item[1])]
+    key = graph.code, *((x.shape, x.dtype) for x in inputs), *plain, host, edit
+    if key not in _built:
+        with (
+            _pretending_to_have_an_h100(),
+            patch.object(GraphLowering, "_compile_to_module_lines", load_for_host),
+            patch.object(TritonScheduling, "codegen_comment", lambda *_, **__: None),
+            patch("torch._inductor.codegen.triton.get_kernel_metadata", lambda *_: ("", "")),
+            config.patch(SETTINGS),
+        ):
+            _built[key] = compile_fx(graph, inputs, config_patches=options)
+    return lambda *tensors: _built[key](*tensors, *constants)
 
 
 def _constants_as_inputs(graph):

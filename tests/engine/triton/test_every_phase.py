@@ -39,7 +39,7 @@ def members_of(algo, count):
 def test_training_at_a_real_size(name, record_property):
     algo, env, members, steps = FULL_SIZE[name]
 
-    with interpreted_call(last_compared=2) as (call, counts):
+    with interpreted_call(compared=(1, 2)) as (call, counts):
         advanced(new_trainer(members_of(algo, members), range(members), env, call), steps)
 
     assert sum(record.flops > 0 for record in call.compilations) >= 2
