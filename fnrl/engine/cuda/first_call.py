@@ -33,7 +33,7 @@ SWITCH = "FNRL_CHECK_GPU"
 MOST_SAMPLED = 8  # and a quarter of the members, since eager code and float64 take more memory
 MARGIN = 8
 ROUGH_UNITS = (4, 4, 4, 16, 16, 16)  # each is tried in both directions
-# Float64 has no finer precision to be judged by. One is relative to the tensor's mean size.
+# Float64 has no finer precision to be judged by. RTOL is of the tensor's mean size.
 FLOAT64_RTOL, FLOAT64_ATOL = 1e-8, 1e-13
 
 
