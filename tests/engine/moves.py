@@ -76,9 +76,7 @@ class Pool:
         (numbers, zero), value = self.luck, self.random.choice(values)
         self.log.append(f"  spoiled by {value}")
         is_unlucky = numbers[self.random.randrange(len(numbers))] % 3 == 1
-        place = torch.arange(x.numel(), device=x.device).reshape(x.shape) == self.random.randrange(
-            x.numel()
-        )
+        place = torch.arange(x.numel()).reshape(x.shape) == self.random.randrange(x.numel())
         x = x.masked_fill(place & is_unlucky, value)
         return x + zero if x.is_floating_point() else x  # so a diverged member's is NaN
 
@@ -137,13 +135,7 @@ def mixed_types(pool):
         lambda: x.masked_fill(pool.beside(x, torch.bool), 0.5),
         lambda: x.masked_fill(pool.beside(x, torch.bool), -math.inf).exp().tanh(),
         lambda: (x.double() + pool.beside(x, torch.float64)).to(x.dtype),
-        lambda: (
-            x
-            + torch.arange(x.numel(), dtype=other, device=x.device)
-            .reshape(x.shape)
-            .remainder(3)
-            .to(x.dtype)
-        ),
+        lambda: x + torch.arange(x.numel(), dtype=other).reshape(x.shape).remainder(3).to(x.dtype),
     )()
 
 
@@ -302,7 +294,7 @@ def distances_and_solves(pool):
     x = pool.real(2)[..., :40, :24]
     size, upper, left = x.shape[-1], pool.dim(x) < 0, pool.dim(x) < 0
     square = pool.shaped((size, size), x.dtype).tanh() / size
-    matrix = square + 2 * torch.eye(size, dtype=x.dtype, device=x.device)
+    matrix = square + 2 * torch.eye(size, dtype=x.dtype)
     return pool.one_of(
         lambda: torch.cdist(x.sigmoid(), square[:7] - 2, pool.one_of(1, 2, 3)) / size,
         lambda: torch.linalg.solve_triangular(matrix, x.mT if left else x, upper=upper, left=left),
@@ -418,7 +410,7 @@ def attend(pool):
     count = pool.random.choice([1, 3, 8, length])
     key, value = (pool.shaped((heads, count, width), query.dtype).tanh() for _ in range(2))
     # Where a query sees no key, some of torch's own derivatives are NaN.
-    always = (torch.arange(count, device=query.device) == 0) & pool.is_inner
+    always = (torch.arange(count) == 0) & pool.is_inner
     options = pool.one_of(
         dict,
         lambda: {"is_causal": True},
