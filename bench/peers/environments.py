@@ -24,6 +24,13 @@ class Environment:
 ENVIRONMENTS = {
     # Seeing the project's packages gives both sides the same torch, Gymnasium and MuJoCo.
     "sb3": Environment(("stable-baselines3==2.9.2 sb3-contrib==2.9.2",), sees_project=True),
+    "sbx": Environment(
+        (
+            "sbx-rl==0.28.0 stable-baselines3==2.9.2 jax==0.10.2 jaxlib==0.10.2 flax==0.12.8"
+            " optax==0.2.9 tfp-nightly==0.26.0.dev20261216",
+        ),
+        sees_project=True,
+    ),
     # gymnax's own pins conflict with this JAX, so what it and rejax import is listed here.
     "rejax": Environment(
         (

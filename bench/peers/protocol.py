@@ -52,6 +52,7 @@ class Side:
     pinned: bool = True
     env: Mapping[str, str] | None = None
     device: str = "cpu"
+    precision: str = "float32"
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class Meter:
         self.members: int = job["members"]
         self.index: int = job["index"]
         self.device: str = job["device"]
+        self.precision: str = job["precision"]
         self._launched: float = job["launched"]
         self._chunks = self._member_steps = 0
         self._startup_seconds = self._seconds = self._until = self._since = 0.0
@@ -159,8 +161,9 @@ def _started(side: Side, stack: ExitStack) -> Iterator[subprocess.Popen[str]]:
     variables |= side.env or {}
     for index, count in enumerate(side.members):
         job = {"workload": side.workload, "members": count, "index": index, "device": side.device}
+        job |= {"precision": side.precision, "launched": time.monotonic()}
         worker = subprocess.Popen(
-            [side.python, "-m", side.module, json.dumps(job | {"launched": time.monotonic()})],
+            [side.python, "-m", side.module, json.dumps(job)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -8,14 +8,14 @@ from bench.peers.environments import python_for
 from bench.peers.protocol import Side, alone, cores, share
 from bench.speed.workloads import WORKLOADS
 
-PEERS = ("rejax", "rejax-default", "sb3", "plain", "bare-env", "bare-mujoco", "limit")
+PEERS = ("rejax", "rejax-default", "sbx", "sb3", "plain", "bare-env", "bare-mujoco", "limit")
 
 
 def peer_side(peer: str, workload: str, jax_cache: Path | None = None) -> Side:
     """Gives `peer` every core that this process may use.
 
     `rejax` divides the members among pinned processes, and `rejax-default` keeps them in one
-    unpinned process. `sb3` and `plain` train one member on each core. The rate of `limit` is in
+    unpinned process. `sbx`, `sb3` and `plain` train one member on each core. `limit` counts
     FLOP/s, and it ignores the workload. `jax_cache` is a directory that keeps rejax's compiled
     code: an empty one, or none, gives a cold start.
     """
@@ -32,6 +32,9 @@ def peer_side(peer: str, workload: str, jax_cache: Path | None = None) -> Side:
         return Side(sys.executable, "bench.peers.plain_worker", workload, one_each)
     if peer == "sb3":
         return Side(python_for("sb3"), "bench.peers.sb3_worker", workload, one_each)
+    if peer == "sbx":
+        env = {"JAX_PLATFORMS": "cpu"}
+        return Side(python_for("sbx"), "bench.peers.sbx_worker", workload, one_each, env=env)
     env = {
         "JAX_PLATFORMS": "cpu",
         "PYTHONWARNINGS": "ignore:Explicitly requested dtype",  # gymnax asks for int64 actions

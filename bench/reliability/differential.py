@@ -3,6 +3,7 @@
     python -m bench.reliability.differential --count 2000
     python -m bench.reliability.differential --count 2000 --sanitize     with g++'s sanitizer
     python -m bench.reliability.differential --first 417 --count 1       one program again
+    python -m bench.reliability.differential --large --precision bfloat16 --target tiles
 
 Some programs have a bad index, divisor or parameter for some members. One has "stopped" if it
 raises for the same member and at the same line as plain torch does.
@@ -17,24 +18,34 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 
 from bench.peers.protocol import ROOT
 
 FAILURES = ("wrong", "raised", "crashed")
 
 
-def work(seeds: range, compile: bool | str) -> None:
+def work(
+    seeds: range, compile: bool | str, large: bool, precision: str, target: str | None
+) -> None:
     """Prints a line for each program. The caller notices if this process dies."""
+    import pytest
     import torch
 
     from fnrl.engine.cpu import member_loop
-    from tests.engine.differential import check
+    from fnrl.engine.precision import phases_in
+    from tests.engine.cpu.conftest import aim_at
+    from tests.engine.differential import as_if_large, check
 
     torch.set_num_threads(1)
+    if target:
+        os.chdir(tempfile.mkdtemp(dir=os.environ["FNRL_CACHE"]))
+        aim_at(target, pytest.MonkeyPatch())
     for seed in seeds:
         member_loop.arena.size = -1  # scratch memory of the exact size, so that overruns show
         try:
-            verdict = on_a_gpus_code(seed) if compile == "triton" else check(seed, compile)
+            with as_if_large() if large else nullcontext(), phases_in(precision):
+                verdict = on_a_gpus_code(seed) if compile == "triton" else check(seed, compile)
         except Exception as error:
             verdict = "wrong" if isinstance(error, AssertionError) else "raised"
             traceback.print_exc(limit=-4)
@@ -70,6 +81,9 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="the first program's seed")
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--sanitize", action="store_true")
+    parser.add_argument("--large", action="store_true", help="treat every array as a large one")
+    parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--target", choices=["dots", "tiles"], help="emulate those instructions")
     for other, what in {"inductor": "torch.compile", "triton": "a GPU's code, interpreted"}.items():
         choice = {"action": "store_const", "dest": "compile", "const": other, "default": True}
         parser.add_argument(f"--{other}", **choice, help=f"check {what} instead")
@@ -85,7 +99,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"FNRL_CACHE": cache} | (sanitizing() if arguments.sanitize else {})
         while seed < end:
-            call = f"work(range({seed}, {end}), {compile!r})"
+            how = compile, arguments.large, arguments.precision, arguments.target
+            call = f"work(range({seed}, {end}), *{how!r})"
             code = f"from bench.reliability.differential import work; {call}"
             options = {"env": env, "cwd": ROOT, "stdout": subprocess.PIPE, "text": True}
             with subprocess.Popen([sys.executable, "-c", code], **options) as worker:

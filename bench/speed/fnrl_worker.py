@@ -1,11 +1,11 @@
 """Times fnrl under the peers' protocol: `fnrl.train` itself, or for `sac-wide` its update alone."""
 
-import os
 import tempfile
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from bench.peers.protocol import Meter
+from bench.peers.protocol import Meter, cores
 from bench.speed.workloads import ATARI, MINATAR, Workload
 
 UPDATES_PER_CHUNK = 10
@@ -18,6 +18,12 @@ class Measured(Exception):
 def algorithm(workload: Workload) -> Any:
     from fnrl.algorithms.table import algorithm_class
 
+    if workload.algorithm == "crossq":
+        from tests.recipes import recipes
+
+        settings = dict(workload.settings)
+        critic = partial(recipes.normalised_critic, width=settings.pop("critic_width"))
+        return recipes.crossq.replace(critic_network=critic, **settings)
     return algorithm_class(workload.algorithm)(**workload.settings)
 
 
@@ -72,7 +78,8 @@ def time_training(meter: Meter) -> None:
             seeds=range(1000 * meter.index, 1000 * meter.index + meter.members),
             steps=10**8,
             device=meter.device,
-            workers=len(os.sched_getaffinity(0)) if meter.device == "cpu" else None,
+            precision=meter.precision,
+            workers=min(meter.members, len(cores())) if meter.device == "cpu" else None,
             callback=record,
             progress=False,
         )

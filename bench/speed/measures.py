@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,12 @@ def steady_state(name: str, window: float, extras: set[str]) -> Figures:
     else:
         peers = (peer for peer in workload.peers if peer != "rejax-default" or peer in extras)
         sides |= {peer: peer_side(peer, name, JAX_CACHE) for peer in peers}
-        if "one-member" in extras and not workload.update_only:
+        if workload.is_paper_sized:
+            sides["bfloat16"] = replace(sides["fnrl"], precision="bfloat16")
+            for side in ("fnrl", "sbx"):
+                sides[f"{side} one core"] = replace(sides[side], members=[1])
+                sides[f"{side} all cores"] = replace(sides[side], members=[1], pinned=False)
+        elif "one-member" in extras and not workload.update_only:
             sides["one-member"] = fnrl_side(name, [1] * len(cores()))
     found = in_turns(sides, window)
     sizes = {

@@ -33,6 +33,14 @@ def comparisons(name: str, rounds: Sequence[Figures]) -> Iterator[str]:
     yield "" if workload.update_only else ratio(rounds, "one-member", "fnrl", "{:.0%}")
 
 
+def at_paper_size(rounds: Sequence[Figures]) -> Iterator[str]:
+    yield from (figure(rounds, side, "{:,.1f}") for side in ("fnrl", "sbx"))
+    yield from (ratio(rounds, "fnrl", peer) for peer in ("sbx", "sb3"))
+    yield cell(rounds, "{:.0%}", lambda a, b, c: a * b / c, "fnrl", "flops", "limit")
+    yield from (ratio(rounds, "bfloat16", other) for other in ("fnrl", "sbx"))
+    yield from (ratio(rounds, "fnrl all cores", x) for x in ("fnrl one core", "sbx all cores"))
+
+
 def rates(rounds: Sequence[Figures]) -> Iterator[str]:
     yield from (figure(rounds, side) for side in SIDES)
     yield cell(rounds, "{:.0f}", lambda flops: flops / 1e9, "limit")
@@ -70,7 +78,17 @@ def costs(rounds: Rounds) -> Iterator[tuple[str, str]]:
 
 def report(rounds: Rounds) -> str:
     measured = [name for name in WORKLOADS if name in rounds and not WORKLOADS[name].baseline]
+    wide = [name for name in measured if WORKLOADS[name].is_paper_sized]
+    measured = [name for name in measured if name not in wide]
     tables = (
+        (
+            (
+                *("Workload", "Member-steps/s", "SBX's", "Against SBX", "Against SB3"),
+                *("Share of the limit", "bfloat16 against float32", "bfloat16 against SBX"),
+                *("One member: all cores against one", "The same against SBX on all cores"),
+            ),
+            [(f"`{name}`", *at_paper_size(rounds[name])) for name in wide],
+        ),
         (
             (
                 "Workload",

@@ -1,6 +1,6 @@
 """The speed workloads, as plain data under fnrl's setting names.
 
-All are float32, and their actor and critic share only an `encoder`. They count member-steps a
+Their actor and critic share only an `encoder`. They count member-steps a
 second: environment steps summed over members, with collection and updates both timed. `train_freq`
 counts vector steps; `learning_starts` counts environment steps, and `target_interval` updates.
 """
@@ -26,6 +26,11 @@ class Workload:
     update_only: bool = False
     baseline: str | None = None
 
+    @property
+    def is_paper_sized(self) -> bool:
+        """Such a one is also timed in bfloat16, and with one member on all cores."""
+        return "sbx" in self.peers
+
 
 _ON_POLICY = {"hidden": (64, 64), "activation": "tanh"}
 _OFF_POLICY = {
@@ -38,6 +43,7 @@ _OFF_POLICY = {
     "learning_starts": 256,
     "buffer_size": 5_000,
 }
+_PAPER_SIZED = _OFF_POLICY | {"hidden": (256, 256), "buffer_size": 1_000_000}
 _LONG_ROLLOUTS = _ON_POLICY | {"num_envs": 1, "rollout_steps": 2048, "epochs": 10, "batch_size": 64}
 _PIXELS = {"encoder": "cnn", "hidden": (), "activation": "relu"}
 MINATAR, ATARI = "MinAtar/Breakout-v1", "ale:pong"  # see `bench/peers/pixels.py`
@@ -102,6 +108,17 @@ WORKLOADS = {
         settings=_OFF_POLICY | {"hidden": (256, 256)},
         peers=("sb3",),
         update_only=True,
+    ),
+    "sac-halfcheetah": Workload(
+        "sac", "HalfCheetah-v5", 2, 50_000, _PAPER_SIZED, peers=("sbx", "sb3")
+    ),
+    "crossq-halfcheetah": Workload(
+        "crossq",
+        "HalfCheetah-v5",
+        members=2,
+        steps=50_000,
+        settings=_PAPER_SIZED | {"critic_width": 1024, "policy_delay": 3},
+        peers=("sbx",),
     ),
     **{
         name: Workload("ppo", env, 8, 20_480, _LONG_ROLLOUTS, ("bare-env", *others, "sb3"))

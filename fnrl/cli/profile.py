@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--members", type=int, default=32, help="the width of the shard (default: 32)")
     add("--seconds", type=float, default=1.0, help="for each measurement (default: 1)")
     add("--device", default="cpu", help="cpu (the default) or cuda")
+    add("--precision", default="float32", help="float32 (the default) or bfloat16")
     add("--json", type=Path, metavar="FILE", help="write the figures")
     add("--plot", type=Path, metavar="FILE.png", help="draw the scaling with members")
     add("--trace", type=Path, metavar="FILE", help="write a torch.profiler trace")
@@ -53,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         members=arguments.members,
         seconds=arguments.seconds,
         device=arguments.device,
+        precision=arguments.precision,
         env_kwargs=parse_keywords(arguments.env_kwarg),
         trace=arguments.trace,
     )

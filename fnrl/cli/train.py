@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment(parser, "key=a,b is a grid axis")
     flags.add_resume_options(parser)
     flags.add_options(parser, "dir", "eval_every", "eval_env", "eval_greedy", "log_info")
-    flags.add_options(parser, "device", "compile")
+    flags.add_options(parser, "device", "compile", "precision")
 
 
 def add_experiment(parser: argparse.ArgumentParser, about_settings: str) -> None:

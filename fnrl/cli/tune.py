@@ -30,6 +30,7 @@ _OPTIONS = (
     "dir",
     "device",
     "compile",
+    "precision",
 )
 _NOT_REMEMBERED = {"workers", "executor", "accept_env_edits", "progress", "dir"}
 _LASTING = [name for name in _OPTIONS if name not in _NOT_REMEMBERED]

@@ -8,16 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnrl.core.errors import FnrlError
+from fnrl.core.call import Call
+from fnrl.core.errors import FnrlError, unknown
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.cpu.graph import Unsupported
-from fnrl.engine.cpu.member_loop import MemberLoop
 from fnrl.engine.cpu.recording import record_natively
+from fnrl.engine.cpu.target import target_of
+from fnrl.engine.cpu.vetting import member_loop
 from fnrl.engine.cuda.first_call import compile_and_check
 from fnrl.engine.cuda.graphs import GraphRecording
 from fnrl.engine.eager import Eager
 from fnrl.engine.inductor import check_inductor, compile_with_inductor
 from fnrl.engine.phase import Compiled, Phase
+from fnrl.engine.precision import PRECISIONS
 from fnrl.engine.reproducible import tf32_is_asked_for
 from fnrl.engine.toolchain import BuildFailed, find_compiler
 
@@ -58,6 +61,37 @@ def check_compile(compile: object, device: torch.device | None) -> None:
         check_inductor(device)
 
 
+def checked_precision(precision: Any) -> str:
+    """It may also be given as torch's dtype."""
+    name = str(precision).removeprefix("torch.")
+    if name not in PRECISIONS:
+        raise unknown("precision", name, PRECISIONS)
+    if name == "bfloat16" and torch.get_default_dtype() != torch.float32:
+        raise FnrlError(
+            f"precision='bfloat16' rounds float32, but torch's default dtype is "
+            f"{torch.get_default_dtype()}; leave one of the two as it was"
+        )
+    return name
+
+
+def check_speed_of(precision: str, compile: bool | str, device: torch.device) -> None:
+    """On the machine that computes: say so if rounding gains nothing."""
+    if precision == "float32":
+        return
+    if not compile or (device.type == "cpu" and compile == "inductor"):
+        cause = f"with compile={compile!r}"
+    elif device.type == "cuda":
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            raise FnrlError("precision='bfloat16' needs an Ampere GPU or a later one; leave it out")
+        return
+    elif target_of(find_compiler()).halves:
+        return
+    else:
+        cause = "on this CPU, for which the compiler has neither AMX nor AMD's bfloat16 products"
+    message = f"precision='bfloat16' rounds as it would anywhere, but is no faster {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
 def make_call(
     compile: bool | str,
     device: torch.device | str = "cpu",
@@ -86,9 +120,13 @@ def make_call(
     )
 
 
+def is_member_loop(call: Call) -> bool:
+    return isinstance(call, CompiledCall) and call.recorder is record_natively
+
+
 def _member_loop_or_inductor(phase: Phase, examples: Sequence[Tensor], masked: bool) -> Compiled:
     try:
-        return MemberLoop(phase, examples)
+        return member_loop(phase, examples)
     except Unsupported as missing:
         cause = reason = str(missing)
         trouble = f"the CPU compiler lacks {reason}, so each phase that uses it"

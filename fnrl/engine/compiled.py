@@ -29,6 +29,7 @@ from fnrl.engine.phase import (
     phase_name,
     require_tensors,
 )
+from fnrl.engine.precision import current_precision
 from fnrl.engine.purity import AS_A_SETTING, Guard
 
 Backend = Callable[[Phase, Sequence[Tensor], bool], Compiled]
@@ -188,7 +189,8 @@ class CompiledCall:
     def _find(
         self, function: Any, mode: Mode, tree: Any, where: Where, repeats: int | None
     ) -> tuple[_Binding, list[Tensor]]:
-        site = self._sites[function, mode, repeats, where is None, torch.get_default_dtype()]
+        numbers = torch.get_default_dtype(), current_precision()
+        site = self._sites[function, mode, repeats, where is None, numbers]
         inputs, structure = _flatten(tree, site)
         checked = inputs if where is None else [*inputs, where]
         for binding in site.setdefault(structure, []):
@@ -214,7 +216,7 @@ class CompiledCall:
         self, phase: Phase, examples: list[Tensor], masked: bool
     ) -> tuple[Phase, Compiled]:
         signature = tuple((x.shape[1:], x.dtype) for x in examples)
-        general = phase.mode, phase.structure, signature, torch.get_default_dtype()
+        general = phase.mode, phase.structure, signature, torch.get_default_dtype(), phase.precision
         forms = general, (*general, len(examples[0]), masked)
         for form in forms:
             if found := self._compiled.get((phase.function, form)):

@@ -16,6 +16,7 @@ from fnrl.core.tree import Structure, flatten, leaves, tree_map
 from fnrl.engine import reuse
 from fnrl.engine.faults import ledger_of, settled
 from fnrl.engine.phase import Compilation, Phase, explained
+from fnrl.engine.precision import current_precision, rounding
 
 
 def vmapped(function: Callable[..., Out], *args: Any) -> Out:
@@ -34,7 +35,7 @@ def _vmapped(function: Callable[..., Out], *args: Any) -> Out:
         structures.append(structure)
         return outputs
 
-    with explained("vmapped code"):
+    with explained("vmapped code"), rounding(current_precision()):
         outputs = torch.func.vmap(on_leaves)(*inputs)
     return structures[0].unflatten(outputs)
 

@@ -27,6 +27,7 @@ from fnrl.core.torch_private import (
 from fnrl.core.tree import select
 from fnrl.engine.cache.inductor import cpu_options, in_cache
 from fnrl.engine.cpu.graph import dense_strides
+from fnrl.engine.inductor_halves import use_bfloat16_units
 from fnrl.engine.inductor_scans import Form, ScanningWatcher, scan_flops
 from fnrl.engine.phase import Compilation, Phase, Runner
 from fnrl.engine.toolchain import ZIG, find_compiler, first_error
@@ -120,6 +121,7 @@ def compiled_graph(graph: GraphModule, device: torch.device) -> InPlaceStep:
         options |= cpu_options(str(find_compiler(for_inductor=True).launcher()))
     else:
         fuse_thin_products(graph)
+        use_bfloat16_units(graph)
     # Each graph's `forward` is a new code object, so Dynamo's limit on recompiles never applies.
     with distributions_still_checked():
         step = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)

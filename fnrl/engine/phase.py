@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ from fnrl.core.errors import FnrlError
 from fnrl.core.guards import checked
 from fnrl.core.tree import Structure, flatten, named_leaves
 from fnrl.core.user_code import user_line
+from fnrl.engine.precision import current_precision, rounding
 from fnrl.engine.watcher import CHANGES_INPUT
 from fnrl.nets.scan import CLOSES_OVER, Body
 
@@ -144,6 +145,7 @@ class Phase:
     mode: Mode
     structure: Structure
     is_built_in: bool = False
+    precision: str = field(default_factory=current_precision)
     # Known once it has run:
     output: Structure | None = None
     written: Sequence[int] = ()
@@ -164,7 +166,7 @@ class Phase:
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
         """One step for every member, through `vmap`."""
-        with explained("compiled code"):
+        with explained("compiled code"), rounding(self.precision):
             return torch.func.vmap(self._member)(*inputs)
 
     def _member(self, *inputs: Tensor) -> list[Tensor]:

@@ -30,6 +30,7 @@ from fnrl.core.spaces import (
 from fnrl.core.tree import tree_map
 
 Codec = Callable[[Any], Any]
+_ARRAYS = np.ndarray, Tensor, np.lib.mixins.NDArrayOperatorsMixin
 
 
 def observation_encoder(space: spaces.Space, dtype: torch.dtype | None = None) -> Codec:
@@ -119,7 +120,7 @@ class _BoxDecoder:
             raw = raw * radius + centre
         if isinstance(raw, Tensor):
             return raw.clamp(low, high)
-        return np.asarray(np.minimum(np.maximum(raw, low), high))
+        return _array(np.minimum(np.maximum(raw, low), high))
 
     def _terms(self, beside: Any) -> Any:
         if not isinstance(beside, Tensor):
@@ -157,7 +158,7 @@ def _leaf_encoder(path: Path, leaf: Any) -> Codec:
 
 
 def _array(value: Any) -> Any:
-    return value if isinstance(value, (np.ndarray, Tensor)) else np.asarray(value)
+    return value if isinstance(value, _ARRAYS) else np.asarray(value)
 
 
 def _cast(value: Any, dtype: np.dtype) -> Any:

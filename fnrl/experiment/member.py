@@ -134,7 +134,9 @@ class Member:
         with reproducible(options.dtype, device, options.tf32):
             sources = self._trained_with.sources(env, trial_policy_for(slots[:1]), to_train=True)
             call = make_call(options.compile if compile is None else compile, device)
-            trainer = make_trainer(slots, shard.seeds, sources, call, device, self._target)
+            trainer = make_trainer(
+                slots, shard.seeds, sources, call, device, self._target, precision=options.precision
+            )
             with closing(trainer):
                 configuration = shard.manifest.configurations[shard.slots[self._slot][0]]
                 refuse_another_meaning(configuration, lambda: trainer.state)

@@ -38,6 +38,7 @@ def train(
     env_kwargs: Mapping[str, Any] | None = None,
     device: str | torch.device = Options.device,
     compile: bool | str = Options.compile,
+    precision: str | torch.dtype = Options.precision,
     workers: int | None = Options.workers,
     executor: str = Options.executor,
     max_envs: int | None = Options.max_envs,
@@ -71,6 +72,8 @@ def train(
         env_kwargs: passed to `gymnasium.make` or to the factory.
         device: "cpu"; "cuda" for every GPU; or one such as "cuda:1".
         compile: False runs the same code eagerly; "inductor" always uses `torch.compile`.
+        precision: "bfloat16" rounds the operands of the updates' large products, which is faster
+            on a GPU and on recent CPUs. Weights, sums and optimisers stay float32.
         workers: how many shards run at once. 1 stays in this process. The default is one for
             each core or GPU, or 1 for a tiny job.
         executor: "local" or "ray".

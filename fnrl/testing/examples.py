@@ -21,7 +21,7 @@ from fnrl.data.samplers.base import NUMBER
 from fnrl.engine.eager import Eager, vmapped
 from fnrl.envs.source import resolve
 from fnrl.envs.tensor.env import TensorEnv
-from fnrl.training.collectors import open_collector
+from fnrl.training.collector_table import open_collector
 from fnrl.training.loop_state import LoopState
 from fnrl.training.loops.sampled import SampledLoop
 from fnrl.training.sources import Sources, by_task, first_state
@@ -123,8 +123,10 @@ def example_inputs(algo: Algorithm, env: Sources, members: int) -> list[Inputs]:
     keys = random.bits(random.key(0), (members,))
     rollouts = {}
     for task, source in by_task(env).items():
-        with closing(open_collector(algo.for_task(task), source, keys, 0, steps, 1)) as collector:
-            collecting = (vmapped(collector.actor.start, state, keys),)
+        with closing(
+            open_collector(algo.for_task(task), source, keys, 0, steps, Eager(), 1)
+        ) as collector:
+            collecting = (collector.start(state, keys),)
             alive = torch.ones_like(keys, dtype=torch.bool)
             loop = collector.prepare(Eager(), LoopState(state, collecting, keys, alive, keys, {}))
             _, rollouts[task], _ = collector.collect(Eager(), loop)

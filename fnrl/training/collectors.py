@@ -14,13 +14,13 @@ from fnrl.core.tree import select, tree_map
 from fnrl.data.frames import Frames, keep_frames
 from fnrl.data.replay import Put
 from fnrl.data.transition import Transition
+from fnrl.engine.eager import vmapped
 from fnrl.engine.recording import Repeated
 from fnrl.envs.batch import EnvBatch
 from fnrl.envs.soundness.bounds import ChoiceWatch
 from fnrl.envs.source import EnvSource
-from fnrl.envs.tensor.env import EnvState, TensorBatch
+from fnrl.envs.tensor.env import TensorBatch
 from fnrl.training.loop_state import LoopState
-from fnrl.training.sources import seen_by
 
 
 class Acting(NamedTuple):
@@ -47,7 +47,7 @@ class Collecting(NamedTuple):
 
     acting: Acting
     tally: Tally
-    env: EnvState | tuple[()] = ()
+    env: Any = ()  # an `EnvState`, or the state of simulations that step in compiled code
 
 
 def count_step(tally: Tally, step: tuple[Tensor, Tensor, Tensor]) -> tuple[Tally, Tally]:
@@ -117,6 +117,10 @@ class Collector:
         self.actor, self._place, self._steps = actor, place, steps
         self._choices = ChoiceWatch(source.observation_space, source.name, source.allow_flaws)
         self.skips_frozen = False  # a mask costs eager code time, so only stopped members get one
+
+    def start(self, state: Any, keys: Tensor) -> Collecting:
+        """Its part of the first loop state."""
+        return vmapped(self.actor.start, state, keys)
 
     def prepare(self, call: Call, loop: LoopState) -> LoopState:
         """The part of collecting that needs Python."""
@@ -232,13 +236,3 @@ class SteppedCollector(Collector):
             keep_frames, loop.frames, self._obs, outcome.next_obs, loop.alive
         )
         return loop._replace(frames=frames), (obs, (next_obs, *outcome[1:]), finished)
-
-
-def open_collector(
-    algo: Algorithm, source: EnvSource, keys: Tensor, place: int, steps: int, processes: int
-) -> Collector:
-    """`keys` `[members]` are the roots of this task's random streams."""
-    if (source := seen_by(algo, source)).tensor is not None:
-        return Collector(Actor(algo, source.tensor_batch(algo.num_envs)), source, place, steps)
-    envs = source.open(random.fold_in(keys, "environment"), algo.num_envs, processes)
-    return SteppedCollector(Actor(algo), source, place, steps, envs)

@@ -1,22 +1,28 @@
 """`fnrl.ensemble`: one member's update, or any pure function, for stacked members."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 
 from fnrl.algorithms.base import Algorithm
+from fnrl.core.call import Call
 from fnrl.core.errors import FnrlError
 from fnrl.core.tree import leaves, tree_map
-from fnrl.engine.calls import check_compile, make_call
+from fnrl.engine.calls import check_compile, check_speed_of, checked_precision, make_call
 from fnrl.engine.compiled import expect_changes
+from fnrl.engine.precision import phases_in
 from fnrl.nets.module import refuse_shared_draws
 from fnrl.training.donation import updated
 
 
 def ensemble(
-    target: Algorithm | Callable[..., Any], *, compile: bool | str = True, donate: bool = False
+    target: Algorithm | Callable[..., Any],
+    *,
+    compile: bool | str = True,
+    donate: bool = False,
+    precision: str | torch.dtype = "float32",
 ) -> Callable[..., Any]:
     """The batched form of `target`. Every tensor in and out has a leading member axis.
 
@@ -25,15 +31,22 @@ def ensemble(
             of trees of tensors. It is compiled at its first call with each set of shapes.
         compile: False runs the same code eagerly; "inductor" always uses `torch.compile`.
         donate: let an algorithm's update overwrite the state that it is given, to save a copy.
+        precision: as in `train`, but for all of `target`.
     """
     if not isinstance(target, Algorithm) and (not callable(target) or isinstance(target, type)):
         raise FnrlError(
             f"ensemble takes an algorithm, such as PPO(), or a function; got {target!r}"
         )
     check_compile(compile, device=None)
-    call_on = cache(partial(make_call, compile))
-    is_checked = False
+    name, is_checked = checked_precision(precision), False
 
+    @cache
+    def call_on(device: torch.device) -> Call:
+        call = make_call(compile, device)
+        check_speed_of(name, compile, device)
+        return call
+
+    @phases_in(name)
     def batched(*args: Any) -> Any:
         nonlocal is_checked
         call = call_on(_shared_device(args))

@@ -20,10 +20,11 @@ from fnrl.core.tree import named_leaves, take, tree_map, under
 from fnrl.core.user_code import is_fnrls
 from fnrl.data.replay import Ring, empty_rings
 from fnrl.engine.compiled import expect_changes, now
-from fnrl.engine.eager import vmapped
+from fnrl.engine.precision import phases_in
 from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
-from fnrl.training.collectors import SteppedCollector, open_collector
+from fnrl.training.collector_table import open_collector
+from fnrl.training.collectors import SteppedCollector
 from fnrl.training.fault_watch import FaultWatch
 from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
 from fnrl.training.interventions import next_intervention, with_intervention
@@ -66,13 +67,16 @@ class Trainer:
         device: torch.device | str = "cpu",
         most_steps: int | None = None,
         processes: int = 1,
+        precision: str = "float32",
     ) -> None:
         """`members[i]` holds the swept settings that go with `seeds[i]`.
 
         Args:
             most_steps: replay is made no larger than that many steps can fill.
             processes: how many step the Gymnasium environments.
+            precision: that of learning. Acting and the environments keep their own.
         """
+        self.precision = precision
         self.algo, self.env, self.call, self.device = members[0], env, call, torch.device(device)
         self.steps, self.stepping_seconds = 0, 0.0  # the second is for profiles
         # Only a CPU promises a member the same bits in any shard, and batching could change them.
@@ -93,9 +97,9 @@ class Trainer:
             for place, (task, source) in enumerate(by_task(env).items()):
                 roots = keys if task is None else random.fold_in(keys, task)
                 algo, steps = self.algo.for_task(task), loop.rollout_steps
-                collector = open_collector(algo, source, roots, place, steps, processes)
+                collector = open_collector(algo, source, roots, place, steps, call, processes)
                 self.collectors[task] = stack.enter_context(closing(collector))
-                collecting.append(vmapped(collector.actor.start, state, roots))
+                collecting.append(collector.start(state, roots))
             self._closing = stack.pop_all()
         alive, never = torch.ones_like(keys, dtype=torch.bool), torch.full_like(keys, NEVER)
         sampling = random.fold_in(keys, "sample")
@@ -281,11 +285,13 @@ class Trainer:
         for task, collector in self.collectors.items():
             loop, rollouts[task], episodes = collector.collect(call, loop)
             finished.append(episodes)
-        loop, metrics = learn(call, loop, rollouts.get(None, rollouts))
+        with phases_in(self.precision):
+            loop, metrics = learn(call, loop, rollouts.get(None, rollouts))
         return self._faults.after_iteration(call, loop), (finished, metrics)
 
     def _further_update(self, call: Call, loop: LoopState) -> tuple[LoopState, Any]:
-        loop, metrics = self.loop.further_update(call, loop)
+        with phases_in(self.precision):
+            loop, metrics = self.loop.further_update(call, loop)
         return self._faults.after_iteration(call, loop), ([], metrics)
 
     def _freeze(self, call: Call, loop: LoopState) -> tuple[LoopState, tuple[()]]:
@@ -314,6 +320,7 @@ def make_trainer(
     device: torch.device | str = "cpu",
     steps: int | None = None,
     processes: int = 1,
+    precision: str = "float32",
 ) -> Trainer:
     """The trainer for a run of `steps`.
 
@@ -321,7 +328,7 @@ def make_trainer(
     and keeps one size so that other `steps` need no compilation.
     """
     most_steps = None if torch.device(device).type == "cpu" else steps
-    return Trainer(members, seeds, env, call, device, most_steps, processes)
+    return Trainer(members, seeds, env, call, device, most_steps, processes, precision)
 
 
 def next_multiple(steps: int, period: int) -> int:

@@ -3,7 +3,9 @@
 import random
 import traceback
 import warnings
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,13 +13,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fnrl.core.call import direct, skipped
 from fnrl.core.errors import slot_of
 from fnrl.core.tree import leaves, named_leaves, stack, take
+from fnrl.engine import precision
 from fnrl.engine.calls import make_call
+from fnrl.engine.cpu import graph, schedule, sharing
+from fnrl.engine.cpu import program as cpu_program
+from fnrl.engine.cpu.team import team
 from fnrl.engine.eager import Eager
 from fnrl.engine.faults import Fault
+from fnrl.engine.precision import current_precision
 from tests.engine import moves
 
 SMALL, LARGE = [1, 2, 3, 4, 5, 7, 8, 9], [15, 16, 17, 31, 33, 64, 65, 100, 127, 129, 257, 300]
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}  # times a tensor's largest entry, or 1
+BFLOAT16_TOLERANCE = 2**-5  # against plain float32, from which each operand is up to 2**-8 away
 CARRIED, NUDGES = 5, 12
 
 
@@ -31,6 +39,9 @@ class Program:
     def __init__(self, seed, basic=False):
         self.seed, self.log, choose = seed, [], random.Random(f"form {seed}")
         self.dtype = choose.choice(list(TOLERANCE))
+        self.tolerance, self.wobble = TOLERANCE[self.dtype], 8 * torch.finfo(self.dtype).eps
+        if current_precision() == "bfloat16":
+            self.dtype, self.tolerance, self.wobble = torch.float32, BFLOAT16_TOLERANCE, 2**-7
         self.members, self.moves = choose.randint(1, 3), choose.randint(5, 14)
         self.mode = choose.choice(["call", "step", "scan", "repeat"])
         self.masked = self.mode != "call" and self.members > 1 and choose.random() < 0.4
@@ -56,7 +67,7 @@ class Program:
             x = torch.randn(self.members, *shape, 2, generator=generator, dtype=self.dtype)
             if dtype.is_floating_point:
                 wobble = torch.randn(x.shape, generator=noise, dtype=dtype)
-                x = x * (1 + bool(nudge) * 8 * torch.finfo(dtype).eps * wobble)
+                x = x * (1 + bool(nudge) * self.wobble * wobble)
                 if self.diverged is not None:
                     x[self.diverged] = torch.nan
             else:
@@ -131,6 +142,20 @@ class Stop(NamedTuple):
     line: str
 
 
+@contextmanager
+def as_if_large(threads=3):
+    """Meanwhile small arrays get what large ones do: threads, repeated work, and any rounding."""
+    with (
+        patch.object(graph, "BY_ROWS", 1),
+        patch.object(schedule, "UNCACHED", 16),
+        patch.object(cpu_program, "FEWEST_FLOPS", 0),
+        patch.object(sharing, "PART_CYCLES", 1),
+        patch.multiple(precision, SHORTEST_SIDE=2, FEWEST_TERMS=1),
+        team.of(threads),
+    ):
+        yield
+
+
 def check(seed, compile=True, basic=False):
     """How a program fared. A wrong value raises an `AssertionError`, and a fallback its warning.
 
@@ -167,7 +192,7 @@ def _agrees(program, way, actual, expected):
         assert stops[0] == stops[1], report("it ends with {}, and not with {}".format(*stops))
         return True
     gaps = _gaps(actual, expected)
-    wrong = {name: gap for name, gap in gaps.items() if gap > TOLERANCE[program.dtype]}
+    wrong = {name: gap for name, gap in gaps.items() if gap > program.tolerance}
     nudged = (program.run_plainly(1 + i) for i in range(NUDGES if wrong else 0))
     spreads = [_gaps(each, expected) for each in nudged if not isinstance(each, Stop)]
     for name, gap in wrong.items():

@@ -126,7 +126,7 @@ def test_a_failed_simulation_is_cut_and_harms_no_other():
     source = resolve("Ant-v5")
     with closing(source.open(KEYS, 2)) as envs, closing(source.open(KEYS, 2)) as sound:
         # MuJoCo raises an error for an integrator that it does not have.
-        integrators = envs._simulations._batch.expand("opt.integrator")
+        integrators = envs.simulations._batch.expand("opt.integrator")
         before, usual, moves = envs.observe().clone(), integrators[0].copy(), actions(source, 5)
         integrators[1] = 99
         with pytest.warns(RuntimeWarning, match=r"failed 1 steps after reset\(seed=\d+\).*integ"):
@@ -144,7 +144,7 @@ def test_a_failed_simulation_is_cut_and_harms_no_other():
 def test_a_failed_simulation_has_no_return_to_score():
     source = resolve("Ant-v5").scored()
     with closing(source.open(KEYS, 2)) as envs, pytest.warns(RuntimeWarning, match="failed"):
-        envs._simulations._batch.expand("opt.integrator")[1] = 99
+        envs.simulations._batch.expand("opt.integrator")[1] = 99
         reward = play(envs, actions(source, 1))[1]
     assert reward[0].isnan().tolist() == [[False, True], [False, False]]
 

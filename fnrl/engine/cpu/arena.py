@@ -1,7 +1,8 @@
 """Scratch memory for compiled phases, and the way from them back to one of torch's operators.
 
-Generated code finds two words just before the arena: the addresses of `_call_torch`, and of a count
-of the calls that began and did not end. No exception can pass through C, so one waits for `check`.
+Generated code finds three words just before the arena: the addresses of `_call_torch`, of a count
+of the calls that began and did not end, and of any team of threads. No exception can pass through
+C, so one waits for `check`.
 """
 
 import ctypes
@@ -21,13 +22,13 @@ from fnrl.engine.cpu.graph import dense_strides
 from fnrl.engine.cpu.layout import CACHE_LINE
 
 aten = torch.ops.aten
-WORDS = "(i64*)arena - 2"
+WORDS, WORD_BYTES = "(i64*)arena - 3", 24
 
 
 class _Arena(threading.local):
     """Shared by the phases that one thread runs."""
 
-    size = -1
+    size, team = -1, 0
     error: BaseException | None = None
 
     def address(self, size: int) -> int:
@@ -35,14 +36,21 @@ class _Arena(threading.local):
             self._memory = torch.zeros(size + 2 * CACHE_LINE, dtype=torch.uint8, device="cpu")
             self._address = (self._memory.data_ptr() // CACHE_LINE + 2) * CACHE_LINE
             self.unfinished = ctypes.c_int64()
-            words = (ctypes.c_int64 * 2).from_address(self._address - 16)
-            words[0] = ctypes.cast(_call_torch, ctypes.c_void_p).value or 0
-            words[1] = ctypes.addressof(self.unfinished)
+            call_torch = ctypes.cast(_call_torch, ctypes.c_void_p).value or 0
+            self._words = (ctypes.c_int64 * 3).from_address(self._address - WORD_BYTES)
+            self._words[:] = [call_torch, ctypes.addressof(self.unfinished), self.team]
             self.size = size
         return self._address
 
+    def set_team(self, address: int) -> None:
+        self.address(0)
+        self.team = self._words[2] = address
+
+    def keep_error(self, error: BaseException) -> None:
+        self.error = error
+
     def check(self) -> None:
-        """Raise what a call to torch raised. Only an interrupt can come before it is caught."""
+        """Raise what a callback raised. Only an interrupt can come before it is caught."""
         if self.unfinished.value:
             error, self.error, self.unfinished.value = self.error, None, 0
             raise error or KeyboardInterrupt
@@ -67,7 +75,7 @@ def _call_torch(description: bytes, pointers: Any) -> None:
         (_run_operator if isinstance(call[0], str) else _run_convolution)(pointers, *call)
         arena.unfinished.value -= 1
     except BaseException as error:
-        arena.error = error
+        arena.keep_error(error)
 
 
 def _run_operator(pointers: Any, name: str, args: Any, kwargs: Any, outputs: Any) -> None:

@@ -1,7 +1,7 @@
 """The statements of one loop's body, before its axes are given an order."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,12 +14,16 @@ from fnrl.engine.cpu.schedule import Loop, arguments
 
 @dataclass(eq=False)
 class Access:
-    """Memory at `pointer + steps . i`, plus `stride * index` for each `(index, size, stride)`."""
+    """Memory at `pointer + steps . i`, plus `stride * index` for each `(index, size, stride)`.
+
+    Along the axis `halved`, it takes one step for every two values.
+    """
 
     pointer: str
     steps: tuple[int, ...]
     lookups: tuple[tuple["Value", int, int], ...] = ()
     bytes_as_mask: bool = False
+    halved: int | None = None
 
 
 @dataclass(eq=False)
@@ -35,7 +39,9 @@ class Value:
 
 
 class Body:
-    def __init__(self, loop: Loop, layout: Layout, memory: Memory) -> None:
+    def __init__(self, loop: Loop, layout: Layout, memory: Memory, parts: int) -> None:
+        self.parts = parts
+        """The most threads that may share the loop."""
         self.values: dict[View, Value] = {}
         self.stores: list[tuple[Access, Value, str | None]] = []
         self.pointers: dict[tuple[str, str], str] = {}
@@ -54,7 +60,8 @@ class Body:
     def store(self, write: Piece) -> None:
         value = self.value(write.value)
         if write.place.node in self._memory.homes:
-            self.stores.append((self.access(write.place, write.indices), value, write.reducer))
+            access = replace(self.access(write.place, write.indices), halved=write.halved)
+            self.stores.append((access, value, write.reducer))
 
     def value(self, view: View) -> Value:
         if view in self.values:

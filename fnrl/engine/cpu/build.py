@@ -23,16 +23,16 @@ FLAGS = (
 )
 
 
-def load(source: str, compiler: Compiler) -> tuple[ctypes.CDLL, bool]:
+def load(source: str, compiler: Compiler, *flags: str) -> tuple[ctypes.CDLL, bool]:
     """The library built from `source`, and whether it was in the cache already."""
     headers = [path.read_text() for path in sorted(INCLUDE.glob("*.h"))]
-    with entry(source, *compiler.words, compiler.macros, *FLAGS, *headers) as (path, whole):
+    with entry(source, *compiler.words, compiler.macros, *FLAGS, *flags, *headers) as (path, whole):
         if not whole:
             # Given a name that it has loaded before, the loader would not look at the file.
-            build(source, path / f"{secrets.token_hex(4)}.so", compiler, "-shared")
+            build(source, path / f"{secrets.token_hex(4)}.so", compiler, *flags, "-shared")
         # A compiler that outlived its killed process may have added a second one, just as good.
         return ctypes.CDLL(str(min(path.glob("[!.]*.so")))), whole
 
 
-def build(source: str, output: Path, compiler: Compiler, *link: str) -> None:
-    compiler.build(source, output, *FLAGS, f"-I{INCLUDE}", *link)
+def build(source: str, output: Path, compiler: Compiler, *flags: str) -> None:
+    compiler.build(source, output, *FLAGS, f"-I{INCLUDE}", *flags)

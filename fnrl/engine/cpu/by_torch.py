@@ -1,6 +1,6 @@
-"""Operators that compiled code leaves to torch, such as a factorisation, for one member at a time.
+"""Operators that compiled code leaves to torch, such as a factorisation, or to a C function.
 
-Each call is a program of one step, which runs as a scan's does.
+Each call is for one member. It is a program of one step, which runs as a scan's does.
 """
 
 import json
@@ -48,3 +48,26 @@ def add_call(
     for tensor, view in zip(outputs, views, strict=True):
         storages.bind(tensor, view)
     return result
+
+
+def add_native_call(
+    graph: Graph, storages: Storages, handle: Tensor, records: Sequence[Tensor]
+) -> list[Tensor]:
+    """Records `native.call_native`. Its results hold zeros, since a trace needs no values."""
+    code = [
+        "static void prepare(char* const*, char*) {}",
+        "static void step(char* const* slots, char* arena) {",
+        f"auto handle = *(i64 (***)(void*, char* const*))slots[{len(records)}];",
+        f"*(i64*)({WORDS})[1] += (*handle)(handle, slots);",
+        "}\n",
+    ]
+    inner, results = (
+        Inner("\n".join(code), 0, 1, len(records)),
+        [x.new_zeros(x.shape) for x in records],
+    )
+    given = [storages.read(x) for x in (*records, handle)]
+    for tensor, view in zip(
+        results, add_scan(graph, inner, 0, given, range(0), results), strict=True
+    ):
+        storages.bind(tensor, view)
+    return results

@@ -15,8 +15,10 @@ from fnrl.engine.cpu.memory import Memory
 from fnrl.engine.cpu.pointwise import C_TYPES
 from fnrl.engine.cpu.scans import emit_loop, emit_part
 from fnrl.engine.cpu.schedule import Loop, arguments
+from fnrl.engine.cpu.sharing import counting, in_parts
 
 SHORT_BODY = 8  # statements; a longer body hides the cost of its loop without unrolling
+LONG_AXIS = 16
 AMPLE_IMAGE = 24  # places, from which a contraction takes one image of its batch at a time
 
 
@@ -28,9 +30,9 @@ class Axis(NamedTuple):
     dims: frozenset[int]
 
 
-def emit(loop: Loop, layout: Layout, memory: Memory) -> tuple[str, str]:
+def emit(loop: Loop, layout: Layout, memory: Memory, parts: int) -> tuple[str, str]:
     """`(parameters) { statements }`, which equal loops share, and the arguments of this call."""
-    body = Body(loop, layout, memory)
+    body = Body(loop, layout, memory, parts)
     if loop.head in layout.products:
         lines = _product(loop, body, layout)
     elif loop.head.kind == "reduce":
@@ -79,6 +81,16 @@ class _Nest:
 
     def __init__(self, body: Body, axes: list[Axis], vector: Axis | None, lanes: int) -> None:
         self.body, self.axes, self.vector, self.lanes = body, axes, vector, lanes
+        self._shared: Axis | None = None
+
+    def whole(self, stop: int, inside: list[str]) -> list[str]:
+        """The loops `axes[:stop]`. Threads may share the outermost, if their stores cannot meet."""
+        stores, first = self.body.stores, self.axes[0] if stop else None
+        apart = first and all(to.steps[first.dim] and not to.lookups for to, _, _ in stores)
+        self._shared = first if apart and self.body.parts > 1 else None
+        lines = [f"constexpr int L = {self.lanes}; const Count<L> n;", *self.declarations(0)]
+        lines += self.around(0, stop, inside)
+        return in_parts(self.body, lines) if self._shared else lines
 
     def around(self, start: int, stop: int, inside: list[str]) -> list[str]:
         """The loops `axes[start:stop]`, with each value in the outermost one that can hold it."""
@@ -112,6 +124,12 @@ class _Nest:
     def store(
         self, access: Access, value: str, reducer: str | None = None, count: str = "n"
     ) -> str:
+        if (dim := access.halved) is not None:
+            others = [0 if d == dim else step for d, step in enumerate(access.steps)]
+            along = self.vector is not None and self.vector.dim == dim
+            form = _listed(int(along), access.steps[dim], self._step(others))
+            start = f"{access.pointer} + {_offset(others, self.axes)}"
+            return f"store_halves<{form}>({start}, i{dim}, {value}, {count});"
         start = f"{access.pointer} + {self._address(access, '0')}"
         if reducer:
             old = f"splat<L>(*({start}))"
@@ -134,13 +152,16 @@ class _Nest:
     def _loop(self, axis: Axis, inside: list[str]) -> list[str]:
         short = axis is self.axes[-1] and len(inside) <= SHORT_BODY and axis.size >= 32
         lines = ["UNROLL(4)"] if short else []
+        name, is_shared = f"i{axis.dim}", axis is self._shared
         if axis is not self.vector:
-            return [*lines, _for(axis), *inside, "}"]
-        name, tail = f"i{axis.dim}", axis.size % self.lanes
+            return [*lines, counting(name, axis.size) if is_shared else _for(axis), *inside, "}"]
+        vectors, tail = divmod(axis.size, self.lanes)
         if whole := axis.size - tail:
-            lines += [f"for (i64 {name} = 0; {name} < {whole}; {name} += L) {{", *inside, "}"]
+            alone = f"for (i64 {name} = 0; {name} < {whole}; {name} += L) {{"
+            lines += [counting(name, vectors, "L") if is_shared else alone, *inside, "}"]
         if tail:
-            lines += [f"{{ const i64 {name} = {whole}; const Count<{tail}> n;", *inside, "}"]
+            start = f"{{ const i64 {name} = {whole}; const Count<{tail}> n;"
+            lines += ["if (!part.index) " * is_shared + start, *inside, "}"]
         return lines
 
 
@@ -157,9 +178,11 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
     weight = [sum(abs(access.steps[d]) for access in accesses) for d in range(len(shape))]
     outer = sorted(range(parallel), key=lambda d: -abs(target.steps[d]))
     inner = sorted(range(parallel, len(shape)), key=lambda d: -weight[d])
+    halved = {access.halved for access in accesses}
     axes: list[Axis] = []
     for d in (d for d in outer + inner if shape[d] != 1):
         last = axes[-1] if axes and (axes[-1].dim < parallel) == (d < parallel) else None
+        last = None if last and halved & {last.dim, d} else last
         if last and all(steps[last.dim] == steps[d] * shape[d] for steps in walks):
             axes[-1] = Axis(d, last.size * shape[d], last.dims | {d})
         else:
@@ -171,7 +194,9 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
     def lanes(axis: Axis) -> int:
         """A row's number is no reason to copy the row in narrow vectors."""
         counted = [v for v in body.values.values() if parallel < len(shape) or v.axes & axis.dims]
-        widest = layout.vector_bytes // max([4, *(value.dtype.itemsize for value in counted)])
+        widest = layout.target.vector_bytes // max(
+            [4, *(value.dtype.itemsize for value in counted)]
+        )
         return lanes_for(axis.size, widest)
 
     def cost(axis: Axis) -> float:
@@ -188,15 +213,11 @@ def _nest(body: Body, shape: Shape, parallel: int, layout: Layout) -> _Nest:
     return _Nest(body, axes, vector, lanes(vector))
 
 
-def _preamble(nest: _Nest) -> list[str]:
-    return [f"constexpr int L = {nest.lanes}; const Count<L> n;", *nest.declarations(0)]
-
-
 def _elementwise(loop: Loop, body: Body, layout: Layout) -> list[str]:
     if all(v.access and _same(v.access, to) and not how for to, v, how in body.stores):
         return []  # a carried value that stays where it is
     nest = _nest(body, loop.shape, len(loop.shape), layout)
-    return _preamble(nest) + nest.around(0, len(nest.axes), nest.stores())
+    return nest.whole(len(nest.axes), nest.stores())
 
 
 def _same(a: Access, b: Access) -> bool:
@@ -221,13 +242,14 @@ def _reduction(loop: Loop, body: Body, layout: Layout) -> list[str]:
         *nest.around(split, len(nest.axes), add),
         nest.store(target, f"total.{result}()", count=stored),
     ]
-    return _preamble(nest) + nest.around(0, split, inside)
+    return nest.whole(split, inside)
 
 
 def _transpose(loop: Loop, body: Body) -> list[str]:
     """A plain copy that swaps the contiguous axis goes by square blocks."""
     (target, value, reducer), source = body.stores[0], body.stores[0][1].access
-    plain = len(body.stores) == len(body.values) == 1 and value.dtype == torch.float32
+    plain = len(body.stores) == len(body.values) == 1 and target.halved is None
+    plain &= value.dtype in (torch.float32, torch.int32)
     if reducer or not (plain and source and 1 in source.steps and 1 in target.steps):
         return []
     rows, columns = source.steps.index(1), target.steps.index(1)
@@ -235,8 +257,17 @@ def _transpose(loop: Loop, body: Body) -> list[str]:
         return []
     axes = _plain_axes(loop.shape, [d for d in range(len(loop.shape)) if d not in (rows, columns)])
     sizes = loop.shape[rows], loop.shape[columns], source.steps[columns], target.steps[rows]
-    call = f"transpose<{_listed(*sizes)}>({_starts(axes, source, target)});"
-    return [*map(_for, axes), call, "}" * len(axes)]
+    starts = ", ".join(f"(f32*){_starts(axes, each)}" for each in (source, target))
+    return _each_of(axes, body, f"transpose<{_listed(*sizes)}>({starts}, PART);")
+
+
+def _each_of(axes: Sequence[Axis], body: Body, call: str) -> list[str]:
+    """A kernel's call for each index. Threads share a long first axis, or else each call."""
+    heads, by_axis = [*map(_for, axes)], body.parts > 1 and axes and axes[0].size >= LONG_AXIS
+    if by_axis:
+        heads[0] = counting(f"i{axes[0].dim}", axes[0].size)
+    call = call.replace("PART", "Part{}" if by_axis else "part", 1)
+    return in_parts(body, [*heads, call, "}" * len(axes)])
 
 
 def _rows(loop: Loop, body: Body) -> list[str]:
@@ -249,39 +280,50 @@ def _rows(loop: Loop, body: Body) -> list[str]:
 
 
 def _product(loop: Loop, body: Body, layout: Layout) -> list[str]:
-    """A call into `matmul.h` or `sparse.h`, with the loop's elementwise work as its epilogue."""
-    node, depth, ctype = loop.head, len(loop.shape), C_TYPES[loop.head.dtype]
-    rows, columns, dots = layout.products[node]
+    """A call of a product's kernel, with the loop's elementwise work as its epilogue."""
+    node, depth, ctype = loop.head, len(loop.shape), C_TYPES[loop.head.args[0].dtype]
+    rows, columns, dots, skips_zeros = layout.products[node]
     a, b = (body.access(arg) for arg in node.args)
     for write in loop.writes:
         body.store(write)
     height, row_step = (1, 0) if rows is None else (loop.shape[rows], a.steps[rows])
-    sizes = height, loop.shape[columns], node.args[0].shape[depth], row_step
+    width, deep, steps = (
+        loop.shape[columns],
+        node.args[0].shape[depth],
+        (a.steps[depth], b.steps[depth]),
+    )
+    lanes, sizes = lanes_for(width, layout.lanes(node)), (height, width, deep, row_step)
     if dots:
-        lanes, kind = 4, f"Dots<{ctype}, {layout.lanes(node)}"
-        strides = [b.steps[columns]]
+        lanes, kernel = 4, f"Dots<{ctype}, {_listed(layout.lanes(node), *sizes, b.steps[columns])}>"
+    elif node.is_paired and layout.target.halves == "tiles":
+        kernel = f"Tiles<{width}, {_axes([(height, row_step, 0)])}, {_axes([(deep, *steps)])}>"
     else:
-        lanes = lanes_for(loop.shape[columns], layout.lanes(node))
-        kind = f"DenseOrSparse<{ctype}, L"
-        strides = [a.steps[depth], b.steps[depth], int(body.in_arena(node.args[1].node))]
+        kind, padded = (
+            "DenseOrSparse" if skips_zeros else "Matmul",
+            body.in_arena(node.args[1].node),
+        )
+        kernel = f"{kind}<{ctype}, L, {_listed(*sizes, *steps, int(padded))}>"
     axes = _plain_axes(loop.shape, range(depth))
     batch = [axis for axis in axes if axis.dim not in (rows, columns)]
     nest = _Nest(body, axes, axes[columns], lanes)
     row = "i64" if rows is None else f"i64 i{rows}"
-    return [
-        f"constexpr int L = {lanes};",
-        *map(_for, batch),
-        f"{kind}, {_listed(*sizes, *strides)}>::run({_starts(batch, a, b)},",
-        f"[=]({row}, i64 i{columns}, Vec<{ctype}, L> product, auto n) LAMBDA {{",
+    call = [
+        f"{kernel}::run(PART, {_starts(batch, a, b)},",
+        f"[=]({row}, i64 i{columns}, Vec<{C_TYPES[node.dtype]}, L> product, auto n) LAMBDA {{",
         *map(nest.declaration, body.values.values()),
         *nest.stores(),
-        "});" + "}" * len(batch),
+        "});",
     ]
+    return [f"constexpr int L = {lanes};", *_each_of(batch, body, "\n".join(call))]
+
+
+def _axes(axes: Sequence[tuple[int, int, int]]) -> str:
+    return f"Axes<{', '.join(f'Axis<{_listed(*each)}>' for each in axes)}>"
 
 
 def _contraction(node: Node, body: Body, layout: Layout) -> list[str]:
-    """Calls into `contraction.h`. Depth is what the target ignores, and rows what `b` does."""
-    place, ctype = node.place, C_TYPES[node.dtype]
+    """Calls of a convolution's kernel. Depth is what the target ignores, and rows what `b` does."""
+    place, ctype = node.place, C_TYPES[node.args[0].dtype]
     a, b, to = (body.access(view) for view in (*node.args, place))
     *shape, columns = place.shape
     moving = [d for d, size in enumerate(shape) if size > 1]
@@ -290,9 +332,11 @@ def _contraction(node: Node, body: Body, layout: Layout) -> list[str]:
     for dims in (rows, depth):
         if dims[:1] == [0] and math.prod(shape[d] for d in dims[1:]) >= AMPLE_IMAGE:
             del dims[0]
-    outer = [d for d in moving if d not in rows + depth]
-    written = [1 if d in depth else size for d, size in enumerate(place.shape)]
-    adds = not place.spread(written, range(len(written))).covers_once()
+    outer = _plain_axes(place.shape, [d for d in moving if d not in rows + depth])
+
+    def is_written_once(summed: list[int]) -> bool:
+        written = [1 if d in summed else size for d, size in enumerate(place.shape)]
+        return place.spread(written, range(len(written))).covers_once()
 
     def nested(dims: list[int], other: Access) -> str:
         merged: list[tuple[int, int, int]] = []
@@ -301,16 +345,23 @@ def _contraction(node: Node, body: Body, layout: Layout) -> list[str]:
             if merged and merged[-1][1:] == (size * steps[0], size * steps[1]):
                 size *= merged.pop()[0]
             merged.append((size, *steps))
-        return f"Axes<{', '.join('Axis<{}, {}, {}>'.format(*each) for each in merged)}>"
+        return _axes(merged)
 
-    lanes = lanes_for(columns, layout.lanes(node))
-    sizes = f"{lanes}, {columns}, {nested(rows, to)}, {nested(depth, b)}"
-    starts = (" + ".join([x.pointer, *(f"i{d} * {x.steps[d]}" for d in outer)]) for x in (a, b, to))
-    return [
-        *[f"__builtin_memset({to.pointer}, 0, {layout.span(node)} * sizeof({ctype}));"] * adds,
-        *(f"for (i64 i{d} = 0; i{d} < {shape[d]}; ++i{d})" for d in outer),
-        f"Contraction<{ctype}, {sizes}, {int(adds)}>::run({', '.join(starts)});",
-    ]
+    adds = not is_written_once(depth)
+    form = f"{columns}, {nested(rows, to)}, {nested(depth, b)}, {int(adds)}"
+    if node.is_paired and layout.target.halves == "tiles":
+        kernel = f"TiledContraction<{form}>"
+    else:
+        kernel = f"Contraction<{ctype}, {lanes_for(columns, layout.lanes(node))}, {form}>"
+    # Threads share the images, or else the rows. No two may add to one place.
+    heads, part = [*map(_for, outer)], "part"
+    if body.parts > 1 and outer and outer[0].dim == 0 and to.steps[0]:
+        heads[0], part = counting("i0", shape[0]), "Part{}"
+    elif not is_written_once([d for d in moving if not to.steps[d]]):
+        body.parts = 1
+    call = f"{kernel}::run({part}, {_starts(outer, a, b, to)});"
+    zeroing = f"__builtin_memset({to.pointer}, 0, {layout.span(node) * node.dtype.itemsize});"
+    return [*[zeroing] * adds, *in_parts(body, [*heads, call, "}" * len(outer)])]
 
 
 def _call_to_torch(node: Node, body: Body) -> list[str]:

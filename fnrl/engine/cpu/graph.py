@@ -26,6 +26,7 @@ Kind = Literal[
     "loop",
     "part",
 ]
+BY_ROWS = 2**16  # so large an array is reduced row by row, which threads can share
 _serials = itertools.count()
 
 
@@ -115,12 +116,14 @@ class Piece(NamedTuple):
     """Part of an assembled node: `value` is written at `place`, or combined with what is there.
 
     `place` has one extra last axis for each of `indices`, which choose the position along it.
+    Along the axis `halved`, two rounded values share an element, so `place` counts in halves.
     """
 
     place: View
     value: View
     indices: tuple[View, ...] = ()
     reducer: str | None = None
+    halved: int | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -176,7 +179,12 @@ class Node:
         if self.kind == "torch":
             return self.op[3]
         multiplies = self.is_product or self.kind == "contraction"
-        return 2 * math.prod(self.args[0].shape) if multiplies else 0
+        return 2 * (1 + self.is_paired) * math.prod(self.args[0].shape) if multiplies else 0
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether a product's operands are pairs of bfloat16."""
+        return self.args[0].dtype != self.dtype
 
     @property
     def operands(self) -> list[View]:
@@ -293,6 +301,9 @@ class Graph:
         kept = [d for d in range(len(value.shape)) if d not in dims]
         if all(value.shape[d] == 1 for d in dims):
             return value
+        first, *others = (d for d in dims if value.shape[d] > 1)
+        if others and math.prod(value.shape[d] for d in dims) == math.prod(value.shape) >= BY_ROWS:
+            return self.reduce(reducer, self.reduce(reducer, value, others), [first])
         shape = tuple(value.shape[d] for d in kept)
         result = self.add("reduce", reducer, shape, value.dtype, value.permute([*kept, *dims]))
         return result.spread([1 if d in dims else n for d, n in enumerate(value.shape)], kept)

@@ -11,9 +11,12 @@ from typing import NamedTuple
 import torch
 
 from fnrl.engine.cpu.graph import Affine, Node, Shape, View, combine, copy, dense_strides, ordered
+from fnrl.engine.cpu.pairs import in_pairs, is_rounding, packed, paired_axis
+from fnrl.engine.cpu.target import Target
 
 CACHE_LINE = 64
 PACKING_ROWS = 12  # from this many uses of each element, transposing an operand pays
+SPARSE_TERMS = 2**22  # from this size, a product looks whether it could skip zeros
 LARGE_WEIGHT = 2**16  # beyond this size, a batch of one vector is better than transposing it
 
 
@@ -26,6 +29,7 @@ class Product(NamedTuple):
     rows: int | None
     columns: int
     dots: bool
+    skips_zeros: bool = False
 
 
 def item_size(node: Node) -> int:
@@ -45,17 +49,19 @@ def _is_whole_product(arg: View, reader: Node) -> bool:
 class Layout:
     """`nodes` in an order of computation, with `strides`; `results` has one node an output."""
 
-    def __init__(self, outputs: Sequence[View], varying: set[Node], vector_bytes: int) -> None:
+    def __init__(self, outputs: Sequence[View], varying: set[Node], target: Target) -> None:
         self.strides: dict[Node, Shape] = {}
         self.products: dict[Node, Product] = {}
         self.nodes: list[Node] = []
         self.varying = set(varying)
         """The nodes that differ between the steps of a scan."""
-        self.vector_bytes = vector_bytes
+        self.target = target
+        self.kernels: set[str] = set()
         self.pinned: set[Node] = set()
         """Elementwise nodes that are stored, so that a plain copy can transpose them."""
         self._images: set[Node] = set()
         self._packs: dict[View, View] = {}
+        self._pairs: dict[tuple[Node, int], Node] = {}
         self.results = [self._result(view) for view in outputs]
         self.varying.update(self.results)
         needed = ordered(self.results)
@@ -66,15 +72,18 @@ class Layout:
             self.strides |= {arg.node: dense_strides(arg.node.shape) for arg in node.args}
         self._put_channels_last(needed)
         for node in reversed(needed):
-            self._choose_strides(node)
+            if node in self.strides or not is_rounding(node):
+                self._choose_strides(node)
         for node in needed:
+            if is_rounding(node):  # it lies as its source does
+                steps = self.address(node.args[0])[:-1]
+                self._place(node, steps.index(1) if 1 in steps else len(steps) - 1)
             if any(view.node in self.varying for view in node.operands):
                 self.varying.add(node)
             if node.is_product:
                 self._plan_product(node)
             elif node.kind == "contraction":
-                a, b = node.args
-                node.args = a, self._contiguous(b, len(b.shape) - 1)
+                self._plan_contraction(node)
             elif node in self._images and node.kind == "map":
                 node.args = tuple(self._beside(node, arg) for arg in node.args)
             self.nodes.append(node)
@@ -92,7 +101,7 @@ class Layout:
         return strides.index(1) if 1 in strides else None
 
     def lanes(self, node: Node) -> int:
-        return self.vector_bytes // item_size(node)
+        return self.target.vector_bytes // item_size(node)
 
     def _result(self, view: View) -> Node:
         """A node that lies in memory as the row-major output `view`."""
@@ -201,13 +210,50 @@ class Layout:
         width, reuse = node.shape[columns], 1 if rows is None else node.shape[rows]
         deep = a.shape[depth] >= lanes and a.varies(depth) and b.varies(depth)
         in_place = self.address(b)[columns] == 1 and width >= 4
-        worth_packing = reuse >= PACKING_ROWS or b.node not in self.varying or not deep
+        is_packed_once = b.node not in self.varying and b.node.size < LARGE_WEIGHT
+        worth_packing = reuse >= PACKING_ROWS or is_packed_once or not deep
         if in_place or (width >= lanes and worth_packing):
+            a, b = self._paired(a, b, [depth], width)
+            is_paired = a.dtype != node.dtype
+            if is_paired and self.target.halves == "tiles":
+                a = self._contiguous(a, depth)
             node.args = a, self._contiguous(b, columns)
-            self.products[node] = Product(rows, columns, dots=False)
+            is_large = reuse * width * a.shape[depth] >= SPARSE_TERMS and width >= lanes
+            skips = self.target.skips_zeros and is_large and a.dtype == torch.float32
+            self.products[node] = Product(rows, columns, dots=False, skips_zeros=skips)
+            if skips and self.target.vector_bytes == 64:
+                self.kernels.add("zeros")
         elif deep:
             node.args = self._contiguous(a, depth), self._contiguous(b, depth)
             self.products[node] = Product(rows, columns, dots=True)
+
+    def _plan_contraction(self, node: Node) -> None:
+        place = node.place
+        depths = [d for d, n in enumerate(place.shape) if n > 1 and not place.varies(d)]
+        a, b = self._paired(node.args[0], node.args[1], depths[::-1], place.shape[-1])
+        node.args, node.op = (a, self._contiguous(b, len(b.shape) - 1)), (a.shape, place.index)
+
+    def _paired(self, a: View, b: View, depths: Sequence[int], width: int) -> tuple[View, View]:
+        """In pairs along the first of `depths` that allows it, if the CPU multiplies such."""
+        for dim in depths if self.target.halves and width >= 16 else ():
+            of_a, of_b = paired_axis(a, dim), paired_axis(b, dim)
+            if of_a is not None and of_b is not None:
+                self.kernels.add(str(self.target.halves))
+                return self._in_pairs(a, dim, of_a), self._in_pairs(b, dim, of_b)
+        return a, b
+
+    def _in_pairs(self, view: View, dim: int, along: int) -> View:
+        source = view.node
+        if (source, along) not in self._pairs:
+            pairs = self._pairs[source, along] = packed(source, along)
+            self._add(pairs, self.inner(source) or 0, source)
+        return in_pairs(view, dim, self._pairs[source, along], along)
+
+    def _add(self, node: Node, inner: int, source: Node) -> None:
+        self._place(node, inner)
+        self.nodes.append(node)
+        if source in self.varying:
+            self.varying.add(node)
 
     def _contiguous(self, view: View, dim: int) -> View:
         """`view`, packed if need be to be contiguous along `dim`, even if it repeats there."""
@@ -216,9 +262,6 @@ class Layout:
         kept = [d for d in range(len(view.shape)) if view.varies(d) and d != dim] + [dim]
         source = view.permute(kept)
         if source not in self._packs:
-            packed = self._packs[source] = copy(source)
-            self._place(packed.node, len(kept) - 1)
-            self.nodes.append(packed.node)
-            if view.node in self.varying:
-                self.varying.add(packed.node)
+            self._packs[source] = copy(source)
+            self._add(self._packs[source].node, len(kept) - 1, view.node)
         return self._packs[source].spread(view.shape, kept)

@@ -9,6 +9,7 @@ import torch
 
 from fnrl.engine.cpu import pointwise
 from fnrl.engine.cpu.graph import Graph, Piece, Shape, Unsupported, View, blank, common_shape, fill
+from fnrl.engine.cpu.pairs import ROUNDED
 
 Operand = View | float
 Dims = int | Sequence[int] | None
@@ -222,6 +223,13 @@ def _matmul(op: Op, a: View, b: View) -> View:
         return op.map("{0} * {1}", a, b)
     a, b = a.spread(shape, [*batch, rank - 2, rank]), b.spread(shape, [*batch, rank, rank - 1])
     return op.graph.add("reduce", "Sum", op.shape, op.dtype, a, b)
+
+
+@lowers("rounded")
+def _rounded(op: Op, x: View) -> View:
+    """In the order of its source's axes, so that an array and its transpose share the work."""
+    order = sorted(range(len(x.shape)), key=lambda d: [-abs(row[d]) for row in x.index])
+    return op.map(ROUNDED, x.permute(order)).spread(x.shape, order)
 
 
 def along(x: View, dim: int, index: View) -> Selection:

@@ -5,6 +5,7 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,12 @@ from torch import Tensor
 from fnrl.core.call import Where
 from fnrl.engine.cpu import build
 from fnrl.engine.cpu.arena import arena
-from fnrl.engine.cpu.program import generate
+from fnrl.engine.cpu.program import Program, Trace, generate
+from fnrl.engine.cpu.target import Target
+from fnrl.engine.cpu.team import team
 from fnrl.engine.cpu.trace import trace
 from fnrl.engine.phase import Compilation, Phase
-from fnrl.engine.toolchain import find_compiler
+from fnrl.engine.toolchain import Compiler
 
 
 class Role(IntEnum):
@@ -31,27 +34,40 @@ class Role(IntEnum):
 _OUTPUT_ROLES = {torch.float32: Role.FLOAT32_OUTPUT, torch.float64: Role.FLOAT64_OUTPUT}
 
 
+class Translation(NamedTuple):
+    phase: Phase
+    traced: Trace
+    program: Program
+    seconds: float
+
+
+def translate(phase: Phase, examples: Sequence[Tensor], target: Target) -> Translation:
+    start = time.perf_counter()
+    traced = trace(phase, [example[:1] for example in examples], target)
+    program = generate(phase, traced, target)
+    return Translation(phase, traced, program, time.perf_counter() - start)
+
+
 class MemberLoop:
     """A phase as native code, for any number of members and steps.
 
     Attributes:
         run, repeat: the functions of `driver.h`.
         address: of the one there that runs one member.
+        is_shared: whether a team of threads could share any of its loops.
     """
 
     reusable = True
 
-    def __init__(self, phase: Phase, examples: Sequence[Tensor]) -> None:
-        compiler, start = find_compiler(), time.perf_counter()
-        traced = trace(phase, [example[:1] for example in examples], compiler.vector_bytes)
-        program = generate(phase, traced, compiler.vector_bytes)
-        generated = time.perf_counter()
+    def __init__(self, translation: Translation, compiler: Compiler) -> None:
+        (phase, traced, program, tracing), start = translation, time.perf_counter()
         self._library, cached = build.load('#include "driver.h"\n' + program.code, compiler)
-        seconds = generated - start, time.perf_counter() - generated
+        seconds = tracing, time.perf_counter() - start
         self.record = Compilation(phase.name, "kernel", *seconds, cached, program.flops)
         self.phase, self.tables = phase, traced.tables
         self.written, self.arena_bytes = set(program.written), program.arena_bytes
         self.outputs = [(view.shape[1:], view.dtype) for view in traced.outputs[phase.carried :]]
+        self.is_shared = "share(" in program.code
         self.run = self._library.run
         self.run.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long]
         self.run.restype = ctypes.c_long
@@ -108,6 +124,8 @@ class Bound:
         for slot in self._repacked:
             inputs[slot] = inputs[slot].contiguous()
         outputs = [self._empty(shape, dtype=dtype) for shape, dtype in self._outputs]
+        if self.loop.is_shared:
+            team.start()
         scratch = arena.address(self.loop.arena_bytes)
         while True:
             pointers = self.pointers(inputs, outputs, where)

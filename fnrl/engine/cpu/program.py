@@ -10,6 +10,8 @@ from fnrl.engine.cpu.layout import Layout
 from fnrl.engine.cpu.memory import Memory
 from fnrl.engine.cpu.scans import namespace
 from fnrl.engine.cpu.schedule import schedule
+from fnrl.engine.cpu.sharing import FEWEST_FLOPS, most_parts
+from fnrl.engine.cpu.target import Target
 from fnrl.engine.phase import Phase
 
 
@@ -28,9 +30,11 @@ class Program(NamedTuple):
     written: list[int]
     """The slots of the carried leaves that change."""
     flops: int
+    kernels: frozenset[str]
+    """Those that need a trial, as `vetting.py` names them."""
 
 
-def generate(phase: Phase, trace: Trace, vector_bytes: int) -> Program:
+def generate(phase: Phase, trace: Trace, target: Target) -> Program:
     carried, first_output = phase.carried, len(trace.inputs) + len(trace.tables)
     written = [
         slot
@@ -41,15 +45,17 @@ def generate(phase: Phase, trace: Trace, vector_bytes: int) -> Program:
     outputs |= dict(enumerate(trace.outputs[carried:], first_output))
     looping = phase.mode in ("scan", "repeat")
     varying = [*written, *phase.scanned] if looping else range(len(trace.inputs))
-    layout = Layout(list(outputs.values()), {trace.inputs[i].node for i in varying}, vector_bytes)
+    layout = Layout(list(outputs.values()), {trace.inputs[i].node for i in varying}, target)
     loops = sorted(schedule(layout), key=lambda loop: loop.head in layout.varying)
     memory = Memory(loops, layout, dict(zip(layout.results, outputs, strict=True)))
 
     names: dict[str, str] = {}
     once: list[str] = []
     each_step: list[str] = []
+    flops = sum(node.flops for node in layout.nodes)
     for loop in loops:
-        text, arguments = emit(loop, layout, memory)
+        parts = most_parts(loop) if flops >= FEWEST_FLOPS else 1
+        text, arguments = emit(loop, layout, memory, parts)
         name = names.setdefault(text, f"{loop.head.kind}{len(names)}")
         calls = each_step if loop.head in layout.varying else once
         calls.append(f"{name}({arguments});")
@@ -63,5 +69,6 @@ def generate(phase: Phase, trace: Trace, vector_bytes: int) -> Program:
         *["static void prepare(char* const* slots, char* arena) {", *once, "}"],
         *["static void step(char* const* slots, char* arena) {", *each_step, "}"],
     ]
-    flops = sum(node.flops for node in layout.nodes)
-    return Program("\n".join(source) + "\n", memory.arena_bytes, written, flops)
+    inner = (node.op.kernels for node in layout.nodes if node.kind == "loop")
+    kernels = frozenset(layout.kernels).union(*inner)
+    return Program("\n".join(source) + "\n", memory.arena_bytes, written, flops, kernels)

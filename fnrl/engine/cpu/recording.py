@@ -9,6 +9,7 @@ from ctypes import Array, addressof, c_int64, create_string_buffer
 from fnrl.engine.compiled import CompiledCall
 from fnrl.engine.cpu.arena import arena
 from fnrl.engine.cpu.member_loop import Bound
+from fnrl.engine.cpu.team import team
 from fnrl.engine.phase import Iteration, phase_name
 
 
@@ -21,6 +22,7 @@ class NativeRecording:
             for runner, phase in zip(runners, iteration.phases, strict=True)
         ]
         self._arena_bytes = max(runner.loop.arena_bytes for runner in runners)
+        self._is_shared = any(runner.loop.is_shared for runner in runners)
         self._repeat = runners[0].loop.repeat
         # The `Recording`, `Instruction` and `Logged` of `driver.h`.
         self._instructions = _words(
@@ -36,6 +38,8 @@ class NativeRecording:
 
     def repeat(self, count: int, position: int) -> None:
         usage = self._call.usage
+        if self._is_shared:
+            team.start()
         scratch = arena.address(self._arena_bytes)
         self._repeat(self._recording, scratch, count, position, usage is not None)
         arena.check()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from fnrl.engine.cpu.arena import WORDS
+from fnrl.engine.cpu.arena import WORD_BYTES, WORDS
 from fnrl.engine.cpu.body import Body
 from fnrl.engine.cpu.graph import Graph, Node, View, copy, flat
 from fnrl.engine.cpu.layout import CACHE_LINE
@@ -22,6 +22,7 @@ class Inner(NamedTuple):
 
     Attributes:
         code: defines `prepare` and `step`.
+        kernels: as a `Program` has them.
         strides: the bytes by which each slot moves on with each step.
         offsets: of the results in the workspace. The carried ones come first.
     """
@@ -30,6 +31,7 @@ class Inner(NamedTuple):
     flops: int
     steps: int
     carried: int
+    kernels: frozenset[str] = frozenset()
     strides: Sequence[int] = ()
     offsets: Sequence[int] = ()
 
@@ -71,7 +73,7 @@ def emit_loop(node: Node, body: Body) -> list[str]:
     lines = []
     if margin := _margin(inner):
         space, words = f"{space} + {margin}", body.pointer("i64", WORDS)
-        lines.append(f"__builtin_memcpy({space} - 16, {words}, 16);")
+        lines.append(f"__builtin_memcpy({space} - {WORD_BYTES}, {words}, {WORD_BYTES});")
     return [
         *lines,
         *(
@@ -93,7 +95,7 @@ def emit_part(node: Node, body: Body) -> list[str]:
 
 
 def _margin(inner: Inner) -> int:
-    """The bytes before a program's scratch, for the words through which it calls torch."""
+    """The bytes before a program's scratch, for the words that `arena.py` describes."""
     return CACHE_LINE * (WORDS in inner.code)
 
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 from fnrl.engine.cpu.graph import Node, Piece, Shape, View, axis
 from fnrl.engine.cpu.layout import Layout
+from fnrl.engine.cpu.pointwise import ARITHMETIC
 
 DEEPEST_INLINING = 48
 LARGEST_FUSION = 12
 ELEMENTWISE = ("map", "gather")
+UNCACHED = 2**16  # from so many elements, storing an array costs more than one operation on it
+_TIMES, _MINUS = ARITHMETIC["mul"], ARITHMETIC["sub"]
 
 
 @dataclass(eq=False)
@@ -36,13 +39,20 @@ def schedule(layout: Layout) -> list[Loop]:
 
 
 def _inline(layout: Layout) -> list[Loop]:
-    """A loop for each node, except elementwise ones whose elements are each used once."""
+    """A loop for each node, except elementwise ones that are used once, or are cheap to repeat."""
     uses: dict[Node, dict[tuple[Loop, View], int]] = defaultdict(dict)
     stored = set(layout.results)
+    # A multiplication that fuses with a subtraction is not rounded, so `x - max(x)` would miss 0.
+    subtracted = {arg.node for node in layout.nodes if node.op == _MINUS for arg in node.args}
     loops = []
 
     def use(loop: Loop, view: View, depth: int = 0) -> None:
         uses[view.node][loop, view] = depth
+
+    def may_inline(loop: Loop, view: View, depth: int) -> bool:
+        once = all(view.varies(d) for d, n in enumerate(view.shape) if n > 1)
+        hoisted = loop.head in layout.varying and view.node not in layout.varying
+        return once and depth < DEEPEST_INLINING and not hoisted
 
     for node in reversed(layout.nodes):
         if node.kind in ("constant", "iota"):
@@ -51,19 +61,19 @@ def _inline(layout: Layout) -> list[Loop]:
             stored.add(node.args[0].node)
         if node.is_product or node.kind in ("contraction", "torch"):
             stored.update(arg.node for arg in node.args)
-        if node.kind in ELEMENTWISE and node not in stored and len(uses[node]) == 1:
-            [((loop, view), depth)] = uses[node].items()
-            once = all(view.varies(d) for d, n in enumerate(view.shape) if n > 1)
-            hoisted = loop.head in layout.varying and node not in layout.varying
-            if once and depth < DEEPEST_INLINING and not hoisted and node not in layout.pinned:
+        places = uses[node].items()
+        is_free = node.kind in ELEMENTWISE and node not in stored and node not in layout.pinned
+        is_free &= len(places) == 1 or (node not in subtracted and _is_cheap(node))
+        if is_free and all(may_inline(*place, depth) for place, depth in places):
+            for (loop, view), depth in places:
                 for arg in arguments(view):
                     use(loop, arg, depth + 1)
-                continue
+            continue
         for loop, view in uses[node]:
             loop.reads.append(view)
         for piece in reversed(node.pieces):
             place, value, *indices = map(_squeezed, (piece.place, piece.value, *piece.indices))
-            loops.append(Loop(value.shape, [Piece(place, value, tuple(indices), piece.reducer)]))
+            loops.append(Loop(value.shape, [Piece(place, value, (*indices,), *piece[3:])]))
             for view in (value, *indices):
                 use(loops[-1], view)
         if node.args:
@@ -71,6 +81,20 @@ def _inline(layout: Layout) -> list[Loop]:
             for view in node.args:
                 use(loops[-1], view)
     return loops[::-1]
+
+
+def _is_cheap(node: Node) -> bool:
+    """Whether it only shifts or scales one large array, as the steps of a normalisation do.
+
+    Each loop that needs it then reads that array instead, and this one is never written.
+    """
+    large = {arg for arg in node.args if arg.node.size >= UNCACHED}
+    is_plain = node.op == _TIMES or (node.op == _MINUS and _is_one(node.args[2].node))
+    return node.kind == "map" and is_plain and node.size >= UNCACHED and len(large) <= 1
+
+
+def _is_one(node: Node) -> bool:
+    return node.kind == "constant" and node.op == 1
 
 
 def arguments(view: View) -> list[View]:

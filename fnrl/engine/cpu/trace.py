@@ -16,13 +16,15 @@ from fnrl.core.torch_private import (
 )
 from fnrl.core.tree import tree_map
 from fnrl.engine.cpu import convolutions, pooling, rows  # noqa: F401  (they add operators)
-from fnrl.engine.cpu.by_torch import LEFT_TO_TORCH, add_call
+from fnrl.engine.cpu.by_torch import LEFT_TO_TORCH, add_call, add_native_call
 from fnrl.engine.cpu.graph import Graph, Unsupported, View, flat, ordered
 from fnrl.engine.cpu.lower import LOWERINGS, Op
+from fnrl.engine.cpu.native import call_native
 from fnrl.engine.cpu.program import Trace, generate
 from fnrl.engine.cpu.rewrites import REWRITES
 from fnrl.engine.cpu.scans import Inner, add_scan
 from fnrl.engine.cpu.storages import Storages
+from fnrl.engine.cpu.target import Target
 from fnrl.engine.phase import Phase, phase_of_scan
 from fnrl.engine.watcher import Watcher
 from fnrl.nets.scan import Body
@@ -33,7 +35,7 @@ _READS_SHAPES = {"is_same_size", "_has_same_storage_numel"}
 
 
 def trace(
-    phase: Phase, examples: Sequence[Tensor], vector_bytes: int, outer: Storages | None = None
+    phase: Phase, examples: Sequence[Tensor], target: Target, outer: Storages | None = None
 ) -> Trace:
     """`examples` have a member axis of one, so `vmap` allows here what it allows anywhere.
 
@@ -43,7 +45,7 @@ def trace(
         raise Unsupported(str(torch.bfloat16))
     # Through NumPy, each input gets a storage of its own without a copy.
     tensors = [torch.from_numpy(x.detach().contiguous().numpy()) for x in examples]
-    recorder = _Recorder(tensors, vector_bytes, outer)
+    recorder = _Recorder(tensors, target, outer)
     inputs = [flat("input", slot, x.shape, x.dtype) for slot, x in enumerate(tensors)]
     for tensor, view in zip(tensors, inputs, strict=True):
         recorder.storages.bind(tensor, view)
@@ -54,11 +56,11 @@ def trace(
 
 
 class _Recorder(Watcher):
-    def __init__(self, inputs: Sequence[Tensor], vector_bytes: int, outer: Storages | None) -> None:
+    def __init__(self, inputs: Sequence[Tensor], target: Target, outer: Storages | None) -> None:
         super().__init__(inputs)
         self.graph = Graph()
         self.storages = Storages(self.graph, len(inputs), outer)
-        self._vector_bytes = vector_bytes
+        self._target = target
         self._decomposing: list[Any] = []
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -71,13 +73,19 @@ class _Recorder(Watcher):
             return self._in_place(operator, args, kwargs)
         if name in ("index", "index_put"):
             args = args[0], [x for each in args[1] for x in self._positions(each)], *args[2:]
-        if name in LOWERINGS and operator.namespace == "aten" and not _composite(operator):
+        if (
+            name in LOWERINGS
+            and operator.namespace in ("aten", "fnrl")
+            and not _composite(operator)
+        ):
             return self._lower(operator, name, args, kwargs)
         if name in REWRITES and operator.namespace == "aten" and not _composite(operator):
             with self:
                 return REWRITES[name](*schema_arguments(operator, args, kwargs))
         if name in LEFT_TO_TORCH and operator.namespace == "aten" and not _composite(operator):
             return add_call(self.graph, self.storages, operator, args, kwargs)
+        if operator is call_native:
+            return add_native_call(self.graph, self.storages, *args)
         if operator not in self._decomposing:
             self._decomposing.append(operator)
             try:
@@ -95,14 +103,14 @@ class _Recorder(Watcher):
         """Its results hold zeros, since a trace needs no values."""
         with without_dispatch_modes():
             (phase, examples), steps = phase_of_scan(body, inputs), len(inputs[body.carried])
-            traced = trace(phase, examples, self._vector_bytes, self.storages)
-            program = generate(phase, traced, self._vector_bytes)
+            traced = trace(phase, examples, self._target, self.storages)
+            program = generate(phase, traced, self._target)
             results = [
                 torch.zeros((steps,) * (slot >= body.carried) + view.shape[1:], dtype=view.dtype)
                 for slot, view in enumerate(traced.outputs)
             ]
             given = [self.storages.read(x) for x in (*inputs, *traced.tables)]
-        inner = Inner(program.code, program.flops, steps, body.carried)
+        inner = Inner(program.code, program.flops, steps, body.carried, program.kernels)
         views = add_scan(self.graph, inner, program.arena_bytes, given, phase.scanned, results)
         for tensor, view in zip(results, views, strict=True):
             self.storages.bind(tensor, view)

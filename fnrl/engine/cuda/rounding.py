@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fnrl.core.torch_private import is_view, written_arguments
 from fnrl.core.tree import leaves, tree_map
+from fnrl.engine.precision import rounded
 from fnrl.engine.reproducible import tf32_is_asked_for
 from fnrl.engine.watcher import Watcher
 
 aten = torch.ops.aten
-TF32_EPSILON = 2.0**-10
+TF32_EPSILON, BFLOAT16_ERROR = 2.0**-10, 2.0**-9
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # These only move values, and their first operand may be all of replay.
 _LOOKUPS = (aten.index, aten.index_select, aten.gather, aten.take, aten.index_put_)
@@ -80,7 +81,9 @@ class RoughRounding(Watcher):
         for x, wide in zip(leaves(result), precise, strict=False):
             if _is_narrow(x) and x.numel() and x.device.type == self._generator.device.type:
                 size, epsilon = x.abs(), torch.finfo(x.dtype).eps
-                if torch.Tag.pointwise not in operator.tags:
+                if operator is rounded:  # the last bit of its input may send it the other way
+                    epsilon = BFLOAT16_ERROR
+                elif torch.Tag.pointwise not in operator.tags:
                     size = size + size.nanmedian()
                     epsilon = max(epsilon, TF32_EPSILON * tf32_is_asked_for())
                 draw = torch.empty_like(x).uniform_(-1, 1, generator=self._generator)

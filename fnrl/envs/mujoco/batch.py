@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,11 @@ NO_LIMIT = np.iinfo(np.int64).max
 
 
 class MujocoBatch:
-    """Simulation `i` is environment `i % num_envs` of member `i // num_envs`."""
+    """Simulation `i` is environment `i % num_envs` of member `i // num_envs`.
+
+    Attributes:
+        streams: for each simulation, its member's key and its place there, which give its seeds.
+    """
 
     def __init__(
         self,
@@ -31,38 +36,39 @@ class MujocoBatch:
         is_scored: bool = False,
     ) -> None:
         self._logged_keys, self._failed_reward = logged, np.nan if is_scored else 0.0
-        self._env, self._keys, self._num_envs = make(), keys.tolist(), num_envs
-        count = len(keys) * num_envs
-        self._simulations = Simulations(self._env, count, threads)
-        self._decode = action_decoder(self._env.action_space)
-        self._limit = time_limit(self._env) or NO_LIMIT
+        self.env, self._num_envs = make(), num_envs
+        self.streams: list[tuple[int, int]] = list(product(keys.tolist(), range(num_envs)))
+        count = len(self.streams)
+        self.simulations = Simulations(self.env, count, threads)
+        self._decode = action_decoder(self.env.action_space)
+        self.limit = time_limit(self.env) or NO_LIMIT
         self._episode, self._elapsed = np.zeros((2, count), np.int64)
-        shape = len(keys), num_envs, self._simulations.obs.shape[1]
-        self._outputs = HostOutputs.blank(shape, len(logged), keys.device)
+        shape = len(keys), num_envs, self.simulations.obs.shape[1]
+        self.outputs = HostOutputs.blank(shape, len(logged), keys.device)
         self._obs, self._logged, *rows = (
-            x.reshape(count, *x.shape[2:]) for x in self._outputs.arrays
+            x.reshape(count, *x.shape[2:]) for x in self.outputs.arrays
         )
         self._rows = Outcome(*rows)
         self._start(np.ones(count, bool))
-        self._outputs.upload()
+        self.outputs.upload()
         self._closing = ExitStack()
         self._closing.enter_context(stopped_clock())
 
     def observe(self) -> Tensor:
-        return self._outputs.obs
+        return self.outputs.obs
 
     def logged(self) -> Tensor:
-        return self._outputs.logged
+        return self.outputs.logged
 
     def step(self, action: Tensor, active: Tensor | None) -> Outcome[Tensor]:
-        simulations, rows = self._simulations, self._rows
-        raw = self._decode(neutral_if_not_finite(self._outputs.download(action)))
+        simulations, rows = self.simulations, self._rows
+        raw = self._decode(neutral_if_not_finite(self.outputs.download(action)))
         moving = None if active is None else active.numpy().repeat(self._num_envs)
         judged = simulations.step(raw.reshape(len(self._obs), -1), moving)
         rows.reward[:], rows.terminated[:], _ = judged
         rows.next_obs[:] = simulations.obs
         self._elapsed += 1 if moving is None else moving
-        np.greater_equal(self._elapsed, self._limit, out=rows.truncated)
+        np.greater_equal(self._elapsed, self.limit, out=rows.truncated)
         if moving is not None:
             for array in rows:
                 array[~moving] = 0
@@ -78,45 +84,45 @@ class MujocoBatch:
             self._start(done)
         else:
             self._obs[:] = simulations.obs
-        self._outputs.upload()
-        return self._outputs.outcome
+        self.outputs.upload()
+        return self.outputs.outcome
 
     def mark(self) -> None:
-        self._marked = [array.copy() for array in self._held().values()]
+        self._marked = [array.copy() for array in self.held().values()]
 
     def roll_back(self) -> None:
-        for array, marked in zip(self._held().values(), self._marked, strict=True):
+        for array, marked in zip(self.held().values(), self._marked, strict=True):
             array[:] = marked
 
     def snapshot(self) -> dict[str, Tensor]:
-        grid = len(self._keys), self._num_envs
-        return {name: torch.tensor(x).unflatten(0, grid) for name, x in self._held().items()}
+        grid = -1, self._num_envs
+        return {name: torch.tensor(x).unflatten(0, grid) for name, x in self.held().items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> Tensor:
-        for name, array in self._held().items():
+        for name, array in self.held().items():
             array[:] = snapshot[name].flatten(0, 1).numpy(force=True)
-        self._obs[:] = self._simulations.obs
-        self._outputs.upload()
-        return torch.zeros_like(self._outputs.outcome.terminated)
+        self._obs[:] = self.simulations.obs
+        self.outputs.upload()
+        return torch.zeros_like(self.outputs.outcome.terminated)
 
     def close(self) -> None:
         self._closing.close()
-        self._env.close()
+        self.env.close()
 
-    def _held(self) -> dict[str, np.ndarray]:
-        held = self._simulations
+    def held(self) -> dict[str, np.ndarray]:
+        """All that it keeps between steps, `[simulations, ...]` each."""
+        held = self.simulations
         counts = {"episode": self._episode, "elapsed": self._elapsed}
         return counts | {"physics": held.state, "position": held.position, "obs": held.obs}
 
     def _seed(self, index: int) -> int:
-        member, place = divmod(index, self._num_envs)
-        return episode_seed(self._keys[member], place, int(self._episode[index]))
+        return episode_seed(*self.streams[index], int(self._episode[index]))
 
     def _start(self, which: np.ndarray) -> None:
         for index in np.flatnonzero(which).tolist():
-            self._simulations.reset(index, self._seed(index))
+            self.simulations.reset(index, self._seed(index))
         self._elapsed[which] = 0
-        self._obs[:] = self._simulations.obs
+        self._obs[:] = self.simulations.obs
 
     def _cut_failed_episodes(self) -> None:
         """Such a step stays where it was, and counts as a truncation.
@@ -126,7 +132,7 @@ class MujocoBatch:
         rows = self._rows
         wild = ~(np.isfinite(rows.next_obs).all(1) & np.isfinite(rows.reward))
         causes = dict.fromkeys(np.flatnonzero(wild).tolist(), "its values are not finite")
-        for index, cause in (causes | self._simulations.failures).items():
+        for index, cause in (causes | self.simulations.failures).items():
             warnings.warn(
                 f"a simulation failed {self._elapsed[index]} steps after "
                 f"reset(seed={self._seed(index)}), so its episode was cut there: {cause:.300}",

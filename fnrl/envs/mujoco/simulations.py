@@ -40,6 +40,7 @@ class Simulations:
         state: `[N, size]`, the physics.
         position: `[N, axes]`, from which the next step's velocity is measured.
         obs: `[N, features]` float64.
+        fields: those of MjData that the task reads.
         failures: MuJoCo's message for each simulation that the last step could not move.
     """
 
@@ -48,12 +49,12 @@ class Simulations:
         kind, parameters = TASKS[type(base).__name__], inspect.signature(type(base)).parameters
         given = {name: each.default for name, each in parameters.items()} | env.spec.kwargs
         self._task = kind(base.model, given)
-        self._has_forces = CONTACT_FORCES in kind.derived
-        self._batch = Batch(base.model, count, threads, persistent=self._has_forces)
-        names = "qpos", "qvel", "ctrl", *kind.derived
+        self.has_forces = CONTACT_FORCES in kind.derived
+        self._batch = Batch(base.model, count, threads, persistent=self.has_forces)
+        self.fields = names = "qpos", "qvel", "ctrl", *kind.derived
         self._data = SimpleNamespace(**{name: self._batch.bind(name) for name in names})
         self._lender = SimpleNamespace(**{name: getattr(base.data, name)[None] for name in names})
-        if self._has_forces:
+        if self.has_forces:
             self._scratch = mujoco.MjData(base.model)
             self._data.cfrc_ext = np.zeros_like(self._data.cfrc_ext)
         self._substeps, self._seconds = base.frame_skip, np.array(base.dt)
@@ -75,19 +76,21 @@ class Simulations:
             self._batch.step(moving, self._substeps)
         except SimulationError as error:
             self.failures = {index: self._batch.error(index) for index in error.ids.tolist()}
-        if self._has_forces:
+        if self.has_forces:
             self._find_forces(moving)
-        position = self._task.position(data).copy()  # NumPy is quicker on contiguous arrays
-        self._velocity = (position - self.position) / self._seconds
-        parts = [x if x.ndim == 2 else x.reshape(len(x), -1) for x in self._task.observe(data)]
+        position, self._velocity, obs, self._judged = self.assess(data, self.position)
         if moving is None:
-            self.position[:] = position
-            np.concatenate(parts, 1, out=self.obs)
+            self.position[:], self.obs[:] = position, obs
         else:
-            self.position[moving] = position[moving]
-            self.obs[moving] = np.concatenate(parts, 1)[moving]
-        self._judged = self._task.judge(data, self._velocity)
+            self.position[moving], self.obs[moving] = position[moving], obs[moving]
         return self._judged
+
+    def assess(self, data: Any, before: Array) -> tuple[Array, Array, Array, Judged]:
+        """After a step from the position `before`: the new one, the velocity, `obs` and reward."""
+        position = self._task.position(data)
+        velocity = (position - before) / self._seconds
+        parts = [x if x.ndim == 2 else x.reshape(len(x), -1) for x in self._task.observe(data)]
+        return position, velocity, np.concatenate(parts, 1), self._task.judge(data, velocity)
 
     def info(self) -> dict[str, Array]:
         """That of the last step, `[N, ...]` for each key. Ask before any reset."""

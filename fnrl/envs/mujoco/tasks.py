@@ -3,8 +3,10 @@
 A task annotates the `env_kwargs` that it reads. `d` has MjData's fields, each with a leading
 axis of simulations, and `d.action` as the task was given it. The formulas are those in Gymnasium's
 documentation of each task. Sums are grouped as there, since control costs round to float32.
+`symbols.py` also runs them to write C++, so they keep to the operations that it has.
 """
 
+from functools import reduce
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -48,12 +50,16 @@ class Task:
 
 def _control_cost(weight: float, action: Array) -> Array:
     """`-weight * |action|^2`, in the precision that NumPy gives to one action's cost."""
-    total = np.add.reduce(action * action, 1)
-    return -weight * total.astype(type(weight * total[0]), copy=False)
+    total = (action * action).sum(1)
+    return -weight * total.astype(type(weight * total.dtype.type()), copy=False)
 
 
 def _squares(x: Array) -> Array:
     return np.square(x).reshape(len(x), -1).sum(1)
+
+
+def _total(terms: dict[str, Array]) -> Array:
+    return reduce(np.add, terms.values())
 
 
 def _length(x: Array) -> Array:
@@ -238,7 +244,7 @@ class HumanoidStandup(HumanBody):
             "reward_quadctrl": _control_cost(self.ctrl_cost_weight, d.ctrl),
             "reward_impact": -impact,
         }
-        return Judged(np.add.reduce([*terms.values()]) + 1, False, terms)
+        return Judged(_total(terms) + 1, False, terms)
 
     def report(self, d: Any, velocity: Array) -> dict[str, Array]:
         risen = d.qpos[:, 2] - self.model.qpos0[2]
@@ -270,10 +276,12 @@ class InvertedDoublePendulum(Task):
         fallen = height <= 1
         terms = {
             "reward_survive": self.healthy_reward * ~fallen,
-            "distance_penalty": -(0.01 * along**2 + (height - 2) ** 2),
-            "velocity_penalty": -(0.001 * d.qvel[:, 1] ** 2 + 0.005 * d.qvel[:, 2] ** 2),
+            "distance_penalty": -(0.01 * np.square(along) + np.square(height - 2)),
+            "velocity_penalty": -(
+                0.001 * np.square(d.qvel[:, 1]) + 0.005 * np.square(d.qvel[:, 2])
+            ),
         }
-        return Judged(np.add.reduce([*terms.values()]), fallen, terms)
+        return Judged(_total(terms), fallen, terms)
 
 
 class Arm(Task):
@@ -299,7 +307,7 @@ class Reacher(Arm):
 
     def judge(self, d: Any, velocity: Array) -> Judged:
         terms = self.costs(d, self._miss(d))
-        return Judged(np.add.reduce([*terms.values()]), False, terms)
+        return Judged(_total(terms), False, terms)
 
     def _miss(self, d: Any) -> Array:
         return self.place(d, "fingertip") - self.place(d, "target")
@@ -316,7 +324,7 @@ class Pusher(Arm):
         tip, pushed, goal = self.observe(d)[2:]
         near = -self.reward_near_weight * _length(pushed - tip)
         terms = self.costs(d, pushed - goal) | {"reward_near": near}
-        return Judged(np.add.reduce([*terms.values()]), False, terms)
+        return Judged(_total(terms), False, terms)
 
 
 TASKS: dict[str, type[Task]] = {

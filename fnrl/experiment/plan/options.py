@@ -85,6 +85,9 @@ class Options:
         "cpu", (str,), "cpu (the default), cuda for every GPU, or cuda:N"
     )
     compile: bool | str = _option(True, (bool, str), "compile (the default), or run eagerly")
+    precision: "str | torch.dtype" = _option(
+        "float32", (str,), "float32 (the default), or bfloat16 for the operands of large products"
+    )
     progress: bool = True
     callback: Callable[[Any], Any] | None = None
 

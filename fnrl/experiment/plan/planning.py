@@ -9,7 +9,7 @@ import torch
 
 from fnrl.core.errors import FnrlError, missing_extra, unknown
 from fnrl.core.settings import Rule, count_rule
-from fnrl.engine.calls import check_compile, checked_device
+from fnrl.engine.calls import check_compile, checked_device, checked_precision
 from fnrl.engine.reproducible import tf32_is_asked_for
 from fnrl.experiment.plan.env_options import with_eval_envs, with_logged_info
 from fnrl.experiment.plan.needs import Needs, needs_of
@@ -172,6 +172,7 @@ def _recorded(options: Options) -> OptionsRecord:
         device=device.type,
         compile=options.compile,
         dtype=str(torch.get_default_dtype()).removeprefix("torch."),
+        precision=checked_precision(options.precision),
         tf32=device.type == "cuda" and tf32_is_asked_for(),
         eval_every=period.check("eval_every", options.eval_every),
         eval_greedy=_YES_OR_NO.check("eval_greedy", options.eval_greedy),

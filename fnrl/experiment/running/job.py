@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from fnrl.core.errors import FnrlError
-from fnrl.engine.calls import make_call
+from fnrl.engine.calls import check_speed_of, make_call
+from fnrl.engine.cpu.team import team
 from fnrl.engine.cuda.gpus import is_out_of_memory, release_memory
 from fnrl.engine.reproducible import reproducible
 from fnrl.experiment.running.orders import Orders
@@ -44,11 +46,11 @@ class Job(Orders):
                 self._ask_to_be_split(status_files)
 
     def _train(self, files: StatusFiles, on_report: Callable[[], None]) -> None:
-        with reproducible(self.dtype, self.device, self.tf32):
+        with reproducible(self.dtype, self.device, self.tf32), team.of(self.threads):
+            check_speed_of(self.precision, self.compile, torch.device(self.device))
             call = make_call(self.compile, self.device, files.post_compiling, shared=True)
-            trainer = make_trainer(
-                self.members, self.seeds, self.env, call, self.device, self.steps, self.processes
-            )
+            how = self.device, self.steps, self.processes, self.precision
+            trainer = make_trainer(self.members, self.seeds, self.env, call, *how)
             with closing(trainer), closing(ShardTraining(self, trainer, files, on_report)) as shard:
                 shard.run()
 

@@ -21,6 +21,7 @@ class Orders(OptionsRecord):
         checkpoint_seconds: None for a run that cannot be resumed, which stores no replay.
         tensorboard: the slots to average into each TensorBoard directory.
         processes: how many step its Gymnasium environments.
+        threads: how many may share the large loops of one member.
         names: of the members, by slot.
         max_envs: this shard's share.
         is_temporary: whether the run has no `dir`.
@@ -38,6 +39,7 @@ class Orders(OptionsRecord):
     checkpoint_seconds: float | None
     tensorboard: dict[str, list[int]]
     processes: int
+    threads: int
     names: dict[int, str]
     instances: Instances
     is_temporary: bool

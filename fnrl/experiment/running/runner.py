@@ -110,12 +110,15 @@ def _jobs(
     plan: Plan, directory: Path, pending: list[int], at_once: int, tracker: Tracker
 ) -> Iterator[Job]:
     options, manifest, shards = plan.options, plan.manifest, plan.shards()
-    stored, parents, processes = manifest.options, manifest.parents_by_member, 1
+    stored, parents, processes, threads = manifest.options, manifest.parents_by_member, 1, 1
     if stored.max_envs:
         stored = replace(stored, max_envs=stored.max_envs // at_once)
     if options.executor == "local":  # Ray shows each task only the GPU that it was given
+        cores = usable_cores()
         if stored.device != "cpu":  # that leaves the cores free to step Gymnasium environments
-            processes = max(1, usable_cores() // at_once)
+            processes = max(1, cores // at_once)
+        elif sum(len(manifest.residents(number)) for number in pending) < cores:
+            threads = cores // at_once
         stored = replace(stored, device=str(options.device))
     is_resumable = options.dir is not None or has_room_to_resume(plan, directory)
     for number in pending:
@@ -134,6 +137,7 @@ def _jobs(
             names=tracker.names(number),
             instances=plan.needs[shard[0][0]].instances,
             processes=processes,
+            threads=threads,
             checkpoint_seconds=CHECKPOINT_SECONDS if is_resumable else None,
             is_temporary=options.dir is None,
             **vars(stored),

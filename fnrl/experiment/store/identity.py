@@ -113,6 +113,7 @@ class OptionsRecord:
     device: str
     compile: bool | str
     dtype: str
+    precision: str
     tf32: bool
     eval_every: int | None
     eval_greedy: bool

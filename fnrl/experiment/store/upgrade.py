@@ -38,6 +38,7 @@ from fnrl.optim.learner import learned, named_learners, weight_names
 K = TypeVar("K")
 # What a run did, if it lacks the entry. Nothing told it what `shaping` there was.
 _OPTIONS: Json = {
+    "precision": "float32",
     "tf32": False,
     "keep_every": None,
     "max_envs": None,

@@ -25,7 +25,7 @@ int main() {
   const Plan* plan = (Plan*)take(sizes[0]);
   char* data[plan->count];
   for (i64 i = 0; i < plan->count; ++i) data[i] = take(plan->slots[i].extent);
-  if (run(plan, data, (char*)calloc(sizes[1], 1), sizes[2]) >= 0) abort();
+  if (run(plan, data, (char*)calloc(sizes[1] + 64, 1) + 64, sizes[2]) >= 0) abort();
   for (i64 i = 0; i < plan->count; ++i) fwrite(data[i], 1, plan->slots[i].extent, stdout);
 }
 """

@@ -1,13 +1,12 @@
 // The entry point of a compiled phase: the loop over members and steps.
 #pragma once
-#include <time.h>
-
 #include "contraction.h"
 #include "maths.h"
 #include "matmul.h"
 #include "rows.h"
 #include "sparse.h"
 #include "special.h"
+#include "tiles.h"
 
 // The generated code: what is the same for every step of a scan, and one step.
 static void prepare(char* const* slots, char* arena);
@@ -18,15 +17,6 @@ enum Role : i64 { READ, CARRIED, OUTPUT, FLOAT32_OUTPUT, FLOAT64_OUTPUT };
 // One tensor of a call. Strides and `extent`, the span of its memory, are in bytes.
 struct Slot { i64 role, member_stride, step_stride, extent; };
 struct Plan { i64 members, steps, count; Slot slots[]; };
-
-// Denormals are flushed while this lives: Adam's moments decay into them, and they are slow.
-struct FlushDenormals {
-#if defined(__x86_64__)
-  unsigned saved = __builtin_ia32_stmxcsr();
-  FlushDenormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
-  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved); }
-#endif
-};
 
 // A carried tensor that shares memory with another tensor, or -1.
 static i64 overlapping(const Plan& plan, char* const* data) {
@@ -89,12 +79,6 @@ struct Instruction {
 };
 struct Logged { const char* from; char* history; i64 bytes, member_stride; };
 struct Recording { i64 members, phases, logs; Instruction* instructions; const Logged* logged; };
-
-static i64 nanoseconds() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000l + now.tv_nsec;
-}
 
 extern "C" void repeat(const Recording* recording, char* arena, i64 count, i64 position, i64 timed) {
   FlushDenormals flush;

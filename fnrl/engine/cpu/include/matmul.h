@@ -1,6 +1,8 @@
 // Matrix products and transposes whose sizes and strides are known when compiling.
 #pragma once
+#include "halves.h"
 #include "maths.h"
+#include "part.h"
 #include "reduce.h"
 
 #ifdef __clang__
@@ -15,12 +17,12 @@ constexpr int least(i64 a, i64 b) { return a < b ? a : b; }
 // to `finish(row, column, vector, count)`. `Padded` says that a row of b may be read past its end.
 template <class T, int L, i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep, bool Padded>
 struct Matmul {
-  using V = Vec<T, L>;
+  using V = Vec<Summed<T>, L>;
   static constexpr i64 VECTORS = (N + L - 1) / L;
   // A tile's accumulators fill three quarters of the registers.
   static constexpr int WIDE = least(VECTORS, M <= 1 ? 8 : M <= 2 || REGISTERS == 32 ? 4 : 2);
   static constexpr int TALL = least(M, least(8, REGISTERS * 3 / 4 / WIDE));
-  static constexpr i64 PANELS = N / (WIDE * L), REST = N % (WIDE * L);
+  static constexpr i64 TILES = M / TALL, PANELS = N / (WIDE * L), REST = N % (WIDE * L);
 
   template <int Rows, int Columns, class F>
   INLINE void tile(const T* a, const T* b, i64 row, i64 column, const F& finish) {
@@ -29,15 +31,15 @@ struct Matmul {
     EACH(r, Rows) EACH(v, Vectors) sums[r][v] = V{};
     a += row * ARow, b += column;
     UNROLL(4) for (i64 k = 0; k < K; ++k) {
-      V x[Vectors];
+      Vec<T, L> x[Vectors];
       EACH(v, Whole) x[v] = load<L, 1>(b + k * BStep + v * L, Count<L>());
       if constexpr (Tail > 0)
         x[Whole] = load<L, 1>(b + k * BStep + Whole * L, Count<Padded ? L : Tail>());
       // Without this, GCC loads `x` again for each row of a short tile, and waits on the loads.
       if constexpr (Rows > 1 && IN_REGISTER<V>) EACH(v, Vectors) AVX("" : "+v"(x[v]));
       EACH(r, Rows) {
-        V weight = splat<L>(a[r * ARow + k * AStep]);
-        EACH(v, Vectors) sums[r][v] += weight * x[v];
+        auto weight = splat<L>(a[r * ARow + k * AStep]);
+        EACH(v, Vectors) sums[r][v] = multiply_add(sums[r][v], weight, x[v]);
       }
     }
     // A copy, which may spill to leave the epilogue its registers.
@@ -51,10 +53,11 @@ struct Matmul {
   }
 
   template <int Columns, class F>
-  INLINE void panel(const T* a, const T* b, i64 column, const F& finish) {
-    UNROLL(1) for (i64 row = 0; row + TALL <= M; row += TALL)
-      tile<TALL, Columns>(a, b, row, column, finish);
-    if constexpr (M % TALL > 0) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
+  INLINE void panel(const T* a, const T* b, Range tiles, i64 column, const F& finish) {
+    UNROLL(1) for (i64 t = tiles.first; t < tiles.last; ++t)
+      tile<TALL, Columns>(a, b, t * TALL, column, finish);
+    if constexpr (M % TALL > 0)
+      if (tiles.last == TILES) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
   }
 
   // A panel is copied first if its rows would share a few sets of the cache, or fill the TLB.
@@ -62,20 +65,42 @@ struct Matmul {
   static constexpr bool COPIED = K * WIDTH * sizeof(T) <= LARGEST_PANEL && PITCH >= 2048 &&
                                  (PITCH % 2048 == 0 ? M >= 24 && K >= 32 : M >= 48 && K >= 256);
 
-  template <class F> INLINE void run(const T* a, const T* b, const F& finish) {
-    UNROLL(1) for (i64 p = 0; p < PANELS; ++p) {
+  // So is a band of a's rows, for the same reasons. This is a wide layer's weight, read backwards.
+  static constexpr i64 BAND = 64;
+  static constexpr bool BANDED = ARow == 1 && AStep * sizeof(T) % 2048 == 0 && M % BAND == 0 &&
+                                 M > BAND && N >= 128 && K >= 256 && K <= 4096;
+
+  template <class F> INLINE void run(Part part, const T* a, const T* b, const F& finish) {
+    if constexpr (BANDED) {
+      constexpr i64 STEP = BAND + 16;
+      const Range bands = part.of(M / BAND);
+      UNROLL(1) for (i64 first = bands.first * BAND; first < bands.last * BAND; first += BAND) {
+        alignas(64) T band[K * STEP];
+        for (i64 k = 0; k < K; ++k)
+          __builtin_memcpy(band + k * STEP, a + k * AStep + first, BAND * sizeof(T));
+        Matmul<T, L, BAND, N, K, 1, STEP, BStep, Padded>::run(
+            {}, band, b, [&](i64 row, i64 column, V sums, auto count) LAMBDA {
+              finish(first + row, column, sums, count);
+            });
+      }
+    } else by_panels(part, a, b, finish);
+  }
+
+  template <class F> INLINE void by_panels(Part part, const T* a, const T* b, const F& finish) {
+    const auto [tiles, panels] = part.of(TILES, PANELS);
+    UNROLL(1) for (i64 p = panels.first; p < panels.last; ++p) {
       if constexpr (COPIED) {
         alignas(64) T dense[K * WIDTH];
         UNROLL(4) for (i64 k = 0; k < K; ++k)
           EACH(v, WIDE) store<1>(dense + k * WIDTH + v * L,
                                  load<L, 1>(b + k * BStep + p * WIDTH + v * L, Count<L>()), Count<L>());
         Matmul<T, L, M, WIDTH, K, ARow, AStep, WIDTH, true>::template panel<WIDTH>(
-            a, dense, 0, [&](i64 row, i64 column, V sums, auto count) LAMBDA {
+            a, dense, tiles, 0, [&](i64 row, i64 column, V sums, auto count) LAMBDA {
               finish(row, p * WIDTH + column, sums, count);
             });
-      } else panel<WIDTH>(a, b, p * WIDTH, finish);
+      } else panel<WIDTH>(a, b, tiles, p * WIDTH, finish);
     }
-    if constexpr (REST > 0) panel<REST>(a, b, N - REST, finish);
+    if constexpr (REST > 0) panel<REST>(a, b, part.of(TILES), N - REST, finish);
   }
 };
 
@@ -124,9 +149,11 @@ template <class T, int L, i64 M, i64 N, i64 K, i64 ARow, i64 BRow> struct Dots {
     if constexpr (M % TALL > 0) tile<M % TALL, Columns>(a, b, M - M % TALL, column, finish);
   }
 
-  template <class F> INLINE void run(const T* a, const T* b, const F& finish) {
-    UNROLL(1) for (i64 column = 0; column + 4 <= N; column += 4) panel<4>(a, b, column, finish);
-    if constexpr (N % 4 > 0) panel<N % 4>(a, b, N - N % 4, finish);
+  template <class F> INLINE void run(Part part, const T* a, const T* b, const F& finish) {
+    const Range panels = part.of(N / 4);
+    UNROLL(1) for (i64 p = panels.first; p < panels.last; ++p) panel<4>(a, b, 4 * p, finish);
+    if constexpr (N % 4 > 0)
+      if (!part.index) panel<N % 4>(a, b, N - N % 4, finish);
   }
 };
 
@@ -156,10 +183,11 @@ template <i64 FromStep, i64 ToStep> INLINE void transpose_block(const f32* from,
 // to[r * ToStep + c] = from[c * FromStep + r], for Rows >= 4 and Columns >= 8.
 // The last block of each axis overlaps the one before it.
 template <i64 Rows, i64 Columns, i64 FromStep, i64 ToStep>
-INLINE void transpose(const f32* from, f32* to) {
+INLINE void transpose(const f32* from, f32* to, Part part = {}) {
   if constexpr (FromStep % 512 == 0 && Rows % 16 == 0 && Columns % 16 == 0) {
     // These lines share a set of the cache, so each is read once, whole.
-    for (i64 c = 0; c < Columns; c += 16)
+    const Range bands = part.of(Columns / 16);
+    for (i64 c = 16 * bands.first; c < 16 * bands.last; c += 16)
       for (i64 r = 0; r < Rows; r += 16) {
         alignas(64) f32 block[16 * 16];
         EACH(i, 32) {
@@ -170,7 +198,8 @@ INLINE void transpose(const f32* from, f32* to) {
       }
     return;
   }
-  for (i64 next_row = 0; next_row < Rows; next_row += 4) {
+  const Range bands = part.of((Rows + 3) / 4);
+  for (i64 next_row = 4 * bands.first; next_row < 4 * bands.last; next_row += 4) {
     i64 r = next_row + 4 <= Rows ? next_row : Rows - 4;
     for (i64 next = 0; next < Columns; next += 8) {
       i64 c = next + 8 <= Columns ? next : Columns - 8;

@@ -1,71 +1,79 @@
-// Large matrix products that skip the zeros of their left operand, as a ReLU leaves them.
+// Large matrix products that skip the zeros of either operand, as a ReLU leaves them.
 // Each sum takes its other terms in the dense order, so the choice changes no result.
 #pragma once
 #include "matmul.h"
 
-// As `Matmul`, for eight lanes of f32. A block of b is 64 by 64, and stays in the first cache.
-template <i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep> struct Sparse {
-  using V = Vec<f32, 8>;
+// The product of a[M, K] and b[K, N], skipping the zeros of a. Each operand is contiguous along one
+// of its axes. A block of b is eight vectors wide and 64 deep, and stays in the first cache.
+template <int L, i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep, i64 BColumn> struct Sparse {
+  using V = Vec<f32, L>;
   using Bits = unsigned long;  // of a row's 64 entries in a block: those that are not zero
-  static constexpr int SIDE = 64, ROWS = least(M, 256), DEPTHS = K / SIDE;
-  // The bound on K keeps the scratch arrays, on the stack, near 200 KB.
-  static constexpr bool FITS = N % SIDE == 0 && K % SIDE == 0 && K <= 4096 && M >= 32 &&
-                               M * N * K >= 1 << 22 && (AStep == 1 || (ARow == 1 && M % 8 == 0));
+  static constexpr int DEEP = 64, WIDTH = 8 * L, ROWS = least(M, 256), DEPTHS = K / DEEP;
+  // The bound on K keeps the scratch arrays, on the stack, near 300 KB.
+  static constexpr bool FITS = N % WIDTH == 0 && K % DEEP == 0 && K <= 4096 && M >= 32 &&
+                               (AStep == 1 || (ARow == 1 && M % L == 0)) &&
+                               (BColumn == 1 || BStep == 1);
 
-  // From a sample. The dense product is as fast when about 70% of the entries are not zero.
-  INLINE bool pays(const f32* a) {
+  // The share of the entries that are not zero, from a sample.
+  INLINE f32 density(const f32* a) {
     constexpr unsigned SAMPLES = 256;
     unsigned kept = 0;
     UNROLL(1) for (unsigned i = 0; i < SAMPLES; ++i)
       kept += a[i * M / SAMPLES * ARow + i * 67 % K * AStep] != 0;
-    return kept < SAMPLES * 0.62;
+    return f32(kept) / SAMPLES;
   }
 
-  INLINE void mark(const f32* a, i64 rows, Bits (*bits)[ROWS]) {
+  LOOP mark(const f32* a, i64 rows, Bits (*bits)[ROWS]) {
     if constexpr (AStep == 1) {
       for (i64 r = 0; r < rows; ++r)
         for (i64 d = 0; d < DEPTHS; ++d) {
           Bits found = 0;
-#ifdef __AVX2__
           EACH(v, 8) {
-            const V x = load<8, 1>(a + r * ARow + d * SIDE + v * 8, Count<8>());
-            found |= Bits(__builtin_ia32_movmskps256(V(x != 0))) << v * 8;
-          }
+            const auto kept = load<8, 1>(a + r * ARow + d * DEEP + v * 8, Count<8>()) != 0;
+#ifdef __AVX2__
+            found |= Bits(__builtin_ia32_movmskps256(Vec<f32, 8>(kept))) << v * 8;
+#else
+            EACH(l, 8) found |= Bits(kept[l] & 1) << (v * 8 + l);
 #endif
+          }
           bits[d][r] = found;
         }
     } else {
       for (i64 d = 0; d < DEPTHS; ++d)
-        for (i64 r = 0; r < rows; r += 8) {
-          Vec<unsigned, 8> halves[2] = {};
+        for (i64 r = 0; r < rows; r += L) {
+          Vec<unsigned, L> halves[2] = {};
           EACH(h, 2) UNROLL(4) for (int k = 31; k >= 0; --k) {
-            const V x = load<8, 1>(a + r + (d * SIDE + h * 32 + k) * AStep, Count<8>());
-            halves[h] = halves[h] + halves[h] - Vec<unsigned, 8>(x != 0);
+            const V x = load<L, 1>(a + r + (d * DEEP + h * 32 + k) * AStep, Count<L>());
+            halves[h] = halves[h] + halves[h] - Vec<unsigned, L>(x != 0);
           }
-          EACH(l, 8) bits[d][r + l] = halves[0][l] | Bits(halves[1][l]) << 32;
+          EACH(l, L) bits[d][r + l] = halves[0][l] | Bits(halves[1][l]) << 32;
         }
     }
   }
 
-  // sums[rows, 64] = a[rows, K] b[K, 64]
+  // sums[rows, WIDTH] = a[rows, K] b[K, WIDTH]
   LOOP panel(const f32* a, const f32* b, i64 rows, const Bits (*bits)[ROWS], V (*sums)[8]) {
     UNROLL(1) for (i64 d = 0; d < DEPTHS; ++d) {
-      V block[SIDE][8];
-      Vec<i32, 8> unbounded{};
-      for (i64 k = 0; k < SIDE; ++k) EACH(v, 8) {
-        const V x = block[k][v] = load<8, 1>(b + (d * SIDE + k) * BStep + v * 8, Count<8>());
-        unbounded |= x - x != 0;
+      V block[DEEP][8], spoiled[8] = {};
+      if constexpr (BColumn != 1) transpose<DEEP, WIDTH, BColumn, WIDTH>(b + d * DEEP, (f32*)block);
+      for (i64 k = 0; k < DEEP; ++k) EACH(v, 8) {
+        if constexpr (BColumn == 1)
+          block[k][v] = load<L, 1>(b + (d * DEEP + k) * BStep + v * L, Count<L>());
+        spoiled[v] += 0.0f * block[k][v];
       }
-      Bits forced = 0;  // zero times an infinity is NaN, so then nothing is skipped
-      EACH(l, 8) forced |= i64(unbounded[l]);
+      // Zero times an infinity is NaN, so then nothing is skipped.
+      EACH(v, 7) spoiled[0] += spoiled[v + 1];
+      const Bits forced = -Bits(fold<Sum, 1>(spoiled[0])[0] != 0);
       UNROLL(1) for (i64 r = 0; r < rows; ++r) {
-        const f32* row = a + r * ARow + d * SIDE * AStep;
+        const f32* row = a + r * ARow + d * DEEP * AStep;
         if constexpr (AStep == 1) EACH(line, 4) __builtin_prefetch(row + 2 * ARow + line * 16);
+        else EACH(k, 4) __builtin_prefetch(row + 16 + (r % 16 * 4 + k) * AStep);
         V partial[8] = {};
         if (d) EACH(v, 8) partial[v] = sums[r][v];
-        for (Bits left = bits[d][r] | forced; left; left &= left - 1) {
+        Bits left = bits[d][r] | forced;
+        UNROLL(2) for (int count = __builtin_popcountl(left); count; --count, left &= left - 1) {
           const i64 k = __builtin_ctzl(left);
-          const V weight = splat<8>(row[k * AStep]), *x = block[k];
+          const V weight = splat<L>(row[k * AStep]), *x = block[k];
           asm("" : "+r"(x));  // one address for the eight loads
           EACH(v, 8) partial[v] += weight * x[v];
         }
@@ -74,30 +82,56 @@ template <i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep> struct Sparse {
     }
   }
 
-  template <class F> INLINE void run(const f32* a, const f32* b, const F& finish) {
+  static constexpr i64 BANDS = (M + L - 1) / L, PANELS = N / WIDTH;
+
+  // Gives `visit(row, column, rows, sums)` each finished block.
+  template <class F> INLINE void blocks(Range bands, Range panels, const f32* a, const f32* b,
+                                        const F& visit) {
     Bits bits[DEPTHS][ROWS];
     V sums[ROWS][8];
-    UNROLL(1) for (i64 first = 0; first < M; first += ROWS) {
-      const i64 rows = least(ROWS, M - first);
+    const i64 end = least(M, bands.last * L);
+    UNROLL(1) for (i64 first = bands.first * L; first < end; first += ROWS) {
+      const i64 rows = least(ROWS, end - first);
       mark(a + first * ARow, rows, bits);
-      UNROLL(1) for (i64 column = 0; column < N; column += SIDE) {
-        panel(a + first * ARow, b + column, rows, bits, sums);
-        for (i64 r = 0; r < rows; ++r)
-          UNROLL(2) for (int v = 0; v < 8; ++v)
-            finish(first + r, column + v * 8, sums[r][v], Count<8>());
+      UNROLL(1) for (i64 column = panels.first * WIDTH; column < panels.last * WIDTH; column += WIDTH) {
+        panel(a + first * ARow, b + column * BColumn, rows, bits, sums);
+        visit(first, column, rows, sums);
       }
     }
   }
 };
 
-// The sparse form is tuned for AVX2, and is used nowhere else.
+// As `Matmul`, in whichever of three forms a sample of the operands shows to be quickest.
 template <class T, int L, i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep, bool Padded>
 struct DenseOrSparse {
-  template <class F> INLINE void run(const T* a, const T* b, const F& finish) {
-    using Skipping = Sparse<M, N, K, ARow, AStep, BStep>;
-    if constexpr (VECTOR_BYTES == 32 && L == 8 && sizeof(T) == 4 && FLOATING<T>)
-      if constexpr (Skipping::FITS)
-        if (Skipping::pays(a)) return Skipping::run(a, b, finish);
-    Matmul<T, L, M, N, K, ARow, AStep, BStep, Padded>::run(a, b, finish);
+  using Left = Sparse<L, M, N, K, ARow, AStep, BStep, 1>;
+  using Right = Sparse<L, N, M, K, 1, BStep, AStep, ARow>;  // of the transposed product
+  static constexpr f32 DENSEST = L == 8 ? 0.68 : 0.62;  // a little below where the dense form wins
+  static constexpr bool TURNS = Right::FITS && N % L == 0;
+
+  template <class F> INLINE void run(Part part, const T* a, const T* b, const F& finish) {
+    const f32 left = Left::FITS ? Left::density(a) : 1, right = TURNS ? Right::density(b) : 1;
+    if constexpr (Left::FITS)
+      if (left < DENSEST && left <= right) {
+        const auto [bands, panels] = part.of(Left::BANDS, Left::PANELS);
+        return Left::blocks(bands, panels, a, b, [&](i64 row, i64 column, i64 rows, auto sums) LAMBDA {
+          for (i64 r = 0; r < rows; ++r)
+            UNROLL(2) for (int v = 0; v < 8; ++v)
+              finish(row + r, column + v * L, sums[r][v], Count<L>());
+        });
+      }
+    if constexpr (TURNS)
+      if (right < DENSEST) {
+        const auto [panels, bands] = part.of(Right::PANELS, Right::BANDS);
+        return Right::blocks(bands, panels, b, a, [&](i64 column, i64 row, i64 wide, auto sums) LAMBDA {
+          UNROLL(1) for (i64 c = 0; c < wide; c += L) {
+            Vec<f32, L> turned[8 * L];
+            transpose<8 * L, L, 8 * L, L>((f32*)sums[c], (f32*)turned);
+            UNROLL(2) for (int r = 0; r < 8 * L; ++r)
+              finish(row + r, column + c, turned[r], Count<L>());
+          }
+        });
+      }
+    Matmul<T, L, M, N, K, ARow, AStep, BStep, Padded>::run(part, a, b, finish);
   }
 };

@@ -15,7 +15,7 @@ import torch
 from fnrl.algorithms.base import Algorithm
 from fnrl.core.errors import FnrlError
 from fnrl.core.settings import count_rule, number_rule
-from fnrl.engine.calls import checked_device, make_call
+from fnrl.engine.calls import check_speed_of, checked_device, checked_precision, make_call
 from fnrl.engine.compiled import CompiledCall, now
 from fnrl.engine.eager import Alone, Eager
 from fnrl.engine.reproducible import reproducible, tf32_is_asked_for
@@ -36,13 +36,14 @@ def profile(
     members: int = 32,
     seconds: float = 1.0,
     device: str | torch.device = "cpu",
+    precision: str | torch.dtype = "float32",
     env_kwargs: Mapping[str, Any] | None = None,
     trace: str | Path | None = None,
 ) -> Profile:
     """Measure how fast `algo` trains on one core or one GPU, and where the time goes.
 
     Args:
-        env: as `fnrl.train` takes it.
+        env, precision: as `fnrl.train` takes them.
         members: the width of the shard. Scaling is measured from 1 member up to this.
         seconds: the least time for each measurement; each takes whole iterations.
         trace: where to write a `torch.profiler` trace of the compiled iterations.
@@ -52,6 +53,7 @@ def profile(
     members = count_rule(1, MAX_MEMBERS).check("members", members)
     seconds = number_rule(0, 3600).check("seconds", seconds)
     place = checked_device(device, here=True)
+    check_speed_of(precision := checked_precision(precision), True, place)
     sources = resolve_sources(env, env_kwargs, trial_policy_for([algo]))
     _check_room(algo, sources, members, place)
     refuse_ignored_by(algo, sources)
@@ -63,7 +65,8 @@ def profile(
 
         def shard(width: int) -> TimedShard:
             call = cast(CompiledCall, make_call(True, place))
-            return stack.enter_context(closing(TimedShard(algo, sources, width, call, place)))
+            timed = TimedShard(algo, sources, width, call, place, str(precision))
+            return stack.enter_context(closing(timed))
 
         whole = shard(members)
         compiled = whole.rate(seconds)

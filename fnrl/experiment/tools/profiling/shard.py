@@ -16,6 +16,7 @@ from fnrl.engine.phase import phase_name
 from fnrl.experiment.tools.profiling.result import PhaseProfile
 from fnrl.training.collectors import Actor, Collecting, count_step
 from fnrl.training.loop_state import NEVER
+from fnrl.training.simulated import Simulating
 from fnrl.training.sources import Sources
 from fnrl.training.trainer import make_trainer
 
@@ -26,10 +27,18 @@ class TimedShard:
     """A trainer that has compiled its phases and made its first updates."""
 
     def __init__(
-        self, algo: Algorithm, env: Sources, members: int, call: CompiledCall, device: torch.device
+        self,
+        algo: Algorithm,
+        env: Sources,
+        members: int,
+        call: CompiledCall,
+        device: torch.device,
+        precision: str = "float32",
     ) -> None:
         self.members, self.device, self.call = members, device, call
-        self.trainer = make_trainer([algo] * members, range(members), env, call, device)
+        self.trainer = make_trainer(
+            [algo] * members, range(members), env, call, device, precision=precision
+        )
         warm_up = algo.learning_starts if isinstance(algo, OffPolicy) else 0
         while self.trainer.steps <= (end := warm_up + 2 * self.trainer.loop.iteration_steps):
             self.trainer.advance(end)
@@ -86,10 +95,11 @@ class TimedShard:
     def _split(self, usage: dict[str, Usage], stepping: float, elapsed: float) -> dict[str, float]:
         """`stepping` is the time in Gymnasium's rollouts, with their acting and counting."""
         rest = dict(usage)
-        alone, fused, _ = (
+        alone, fused, simulated, _ = (
             rest.pop(phase_name(phase), Usage())
-            for phase in (Actor.decide, Actor.rollout_step, count_step)
+            for phase in (Actor.decide, Actor.rollout_step, Simulating.rollout_step, count_step)
         )
+        fused = Usage(fused.seconds + simulated.seconds, fused.runs + simulated.runs)
         within = fused.runs and min(fused.seconds, fused.runs * self._acting_seconds())
         acting = alone.seconds + within
         collecting, updating = stepping + fused.seconds, sum(each.seconds for each in rest.values())
@@ -101,13 +111,13 @@ class TimedShard:
         }
 
     def _acting_seconds(self) -> float:
-        """One member's acting step, timed apart from the tensor environment it is fused with."""
+        """One member's acting step, timed apart from the environment that it is fused with."""
         times, trainer = [], self.trainer
         pairs = zip(trainer.collectors.values(), trainer.current.collectors, strict=True)
         for collector, collecting in pairs:
             if collecting.env:
                 # Each step has its own observation, or the scan would run the network only once.
-                obs = torch.stack([collecting.env.obs] * ACTING_STEPS, 1)
+                obs = torch.stack([collecting.env.obs.float()] * ACTING_STEPS, 1)
                 decide = partial(_decide, collector.actor)
                 for _ in ("compile", "measure"):
                     carry, start = tree_map(torch.clone, collecting), now(self.device)

@@ -51,6 +51,7 @@ def tune(
     env_kwargs: Mapping[str, Any] | None = None,
     device: str | torch.device = Options.device,
     compile: bool | str = Options.compile,
+    precision: str | torch.dtype = Options.precision,
     workers: int | None = Options.workers,
     executor: str = Options.executor,
     max_envs: int | None = Options.max_envs,
