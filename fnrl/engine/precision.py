@@ -72,19 +72,21 @@ def _rounded_operands(operator: Any, args: Sequence[Any]) -> int:
     elif operator is aten.convolution.default:
         x, w, _, stride, padding, dilation, transposed, _, groups = args
         places = x.shape[2:] if transposed else _places(x, w, stride, padding, dilation)
-        count, sides = 2, _sides(w, len(x) * math.prod(places), groups)
+        count, sides = 2, _sides(w, places, groups)
     elif operator is aten.convolution_backward.default:
         y, x, w, *_, transposed, _, groups, _ = args
-        outputs = x if transposed else y
-        count, sides = 3, _sides(w, len(outputs) * math.prod(outputs.shape[2:]), groups)
+        count, sides = 3, _sides(w, (x if transposed else y).shape[2:], groups)
     else:
         return 0
     return count * (args[0].dtype == torch.float32 and is_large(*sides))
 
 
-def _sides(w: Tensor, rows: int, groups: int) -> tuple[int, int, int]:
-    """Of a convolution, as the product of its unfolded input and its weight."""
-    return rows, len(w) // groups, math.prod(w.shape[1:])
+def _sides(w: Tensor, places: Sequence[int], groups: int) -> tuple[int, int, int]:
+    """Of a convolution, as the product of its unfolded input and its weight.
+
+    The batch counts as `SHORTEST_SIDE` images, since `vmap` may have folded the members into it.
+    """
+    return SHORTEST_SIDE * math.prod(places), len(w) // groups, math.prod(w.shape[1:])
 
 
 def _places(x: Tensor, w: Tensor, *settings: Sequence[int]) -> list[int]:

@@ -111,7 +111,14 @@ class Actor:
 
 
 class Collector:
-    """Collects `steps` steps at a time from tensor environments, as `loop.collectors[place]`."""
+    """Collects `steps` steps at a time from tensor environments, as `loop.collectors[place]`.
+
+    Attributes:
+        prepares: whether it needs `prepare`, which may be broken off and rolled back.
+        taken: the steps that it is known to have taken there.
+    """
+
+    prepares, taken = False, 0
 
     def __init__(self, actor: Actor, source: EnvSource, place: int, steps: int) -> None:
         self.actor, self._place, self._steps = actor, place, steps
@@ -141,6 +148,12 @@ class Collector:
         )
         return self._with(loop._replace(frames=frames), collecting), *collected
 
+    def mark(self) -> None:
+        """Note where its environments stand, as far as that is outside the loop state."""
+
+    def roll_back(self) -> None:
+        """Return to the mark."""
+
     def check(self, loop: LoopState) -> None:
         """Raise if the steps so far have shown a fault in a tensor environment."""
         if self.actor.envs:
@@ -165,6 +178,8 @@ class Collector:
 class SteppedCollector(Collector):
     """The recording is cut at each step of the environments: it decides, and then it counts."""
 
+    prepares = True
+
     def __init__(
         self, actor: Actor, source: EnvSource, place: int, steps: int, envs: EnvBatch
     ) -> None:
@@ -172,7 +187,6 @@ class SteppedCollector(Collector):
         self._envs, self._is_shaped = envs, source.is_shaped
         self._deciding = Repeated(self._decide, stacked=steps)
         self._counting = Repeated(self._count, stacked=steps)
-        self.taken = 0  # steps of the rollout that `prepare` is in
         self._collected: Any = None  # at fixed addresses, for the recording that learns from it
         self._obs = envs.observe().clone()  # a step overwrites the environments' own
 

@@ -10,17 +10,22 @@ from torch import Tensor
 
 from fnrl.core import random
 from fnrl.core.call import Call
+from fnrl.core.spaces import one_line
+from fnrl.core.torch_private import copy_each
+from fnrl.core.tree import leaves
 from fnrl.data.transition import Transition
 from fnrl.engine.cpu import build
 from fnrl.engine.cpu.arena import arena
 from fnrl.engine.cpu.native import call_native
-from fnrl.engine.toolchain import BuildFailed, find_compiler
+from fnrl.engine.toolchain import find_compiler
 from fnrl.envs.source import EnvSource
 from fnrl.training.collectors import Actor, Collecting, Collector, Tally, count_step
 from fnrl.training.loop_state import LoopState
 
 if TYPE_CHECKING:
     from fnrl.envs.mujoco.stepper import Stepper
+
+LONG_ROLLOUT = 1024  # steps of a whole shard, from which a signal can break it off
 
 
 class Simulated(NamedTuple):
@@ -59,29 +64,47 @@ class Simulating:
 
 
 class SimulatedCollector(Collector):
+    """A short rollout is part of the iteration's recording, and a long one is collected before."""
+
     def __init__(
         self, actor: Actor, source: EnvSource, place: int, steps: int, stepper: "Stepper"
     ) -> None:
         super().__init__(actor, source, place, steps)
         self._source, self._stepper = source, stepper
         self._simulating = Simulating(actor, len(source.logged))
+        self._collected: Any = None  # at fixed addresses, for the recording that learns from it
         self.skips_frozen = True
 
     def start(self, state: Any, keys: Tensor) -> Collecting:
+        self.prepares = len(keys) * self.actor.algo.num_envs * self._steps >= LONG_ROLLOUT
         streams = random.fold_in(keys, "environment")
         self._given = streams, torch.full_like(keys, self._stepper.handle)
         with closing(self._source.open(streams, self.actor.algo.num_envs)) as envs:
             return super().start(state, keys)._replace(env=Simulated(**envs.snapshot()))
 
+    def prepare(self, call: Call, loop: LoopState) -> LoopState:
+        loop, *collected = self._rolled_out(call, loop)
+        if self._collected:
+            copy_each(leaves(self._collected), leaves(collected))
+        else:
+            self._collected = collected
+        return loop
+
     def collect(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:
+        if not self.prepares:
+            return self._rolled_out(call, loop)
+        rollout, finished = self._collected
+        return loop, rollout, finished
+
+    def close(self) -> None:
+        self._stepper.close()
+
+    def _rolled_out(self, call: Call, loop: LoopState) -> tuple[LoopState, Transition, Tally]:
         phase, collecting = self._simulating.rollout_step, loop.collectors[self._place]
         collecting, collected = call.scan(
             phase, collecting, self._steps, loop.state, *self._given, where=loop.alive
         )
         return self._with(loop, collecting), *collected
-
-    def close(self) -> None:
-        self._stepper.close()
 
 
 def compiled_stepper(source: EnvSource, num_envs: int) -> "Stepper | None":
@@ -99,8 +122,8 @@ def compiled_stepper(source: EnvSource, num_envs: int) -> "Stepper | None":
                 stack.pop_all()
                 return stepper
             cause = "its compiled step failed a trial"
-        except BuildFailed as failure:
-            cause = str(failure)
+        except Exception as error:  # such as a formula that has no C++, or another MuJoCo's names
+            cause = f"its step could not be compiled ({one_line(error):.300})"
     message = f"Python steps {source.name}, which is slower, since {cause}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)
     return None

@@ -24,7 +24,6 @@ from fnrl.engine.precision import phases_in
 from fnrl.engine.python_state import values_read
 from fnrl.engine.recording import Repeated
 from fnrl.training.collector_table import open_collector
-from fnrl.training.collectors import SteppedCollector
 from fnrl.training.fault_watch import FaultWatch
 from fnrl.training.frame_rings import empty_frames, refuse_spoiled, widened
 from fnrl.training.interventions import next_intervention, with_intervention
@@ -106,7 +105,7 @@ class Trainer:
         self.current = loop.start(
             LoopState(state, (*collecting,), sampling, alive, never, buffers, frames)
         )
-        self._stepped = [c for c in self.collectors.values() if isinstance(c, SteppedCollector)]
+        self._stepped = [c for c in self.collectors.values() if c.prepares]
         self._stages: dict[Any, _Work] = {}
         self._further = self._work(self._further_update)
         self._review, self._reviewed_at = Repeated(self._freeze), torch.zeros_like(keys)

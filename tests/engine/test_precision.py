@@ -31,8 +31,8 @@ WIDE = fnrl.SAC(hidden=(128, 128), batch_size=256, learning_starts=4, schedule_s
         (linear, (63, 64), (64, 64), False),
         (linear, (512, 31), (512, 31), False),
         (linear, (1, 1024), (1024, 1024), False),
-        (conv2d, (8, 8, 7, 7), (32, 8, 2, 2), True),
-        (conv2d, (7, 8, 7, 7), (32, 8, 2, 2), False),
+        (conv2d, (1, 8, 3, 5), (32, 8, 2, 2), True),
+        (conv2d, (99, 8, 3, 4), (32, 8, 2, 2), False),
         (conv2d, (64, 4, 10, 10), (16, 4, 3, 3), False),
     ],
 )
@@ -78,6 +78,7 @@ def test_random_programs_stay_near_float32(seed):
 @pytest.mark.compiled
 def test_a_run_records_it_and_resumes_exactly_on_any_number_of_threads(monkeypatch):
     options = {"env": "Pendulum-v1", "seeds": 1, "compile": True, "precision": "bfloat16"}
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     threads, run_job = [], Job.__call__
     monkeypatch.setattr(
         Job, "__call__", lambda job, *x: threads.append(job.threads) or run_job(job, *x)
@@ -88,10 +89,11 @@ def test_a_run_records_it_and_resumes_exactly_on_any_number_of_threads(monkeypat
         train(WIDE, **options | more)
     with pytest.raises(FnrlError, match="precision"):
         train(WIDE, dir="run", **options | {"precision": "float32"})
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     assert main(["resume", "run", "--workers", "1", "--quiet"]) == 0
     member = train(WIDE, dir="many", **options | {"seeds": 3}).members[0]
 
-    assert threads == [1, 3, 3, 1]
+    assert threads == [1, 3, 2, 1]
     assert_same_run("run", "alone")
     assert json.loads(Path("run/run.json").read_text())["options"]["precision"] == "bfloat16"
     assert same_tensors(member.params, member.replay().params)

@@ -1,5 +1,7 @@
 """MuJoCo inside the compiled code, against Gymnasium's own tasks and against Python's stepping."""
 
+import ctypes
+import signal
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -9,13 +11,15 @@ import pytest
 import torch
 
 import fnrl
+from fnrl.core.signals import Interrupted
+from fnrl.core.tree import tree_map
 from fnrl.engine.calls import make_call
 from fnrl.engine.cpu.native import call_native
 from fnrl.envs.source import resolve
-from fnrl.training import collector_table
+from fnrl.training import collector_table, simulated
 from fnrl.training.simulated import SimulatedCollector, compiled_stepper
 from tests.envs.test_mujoco import CASES, KEYS, actions, edited, play
-from tests.experiment.runs import PPO, SAC, assert_same_run, stop_at, train
+from tests.experiment.runs import PPO, SAC, assert_same_run, same_tensors, stop_at, train
 from tests.support import advanced, new_trainer
 
 pytest.importorskip("mujoco.batch")
@@ -69,6 +73,7 @@ def test_a_run_is_the_same_whichever_steps_it_and_either_resumes_the_other(algo,
     with monkeypatch.context() as in_python:
         in_python.setattr(collector_table, "is_member_loop", lambda call: False)
         train(dir="resumed", callback=stop_at(56), **options)
+    monkeypatch.setattr(simulated, "LONG_ROLLOUT", 1)
     run = train(dir="resumed", **options)
 
     assert_same_run("resumed", "unbroken")
@@ -85,6 +90,29 @@ def test_python_steps_only_where_an_episode_ends(monkeypatch):
         advanced(trainer, 240)
 
     assert len(steps) == 2 * 2 * 2  # members, environments and episodes
+
+
+def test_a_signal_breaks_a_long_rollout_off_and_leaves_the_last_whole_iteration(request):
+    """No episode ends in this time, so it is not that which lets the handler run."""
+    env = resolve("HalfCheetah-v5", {"max_episode_steps": 10**6})
+    algo = PPO.replace(rollout_steps=8192, batch_size=4096)
+
+    def interrupt(*_):
+        raise Interrupted
+
+    request.addfinalizer(partial(signal.signal, signal.SIGALRM, signal.getsignal(signal.SIGALRM)))
+    signal.signal(signal.SIGALRM, interrupt)
+    with closing(new_trainer([algo], [0], env, make_call(True))) as trainer:
+        before = tree_map(torch.clone, advanced(trainer, 1).snapshot())
+        [collector] = trainer.collectors.values()
+        calls = (ctypes.c_int64 * 4).from_address(collector._stepper.handle)
+        start = calls[3]
+        signal.setitimer(signal.ITIMER_REAL, 0.03)
+        with pytest.raises(Interrupted):
+            trainer.advance()
+
+        assert 0 < calls[3] - start < 2 * 8192
+        assert same_tensors(trainer.snapshot(), before)
 
 
 def test_an_error_at_the_end_of_an_episode_is_raised(monkeypatch):
@@ -110,10 +138,13 @@ def test_a_failed_simulation_is_cut(tmp_path, monkeypatch):
     assert next_obs[1:][truncated[1:]].equal(obs[:-1][truncated[1:]])
 
 
-def test_python_steps_a_task_whose_compiled_step_fails_its_trial(monkeypatch):
-    monkeypatch.setitem(symbols.FORMULAS, "subtract", "{0} + {1}")
+@pytest.mark.parametrize(
+    ("formula", "cause"), [("{0} + {1}", "a trial"), ("{2}", "not be compiled")]
+)
+def test_python_steps_a_task_whose_compiled_step_fails(formula, cause, monkeypatch):
+    monkeypatch.setitem(symbols.FORMULAS, "subtract", formula)
 
-    with pytest.warns(RuntimeWarning, match="Python steps HalfCheetah-v5.*failed a trial"):
+    with pytest.warns(RuntimeWarning, match=f"Python steps HalfCheetah-v5.*{cause}"):
         assert compiled_stepper(resolve("HalfCheetah-v5"), 1) is None
 
 

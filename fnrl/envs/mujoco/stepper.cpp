@@ -11,8 +11,8 @@ enum {
 
 struct Stepper {
   long (*step)(Stepper*, char* const* slots);
-  void (*step_in_python)(long place);
-  long unfinished;
+  void (*step_in_python)(long place);  // or with -1, only let it answer signals
+  long unfinished, calls;
   mjBatch* batch;
   decltype(&mjb_state) state;
   decltype(&mjb_apply) apply;
@@ -81,16 +81,22 @@ struct KeepDenormals {
 #endif
 };
 
+static void call_python(Stepper& stepper, long place) {
+  stepper.unfinished = 1;
+  stepper.step_in_python(place);
+}
+
 // Its outputs must start as zeros. It gives 1 if Python has raised.
 extern "C" long step(Stepper* stepper, char* const* slots) {
   KeepDenormals keep;
   for (long place = 0; place < SIMULATIONS && !stepper->unfinished; ++place) {
+    if (++stepper->calls % 256 == 0) call_python(*stepper, -1);
+    if (stepper->unfinished) break;
     char* own[SLOTS];
     for (int i = 0; i < SLOTS; ++i) own[i] = slots[i] + place * stepper->bytes[i];
     if (took_plain_step(*stepper, own)) continue;
     for (int i = 0; i < SLOTS; ++i) __builtin_memcpy(stepper->pythons[i], own[i], stepper->bytes[i]);
-    stepper->unfinished = 1;
-    stepper->step_in_python(place);
+    call_python(*stepper, place);
     for (int i = 0; i < SLOTS; ++i) __builtin_memcpy(own[i], stepper->pythons[i], stepper->bytes[i]);
   }
   return stepper->unfinished;

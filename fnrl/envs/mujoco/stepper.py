@@ -5,7 +5,7 @@ that ends an episode or goes wrong is handed to a `MujocoBatch` of a single simu
 """
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -59,8 +59,9 @@ class Stepper:
             self._batch = batch = ctypes.c_void_p(built.new_batch(*makers, model))
             if batch:
                 stack.callback(library.mjb_deleteBatch, batch)
-            self._callback = ctypes.CFUNCTYPE(None, ctypes.c_long)(self._step_in_python)
-            pointers: list[Any] = [self._step, self._callback, None, batch]
+            next(serving := self._serving())
+            self._callback = ctypes.CFUNCTYPE(None, ctypes.c_long)(serving.send)
+            pointers: list[Any] = [self._step, self._callback, None, None, batch]
             pointers += [library[name] for name in FUNCTIONS]
             words = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in pointers]
             words += [x.ctypes.data for x in self.records] + [x.nbytes for x in self.records]
@@ -90,13 +91,23 @@ class Stepper:
         return True
 
     def _step_in_python(self, place: int) -> None:
+        self._lone.streams[0] = int(self._key[0]), place
+        self._obs[:] = self._lone.simulations.obs
+        self._lone.step(self._action, None)
+
+    def _serving(self) -> Generator[None, int, None]:
+        """C resumes this. In a function, a signal's handler could raise before the `try`."""
         try:
-            self._lone.streams[0] = int(self._key[0]), place
-            self._obs[:] = self._lone.simulations.obs
-            self._lone.step(self._action, None)
-            self._words[UNFINISHED] = 0
+            while True:
+                if (place := (yield)) >= 0:
+                    self._step_in_python(place)
+                self._words[UNFINISHED] = 0
+        except GeneratorExit:
+            return
         except BaseException as error:
+            self._words[UNFINISHED] = 1
             self._on_error(error)
+        yield
 
     def _source(self) -> Iterator[str]:
         env, simulations = self._lone.env, self._lone.simulations

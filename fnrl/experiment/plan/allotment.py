@@ -45,7 +45,7 @@ def cgroups(controller: str) -> set[Path]:
     return found
 
 
-def slurm_count(name: str) -> int:
+def count_in(name: str) -> int:
     """0 if the variable is not set."""
     text = os.environ.get(name, "")
     return int(text) if text.isdecimal() else 0
@@ -53,7 +53,7 @@ def slurm_count(name: str) -> int:
 
 def slurm_cpus() -> int:
     """Those of this task, or 0 outside a job."""
-    return slurm_count("SLURM_CPUS_PER_TASK") or slurm_count("SLURM_CPUS_ON_NODE")
+    return count_in("SLURM_CPUS_PER_TASK") or count_in("SLURM_CPUS_ON_NODE")
 
 
 def usable_cores() -> int:
@@ -63,6 +63,11 @@ def usable_cores() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     return min(cores, slurm_cpus() or cores, *_quotas())
+
+
+def threads_among(cores: int) -> int:
+    """No more than `OMP_NUM_THREADS`, which is how people limit a library's threads."""
+    return min(cores, count_in("OMP_NUM_THREADS") or cores)
 
 
 def _quotas() -> Iterator[int]:
@@ -97,7 +102,7 @@ def _held(usage: Path, caches: tuple[str, ...]) -> int:
 def _slurm_limits() -> Iterator[int]:
     """Its variables count megabytes, and 0 means the whole node."""
     for name, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", slurm_cpus() or 1)):
-        if megabytes := slurm_count(name):
+        if megabytes := count_in(name):
             yield megabytes * times * 2**20
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from fnrl.experiment.plan.allotment import usable_cores
+from fnrl.experiment.plan.allotment import threads_among, usable_cores
 from fnrl.experiment.plan.needs import check_disk
 from fnrl.experiment.plan.planning import Plan
 from fnrl.experiment.plan.shards import halved
@@ -118,7 +118,7 @@ def _jobs(
         if stored.device != "cpu":  # that leaves the cores free to step Gymnasium environments
             processes = max(1, cores // at_once)
         elif sum(len(manifest.residents(number)) for number in pending) < cores:
-            threads = cores // at_once
+            threads = threads_among(max(1, cores // at_once))
         stored = replace(stored, device=str(options.device))
     is_resumable = options.dir is not None or has_room_to_resume(plan, directory)
     for number in pending:

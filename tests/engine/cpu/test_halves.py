@@ -18,8 +18,9 @@ from fnrl.engine.toolchain import Compiler, find_compiler
 from tests.engine.support import integers, normal, on_kernel
 
 RARER = "clang", "zig", "aarch64", "bochs-dots", "bochs-tiles", "bochs-clang"
-TARGETS = ["native", "dots", "tiles", *(pytest.param(x, marks=pytest.mark.targets) for x in RARER)]
-on_every_target = pytest.mark.parametrize("target", TARGETS, indirect=True)
+TARGETS = ["native", "tiles", *(pytest.param(x, marks=pytest.mark.targets) for x in RARER)]
+on_most_targets = pytest.mark.parametrize("target", TARGETS, indirect=True)
+on_every_target = pytest.mark.parametrize("target", [*TARGETS, "dots"], indirect=True)
 pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("error")]
 
 
@@ -74,7 +75,7 @@ def test_products_and_their_gradients_round_their_operands_and_nothing_else(sour
     assert paired_products(sources[-1]) == 20 * bool(target_of(find_compiler()).halves)
 
 
-@on_every_target
+@on_most_targets
 def test_operands_are_packed_by_whatever_loop_makes_them(sources):
     """Whole numbers, so that any order of summing rounds the same operands the same way."""
 

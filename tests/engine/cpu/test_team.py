@@ -20,7 +20,7 @@ from tests.engine.support import integers, normal
 
 pytestmark = pytest.mark.compiled
 RARER = [pytest.param(name, "float32", marks=pytest.mark.targets) for name in ("clang", "zig")]
-RARER += [pytest.param("dots", "bfloat16", marks=pytest.mark.targets)]
+RARER += [pytest.param(name, "bfloat16", marks=pytest.mark.targets) for name in ("dots", "tiles")]
 
 
 def loss(weights, images, x, rows):
@@ -38,7 +38,7 @@ def loss(weights, images, x, rows):
 
 @pytest.mark.parametrize(
     ("target", "precision"),
-    [("native", "float32"), ("tiles", "bfloat16"), *RARER],
+    [("native", "float32"), ("native", "bfloat16"), *RARER],
     indirect=["target"],
 )
 def test_any_number_of_threads_gives_the_same_bits(target, precision, monkeypatch):

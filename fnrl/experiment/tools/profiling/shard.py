@@ -99,6 +99,7 @@ class TimedShard:
             rest.pop(phase_name(phase), Usage())
             for phase in (Actor.decide, Actor.rollout_step, Simulating.rollout_step, count_step)
         )
+        stepping = max(stepping - simulated.seconds, 0)  # a long rollout counts as both
         fused = Usage(fused.seconds + simulated.seconds, fused.runs + simulated.runs)
         within = fused.runs and min(fused.seconds, fused.runs * self._acting_seconds())
         acting = alone.seconds + within
