@@ -12,6 +12,10 @@ PYTEST := $(BIN)/pytest $(WORKERS)
 demo: .venv/installed
 	$(BIN)/fnrl train ppo CartPole-v1 --seeds 32
 
+# With these, glibc keeps large temporary arrays, and does not map each afresh.
+test test-inductor test-triton: export MALLOC_MMAP_THRESHOLD_ = 1000000000
+test test-inductor test-triton: export MALLOC_TRIM_THRESHOLD_ = 1000000000
+
 test: .venv/installed-dev
 	$(PYTEST)
 
@@ -21,9 +25,6 @@ test-quick: .venv/installed-dev
 test-inductor: .venv/installed-dev
 	$(PYTEST) -m inductor
 
-# With these, glibc keeps the interpreter's large temporary arrays, and does not map each afresh.
-test-triton: export MALLOC_MMAP_THRESHOLD_ = 1000000000
-test-triton: export MALLOC_TRIM_THRESHOLD_ = 1000000000
 test-triton: .venvs/triton/installed
 	OMP_NUM_THREADS=1 .venvs/triton/bin/pytest $(WORKERS) -p no:logging \
 		-m triton tests/engine/triton

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk every module and test
+    gc.set_threshold(200_000, 20, 100)  # a trace makes many objects that live as long as it does
 
 
 def pytest_runtest_setup(item):

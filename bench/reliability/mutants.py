@@ -181,7 +181,7 @@ COMPILER_MISTAKES = {
     "engine/cpu/layout.py": [("a scan's step treated as fixed", "self.varying for view in node.operands", "self.varying for view in node.operands[:1]")],
     "engine/cpu/schedule.py": [("a loop fused with one that it reads out of step", "return whole and all(", "return all(")],
     "engine/cpu/storages.py": [("a write through a view that loses the rest", "Piece(target, content), Piece(place, value)", "Piece(place, value)")],
-    "engine/cpu/emit.py": [("a scatter that overwrites in place of adding", "        if reducer:\n", "        if False:\n")],
+    "engine/cpu/nests.py": [("a scatter that overwrites in place of adding", "        if reducer:\n", "        if False:\n")],
     "engine/cpu/include/reduce.h": [("a sum that takes in the lanes past its row", "if constexpr (N < L)", "if constexpr (false)")],
     "engine/cpu/include/matmul.h": [("a product that leaves out its last columns", "if constexpr (REST > 0)", "if constexpr (false)")],
     "engine/cpu/include/sparse.h": [

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 import fnrl
 from tests.experiment.runs import train
 from tests.gpu_forms import FORMS, form
+from tests.pictures import stacked
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
 
@@ -34,3 +35,14 @@ def test_a_run_follows_the_cpu_and_resumes_to_the_same_bits(name, device):
     assert [member.status for member in resumed.members] == ["finished"] * 2
     assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
     assert_close(weights(unbroken), weights(train(algo, env, steps=96)), atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:precision='bfloat16' rounds")
+def test_bfloat16_learns_cartpole_and_takes_convolutions(device):
+    options = {"device": device, "compile": True, "precision": "bfloat16"}
+    pixels = fnrl.PPO(encoder="cnn", hidden=(64,), epochs=1)
+
+    run = train(fnrl.preset("ppo", "CartPole-v1"), "CartPole-v1", steps=50_000, seeds=32, **options)
+
+    assert run.scores()["score"].median() > 400
+    assert train(pixels, stacked, steps=1024, **options).members[0].status == "finished"

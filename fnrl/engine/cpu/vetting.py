@@ -41,9 +41,7 @@ def usable_target(compiler: Compiler) -> Target:
 def passes(compiler: Compiler, kernel: str) -> bool:
     if fault := _fault(compiler, kernel):
         _failed.add((compiler, kernel))
-        message = (
-            f"{KERNELS[kernel]} cannot be used here ({fault}), so slower code takes their place"
-        )
+        message = f"{KERNELS[kernel]} cannot be used here ({fault}), so products are slower"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     return not fault
 

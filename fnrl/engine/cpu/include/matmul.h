@@ -93,7 +93,8 @@ struct Matmul {
         alignas(64) T dense[K * WIDTH];
         UNROLL(4) for (i64 k = 0; k < K; ++k)
           EACH(v, WIDE) store<1>(dense + k * WIDTH + v * L,
-                                 load<L, 1>(b + k * BStep + p * WIDTH + v * L, Count<L>()), Count<L>());
+                                 load<L, 1>(b + k * BStep + p * WIDTH + v * L, Count<L>()),
+                                 Count<L>());
         Matmul<T, L, M, WIDTH, K, ARow, AStep, WIDTH, true>::template panel<WIDTH>(
             a, dense, tiles, 0, [&](i64 row, i64 column, V sums, auto count) LAMBDA {
               finish(row, p * WIDTH + column, sums, count);

@@ -93,9 +93,9 @@ template <int L, i64 M, i64 N, i64 K, i64 ARow, i64 AStep, i64 BStep, i64 BColum
     UNROLL(1) for (i64 first = bands.first * L; first < end; first += ROWS) {
       const i64 rows = least(ROWS, end - first);
       mark(a + first * ARow, rows, bits);
-      UNROLL(1) for (i64 column = panels.first * WIDTH; column < panels.last * WIDTH; column += WIDTH) {
-        panel(a + first * ARow, b + column * BColumn, rows, bits, sums);
-        visit(first, column, rows, sums);
+      UNROLL(1) for (i64 p = panels.first; p < panels.last; ++p) {
+        panel(a + first * ARow, b + p * WIDTH * BColumn, rows, bits, sums);
+        visit(first, p * WIDTH, rows, sums);
       }
     }
   }
@@ -112,26 +112,28 @@ struct DenseOrSparse {
   template <class F> INLINE void run(Part part, const T* a, const T* b, const F& finish) {
     const f32 left = Left::FITS ? Left::density(a) : 1, right = TURNS ? Right::density(b) : 1;
     if constexpr (Left::FITS)
-      if (left < DENSEST && left <= right) {
-        const auto [bands, panels] = part.of(Left::BANDS, Left::PANELS);
-        return Left::blocks(bands, panels, a, b, [&](i64 row, i64 column, i64 rows, auto sums) LAMBDA {
-          for (i64 r = 0; r < rows; ++r)
-            UNROLL(2) for (int v = 0; v < 8; ++v)
-              finish(row + r, column + v * L, sums[r][v], Count<L>());
-        });
-      }
+      if (left < DENSEST && left <= right) return skip_left(part, a, b, finish);
     if constexpr (TURNS)
-      if (right < DENSEST) {
-        const auto [panels, bands] = part.of(Right::PANELS, Right::BANDS);
-        return Right::blocks(bands, panels, b, a, [&](i64 column, i64 row, i64 wide, auto sums) LAMBDA {
-          UNROLL(1) for (i64 c = 0; c < wide; c += L) {
-            Vec<f32, L> turned[8 * L];
-            transpose<8 * L, L, 8 * L, L>((f32*)sums[c], (f32*)turned);
-            UNROLL(2) for (int r = 0; r < 8 * L; ++r)
-              finish(row + r, column + c, turned[r], Count<L>());
-          }
-        });
-      }
+      if (right < DENSEST) return skip_right(part, a, b, finish);
     Matmul<T, L, M, N, K, ARow, AStep, BStep, Padded>::run(part, a, b, finish);
+  }
+
+  template <class F> INLINE void skip_left(Part part, const T* a, const T* b, const F& finish) {
+    const auto [bands, panels] = part.of(Left::BANDS, Left::PANELS);
+    Left::blocks(bands, panels, a, b, [&](i64 row, i64 column, i64 rows, auto sums) LAMBDA {
+      for (i64 r = 0; r < rows; ++r)
+        UNROLL(2) for (int v = 0; v < 8; ++v) finish(row + r, column + v * L, sums[r][v], Count<L>());
+    });
+  }
+
+  template <class F> INLINE void skip_right(Part part, const T* a, const T* b, const F& finish) {
+    const auto [panels, bands] = part.of(Right::PANELS, Right::BANDS);
+    Right::blocks(bands, panels, b, a, [&](i64 column, i64 row, i64 columns, auto sums) LAMBDA {
+      UNROLL(1) for (i64 c = 0; c < columns; c += L) {
+        Vec<f32, L> turned[8 * L];
+        transpose<8 * L, L, 8 * L, L>((f32*)sums[c], (f32*)turned);
+        UNROLL(2) for (int r = 0; r < 8 * L; ++r) finish(row + r, column + c, turned[r], Count<L>());
+      }
+    });
   }
 };

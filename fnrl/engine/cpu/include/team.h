@@ -102,7 +102,8 @@ extern "C" Team* open_team(i64 threads) {
   sigfillset(&every);
   pthread_sigmask(SIG_SETMASK, &every, &before);
   for (Seat& seat : helpers->seats) {
-    if (helpers->count + 1 >= threads || pthread_create(&seat.thread, &attributes, help, &seat)) break;
+    if (helpers->count + 1 >= threads) break;
+    if (pthread_create(&seat.thread, &attributes, help, &seat)) break;
     ++helpers->count;
   }
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
