@@ -186,7 +186,7 @@ COMPILER_MISTAKES = {
     "engine/cpu/include/matmul.h": [("a product that leaves out its last columns", "if constexpr (REST > 0)", "if constexpr (false)")],
     "engine/cpu/include/sparse.h": [
         ("zeros that hide an infinity", "bits[d][r] | forced", "bits[d][r]"),
-        ("a row's last entries skipped", "EACH(v, 8) {\n            const V x = load<8, 1>(a", "EACH(v, 7) {\n            const V x = load<8, 1>(a"),
+        ("a row's last entries skipped", "EACH(v, 8) {\n            const auto kept", "EACH(v, 7) {\n            const auto kept"),
         ("a column's last entries skipped", "int k = 31;", "int k = 30;"),
     ],
     "engine/cpu/include/driver.h": [
