@@ -301,7 +301,7 @@ class Graph:
         kept = [d for d in range(len(value.shape)) if d not in dims]
         if all(value.shape[d] == 1 for d in dims):
             return value
-        first, *others = (d for d in dims if value.shape[d] > 1)
+        first, *others = (d for d in dims if value.shape[d] != 1)
         if others and math.prod(value.shape[d] for d in dims) == math.prod(value.shape) >= BY_ROWS:
             return self.reduce(reducer, self.reduce(reducer, value, others), [first])
         shape = tuple(value.shape[d] for d in kept)
