@@ -5,8 +5,17 @@
 
 // In each lane, sum + a.high b.high + a.low b.low. It needs AVX512-BF16.
 template <class V, class Pairs> INLINE V add_pairs(V sum, Pairs a, Pairs b) {
+#if defined(__clang__) || !defined(__AVX512BF16__)
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
+#else  // GCC would spill every sum around the assembly
+#if __GNUC__ >= 13
+  using Halves = Vec<__bf16, 32>;
+#else
+  using Halves = Vec<i16, 32>;
+#endif
+  return __builtin_ia32_dpbf16ps_v16sf(sum, Halves(a), Halves(b));
+#endif
 }
 
 // Stores those of the 32 halves of `x` whose bits are set in `chosen`, and touches no other.
