@@ -11,6 +11,16 @@
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
 #endif
 
+// GCC would keep an epilogue's constants in registers from tile to tile, and spill the sums.
+INLINE void free_registers() {
+#ifdef __AVX512F__
+#define FOUR(a, b, c, d) "xmm" #a, "xmm" #b, "xmm" #c, "xmm" #d
+  asm volatile("" ::: FOUR(0, 1, 2, 3), FOUR(4, 5, 6, 7), FOUR(8, 9, 10, 11), FOUR(12, 13, 14, 15),
+               FOUR(16, 17, 18, 19), FOUR(20, 21, 22, 23), FOUR(24, 25, 26, 27),
+               FOUR(28, 29, 30, 31));
+#endif
+}
+
 constexpr int least(i64 a, i64 b) { return a < b ? a : b; }
 
 // The product of a[M, K] and b[K, N], whose rows are contiguous. Each vector of the result goes
@@ -27,6 +37,7 @@ struct Matmul {
   template <int Rows, int Columns, class F>
   INLINE void tile(const T* a, const T* b, i64 row, i64 column, const F& finish) {
     constexpr int Whole = Columns / L, Tail = Columns % L, Vectors = Whole + (Tail > 0);
+    if constexpr (Rows * Vectors > 16 && K >= 16) free_registers();
     V sums[Rows][Vectors];
     EACH(r, Rows) EACH(v, Vectors) sums[r][v] = V{};
     a += row * ARow, b += column;
