@@ -35,7 +35,7 @@ EMULATED = {
     "bochs-dots": ("g++ -march=x86-64-v4 -mavx512bf16 -D__SSE4A__", "sse2"),
     "bochs-tiles": ("g++ -march=sapphirerapids", "sse2"),
     # Bochs 3.0 cannot decode some of the gathers that Clang would write.
-    "bochs-clang": ("clang++ -march=sapphirerapids -fno-slp-vectorize", "sse2"),
+    "bochs-clang": ("clang++ -march=sapphirerapids -mllvm -slp-threshold=1000", "sse2"),
 }
 
 
