@@ -8,6 +8,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.presets import Preset, find_preset, preset_repeats
 from fnrl.cli.config import Config
 from fnrl.cli.loading import is_reference, loaded
+from fnrl.cli.stored_presets import stored_starts
 from fnrl.core.errors import FnrlError
 from fnrl.envs.source import Tasks
 from fnrl.experiment.plan.action_repeats import tuned_repeat
@@ -19,20 +20,26 @@ def build_sweep(config: Config, say: Callable[[str], None]) -> tuple[Sweep, int 
     """The sweep, and the most steps that any of its presets was tuned for."""
     settings = loaded(config.get("settings", {}))
     grid, points = loaded(config.get("grid") or None), loaded(config.get("points"))
-    sweeps, steps = [], []
+    sweeps, steps, starts = [], [], stored_starts(config)
     for env_name, env in environments(config).items():
         variants, by_variant, repeats = {}, {}, {}
         for name, entry in config["algo"].items():
             source, by_variant[name] = variant_entry(name, entry)
             preset = None if config.get("preset") is False else preset_for(source, env)
             if preset:
-                steps.append(preset.steps)
                 repeats[source.lower()] = preset_repeats(env)[source.lower()]
             if preset and allows_presets(config, env_name):
-                say(f"using the {source.lower()} preset for {env}")
-                variants[name] = _for_repeat(preset.algo, repeats[source.lower()], config, env_name)
+                algo = _for_repeat(preset.algo, repeats[source.lower()], config, env_name)
+                start = starts.get((name, env_name))
+                if kept := start and start.in_place_of(algo):
+                    say(f"{name} keeps the settings that it began with, and not today's preset")
+                else:
+                    say(f"using the {source.lower()} preset for {env}")
+                preset = kept or Preset(algo, preset.steps)
+                variants[name] = preset.algo
             else:
                 variants[name] = as_algorithm(loaded(source))
+            steps += [preset.steps] if preset else []
         fixed = {name: settings | loaded(given) for name, given in by_variant.items()}
         how = config.get("env_kwargs"), fixed, config.get("max_envs"), config.get("env_grid")
         sweep = make_sweep(variants, {env_name: env}, grid, points, *how)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fnrl.cli.building import environments, preset_for, variant_entry
 from fnrl.cli.config import Config
 from fnrl.cli.loading import is_reference, loaded
+from fnrl.cli.stored_presets import stored_starts
 from fnrl.experiment.plan.preset_use import follows_preset, stored_uses
 from fnrl.experiment.plan.sweep import as_algorithm
 from fnrl.experiment.store.directory import as_directory
@@ -21,12 +22,14 @@ def with_even_presets(config: Config, say: Callable[[str], None]) -> Config:
         return config
     sources = {name: variant_entry(name, entry)[0] for name, entry in config["algo"].items()}
     envs, stored, allowed = environments(config), _stored(config), []
+    starts = stored_starts(config)
     # A name such as td3-gsde means nothing without its preset.
     names_preset = any("-" in s and not is_reference(s) for s in sources.values())
     is_asked_for = "preset" in config or names_preset
     for env_name, env in envs.items():
         before = {(variant, use) for variant, place, use in stored if place == env_name}
-        uses = before | {(name, _use(source, env)) for name, source in sources.items()}
+        new = (name for name in sources if (name, env_name) not in starts)
+        uses = before | {(name, _use(sources[name], env)) for name in new}
         given = sorted({name for name, use in uses if use == "given"})
         lacking = sorted({name for name, use in uses if use == "none"})
         if given and lacking:

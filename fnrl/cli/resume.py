@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     manifest, given = read_manifest(directory), flags.given_options(arguments)
     torch.set_default_dtype(getattr(torch, manifest.options.dtype))
     torch.backends.cuda.matmul.allow_tf32 = manifest.options.tf32
-    sweep = _stored_sweep(manifest, given, arguments.env_kwarg, launching.speaker(arguments.quiet))
+    say = launching.speaker(arguments.quiet)
+    sweep = _stored_sweep(manifest, given | {"dir": directory}, arguments.env_kwarg, say)
     commands = [request.command for request in manifest.requests if request.command]
     given |= watching((commands[-1] if commands else {}) | given)
     launching.launch(sweep, Options.among(vars(manifest.options) | given), None)
@@ -62,12 +63,12 @@ def _stored_sweep(
         origin = (repr(command), "") if command else (c.env, c.variant)
         groups.setdefault(origin, []).append(index)
     whole, lacking = Sweep([], {}), {}
-    capped = {"max_envs": (vars(manifest.options) | given)["max_envs"]}
+    here = {"max_envs": (vars(manifest.options) | given)["max_envs"], "dir": given["dir"]}
     for indices in groups.values():
         first = manifest.requests[indices[0]]
         try:
             if first.command:
-                part = _built(with_secrets(first.command, secrets) | capped, say)
+                part = _built(with_secrets(first.command, secrets) | here, say)
             else:
                 part = rebuild_sweep(manifest, indices, {}, given_secrets(secrets))
         except NeedsCode as error:

@@ -88,7 +88,7 @@ def _launch(config: Config, directory: Path) -> None:
         from fnrl.experiment.tools.tuning import tune
 
         say = launching.speaker(not config["progress"])
-        sweep, preset_steps = build_sweep(config, say)
+        sweep, preset_steps = build_sweep(config | {"dir": directory}, say)
         if any(c.algo != sweep.configurations[0].algo for c in sweep.configurations):
             raise FnrlError("the environments' presets differ, and tune needs one; use --no-preset")
         if config.setdefault("steps", preset_steps) is None:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from fnrl.algorithms.presets import tuned_settings
+from fnrl.algorithms.table import ALGORITHMS
 from fnrl.experiment.store.identity import Command, ConfigurationRecord, Value, family_of, readable
 from fnrl.experiment.store.manifest import Manifest
 
@@ -14,6 +15,18 @@ def allows_presets(command: Command, env: str) -> bool:
     """Its `preset` is true, false, or the names of the environments in which they are used."""
     choice = command.get("preset", True)
     return env in choice if isinstance(choice, list) else choice
+
+
+def source_of(command: Command, variant: str) -> str:
+    """A built-in algorithm's name, or `my.py:name`. It is empty if it has no such variant."""
+    entry = command["algo"].get(variant, "")
+    return str(entry.get("algo", variant) if isinstance(entry, dict) else entry)
+
+
+def set_by_command(command: Command, variant: str) -> set[str]:
+    """The settings that it gives to all variants, or to this one."""
+    entry = command["algo"].get(variant)
+    return {*command.get("settings", ()), *(entry if isinstance(entry, dict) else ())}
 
 
 def stored_uses(manifest: Manifest) -> list[PresetUse]:
@@ -32,15 +45,24 @@ def _stored_use(
     """`command` is the command line that last named the configuration, if any did."""
     settings, held = readable(configuration.settings), set(configuration.point)
     if command:
-        entry = command["algo"].get(variant := configuration.variant, "")
-        source = entry.get("algo", variant) if isinstance(entry, dict) else entry
-        has_one = source.lower() in _tuned(env_id)
-        if has_one and allows_presets(command, family):
-            return "given"
+        source = source_of(command, configuration.variant)
+        tuned = _tuned(env_id).get(source.lower())
+        if tuned is not None and allows_presets(command, family):
+            left = tuned.keys() - held - set_by_command(command, configuration.variant)
+            return "none" if _has_defaults(configuration, left) else "given"
         if ":" not in source:  # no file of the user's
             return "none"
         held |= command.get("settings", {}).keys()
     return "own" if follows_preset(settings, env_id, held) else "none"
+
+
+def _has_defaults(configuration: ConfigurationRecord, keys: Collection[str]) -> bool:
+    """In all those that a preset changes. Then it began before there was that preset."""
+    settings, defaults = (
+        readable(configuration.settings),
+        ALGORITHMS[str(configuration.algorithm)](),
+    )
+    return bool(keys) and all(settings.get(key) == defaults.settings()[key] for key in keys)
 
 
 def follows_preset(settings: Mapping[str, Any], env_id: Any, held: Collection[str] = ()) -> bool:
