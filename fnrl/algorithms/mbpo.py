@@ -14,7 +14,7 @@ from fnrl.algorithms.sac import SAC
 from fnrl.algorithms.state import Absent, Settings
 from fnrl.core import random
 from fnrl.core.errors import FnrlError
-from fnrl.core.settings import count, function, number, refuse_unsupported, swept, widths
+from fnrl.core.settings import count, flag, function, number, refuse_unsupported, swept, widths
 from fnrl.core.spaces import observation_size, one_line
 from fnrl.core.tree import Static, tree_map
 from fnrl.data.normalizers import Experience, Moments
@@ -73,6 +73,8 @@ class MBPO(SAC):
     """The model's learning rate, with plain Adam. 0 leaves it untrained."""
     model_beta: float = swept(0.0, high=1.0)
     """From 0 to 1: each output's loss in the model is scaled by its variance to this power."""
+    model_weight_decay: float | None = swept(None)
+    """The L2 penalty on the model's last matrix. It falls to a quarter of this at the first."""
     model_hidden: tuple[int, ...] = widths((200, 200, 200, 200))
     """The hidden layers of each of the model's nets."""
     model_nets: int = count(7, high=256)
@@ -87,11 +89,15 @@ class MBPO(SAC):
     """The most epochs in a fit."""
     model_patience: int = count(6)
     """A fit ends after this many epochs in a row with under 1% of progress."""
+    model_keep_best: bool = flag(False)
+    """Judge progress by each net's held-out squared error, and end a fit with its best weights."""
 
     model_rollouts: int = count(100_000)
     """The rollouts that start in the model after each fit."""
     model_buffer_size: int = count(400_000)
     """The rows of the model's rollouts that are kept for each member."""
+    model_buffer_fits: int | None = count(None, high=10_000)
+    """If set, fewer rollouts start when they are long, so that the buffer holds this many fits."""
     rollout_length: int = count(1, high=1_000)
     """The steps of a rollout in the model."""
     final_rollout_length: int | None = count(None, high=1_000)
@@ -143,6 +149,14 @@ def rollout_length_at(algo: MBPO, steps: int) -> int:
     done = min(max(steps - algo.rollout_ramp_start, 0), ramp)
     change = algo.final_rollout_length - algo.rollout_length
     return algo.rollout_length + change * done // ramp
+
+
+def rollout_count(algo: MBPO, length: int) -> int:
+    """How many rollouts of `length` steps follow a fit."""
+    if algo.model_buffer_fits is None:
+        return algo.model_rollouts
+    room = algo.model_buffer_size // (algo.model_buffer_fits * length)
+    return min(algo.model_rollouts, max(room, 1))
 
 
 def sample_action(state: ModelBasedState, obs: Tensor, key: Tensor) -> Tensor:

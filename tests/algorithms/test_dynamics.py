@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fnrl import MBPO, random
-from fnrl.algorithms.common.dynamics import choose_elites, model_step
-from fnrl.algorithms.mbpo import new_model
+from fnrl.algorithms.common.dynamics import choose_elites, model_step, weight_penalty
+from fnrl.algorithms.mbpo import new_model, rollout_count
 from fnrl.core.tree import Static
 from fnrl.data.replay import Ring
 from fnrl.data.transition import Transition
@@ -51,3 +51,29 @@ def test_each_net_steps_towards_its_own_rows(learn_ending):
     torch.testing.assert_close(reward, 0.1 * sign)
     torch.testing.assert_close(change, -0.1 * sign)
     torch.testing.assert_close(ending, 0.1 * sign * learn_ending)
+
+
+def test_the_penalty_rises_over_the_matrices_and_spares_the_biases():
+    model = new_model(MBPO(model_hidden=(1, 1), model_nets=2, model_elites=1), random.key(0), 1, 1)
+    for weight in model.nets.params.weights.values():
+        weight.fill_(2.0)
+    assert weight_penalty(model.nets.params) == 2 * (0.25 * 2 + 0.625 * 1 + 5) * 2**2 / 2
+
+
+@pytest.mark.parametrize(("decay", "after"), [(None, 1.0), (1e-4, 0.9)])
+def test_decay_shrinks_a_weight_that_the_rows_say_nothing_about(decay, after):
+    model, zero = constant_model([[0.0] * 5], [0]), torch.zeros(1, 1)
+    model.nets.params.weights["0.weight"].fill_(1.0)
+    rows = Transition(zero, zero, zero[0], zero, zero[0] > 0, zero[0] > 0, {})
+    settings = MBPO(model_lr=0.1, model_weight_decay=decay).setting_tensors()
+
+    model, _ = model_step(model, zero.long(), Ring(rows, torch.tensor(1)), settings, Static(False))
+
+    weights = model.nets.params.weights["0.weight"].flatten().tolist()
+    assert weights == pytest.approx([after] * 10, abs=1e-4)
+
+
+def test_long_rollouts_are_fewer_if_the_buffer_is_to_hold_several_fits():
+    algo = MBPO(model_rollouts=80, model_buffer_size=400, model_buffer_fits=4)
+    assert [rollout_count(algo, length) for length in (1, 2, 7, 500)] == [80, 50, 14, 1]
+    assert rollout_count(algo.replace(model_buffer_fits=None), 7) == 80

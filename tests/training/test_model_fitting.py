@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from fnrl import TOM, Transition, random, stack
+from fnrl.algorithms.common.dynamics import score_rows
 from fnrl.algorithms.mbpo import new_model
-from fnrl.core.tree import leaves, take
+from fnrl.core.tree import Static, leaves, take
 from fnrl.data.replay import empty_rings
 from fnrl.engine.calls import make_call
 from fnrl.training.model_based.fitting import Patience, fit_model
@@ -85,11 +86,39 @@ def test_each_member_stops_by_itself():
 
 
 def test_progress_needs_one_percent_whatever_the_sign_of_the_loss():
-    before = Patience(torch.tensor([10.0, 10, -10, -10, 10]), torch.full((5,), 2))
+    before = Patience(torch.tensor([[10.0, 10, -10, -10, 10]]).T, torch.full((5,), 2))
     fitting = torch.tensor([True] * 4 + [False])
-    after = before.after(torch.tensor([9.95, 9.75, -10.05, -10.25, 0]), fitting)
+    after, _ = before.after(torch.tensor([[9.95, 9.75, -10.05, -10.25, 0]]).T, fitting)
     assert after.stale.tolist() == [3, 0, 3, 0, 3]
-    assert after.best.tolist() == [10, 9.75, -10, -10.25, 10]
+    assert after.best.flatten().tolist() == [10, 9.75, -10, -10.25, 10]
+
+
+def test_a_fit_goes_on_while_any_net_improves():
+    before = Patience(torch.ones(2, 2), torch.full((2,), 2))
+    after, improved = before.after(torch.tensor([[2, 0.5], [2, 1]]), torch.ones(2, dtype=bool))
+    assert (after.stale.tolist(), improved.tolist()) == ([0, 3], [[False, True], [False, False]])
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.compiled)])
+def test_each_net_ends_with_the_weights_of_its_own_best_epoch(compile):
+    jumpy = SMALL.replace(model_nets=3, model_elites=3, model_lr=0.7, model_patience=9)
+    replay = replay_of(1)
+    held = holdout_split(replay)[1]
+    models = [
+        take(fit([jumpy.replace(model_epochs=n)], replay, compile=compile)[0], 0)
+        for n in range(1, 7)
+    ]
+    errors = torch.stack(
+        [score_rows(m, held, take(replay, 0), Static(False))[:, 1].mean(0) for m in models]
+    )
+    best = errors.argmin(0).tolist()
+    assert len(set(best)) > 1
+
+    keeping = jumpy.replace(model_epochs=6, model_keep_best=True)
+    kept, metrics = take(fit([keeping], replay, compile=compile), 0)
+    for net, epoch in enumerate(best):
+        assert_same(take(kept.nets.params, net), take(models[epoch].nets.params, net))
+    assert metrics["model_error"] == pytest.approx(errors.amin(0).mean().item(), rel=1e-5)
 
 
 @pytest.mark.compiled

@@ -18,6 +18,7 @@ from fnrl.kernels.distributions import Gaussian
 from fnrl.kernels.likelihoods import bounded_log_variance, gaussian_loss, logistic_loss
 from fnrl.nets.mlp import MLP
 from fnrl.nets.net import Net, Weights
+from fnrl.optim.clipping import squared_norm
 from fnrl.optim.learner import Learner
 
 ROUNDING = 1e-6  # a column that varies by less than this share of its mean is constant
@@ -109,6 +110,14 @@ def row_losses(
     return loss, (mean - target).square().mean(-1)
 
 
+def weight_penalty(nets: Net) -> Tensor:
+    """`sum_l c_l |W_l|^2 / 2` over all nets, where `c` rises evenly from 1/4 to 1 at the last."""
+    last = len(nets.architecture.body.sizes) - 2
+    shares = [1 - 0.75 * (last - layer) / max(last, 1) for layer in range(last + 1)]
+    terms = [c * squared_norm(nets.weights[f"{layer}.weight"]) for layer, c in enumerate(shares)]
+    return torch.stack(terms).sum() / 2
+
+
 def model_step(
     model: Dynamics, index: Tensor, ring: Ring, settings: Settings, learn_ending: Static[bool]
 ) -> tuple[Dynamics, tuple[()]]:
@@ -117,7 +126,10 @@ def model_step(
 
     def objective(nets: Net) -> tuple[Tensor, Metrics]:
         loss, _ = row_losses(nets, model, rows, learn_ending.value, settings["model_beta"])
-        return loss.mean(-1).sum(), {}
+        total = loss.mean(-1).sum()
+        if "model_weight_decay" in settings:
+            total = total + settings["model_weight_decay"] * weight_penalty(nets)
+        return total, {}
 
     nets, _ = fit(model.nets, objective, settings["model_lr"], settings={})
     return model._replace(nets=nets), ()
@@ -133,6 +145,10 @@ def score_rows(model: Dynamics, index: Tensor, ring: Ring, learn_ending: Static[
 def set_moments(model: Dynamics, inputs: Moments, targets: Moments) -> tuple[Dynamics, tuple[()]]:
     targets = tree_map(lambda new, old: new.where(model.fits_targets, old), targets, model.targets)
     return model._replace(inputs=inputs, targets=targets), ()
+
+
+def set_nets(model: Dynamics, nets: Net) -> tuple[Dynamics, tuple[()]]:
+    return model._replace(nets=model.nets._replace(params=nets)), ()
 
 
 def choose_elites(model: Dynamics, score: Tensor, epochs: Tensor) -> tuple[Dynamics, Metrics]:

@@ -13,13 +13,14 @@ from fnrl.algorithms.common.dynamics import (
     model_step,
     score_rows,
     set_moments,
+    set_nets,
     targets_of,
 )
 from fnrl.algorithms.mbpo import MBPO
 from fnrl.algorithms.state import Settings
 from fnrl.core.call import Call
 from fnrl.core.losses import Metrics
-from fnrl.core.tree import Static, tree_map
+from fnrl.core.tree import Static, select, tree_map
 from fnrl.data.normalizers import Moments
 from fnrl.data.replay import Ring
 from fnrl.engine.eager import vmapped
@@ -37,14 +38,21 @@ MOMENT_ROWS = 16_384  # rows copied at a time for the moments
 
 @dataclass(frozen=True)
 class Patience:
-    """Early stopping. For each member: its best holdout loss, and the epochs since then."""
+    """Early stopping.
+
+    Attributes:
+        best: `[members, N]`, the best so far of each of the holdout losses that are watched.
+        stale: `[members]`, the epochs since any of those improved.
+    """
 
     best: Tensor
     stale: Tensor
 
-    def after(self, loss: Tensor, fitting: Tensor) -> "Patience":
-        improved = fitting & (loss < self.best - LEAST_PROGRESS * self.best.abs())
-        return Patience(loss.where(improved, self.best), torch.where(improved, 0, self.stale + 1))
+    def after(self, losses: Tensor, fitting: Tensor) -> tuple["Patience", Tensor]:
+        """Also gives which of the `losses` improved."""
+        improved = fitting[:, None] & (losses < self.best - LEAST_PROGRESS * self.best.abs())
+        stale = torch.where(improved.any(1), 0, self.stale + 1)
+        return Patience(losses.where(improved, self.best), stale), improved
 
 
 def fit_model(
@@ -77,15 +85,22 @@ def fit_model(
         return (held_shares[..., None, None] * rows).sum(1).to(rows.dtype)
 
     epochs, fitting = torch.zeros_like(keys), torch.ones_like(keys, dtype=torch.bool)
-    patience = Patience(torch.full_like(weights[:, 0], torch.finfo(weights.dtype).max), epochs)
+    patience = Patience(torch.full_like(weights[:, :1], torch.finfo(weights.dtype).max), epochs)
+    best = tree_map(torch.clone, model.nets.params) if algo.model_keep_best else None
     for epoch_keys in key_table(keys, "epochs", algo.model_epochs).unbind(1):
         index = lottery.draw(epoch_keys, algo.model_batches, algo.model_nets, algo.model_batch_size)
         model, _ = call.scan(model_step, model, index, replay, settings, ending, where=fitting)
         score = holdout_score(model)
-        epochs, patience = epochs + fitting, patience.after(score[:, 0].sum(1), fitting)
-        fitting = patience.stale < algo.model_patience
+        watched = score[:, 0].sum(1, keepdim=True) if best is None else score[:, 1]
+        patience, improved = patience.after(watched, fitting)
+        if best is not None:
+            best = select(improved, model.nets.params, best)
+        epochs, fitting = epochs + fitting, patience.stale < algo.model_patience
         if not call.any(fitting):
             break
+    if best is not None:
+        model, _ = call.step(set_nets, model, best)
+        score = holdout_score(model)
     return call.step(choose_elites, model, score, epochs)
 
 

@@ -7,7 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fnrl.algorithms.mbpo import MBPO, imagine, mixed_batch, rollout_length_at, sample_action
+from fnrl.algorithms.mbpo import (
+    MBPO,
+    imagine,
+    mixed_batch,
+    rollout_count,
+    rollout_length_at,
+    sample_action,
+)
 from fnrl.algorithms.tom import TOM, Occupancy
 from fnrl.core import random
 from fnrl.core.call import Call, Masked, Scattering
@@ -124,9 +131,10 @@ class ModelBasedLoop(ReplayLoop[MBPO]):
         self, call: Call, loop: LoopState, weights: Tensor, keys: Tensor, length: int
     ) -> LoopState:
         """Follow the policy in the model, from real observations drawn in proportion to weight."""
-        count = self.algo.model_rollouts
+        count = rollout_count(self.algo, length)
         replay, ring = loop.buffers["replay"], loop.buffers["model"]
-        lottery, width = Lottery(present_rows(replay), weights), min(count, ROLLOUTS_AT_ONCE)
+        lottery = Lottery(present_rows(replay), weights)
+        width = min(self.algo.model_rollouts, ROLLOUTS_AT_ONCE)
         members = torch.arange(len(keys), device=keys.device)[:, None]
         for first in range(0, count, width):
             group = random.fold_in(random.fold_in(keys, "rollouts"), first)
