@@ -68,8 +68,6 @@ MUJOCO = {
     "trpo-wide-hopper": Row(
         "trpo", "Hopper-v5", 300_000, changes={"max_kl": 0.03, "damping": 0.3}, seeds=12
     ),
-    "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 30_000, seeds=4),
-    "td3-halfcheetah": Row("td3", "HalfCheetah-v5", 30_000, seeds=4),
 }
 MINATAR = {
     f"{name}-minatar": Row(name, "MinAtar/Breakout-v1", 300_000, seeds=8) for name in ("dqn", "ppo")

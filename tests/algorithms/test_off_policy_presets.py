@@ -1,12 +1,8 @@
-import tomllib
-from pathlib import Path
-
 import pytest
 
 import fnrl
-from fnrl.algorithms.presets import find_preset
-
-PEER_SETTINGS = Path(__file__).parents[2] / "bench" / "peers" / "learning_settings.toml"
+from fnrl.algorithms.mbpo import rollout_count, rollout_length_at
+from fnrl.algorithms.presets import _tables
 
 
 @pytest.mark.parametrize(("name", "exploration"), [("td3", "ou"), ("TD3-gSDE", "gsde")])
@@ -20,7 +16,23 @@ def test_an_unknown_suffix_is_refused():
         fnrl.preset("td3-sde", "MountainCarContinuous-v0")
 
 
-@pytest.mark.parametrize("cls", [fnrl.SAC, fnrl.TD3])
-def test_the_halfcheetah_presets_are_the_settings_of_the_peer(cls):
-    row = tomllib.loads(PEER_SETTINGS.read_text())[f"{cls.__name__.lower()}-halfcheetah"]
-    assert find_preset(row["algorithm"], row["env"]) == (cls(**row["settings"]), row["steps"])
+@pytest.mark.parametrize("name", ["sac", "td3", "ddpg", "xqc", "flashsac", "flashsac-half", "mbpo"])
+def test_both_versions_of_each_mujoco_task_have_one_preset(name):
+    for task in "Ant", "HalfCheetah", "Hopper", "Humanoid", "Walker2d":
+        assert fnrl.preset(name, f"{task}-v4") == fnrl.preset(name, f"{task}-v5")
+
+
+def test_sac_has_a_preset_wherever_xqc_has():
+    assert _tables("sac").keys() >= _tables("xqc").keys()
+
+
+def test_tom_and_mbpo_differ_only_in_their_weights_on_hopper():
+    mbpo, tom = (fnrl.preset(name, "Hopper-v5").settings() for name in ("mbpo", "tom"))
+    assert mbpo == {name: tom[name] for name in mbpo}
+
+
+def test_mbpos_rollouts_on_hopper_follow_the_published_schedule():
+    algo = fnrl.preset("mbpo", "Hopper-v5")
+    lengths = [rollout_length_at(algo, steps) for steps in (20_000, 75_000, 150_000)]
+    assert lengths == [1, 6, 15]
+    assert [rollout_count(algo, length) for length in lengths] == [100_000, 16_666, 6_666]
