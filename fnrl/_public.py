@@ -23,6 +23,7 @@ from fnrl.envs.source import Tasks
 from fnrl.envs.tensor.env import TensorEnv
 from fnrl.envs.vector.batch import Batched
 from fnrl.experiment.analysis.comparison import Comparison, compare_scores
+from fnrl.experiment.analysis.curve_tables import Curves, load_curves
 from fnrl.experiment.analysis.statistics import Estimate
 from fnrl.experiment.member import Member
 from fnrl.experiment.policy import Policy
@@ -49,6 +50,7 @@ __all__ = [
     "XQC",
     "Batched",
     "Comparison",
+    "Curves",
     "Estimate",
     "FlashSAC",
     "FnrlError",
@@ -65,6 +67,7 @@ __all__ = [
     "compare_scores",
     "ensemble",
     "load",
+    "load_curves",
     "load_profile",
     "parts",
     "preset",

@@ -75,6 +75,16 @@ def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     add_normalize(parser)
 
 
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    """How to read tables of curves."""
+    for name, metavar, help in (
+        ("--column", "ROLE=NAME", "a table's column of step, score, seed, env or variant"),
+        ("--where", "COLUMN=VALUE", "keep only these rows of a table"),
+        ("--same-env", "THEIRS=OURS", "an environment of a table that is the same as one of ours"),
+    ):
+        parser.add_argument(name, action="append", default=[], metavar=metavar, help=help)
+
+
 def add_normalize(parser: argparse.ArgumentParser) -> None:
     """The repeatable flag whose words `parse_normalize` reads."""
     add, reference = parser.add_argument, "reference scores for each environment, or minmax"

@@ -22,8 +22,9 @@ from fnrl.engine.faults import Fault
 from fnrl.engine.reproducible import reproducible
 from fnrl.envs.source import EnvSource
 from fnrl.experiment.analysis.comparison import Comparison, Point, compare
+from fnrl.experiment.analysis.curve_tables import Curves, as_tables
 from fnrl.experiment.analysis.env_axes import EnvAxes
-from fnrl.experiment.analysis.scoreboard import RETURN, Scoreboard
+from fnrl.experiment.analysis.scoreboard import EVAL_RETURN, RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import Normalize, seed_warnings
 from fnrl.experiment.analysis.summary import summary_html
 from fnrl.experiment.gathering import gathered
@@ -44,6 +45,8 @@ from fnrl.training.untrained_policy import trial_policy_for
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+    from fnrl.experiment.analysis.beside import Beside
 
 MAX_EPISODES = 100_000
 _WIDTH = Rule("from 2 to 40 inches", lambda x: isinstance(x, int | float) and 2 <= x <= 40)
@@ -198,7 +201,7 @@ class Run:
     def compare(
         self,
         a: str,
-        b: str,
+        b: str | Curves,
         *,
         normalize: Normalize = None,
         env: str | None = None,
@@ -213,13 +216,19 @@ class Run:
         scaled at each, unless `normalize` says otherwise.
 
         Args:
+            b: another variant, or other people's results from `load_curves`. Those are compared
+                at the last step that both sides have.
             normalize: "minmax", or `{environment: (low, high)}`, to put environments on one scale.
             env: one environment or task; by default all of them.
             at: grid values to hold fixed, such as `{"lr": 1e-3}`, or a pair: one for each side.
                 Values of `env_grid` choose the environments, so both sides need the same.
             metric: a key of `log_info`, to compare by in place of the return.
         """
-        comparison = compare(scoreboard(self, metric), a, b, normalize=normalize, env=env, at=at)
+        how: Any = {"normalize": normalize, "env": env, "at": at}
+        if isinstance(b, Curves):
+            comparison = with_tables(self, [b], metric).compare(a, **how)
+        else:
+            comparison = compare(scoreboard(self, metric), a, b, **how)
         for message in seed_warnings(comparison.seeds):
             warnings.warn(message, stacklevel=2)
         return comparison
@@ -241,6 +250,7 @@ class Run:
         normalize: Normalize = None,
         width: float = 6.75,
         ax: Any = None,
+        beside: Curves | Sequence[Curves] = (),
     ) -> "Figure":
         """A matplotlib figure of IQMs over seeds, with 95% intervals.
 
@@ -253,6 +263,8 @@ class Run:
                 which is the default for returns.
             width: in inches. A paper's column is about 3.25.
             ax: draw on your own axes: one, or one for each panel.
+            beside: other people's results from `load_curves`. Curves are then of evaluations,
+                and scores are of the last step that all have.
         """
         from fnrl.experiment.analysis import plots
         from fnrl.experiment.analysis.sheets import Sheet
@@ -262,6 +274,9 @@ class Run:
         if normalize is not None and kind not in plots.OVER_ENVIRONMENTS:
             raise FnrlError(f"normalize applies only to {', '.join(plots.OVER_ENVIRONMENTS)}")
         sheet = Sheet(_WIDTH.check("width", width), ax)
+        if tables := as_tables(beside):
+            joint = with_tables(self, tables, metric)
+            return getattr(joint.plots(kind, env, normalize, variants), kind)().on(sheet)
         board = scoreboard(self, RETURN if kind in plots.CURVE_KINDS else metric)
         return getattr(plots.Plots(board, metric, env, normalize, variants), kind)().on(sheet)
 
@@ -337,6 +352,23 @@ def scoreboard(run: Run, metric: str = RETURN) -> Scoreboard:
     readers = run.episodes, run.dataframe, partial(evaluations, run._shards)
     notes = [*run._notes, *score_notes(run._shards)]
     return Scoreboard(members, *scores, *readers, notes, [*logged], metric, env_axes(run))
+
+
+def with_tables(run: Run, tables: Sequence[Curves], metric: str = RETURN) -> "Beside":
+    """Its members, and the seeds that the tables have in its environments."""
+    from fnrl.experiment.analysis.beside import Beside
+    from fnrl.experiment.analysis.task_names import Task
+
+    if metric not in (RETURN, EVAL_RETURN):
+        raise FnrlError(f"a table of curves has returns alone, and no {metric}; leave out metric")
+    tasks = {}
+    for shard, _ in run._shards:
+        for name, env in shard.envs.items():
+            if name:
+                raise FnrlError("a multi-task run does not compare with a table of curves")
+            has_id = isinstance(env.source, str) and not shard.env_point
+            tasks[shard.env_name] = Task(str(env.source) if has_id else "", [*env.kwargs])
+    return Beside.of(scoreboard(run), tasks, tables)
 
 
 def env_axes(run: Run) -> EnvAxes:

@@ -4,7 +4,7 @@ import pytest
 
 import fnrl
 from fnrl.cli.main import main
-from fnrl.cli.score_files import read_scores
+from fnrl.cli.table_files import read_scores
 from tests.experiment.runs import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*seeds")

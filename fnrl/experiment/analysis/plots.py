@@ -51,6 +51,7 @@ class Plots:
     env: str | None = None
     normalize: Normalize = None
     variants: Sequence[str] | None = None
+    when: str = ""  # such as " at 50,000 steps", if the scores may not be the final ones
 
     @cached_property
     def shown(self) -> list[int]:
@@ -160,7 +161,9 @@ class Plots:
         return "evaluation return" if self.metric == "eval_return" else self.metric
 
     def _final(self, scale: Normalize) -> str:
-        return f"{scale_name(scale) or 'final '}{self.board.metric}"
+        return (
+            f"{scale_name(scale) or ('' if self.when else 'final ')}{self.board.metric}{self.when}"
+        )
 
     def _scores(self, scale: Normalize) -> dict[int, dict[str, np.ndarray]]:
         scores = self.board.scores(self.board.within(self.board.final, self.env), scale)

@@ -9,12 +9,12 @@ import numpy as np
 
 from fnrl.core.errors import FnrlError
 
-_SEED = re.compile(
+SEED = re.compile(
     r"((random|rng|run|training)[ _]?)?(seed|run|trial|member|rep|repeat|repetition|replicate)s?"
     r"[ _]?(id|idx|index|no\.?|num|number|#)?"
 )
 _SAVED_INDEX = re.compile(r"unnamed: [\d.]+|level_\d+|index|idx|id|#|no\.?|")
-_SUMMARY = re.compile(r"(grand )?total|sum|mean|average|avg|median|std|iqm")
+SUMMARY = re.compile(r"(grand )?total|sum|mean|average|avg|median|std|iqm")
 _COUNT = re.compile(r"((total|global|num|env)[ _]?)?((time)?step|frame|episode|epoch)s?")
 _CONFIGURATION = ("configuration", "variant", "algo", "algorithm")
 
@@ -38,7 +38,7 @@ def from_rows(rows: Iterable[tuple[str, Mapping[str, Any], float]]) -> dict[str,
     seeds: dict[tuple[str, str], str] = {}
     for place, cells, score in rows:
         name = str(cells["env"]).strip()
-        if _SUMMARY.fullmatch(folded(name)):
+        if SUMMARY.fullmatch(folded(name)):
             raise FnrlError(
                 f"{place}: {name!r} is no environment; remove the rows that sum others up"
             )
@@ -46,7 +46,7 @@ def from_rows(rows: Iterable[tuple[str, Mapping[str, Any], float]]) -> dict[str,
         env = spellings.setdefault(folded(name), name)
         remedy = "keep the rows of one variant and one setting"
         if "seed" in cells:
-            seed = _seed(cells["seed"], place)
+            seed = seed_text(cells["seed"], place)
             if (earlier := seeds.setdefault((env, seed), place)) != place:
                 raise FnrlError(
                     f"{place}: seed {seed:.40} on {env:.80} repeats {earlier}; {remedy}"
@@ -91,7 +91,7 @@ def _of_frame(frame: Any, side: str, envs: Sequence[str] | None) -> dict[str, An
     frame = frame.dropna(how="all")
     names = [folded(name) for name in frame.columns]
     if not (column := score_column(names)):
-        for row in filter(_SUMMARY.fullmatch, map(folded, frame.index)):
+        for row in filter(SUMMARY.fullmatch, map(folded, frame.index)):
             raise FnrlError(f"{side} has a row named {row!r}; remove the rows that sum others up")
         for level in (name for name in frame.index.names if folded(name) == "seed"):
             _check_seeds(frame.index.get_level_values(level), side)
@@ -117,9 +117,9 @@ def _without_labels(
             raise FnrlError(f"{side} has two columns named {name!r:.80}; keep one")
         if wanted:
             found |= {wanted[key]: values} if key in wanted else {}
-        elif _SEED.fullmatch(key):
+        elif SEED.fullmatch(key):
             _check_seeds(values, side)
-        elif _SUMMARY.fullmatch(key) or _COUNT.fullmatch(key):
+        elif SUMMARY.fullmatch(key) or _COUNT.fullmatch(key):
             raise FnrlError(
                 f"the column {name!r} of {side} is no environment; drop it, or pass envs"
             )
@@ -135,12 +135,12 @@ def _without_labels(
 
 
 def _check_seeds(seeds: Iterable[Any], side: str) -> None:
-    texts = [_seed(seed, side) for seed in seeds]
+    texts = [seed_text(seed, side) for seed in seeds]
     if len(set(texts)) < len(texts):
         raise FnrlError(f"{side} has a seed twice; keep the rows of one variant and one setting")
 
 
-def _seed(cell: Any, place: str) -> str:
+def seed_text(cell: Any, place: str) -> str:
     """`3`, `3.0` and `seed 3` are seeds. `mean` marks a row that is none."""
     if not re.search(r"\d", text := str(cell).strip()):
         raise FnrlError(f"{place}: {text!r:.40} is not a seed; remove the rows that sum others up")

@@ -66,6 +66,7 @@ class Scoreboard:
         logged: Sequence[str] = (),
         metric: str = RETURN,
         env_axes: EnvAxes | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         """The tables may have other columns too. Scores and episodes may have a `task`.
 
@@ -78,12 +79,14 @@ class Scoreboard:
             notes: what differs between the run's directories.
             logged: the columns that `log_info` adds to scores and episodes.
             metric: one of those, to stand for the final score. Selection is always by return.
+            labels: by variant, what figures and comparisons show in place of its name.
         """
         if metric not in (RETURN, *logged):
             raise unknown("metric", str(metric), (RETURN, *logged), "; log_info records others")
         self.logged, self.metric, self.env_axes = logged, metric, env_axes or EnvAxes()
         pairs = zip(members["variant"], members["point"], strict=True)
-        points = [VariantPoint(label(variant, point), variant, point) for variant, point in pairs]
+        self._labels = shown = labels or {}
+        points = [VariantPoint(label(shown.get(name, name), x), name, x) for name, x in pairs]
         positions = {point: position for position, point in enumerate(dict.fromkeys(points))}
         self._notes = notes
         self._read_episodes, self.read_metrics = cache(read_episodes), cache(read_metrics)
@@ -121,7 +124,7 @@ class Scoreboard:
         board = copy.copy(self)
         vars(board).pop("ranking", None)
         board.members = self.members.assign(budget=steps.combine_first(self.members["budget"]))
-        later = (table[~table["member"].isin(steps.index)] for table in self._stored)
+        later = (table[~table["member"].isin(rows["member"])] for table in self._stored)
         board._count(*(pd.concat([table, rows], ignore_index=True) for table in later))
         return board
 
@@ -132,6 +135,35 @@ class Scoreboard:
         board.members = self.members[self.members["env"].isin(envs)]
         board._count(*(table[table["env"].isin(envs)] for table in self._stored))
         return board
+
+    def joined(self, other: Scoreboard) -> Scoreboard:
+        """With the members of `other`, whose numbers follow these. Final scores end each curve."""
+        import pandas as pd
+
+        def together(part: Callable[[Scoreboard], pd.DataFrame]) -> pd.DataFrame:
+            return pd.concat([part(self), part(other)], ignore_index=True)
+
+        def members(board: Scoreboard) -> pd.DataFrame:
+            points = [board.configurations[i].point for i in board.members["configuration"]]
+            return board.members.assign(point=points, settings=board.settings).reset_index()
+
+        def evaluations(board: Scoreboard) -> pd.DataFrame:
+            final, rows = board._stored[0], board.read_evaluations()
+            ends = final.assign(step=final["member"].map(board.members["budget"]))
+            rows = pd.concat([rows, ends.filter(rows.columns)]) if len(rows) else ends
+            return rows.drop_duplicates([key for key in ("member", "step", "task") if key in rows])
+
+        return Scoreboard(
+            together(members),
+            together(lambda board: board._stored[0]),
+            together(lambda board: board._stored[1]),
+            self._read_episodes,
+            other.read_metrics,
+            lambda: together(evaluations),
+            [*self._notes, *other._notes],
+            env_axes=self.env_axes,
+            labels={**self._labels, **other._labels},
+        )
 
     def env_of(self, stratum: str) -> str:
         """The environment that it is, or that it is a task of."""

@@ -1,0 +1,84 @@
+"""The CSV files that `compare` and `plot` are given: final scores, or curves."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fnrl.core.errors import FnrlError
+from fnrl.experiment.analysis import csv_files
+from fnrl.experiment.analysis.csv_files import Table
+from fnrl.experiment.analysis.curve_columns import candidates, checked_columns
+from fnrl.experiment.analysis.curve_tables import (
+    Curves,
+    curve_table,
+    read_curves,
+    refuse_unknown_envs,
+    refuse_unused,
+)
+from fnrl.experiment.analysis.score_tables import folded, from_rows, score_column
+
+
+def split_paths(words: Iterable[str]) -> tuple[list[Path], list[Path]]:
+    """The runs' directories, and the files."""
+    paths = [Path(word).expanduser() for word in words]
+    files = [x for x in paths if x.is_file() or (not x.is_dir() and x.suffix.lower() == ".csv")]
+    return [path for path in paths if path not in files], files
+
+
+def read_tables(paths: Sequence[Path], arguments: argparse.Namespace) -> list[Curves]:
+    """Each option applies to the tables that have its column or environment."""
+    columns, where, same = (_pairs(arguments, name) for name in ("column", "where", "same_env"))
+    if (columns or where or same) and not paths:
+        raise FnrlError("--column, --where and --same-env are for tables; name a CSV file too")
+    columns = checked_columns(columns)
+    tables = [curve_table(str(path), csv_files.lines_of(path), columns) for path in paths]
+    refuse_unused(tables, [*columns.values(), *where])
+    curves = [read_curves(table, columns, where, same) for table in tables]
+    refuse_unknown_envs(curves, same)
+    return curves
+
+
+def are_final_scores(paths: Sequence[Path]) -> bool:
+    """Whether the files have no curves. Any steps that they give are then all alike."""
+    steps: dict[str, set[str]] = {}
+    for path in paths:
+        lines = csv_files.lines_of(path)
+        if table := _score_table(path, lines):
+            for column in candidates("step", table.names, {}):
+                for _, row in table.rows():
+                    steps.setdefault(folded(row["env"]), set()).add(row[column])
+        elif csv_files.find_table("", lines, lambda names: len(candidates("step", names, {}))):
+            return False
+    return all(len(counts) == 1 for counts in steps.values())
+
+
+def read_scores(path: Path) -> dict[str, list[float]]:
+    """By environment, from a file with a row for each seed on each."""
+    lines = csv_files.lines_of(path)
+    if not (table := _score_table(path, lines)):
+        raise FnrlError(
+            f"{path} needs a header that names one env and one score column, over a row for each "
+            f"seed on each environment; it starts with {csv_files.first_line(lines)!r:.120}. For a "
+            "table of curves, name the columns by --column step=NAME --column score=NAME"
+        )
+    rows, column = dict(table.rows()), str(score_column(table.names))
+    for place in (place for place, row in rows.items() if not row["env"]):
+        raise FnrlError(f"{place}: a row needs an env")
+    texts = {place: row[column] for place, row in rows.items()}
+    scores = csv_files.numbers(texts, table.delimiter, "give a seed that failed the worst score")
+    return from_rows(zip(rows, rows.values(), scores, strict=True))
+
+
+def _score_table(path: Path, lines: list[str]) -> Table | None:
+    return csv_files.find_table(str(path), lines, lambda names: bool(score_column(names)))
+
+
+def _pairs(arguments: argparse.Namespace, name: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for word in getattr(arguments, name):
+        key, _, value = word.partition("=")
+        if not (key and value) or key in found:
+            flag = "--" + name.replace("_", "-")
+            raise FnrlError(f"{flag} takes A=B, and each A once; got {word!r:.80}")
+        found[key] = value
+    return found
