@@ -1,6 +1,6 @@
 """A stored variant keeps the settings that it began with, although its preset changes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fnrl.algorithms.base import Algorithm
 from fnrl.algorithms.presets import Preset
@@ -13,15 +13,17 @@ from fnrl.experiment.tools.tuning.journal import holds_study, read_journal
 
 
 class Start(NamedTuple):
-    """How a variant began in one environment. `settings` are those that no command gave."""
+    """How a variant began in one environment. No preset decided the settings that were `given`."""
 
-    settings: dict[str, Any]
+    settings: Values
+    given: set[str]
     steps: int
 
     def in_place_of(self, algo: Algorithm) -> Preset | None:
-        """What it had, if that is not `algo`, today's preset."""
-        now = algo.settings()
-        changes = {key: x for key, x in self.settings.items() if now.get(key, x) != x}
+        """What it had, if that is not `algo`, today's preset. A later setting has its default."""
+        left = {HORIZON, *self.given, *(key for key, x in self.settings.items() if holds_code(x))}
+        had = type(algo)().settings() | readable(self.settings)
+        changes = {k: had[k] for k, x in algo.settings().items() if k not in left and had[k] != x}
         return Preset(algo.replace(**changes), self.steps) if changes else None
 
 
@@ -32,21 +34,20 @@ def stored_starts(config: Config) -> Starts:
     """Those in the config's directory that it names again, with the same use of presets."""
     if "dir" not in config:
         return {}
-    found: list[tuple[str, str, Command | None, Values, int]] = []
+    found: list[tuple[str, str, Command | None, Start]] = []
     if holds_study(directory := as_directory(config["dir"])):
         journal = read_journal(directory)
         if command := journal.command:
-            settings, steps = journal.terms["algo"].settings, max(journal.terms["steps"].values())
-            [variant] = command["algo"]
-            found = [(variant, env, command, settings, steps) for env in command["env"]]
+            terms, [variant] = journal.terms, command["algo"]
+            start = Start(terms["algo"].settings, set(), max(terms["steps"].values()))
+            found = [(variant, env, command, start) for env in command["env"]]
     elif manifest := stored_in(directory):
         for c, request in zip(manifest.configurations, manifest.requests, strict=True):
-            env = family_of(c.env, manifest.env_points)
-            settings = {key: x for key, x in c.settings.items() if key not in c.point}
-            found.append((c.variant, env, request.command, settings, request.steps))
+            start = Start(c.settings, set(c.point), request.steps)
+            found.append((c.variant, family_of(c.env, manifest.env_points), request.command, start))
     return {
-        (variant, env): Start(_not_given(settings, command, variant), steps)
-        for variant, env, command, settings, steps in found
+        (variant, env): start._replace(given=start.given | set_by_command(command, variant))
+        for variant, env, command, start in found
         if command and _starts_alike(command, config, variant, env)
     }
 
@@ -58,8 +59,3 @@ def _starts_alike(earlier: Command, now: Config, variant: str, env: str) -> bool
         and source.lower() == source_of(now, variant).lower()
         and allows_presets(earlier, env) == allows_presets(now, env)
     )
-
-
-def _not_given(settings: Values, command: Command, variant: str) -> dict[str, Any]:
-    given = {HORIZON, *set_by_command(command, variant)}
-    return {k: readable(x) for k, x in settings.items() if k not in given and not holds_code(x)}

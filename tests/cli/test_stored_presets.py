@@ -5,6 +5,7 @@ import pytest
 import fnrl
 from fnrl.algorithms import presets
 from fnrl.cli.main import main
+from fnrl.cli.stored_presets import Start
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Too few seeds")]
 SMALL = {"hidden": [4], "num_envs": 2, "rollout_steps": 4, "batch_size": 8}
@@ -57,3 +58,9 @@ def test_a_study_keeps_its_settings_too(use, capsys):
     use(ppo=TODAY)
     assert main(["resume", "study", "--workers", "1"]) == 0
     assert "ppo keeps the settings that it began with" in capsys.readouterr().err
+
+
+def test_a_setting_that_came_after_the_run_has_its_default_and_not_the_presets():
+    start = Start({"gamma": 0.9}, set(), steps=8)
+    today = fnrl.MBPO(gamma=0.5, model_weight_decay=1e-4)
+    assert start.in_place_of(today) == (fnrl.MBPO(gamma=0.9), 8)
