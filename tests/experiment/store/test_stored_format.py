@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import fnrl
-from tests.fixtures import every_algorithm, format_2, later_paths
+from fnrl.cli.main import main
+from tests.fixtures import every_algorithm, format_2, format_3, later_paths
 from tests.fixtures.make_format_1 import EXPECTED, RUN, results, train
 
 
@@ -76,17 +77,17 @@ def test_mujoco_and_image_runs_of_format_1_resume_as_they_began(name, capsys):
     assert ("bridge: the run began there" in capsys.readouterr().err) == (name == "mujoco")
 
 
-def unpacked_format_2(name):
-    with zipfile.ZipFile(format_2.ARCHIVE) as runs:
+def unpacked(fixture, name):
+    with zipfile.ZipFile(fixture.ARCHIVE) as runs:
         runs.extractall()
-    return json.loads(format_2.EXPECTED.read_text())[name]
+    return json.loads(fixture.EXPECTED.read_text())[name]
 
 
 @pytest.mark.filterwarnings("ignore:this run began elsewhere")
 @pytest.mark.parametrize("name", format_2.RUNS)
 @pytest.mark.parametrize("way", ["read", pytest.param("resumed", marks=pytest.mark.slow)])
 def test_runs_of_format_2_still_give_their_results(name, way):
-    expected = unpacked_format_2(name)[way]
+    expected = unpacked(format_2, name)[way]
 
     run = fnrl.load(name) if way == "read" else format_2.train(name, name, format_2.RESUMED_STEPS)
 
@@ -99,8 +100,31 @@ def test_runs_of_format_2_still_give_their_results(name, way):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:this run began elsewhere")
 def test_a_study_of_format_2_still_opens():
-    expected = unpacked_format_2("study")
+    expected = unpacked(format_2, "study")
     assert format_2.tune("study", trials=3).trials["score"].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore:this run began elsewhere", "ignore:.*bfloat16")
+@pytest.mark.parametrize("name", format_3.RUNS)
+@pytest.mark.parametrize("way", ["read", pytest.param("resumed", marks=pytest.mark.slow)])
+def test_runs_of_format_3_still_give_their_results(name, way):
+    expected = unpacked(format_3, name)[way]
+
+    run = fnrl.load(name) if way == "read" else format_3.train(name, name, format_3.RESUMED_STEPS)
+
+    # Where rounding differs, Adam moves XQC's first shift by whole steps.
+    tolerance = 5e-2 if (name, way) == ("xqc", "resumed") else 2e-4
+    for part, values in format_2.results(run).items():
+        assert values == pytest.approx(expected[part], rel=tolerance, abs=tolerance), part
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:this run began elsewhere")
+def test_a_study_and_a_command_of_format_3_still_resume():
+    expected = unpacked(format_3, "study")
+    assert format_3.tune("study").trials["score"].tolist() == pytest.approx(expected)
+    assert main(["resume", "command", "--steps", str(format_3.RESUMED_STEPS)]) == 0
+    assert [member.steps for member in fnrl.load("command").members] == [format_3.RESUMED_STEPS]
 
 
 def test_a_stored_run_is_only_json_and_safetensors():
