@@ -1,7 +1,6 @@
 """Writes the table of `docs/gpu.md` from the saved results: `python -m bench.gpu.report`."""
 
 import json
-import re
 from typing import Any
 
 from bench import markdown
@@ -9,7 +8,6 @@ from bench.gpu.steps import steps_on
 from bench.peers.protocol import ROOT
 
 RESULTS, PAGE = ROOT / "bench" / "results" / "gpu.json", ROOT / "docs" / "gpu.md"
-_TABLE = re.compile(r"(?<=<!-- bench.gpu.report -->\n).*(?=\n<!-- end -->)", re.DOTALL)
 
 
 def table(results: dict[str, Any]) -> str:
@@ -34,10 +32,5 @@ def _figures(step: dict[str, Any]) -> list[str]:
     return [f"{step[side][key]:,.0f}" if side in step else "" for side, key in cells]
 
 
-def page() -> str:
-    """`docs/gpu.md`, with the table of the saved results."""
-    return _TABLE.sub(lambda _: table(json.loads(RESULTS.read_text())), PAGE.read_text())
-
-
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    markdown.write_section(PAGE, "bench.gpu.report", table(json.loads(RESULTS.read_text())))

@@ -3,7 +3,6 @@
 python -m bench.learning.model_based pendulum                  beside SAC, and two controls
 python -m bench.learning.model_based inverted-pendulum         beside SAC with as many updates
 python -m bench.learning.model_based inverted-pendulum-scarce  the same, with 150 updates a step
-python -m bench.learning.model_based hopper                    the same; about an hour on one core
 """
 
 import argparse
@@ -46,7 +45,6 @@ TASKS = {
     "inverted-pendulum": Task("InvertedPendulum-v5", 8, 250, 950),
     # So many updates for each step that data, and not updates, limits learning.
     "inverted-pendulum-scarce": Task("InvertedPendulum-v5", 8, 20, 950, changes=SCARCE, steps=400),
-    "hopper": Task("Hopper-v5", 4, 4_000),
 }
 
 

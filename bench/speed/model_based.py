@@ -21,7 +21,7 @@ from fnrl.envs.source import resolve
 from fnrl.training.loop_state import LoopState
 from fnrl.training.trainer import Trainer
 
-MEMBERS = {"Pendulum-v1": 16, "Hopper-v5": 4}
+MEMBERS = {"Pendulum-v1": 16}
 EPOCHS, TIMED_UPDATES, REPEATS = 4, 50, 2
 RESULTS = Path("bench/results/model_speed.json")
 

@@ -4,8 +4,11 @@ import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis import csv_files
+from fnrl.experiment.analysis.contest import are_even
 from fnrl.experiment.analysis.csv_files import Table
 from fnrl.experiment.analysis.curve_columns import candidates, checked_columns
 from fnrl.experiment.analysis.curve_tables import (
@@ -39,17 +42,20 @@ def read_tables(paths: Sequence[Path], arguments: argparse.Namespace) -> list[Cu
 
 
 def are_final_scores(paths: Sequence[Path]) -> bool:
-    """Whether the files have no curves. Any steps that they give are then all alike."""
-    steps: dict[str, set[str]] = {}
+    """Whether they have no curves. Any steps that they give are then even in each environment."""
+    steps: dict[str, list[float]] = {}
     for path in paths:
         lines = csv_files.lines_of(path)
         if table := _score_table(path, lines):
             for column in candidates("step", table.names, {}):
-                for _, row in table.rows():
-                    steps.setdefault(folded(row["env"]), set()).add(row[column])
+                rows = {place: row for place, row in table.rows() if row[column]}
+                texts = {place: row[column] for place, row in rows.items()}
+                counts = csv_files.numbers(texts, table.delimiter, "write the steps in digits")
+                for row, count in zip(rows.values(), counts, strict=True):
+                    steps.setdefault(folded(row["env"]), []).append(count)
         elif csv_files.find_table("", lines, lambda names: len(candidates("step", names, {}))):
             return False
-    return all(len(counts) == 1 for counts in steps.values())
+    return all(are_even(np.array(counts)) for counts in steps.values())
 
 
 def read_scores(path: Path) -> dict[str, list[float]]:

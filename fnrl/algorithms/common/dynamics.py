@@ -112,7 +112,7 @@ def row_losses(
 
 def weight_penalty(nets: Net) -> Tensor:
     """`sum_l c_l |W_l|^2 / 2` over all nets, where `c` rises evenly from 1/4 to 1 at the last."""
-    last = len(nets.architecture.body.sizes) - 2
+    last = sum(name.endswith(".weight") for name in nets.weights) - 1
     shares = [1 - 0.75 * (last - layer) / max(last, 1) for layer in range(last + 1)]
     terms = [c * squared_norm(nets.weights[f"{layer}.weight"]) for layer, c in enumerate(shares)]
     return torch.stack(terms).sum() / 2

@@ -1,0 +1,1 @@
+"""The rows that are compared with other people's published returns."""
