@@ -7,7 +7,7 @@ EXTRAS := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 PYTEST := $(BIN)/pytest $(WORKERS)
 
-.PHONY: demo test test-quick test-thorough test-inductor test-triton test-targets lint bench
+.PHONY: demo test test-quick test-thorough test-inductor test-triton test-targets lint docs bench
 
 demo: .venv/installed
 	$(BIN)/fnrl train ppo CartPole-v1 --seeds 32
@@ -42,6 +42,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link, to a page or to a heading, fails the build.
+docs: .venv/installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	@echo "To read and search it: $(BIN)/python -m http.server -b 127.0.0.1 -d build/site"
 
 bench: .venv/installed-dev
 	$(BIN)/python -m bench.speed

@@ -1,4 +1,4 @@
-"""The manual's examples and the notebooks run, and their links lead somewhere."""
+"""The manual's examples and the notebooks run. `make docs` checks the links."""
 
 import doctest
 import re
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import fnrl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -21,10 +23,9 @@ def name(path):
     return str(path.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    assert set(fnrl.__all__) <= set(re.findall(r"^::: fnrl\.(\w+)$", text, re.MULTILINE))
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -69,7 +69,8 @@ class _Parser(argparse.ArgumentParser):
         raise FnrlError(f"{message}; see `{self.prog} --help`")
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
+def command_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """That of `fnrl`, and each command's."""
     parser = _Parser(
         prog="fnrl", description="Train many reinforcement-learning agents in one batched call."
     )
@@ -83,13 +84,18 @@ def _parse(words: list[str]) -> argparse.Namespace:
         )
         module.add_arguments(command)
         command.set_defaults(command=name, flags=set(command._option_string_actions))
+    return parser, commands.choices
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser, commands = command_parsers()
     for index in reversed(range(len(words))):
         for span in (slice(index, index + 1), slice(index, index + 2)):
             if "=".join(words[span]).lower() == train.INDUCTOR:
                 words[span] = [train.INDUCTOR]
     if not words or words[0] not in COMMANDS:
         return parser.parse_args(words)
-    command, others = commands.choices[words[0]], [x for x in words if x not in ("-h", "--help")]
+    command, others = commands[words[0]], [x for x in words if x not in ("-h", "--help")]
     if words[0] in ("train", "tune") and others != words:
         command.epilog = _settings_help(command.parse_known_intermixed_args(others[1:])[0].algo)
     return command.parse_intermixed_args(words[1:])  # only so may settings follow flags

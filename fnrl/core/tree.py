@@ -64,6 +64,7 @@ def nodes(tree: Any) -> list[Any]:
 
 
 def leaves(tree: Any) -> list[Tensor]:
+    """Its tensors, in a fixed order."""
     return optree.tree_leaves(tree, namespace=NAMESPACE)
 
 
