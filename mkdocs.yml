@@ -1,7 +1,10 @@
 site_name: fnrl
 site_dir: build/site
-use_directory_urls: false # so that the pages open from disk
-exclude_docs: /site/
+use_directory_urls: false
+exclude_docs: |
+  /site/*.py
+  __pycache__/
+extra_css: [site/wide.css]
 hooks: [docs/site/hooks.py]
 
 theme:
@@ -29,14 +32,15 @@ plugins:
         python:
           paths: [.]
           options:
-            allow_inspection: false # the source is read, and torch is never imported
             docstring_options: { warnings: false }
             docstring_section_style: list
+            extensions: [docs/site/real_defaults.py]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_source: false
 

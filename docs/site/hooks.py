@@ -17,9 +17,8 @@ def on_config(config):
     """A `math` block becomes MathML, which a browser draws with no script and no network."""
 
     def formula(source, *_, **__):
-        return (
-            f'<p style="overflow-x: auto; font-size: 1.2em">{convert(source, display="block")}</p>'
-        )
+        mathml = convert(source.replace("'", "\N{PRIME}"), display="block")  # or it is raised twice
+        return f'<p style="overflow-x: auto">{mathml}</p>'
 
     fence = {"name": "math", "class": "math", "format": formula}
     config.mdx_configs.setdefault("pymdownx.superfences", {})["custom_fences"] = [fence]
