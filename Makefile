@@ -44,7 +44,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 # A broken link, to a page or to a heading, fails the build.
-docs: .venv/installed-dev
+docs: .venv/installed-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 	@echo "To read and search it: $(BIN)/python -m http.server -b 127.0.0.1 -d build/site"
 
@@ -58,6 +58,10 @@ bench: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/installed-docs
+
+.venv/installed-docs: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[docs,testing]'
 	touch $@
 
 # On Linux, PyPI's torch 2.11 is a CUDA build with Triton 3.6. It takes 5 GB.

@@ -37,17 +37,19 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _compared(arguments: argparse.Namespace) -> "Comparison":
-    from fnrl.cli.table_files import are_final_scores, read_scores, read_tables, split_paths
+    from fnrl.cli.table_files import are_final_scores, is_run, read_files, read_scores, read_tables
     from fnrl.core.settings import count_rule
     from fnrl.experiment.analysis.beside import Beside
     from fnrl.experiment.analysis.comparison import compare_scores
     from fnrl.experiment.run import load, with_tables
 
     names, normalize = (arguments.a, arguments.b), parse_normalize(arguments.normalize)
-    directories, files = split_paths(names)
-    options = ("variant", "env", "step", "column", "where", "same_env")
+    directories, files = list(filter(is_run, names)), read_files(names)
+    options = ("variant", "step", "column", "where", "same_env")
     if not (directories or any(getattr(arguments, x) for x in options)) and are_final_scores(files):
-        return compare_scores(*map(read_scores, files), names=names, normalize=normalize)
+        a, b = (read_scores(*file) for file in files)
+        envs = arguments.env and [arguments.env]
+        return compare_scores(a, b, names=names, envs=envs, normalize=normalize)
     tables, wanted = read_tables(files, arguments), arguments.variant
     how: dict[str, Any] = {"normalize": normalize, "env": arguments.env}
     if arguments.step is not None:
@@ -57,6 +59,10 @@ def _compared(arguments: argparse.Namespace) -> "Comparison":
             raise FnrlError("--step is for tables; two runs are compared at their end")
         stored = load(directories)
         variants = list(dict.fromkeys(member.variant for member in stored.members))
+        if len(variants) == 1:
+            raise FnrlError(
+                f"both runs have {variants[0]} with equal settings, so their seeds pool"
+            )
         if len(pair := wanted or variants) != 2:
             raise FnrlError(f"choose two of {', '.join(variants):.300} by --variant A --variant B")
         return stored.compare(*pair, **how)
@@ -65,7 +71,7 @@ def _compared(arguments: argparse.Namespace) -> "Comparison":
         raise unknown("variant", name, joint.board.variants)
     ours = [name for name in joint.board.variants if name not in joint.theirs]
     pair = [_one_of(side, wanted) for side in (ours, joint.theirs)]
-    is_table_first = directories and split_paths(names[:1])[1]
+    is_table_first = directories and not is_run(arguments.a)
     return joint.compare(*(pair[::-1] if is_table_first else pair), **how)
 
 

@@ -33,7 +33,8 @@ def with_even_presets(config: Config, say: Callable[[str], None]) -> Config:
         given = sorted({name for name, use in uses if use == "given"})
         lacking = sorted({name for name, use in uses if use == "none"})
         if given and lacking:
-            cause = f"{', '.join(lacking)} has no preset for {env_name}"
+            has = "began without a" if {*given} & {*lacking} else "has no"
+            cause = f"{', '.join(lacking)} {has} preset for {env_name}"
             if not is_asked_for and not any(use == "given" for _, use in before):
                 say(f"{cause}, so for an equal contest {', '.join(given)} starts from the defaults")
                 continue

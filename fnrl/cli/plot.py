@@ -27,10 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fnrl.cli.table_files import read_tables, split_paths
+    from fnrl.cli.table_files import is_run, read_files, read_tables
     from fnrl.experiment.run import load, with_tables
 
-    directories, files = split_paths(arguments.dir)
+    directories, files = list(filter(is_run, arguments.dir)), read_files(arguments.dir)
     if not directories:
         raise FnrlError("name a run's directory too; tables are drawn beside a run")
     stored, tables = load(directories), read_tables(files, arguments)

@@ -21,10 +21,17 @@ class Start(NamedTuple):
 
     def in_place_of(self, algo: Algorithm) -> Preset | None:
         """What it had, if that is not `algo`, today's preset. A later setting has its default."""
-        left = {HORIZON, *self.given, *(key for key, x in self.settings.items() if holds_code(x))}
+        left = {*self.given, *(key for key, x in self.settings.items() if holds_code(x))}
+        left |= set() if algo.schedule_steps else {HORIZON}
         had = type(algo)().settings() | readable(self.settings)
         changes = {k: had[k] for k, x in algo.settings().items() if k not in left and had[k] != x}
         return Preset(algo.replace(**changes), self.steps) if changes else None
+
+    def joined(self, other: "Start") -> "Start":
+        """Another command for the variant may have left to the preset what this one gave."""
+        settings = {key: x for key, x in self.settings.items() if key not in self.given}
+        steps = max(self.steps, other.steps)
+        return Start({**other.settings, **settings}, self.given & other.given, steps)
 
 
 Starts = dict[tuple[str, str], Start]  # by variant and environment
@@ -43,13 +50,14 @@ def stored_starts(config: Config) -> Starts:
             found = [(variant, env, command, start) for env in command["env"]]
     elif manifest := stored_in(directory):
         for c, request in zip(manifest.configurations, manifest.requests, strict=True):
-            start = Start(c.settings, set(c.point), request.steps)
+            start = Start(c.settings, set(), request.steps)
             found.append((c.variant, family_of(c.env, manifest.env_points), request.command, start))
-    return {
-        (variant, env): start._replace(given=start.given | set_by_command(command, variant))
-        for variant, env, command, start in found
-        if command and _starts_alike(command, config, variant, env)
-    }
+    starts: Starts = {}
+    for variant, env, command, start in found:
+        if command and _starts_alike(command, config, variant, env):
+            start = start._replace(given=set_by_command(command, variant))
+            starts[variant, env] = starts.get((variant, env), start).joined(start)
+    return starts
 
 
 def _starts_alike(earlier: Command, now: Config, variant: str, env: str) -> bool:

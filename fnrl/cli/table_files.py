@@ -20,34 +20,41 @@ from fnrl.experiment.analysis.curve_tables import (
 )
 from fnrl.experiment.analysis.score_tables import folded, from_rows, score_column
 
-
-def split_paths(words: Iterable[str]) -> tuple[list[Path], list[Path]]:
-    """The runs' directories, and the files."""
-    paths = [Path(word).expanduser() for word in words]
-    files = [x for x in paths if x.is_file() or (not x.is_dir() and x.suffix.lower() == ".csv")]
-    return [path for path in paths if path not in files], files
+Files = Sequence[tuple[str, list[str]]]  # each one's name and lines
 
 
-def read_tables(paths: Sequence[Path], arguments: argparse.Namespace) -> list[Curves]:
+def is_run(word: str) -> bool:
+    """What does not exist is taken for a file if its name has an extension."""
+    path = Path(word).expanduser()
+    return path.is_dir() or not (path.exists() or path.suffix)
+
+
+def read_files(words: Iterable[str]) -> Files:
+    """Those that are no runs. Each is read once, so it may be a pipe."""
+    return [(x, csv_files.lines_of(Path(x).expanduser())) for x in words if not is_run(x)]
+
+
+def read_tables(files: Files, arguments: argparse.Namespace) -> list[Curves]:
     """Each option applies to the tables that have its column or environment."""
     columns, where, same = (_pairs(arguments, name) for name in ("column", "where", "same_env"))
-    if (columns or where or same) and not paths:
+    if (columns or where or same) and not files:
         raise FnrlError("--column, --where and --same-env are for tables; name a CSV file too")
     columns = checked_columns(columns)
-    tables = [curve_table(str(path), csv_files.lines_of(path), columns) for path in paths]
+    tables = [curve_table(*file, columns) for file in files]
     refuse_unused(tables, [*columns.values(), *where])
     curves = [read_curves(table, columns, where, same) for table in tables]
     refuse_unknown_envs(curves, same)
     return curves
 
 
-def are_final_scores(paths: Sequence[Path]) -> bool:
-    """Whether they have no curves. Any steps that they give are then even in each environment."""
+def are_final_scores(files: Files) -> bool:
+    """Whether they have no curves: their steps are even, or only a file with seeds gives any."""
     steps: dict[str, list[float]] = {}
-    for path in paths:
-        lines = csv_files.lines_of(path)
+    with_steps = []
+    for path, lines in files:
         if table := _score_table(path, lines):
             for column in candidates("step", table.names, {}):
+                with_steps.append(table)
                 rows = {place: row for place, row in table.rows() if row[column]}
                 texts = {place: row[column] for place, row in rows.items()}
                 counts = csv_files.numbers(texts, table.delimiter, "write the steps in digits")
@@ -55,12 +62,13 @@ def are_final_scores(paths: Sequence[Path]) -> bool:
                     steps.setdefault(folded(row["env"]), []).append(count)
         elif csv_files.find_table("", lines, lambda names: len(candidates("step", names, {}))):
             return False
+    if len(with_steps) == 1 and "seed" in with_steps[0].names:
+        return True
     return all(are_even(np.array(counts)) for counts in steps.values())
 
 
-def read_scores(path: Path) -> dict[str, list[float]]:
+def read_scores(path: str, lines: list[str]) -> dict[str, list[float]]:
     """By environment, from a file with a row for each seed on each."""
-    lines = csv_files.lines_of(path)
     if not (table := _score_table(path, lines)):
         raise FnrlError(
             f"{path} needs a header that names one env and one score column, over a row for each "
@@ -75,8 +83,8 @@ def read_scores(path: Path) -> dict[str, list[float]]:
     return from_rows(zip(rows, rows.values(), scores, strict=True))
 
 
-def _score_table(path: Path, lines: list[str]) -> Table | None:
-    return csv_files.find_table(str(path), lines, lambda names: bool(score_column(names)))
+def _score_table(path: str, lines: list[str]) -> Table | None:
+    return csv_files.find_table(path, lines, lambda names: bool(score_column(names)))
 
 
 def _pairs(arguments: argparse.Namespace, name: str) -> dict[str, str]:

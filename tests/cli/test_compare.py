@@ -1,14 +1,21 @@
+import os
+import re
 from pathlib import Path
 
 import pytest
 
 import fnrl
+from fnrl.cli import table_files
 from fnrl.cli.main import main
-from fnrl.cli.table_files import read_scores
 from tests.experiment.runs import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*seeds")
 CLEAN = "env,seed,score\nHop,0,1.5\nHop,1,-2\nRun,0,1e3\n"
+
+
+def read_scores(path):
+    [file] = table_files.read_files([str(path)])
+    return table_files.read_scores(*file)
 
 
 def written(text, name="a.csv"):
@@ -80,3 +87,13 @@ def test_a_reports_scores_are_read():
     run = train(env="CartPole-v1", seeds=3, dir="run")
     found = read_scores(run.report().with_name("scores.csv"))
     assert found == {"CartPole-v1": pytest.approx(run.scores()["score"].tolist())}
+
+
+def test_steps_in_one_file_of_final_scores_change_nothing_and_a_pipe_is_read(capsys):
+    written("env,seed,steps,score\nHop,0,100,1\nHop,1,40,3")
+    source, sink = os.pipe()
+    os.write(sink, CLEAN.encode())
+    os.close(sink)
+    with os.fdopen(source):
+        assert main(["compare", "a.csv", f"/dev/fd/{source}", "--env", "Hop"]) == 0
+    assert re.search(r"difference +2.25", capsys.readouterr().out)

@@ -64,3 +64,11 @@ def test_a_setting_that_came_after_the_run_has_its_default_and_not_the_presets()
     start = Start({"gamma": 0.9}, set(), steps=8)
     today = fnrl.MBPO(gamma=0.5, model_weight_decay=1e-4)
     assert start.in_place_of(today) == (fnrl.MBPO(gamma=0.9), 8)
+
+
+def test_a_setting_that_was_swept_later_keeps_its_first_value_too(use):
+    use(ppo=SMALL | {"steps": 8, "gamma": 0.9})
+    assert (main(TRAIN), main([*TRAIN, "gamma=0.1,0.2"])) == (0, 0)
+    use(ppo=TODAY)
+    assert main(["resume", "run"]) == 0
+    assert [gamma for gamma, *_ in found()] == [0.9, 0.1, 0.2]

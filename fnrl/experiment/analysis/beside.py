@@ -14,7 +14,7 @@ from fnrl.experiment.analysis.curve_tables import Curves
 from fnrl.experiment.analysis.score_tables import folded
 from fnrl.experiment.analysis.scoreboard import EVAL_RETURN, Scoreboard
 from fnrl.experiment.analysis.statistics import Normalize
-from fnrl.experiment.analysis.task_names import Task, matched, version_of
+from fnrl.experiment.analysis.task_names import Task, matched, none_in_common, version_of
 from fnrl.experiment.text import listed, steps_text
 
 if TYPE_CHECKING:
@@ -55,31 +55,32 @@ class Beside:
         return Beside.of(_board_of(first.table, 0, {}), tasks, [second])
 
     def _including(self, curves: Curves, tasks: Mapping[str, Task], ends: pd.Series) -> "Beside":
-        rows, source, same = curves.table, curves.source, [*map(folded, curves._same_env)]
-        envs = matched(tasks, rows["env"].unique().tolist(), curves._same_env, source)
-        rows, taken = rows[rows["env"].isin(envs)], [*map(folded, self.board.variants)]
-        notes, doubts, names, labels = list(self.notes), dict(self.other_versions), {}, {}
-        for variant, inside in rows.groupby("variant", sort=False)["env"].unique().items():
+        source, same = curves.source, [*map(folded, curves._same_env)]
+        taken, notes = [*map(folded, self.board.variants)], list(self.notes)
+        doubts, labels, parts = dict(self.other_versions), {}, []
+        for variant, rows in curves.table.groupby("variant", sort=False):
+            envs = matched(tasks, rows["env"].unique().tolist(), curves._same_env, source)
             marks = [source] * (folded(variant) in taken)
-            name = names[variant] = _marked(variant, marks)
-            if folded(name) in taken:
+            if folded(name := _marked(variant, marks)) in taken:
                 raise FnrlError(f"two tables named {source} have {variant}; give each table once")
-            for env in inside:
-                task = tasks[envs[env]]
-                ours, theirs = version_of(task.id or envs[env]), version_of(env)
-                both = f"{task.id or envs[env]} here, and {env} in {source}"
+            for env, place in envs.items():
+                task = tasks[place]
+                ours, theirs = version_of(task.id or place), version_of(env)
+                both = f"{task.id or place} here, and {env} in {source}"
                 if ours != theirs:
                     verb = "differ" if ours and theirs else "may differ"
                     notes.append(f"The tasks' versions {verb}: {both}.")
                     marks.append(theirs)
                     if ours and theirs and folded(env) not in same:
-                        doubts[name, envs[env]] = both
+                        doubts[name, place] = both
                 if task.kwargs:
-                    notes.append(f"{envs[env]} has env_kwargs here: {', '.join(task.kwargs)}.")
+                    notes.append(f"{place} has env_kwargs here: {', '.join(task.kwargs)}.")
             labels[name] = _marked(variant, marks)
-        rows = rows.assign(variant=rows["variant"].map(names), env=rows["env"].map(envs))
+            parts.append(rows.assign(variant=name, env=rows["env"].map(envs)).dropna())
+        if (rows := pd.concat(parts)).empty:
+            raise none_in_common(tasks, curves.table["env"].unique().tolist(), source)
         board = _board_of(_until(rows, ends), len(self.board.members), labels)
-        variants = [*self.theirs, *board.variants]
+        variants, notes = [*self.theirs, *board.variants], notes + _short_seeds(rows, ends)
         return Beside(self.board.joined(board), variants, list(dict.fromkeys(notes)), doubts)
 
     def compare(
@@ -90,7 +91,10 @@ class Beside:
             raise FnrlError(f"the table has {listed(self.theirs, 8):.300}; choose one by where=")
         b = b or self.theirs[0]
         board, steps = self._levelled([a, b], how.get("env"), step)
-        found = compare(board, a, b, **how)
+        both = board.members.index[board.members["variant"].isin([a, b])]
+        ours = board.members.index[~board.members["variant"].isin(self.theirs)]
+        is_early = (board.members["budget"] < self.board.members["budget"])[ours].any()
+        found = compare(board.only(both), a, b, is_early=is_early, **how)
         doubts = [
             x
             for (name, env), x in self.other_versions.items()
@@ -118,8 +122,10 @@ class Beside:
         if kind == "sensitivity":
             raise FnrlError("a table of curves has no settings to draw against; leave it out")
         names = [variants] if isinstance(variants, str) else variants or self.board.variants
-        board, steps = self._levelled(names, env)
-        when = f" at {steps_text(steps)} steps"
+        board, _ = self._levelled(names, env)
+        members = board.members[board.members["variant"].isin(names)]
+        steps = members["budget"][members["env"].isin(board.strata_within(env))]
+        when = f" at {steps_text(steps.astype(int))} steps"
         return Plots(board, env=env, normalize=normalize, variants=variants, when=when)
 
     def _levelled(
@@ -159,14 +165,18 @@ def _shared_steps(
     living = [had.get(member, np.zeros(0)) for member in members.index.difference(lost)]
     last = members["budget"].min()
     tried = min(living, key=lambda x: x.max(initial=0), default=np.array([last]))
+    found: list[pd.Series] = []
     for anchor in [step] if step else tried[tried <= TOLERANCE * last][::-1]:
-        steps = pd.Series({m: x[np.abs(x - anchor).argmin()] for m, x in had.items()})
+        if found and not are_even(np.append(found[0], anchor)):
+            break
+        steps = pd.Series({m: x[np.abs(x - anchor).argmin()] for m, x in had.items()}, dtype=float)
         steps = steps.reindex(members.index)
-        steps[lost] = steps[lost].where(
-            (steps[lost] - anchor).abs() <= (TOLERANCE - 1) * anchor, anchor
-        )
+        is_near = (steps[lost] - anchor).abs() <= (TOLERANCE - 1) * anchor
+        steps[lost] = steps[lost].where(is_near, anchor)
         if steps.notna().all() and are_even(np.append(steps, anchor)):
-            return steps.astype(int)
+            found.append(steps.astype(int))
+    if found:  # of those at about one step, the first whose spread is least, to a percent
+        return min(found, key=lambda steps: round(100 * steps.max() / steps.min()))
     had_by = rows.groupby(rows["member"].map(members["label"]))["step"].unique()
     described = [
         f"{name} has {listed([f'{x:,}' for x in sorted(had_by.get(name, ()))], 6, '; ') or 'none'}"
@@ -174,8 +184,21 @@ def _shared_steps(
     ]
     raise FnrlError(
         f"on {env}, the seeds have no step in common{f' near {step:,}' if step else ''}, within "
-        f"5% ({listed(described, 4, '. ')}); train to one of the table's steps, or set eval_every"
+        f"5% ({listed(described, 4, '. ')}); train or resume to a shared step, or set eval_every"
     )
+
+
+def _short_seeds(rows: pd.DataFrame, ends: pd.Series) -> list[str]:
+    """A sentence on each seed that ends before its variant's others, and before our end."""
+    lasts = rows.groupby(["variant", "env", "seed"], sort=False)["step"].max()
+    longest = lasts.groupby(["variant", "env"]).max()
+    found = [
+        f"{variant}'s seed {seed} on {env} at {last:,}"
+        for (variant, env, seed), last in lasts.items()
+        if TOLERANCE * last < min(longest[variant, env], ends[env])
+    ]
+    said = f"Later steps are left out, since these seeds end early: {listed(found, 4, '; ')}."
+    return [said] if found else []
 
 
 def _until(rows: pd.DataFrame, ends: pd.Series) -> pd.DataFrame:

@@ -55,7 +55,7 @@ class Comparison:
         metric: what the scores are of: "return", or a key of `log_info`.
         obstacle: why these numbers can give no verdict, such as unequal steps; or None.
         steps: the fewest and the most at which the scores were taken, if that was before the end
-            of some members' training; or None.
+            of some members' training, or if a side is a table of curves; or None.
     """
 
     a: str
@@ -139,8 +139,9 @@ def compare(
     normalize: Normalize = None,
     env: str | None = None,
     at: Point | tuple[Point, Point] | None = None,
+    is_early: bool = False,
 ) -> Comparison:
-    """`Run.compare`, which explains the arguments."""
+    """`Run.compare` explains the arguments. A board that `is_early` has no selection episodes."""
     board, at = _in_pinned_envs(board, at)
     candidates = _candidates(board, (a, b), at)
     board, obstacle, steps = _levelled(board, _entrants(board, candidates, env))
@@ -167,7 +168,7 @@ def compare(
 
     notes = [
         f"{name} is the best of {len(side)} grid points on "
-        f"{'these' if steps else 'the selection'} episodes, which flatters it; "
+        f"{'these' if steps or is_early else 'the selection'} episodes, which flatters it; "
         "confirm on new seeds."
         for name, side in zip(labels, candidates, strict=True)
         if len(side) > 1

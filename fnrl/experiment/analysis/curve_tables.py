@@ -17,7 +17,7 @@ from fnrl.experiment.analysis.curve_columns import (
     plain,
     roles_in,
 )
-from fnrl.experiment.analysis.score_tables import SUMMARY, folded, seed_text
+from fnrl.experiment.analysis.score_tables import SUMMARY, folded
 from fnrl.experiment.text import counted, listed
 
 if TYPE_CHECKING:
@@ -126,26 +126,32 @@ def read_curves(
         rows = _of_returns(table.source, rows)
     path = Path(table.source)
     found = pd.DataFrame(index=list(rows))
-    for role in "variant", "env":
-        found[role] = _names(rows, roles[role], role) if role in roles else path.stem
+    for role, missing in ("variant", path.stem), ("env", path.stem), ("seed", "0"):
+        found[role] = _names(rows, roles[role], role) if role in roles else missing
     if "task" in table.names and "task" not in roles.values():
         found["env"] += [f"/{row['task']}" if row["task"] else "" for row in rows.values()]
-    found["seed"] = (
-        [seed_text(x[roles["seed"]], p) for p, x in rows.items()] if "seed" in roles else "0"
-    )
+    found["seed"] = found["seed"].str.replace(r"[.,]00?$", "", regex=True)
     found = found.join(_steps_and_scores(table, rows, roles))
     scored = found["score"].notna().groupby([found[key] for key in ("variant", "env", "seed")])
     for place in found.index[~scored.transform("any")]:
         raise FnrlError(f"{place}: this seed has no score at any step; give it the worst score")
     found = found.dropna(subset="score")
-    if "seed" not in roles and found.groupby(["variant", "env"])["step"].nunique().max() == 1:
+    is_bare = {*table.names} <= {"", "metric", "task", *roles.values(), *wanted}
+    has_one_step = found.groupby(["variant", "env"])["step"].nunique().max() == 1
+    if "seed" not in roles and is_bare and has_one_step:
         found["seed"] = found.groupby(["variant", "env"]).cumcount().astype(str)
     _refuse_repeats(found, "seed" in roles)
     return Curves(found.reset_index(drop=True), path.name, same_env)
 
 
 def _with_value(rows: Rows, column: str, value: Any) -> Rows:
-    if kept := {place: x for place, x in rows.items() if folded(x[column]) == folded(value)}:
+    def meaning(cell: Any) -> str | float:
+        try:
+            return float(str(cell))
+        except ValueError:
+            return folded(cell)
+
+    if kept := {place: x for place, x in rows.items() if meaning(x[column]) == meaning(value)}:
         return kept
     raise unknown(column, str(value), {row[column] for row in rows.values()})
 
@@ -199,7 +205,7 @@ def _refuse_repeats(rows: "pd.DataFrame", has_seeds: bool) -> None:
         remedy = (
             "name what tells them apart by --column variant=NAME, or choose by --where COLUMN=VALUE"
             if has_seeds
-            else "there is no column of seeds, so name it by --column seed=NAME"
+            else "there is no column of seeds, so name it by --column seed=NAME or variant=NAME"
         )
         raise FnrlError(
             f"{counted(len(alike), 'row')} have one seed at one step ({alike[0]} and {place}); "

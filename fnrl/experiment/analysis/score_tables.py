@@ -46,7 +46,7 @@ def from_rows(rows: Iterable[tuple[str, Mapping[str, Any], float]]) -> dict[str,
         env = spellings.setdefault(folded(name), name)
         remedy = "keep the rows of one variant and one setting"
         if "seed" in cells:
-            seed = seed_text(cells["seed"], place)
+            seed = _seed(cells["seed"], place)
             if (earlier := seeds.setdefault((env, seed), place)) != place:
                 raise FnrlError(
                     f"{place}: seed {seed:.40} on {env:.80} repeats {earlier}; {remedy}"
@@ -135,12 +135,12 @@ def _without_labels(
 
 
 def _check_seeds(seeds: Iterable[Any], side: str) -> None:
-    texts = [seed_text(seed, side) for seed in seeds]
+    texts = [_seed(seed, side) for seed in seeds]
     if len(set(texts)) < len(texts):
         raise FnrlError(f"{side} has a seed twice; keep the rows of one variant and one setting")
 
 
-def seed_text(cell: Any, place: str) -> str:
+def _seed(cell: Any, place: str) -> str:
     """`3`, `3.0` and `seed 3` are seeds. `mean` marks a row that is none."""
     if not re.search(r"\d", text := str(cell).strip()):
         raise FnrlError(f"{place}: {text!r:.40} is not a seed; remove the rows that sum others up")

@@ -130,10 +130,13 @@ class Scoreboard:
 
     def only_in(self, envs: Collection[str]) -> Scoreboard:
         """With the members and scores of those environments alone."""
+        return self.only(self.members.index[self.members["env"].isin(envs)])
+
+    def only(self, members: pd.Index) -> Scoreboard:
         board = copy.copy(self)
         vars(board).pop("ranking", None)
-        board.members = self.members[self.members["env"].isin(envs)]
-        board._count(*(table[table["env"].isin(envs)] for table in self._stored))
+        board.members = self.members.loc[members]
+        board._count(*(table[table["member"].isin(members)] for table in self._stored))
         return board
 
     def joined(self, other: Scoreboard) -> Scoreboard:
@@ -151,7 +154,7 @@ class Scoreboard:
             final, rows = board._stored[0], board.read_evaluations()
             ends = final.assign(step=final["member"].map(board.members["budget"]))
             rows = pd.concat([rows, ends.filter(rows.columns)]) if len(rows) else ends
-            return rows.drop_duplicates([key for key in ("member", "step", "task") if key in rows])
+            return rows.drop_duplicates(["member", "step"], keep="last")
 
         return Scoreboard(
             together(members),

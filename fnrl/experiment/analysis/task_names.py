@@ -53,9 +53,11 @@ def matched(
         if not len(pairs) == len(found) == len(set(found.values())):
             options = listed([f"{other}={name}" for other, name in pairs], 8)
             raise FnrlError(f"{source} fits in several ways ({options}); choose by {_REMEDY}")
-    if not found:
-        raise FnrlError(
-            f"{source} has {listed(theirs, 12):.400}, and none of {listed([*ours], 12):.400}; if "
-            f"two are the same task, say so by {_REMEDY}"
-        )
     return found
+
+
+def none_in_common(ours: Mapping[str, Task], theirs: Sequence[str], source: str) -> FnrlError:
+    return FnrlError(
+        f"{source} has {listed(theirs, 12):.400}, and none of {listed([*ours], 12):.400}; if two "
+        f"are the same task, say so by {_REMEDY}"
+    )

@@ -24,9 +24,10 @@ def source_of(command: Command, variant: str) -> str:
 
 
 def set_by_command(command: Command, variant: str) -> set[str]:
-    """The settings that it gives to all variants, or to this one."""
-    entry = command["algo"].get(variant)
-    return {*command.get("settings", ()), *(entry if isinstance(entry, dict) else ())}
+    """The settings that it sweeps, or gives to all variants or to this one."""
+    entry, points = command["algo"].get(variant), command.get("points") or ()
+    tables = command.get("settings"), command.get("grid"), entry, *points
+    return {key for table in tables if isinstance(table, dict) for key in table}
 
 
 def stored_uses(manifest: Manifest) -> list[PresetUse]:
@@ -49,6 +50,8 @@ def _stored_use(
         tuned = _tuned(env_id).get(source.lower())
         if tuned is not None and allows_presets(command, family):
             left = tuned.keys() - held - set_by_command(command, configuration.variant)
+            if not left:  # the preset decided nothing
+                return "own"
             return "none" if _has_defaults(configuration, left) else "given"
         if ":" not in source:  # no file of the user's
             return "none"
@@ -62,7 +65,7 @@ def _has_defaults(configuration: ConfigurationRecord, keys: Collection[str]) -> 
         readable(configuration.settings),
         ALGORITHMS[str(configuration.algorithm)](),
     )
-    return bool(keys) and all(settings.get(key) == defaults.settings()[key] for key in keys)
+    return all(settings.get(key) == defaults.settings()[key] for key in keys)
 
 
 def follows_preset(settings: Mapping[str, Any], env_id: Any, held: Collection[str] = ()) -> bool:

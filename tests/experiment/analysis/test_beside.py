@@ -6,6 +6,8 @@ import pytest
 
 import fnrl
 from fnrl.cli.main import main
+from fnrl.experiment.analysis.beside import Beside
+from fnrl.experiment.run import with_tables
 from tests.experiment.runs import PPO, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*seeds")]
@@ -48,6 +50,25 @@ def test_a_seed_that_ends_early_is_not_left_out(run):
     rows = frame([100, 200, 300]).query("seed > 0 or step == 100")
     result = run.compare("ppo", fnrl.load_curves(rows))
     assert (result.steps, result.seeds) == ((100, 100), 5)
+    assert "end early: Theirs's seed 0 on CartPole-v1 at 100" in result.notes[0]
+
+
+def test_a_step_that_both_have_goes_before_a_later_one_that_is_only_near():
+    dense, sparse = table([960, 1000, 1040, 1080]), table([1000, 2000], "CartPole-v1", "Other")
+    assert Beside.of_tables(dense, sparse).compare("Theirs").steps == (1000, 1000)
+
+
+def test_each_variant_of_a_table_has_its_own_version_and_no_part_in_anothers_scale(run):
+    rows = pd.concat([frame([300], "CartPole-v0", "Old"), frame([100])])
+    with pytest.raises(fnrl.FnrlError, match="the table has Old, Theirs"):
+        run.compare("ppo", both := fnrl.load_curves(rows))
+    beside_old = with_tables(run, [both]).compare("ppo", "Theirs", normalize="minmax")
+    assert beside_old.iqm_b == run.compare("ppo", table([100]), normalize="minmax").iqm_b
+
+
+def test_a_table_of_other_tasks_is_refused(run):
+    with pytest.raises(fnrl.FnrlError, match="has Hop-v1, and none of CartPole-v1"):
+        run.compare("ppo", table([300], "Hop-v1"))
 
 
 def test_without_a_step_in_common_there_are_curves_but_no_comparison(run):
@@ -56,6 +77,7 @@ def test_without_a_step_in_common_there_are_curves_but_no_comparison(run):
         run.compare("ppo", theirs)
     ours, drawn = run.plot(beside=theirs).axes[0].lines
     assert ours.get_xdata().tolist() == [100, 200, 300]
+    assert ours.get_ydata()[-1] == iqm(run.scores()["score"])
     assert drawn.get_xydata().tolist() == [[step, step + 2] for step in (0, 150, 250, 350)]
 
 

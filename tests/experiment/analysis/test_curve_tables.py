@@ -46,7 +46,7 @@ def test_a_dataframe_is_read_as_its_file_is():
 
 
 def test_options_name_the_columns_and_choose_the_rows():
-    text = "frame,R,lr,who\n10,1,0.1,0\n10,2,0.3,0\n20,3,0.3,0\n"
+    text = "frame,R,lr,who\n10,1,0.1,0\n10,2,3e-1,0\n20,3,0.3,0\n"
     options = {"columns": {"step": "Frame", "score": "R", "seed": "who"}, "where": {"LR": 0.3}}
     expected = [["hop", "hop", "0", 10, 2], ["hop", "hop", "0", 20, 3]]
     assert rows_of(text, "hop.csv", **options) == expected
@@ -65,11 +65,12 @@ def test_without_seeds_a_table_is_one_curve_or_the_seeds_of_one_step():
         (CLEAN.replace("value", "train_return"), {}, "no column of scores"),
         ("step,return,reward\n1,2,3", {}, "score of t.csv may be 'return' or 'reward'"),
         ("step,return\n10,1\n10,2\n20,3", {}, "no column of seeds"),
+        ("model,step,return\na,10,1\nb,10,2", {}, "no column of seeds"),
         (CLEAN + CLEAN.splitlines()[3], {}, "2 rows have one seed .*line 4 and t.csv, line 5"),
         (CLEAN.replace("avg_return", "avg_success"), {}, "'avg_success'; choose .* metric=NAME"),
         (CLEAN.replace(",30", ",nan"), {}, "line 4: 'nan' is not a finite"),
         (CLEAN.replace(",30", ","), {}, "line 4: this seed has no score"),
-        (CLEAN.replace(",7,", ",mean,"), {}, "line 4: 'mean' is not a seed"),
+        (CLEAN.replace(",7,", ",mean,"), {}, "line 4: 'mean' is no seed"),
         (CLEAN.replace("2,A,Hop-v4", "2,A,"), {}, "line 4: '' is no env"),
         (CLEAN.replace("16666.0", "0.5"), {}, "line 3: '0.5' is no count of steps"),
         ("step;return\n16.666;1", {}, "'16.666' may be 16.666 or 16666"),
@@ -98,10 +99,8 @@ def test_environments_match_by_name_and_then_by_stem(ours, theirs, found):
     assert matched(ours, theirs, {}, "t.csv") == found
 
 
-@pytest.mark.parametrize(
-    ("theirs", "cause"), [(["Ant-v2", "Ant-v4"], "several ways"), (["ant-walk"], "none of Ant-v5")]
-)
-def test_environments_that_fit_twice_or_never_need_a_word(theirs, cause):
-    with pytest.raises(fnrl.FnrlError, match=cause):
-        matched({"Ant-v5": Task()}, theirs, {}, "t.csv")
-    assert matched({"Ant-v5": Task()}, theirs, {theirs[0]: "ant-v5"}, "") == {theirs[0]: "Ant-v5"}
+def test_environments_that_fit_twice_need_a_word():
+    ours, theirs = {"Ant-v5": Task()}, ["Ant-v2", "Ant-v4"]
+    with pytest.raises(fnrl.FnrlError, match="several ways"):
+        matched(ours, theirs, {}, "t.csv")
+    assert matched(ours, theirs, {"Ant-v2": "ant-v5"}, "t.csv") == {"Ant-v2": "Ant-v5"}

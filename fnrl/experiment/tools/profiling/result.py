@@ -17,7 +17,10 @@ LEAST_SHOWN = {True: 0.001, False: 0.01}  # a printed line's share, if it is the
 
 @dataclass(frozen=True)
 class PhaseProfile:
-    """One compiled phase. `share` is of all the time, and `fallback` says why it is not native."""
+    """One compiled phase. `share` is of all the time.
+
+    Its `backend` is "kernel" for fnrl's own C++. If it is "inductor", `fallback` says why.
+    """
 
     name: str
     backend: str
@@ -35,7 +38,9 @@ class Profile(Timing):
         cold_seconds: tracing and building every phase with an empty cache.
         warm_seconds: the same once they are cached.
         split: the shares of time for `acting`, `environment`, `update` and `other`.
+        phases: a `PhaseProfile` for each.
         flops_per_step: of matrix products, for one step of one member.
+        share_of_peak: the share of `peak_flops` that those products reach.
         peak_flops: the rate of float32 multiply-adds alone, or of a large phase if that is higher.
             On a GPU it is that of a large product.
         peak_bandwidth: bytes a second that a CPU loads and stores in its nearest cache.
