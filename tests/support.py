@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
+import pytest
 import torch
 from torch import nn
 
@@ -170,3 +171,9 @@ def advanced(trainer, steps):
 def with_rows(rings, rows, where=None):
     """An ensemble's replay with `[members, N, ...]` more rows."""
     return Eager().step(append, rings, rows, where)[0]
+
+
+def thorough_for(slowest, cases):
+    """Parameters, of which only `make test-thorough` runs the `slowest`."""
+    assert slowest in cases
+    return [pytest.param(x, marks=[pytest.mark.thorough] * (x == slowest)) for x in cases]

@@ -219,7 +219,8 @@ def test_a_policy_with_an_encoder_exports(encoder):
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     ("name", "compile"),
-    [(name, True) for name in ("trpo", "td3", "sac")]
+    [("sac", True)]
+    + [pytest.param(name, True, marks=pytest.mark.thorough) for name in ("trpo", "td3")]
     + [pytest.param(name, True, marks=pytest.mark.inductor) for name in ("ppo", "dqn", "ddpg")]
     + [pytest.param(name, "inductor", marks=pytest.mark.inductor) for name in ALGORITHMS],
 )

@@ -15,6 +15,7 @@ from fnrl.envs.generators import ALL, watched
 from fnrl.envs.gymnasium.bridge import Bridge
 from fnrl.envs.source import resolve
 from tests.experiment.runs import assert_same_run, same_tensors, stop_at, train
+from tests.support import thorough_for
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 DRAWS = {
@@ -57,7 +58,7 @@ ENVS = {
 }
 
 
-@pytest.mark.parametrize("name", ENVS)
+@pytest.mark.parametrize("name", thorough_for("in processes", ENVS))
 def test_a_member_depends_only_on_its_seed_and_resumes_exactly(name):
     how = {"env": ENVS[name], "steps": 48}
     together = train(**how, seeds=[0, 1], dir="unbroken")

@@ -27,6 +27,7 @@ from tests.envs.task.shaped import (
     stacked,
 )
 from tests.experiment.runs import PPO, SAC, Point, assert_same_run, stop_at, train
+from tests.support import thorough_for
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 clip = partial(wrappers.ClipReward, min_reward=-1, max_reward=1)
@@ -122,7 +123,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", thorough_for("in processes", CASES))
 def test_scores_and_episodes_have_the_tasks_return(name):
     env, score, episode = CASES[name]
     run = train(env=env, steps=64, eval_every=64)
