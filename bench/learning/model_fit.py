@@ -37,6 +37,7 @@ VARIANTS = {
     "standardised": BASE,
     "best weights": BEST,
     "best weights, decay": BEST.replace(model_weight_decay=1e-4),
+    "best weights, decay, beta": BEST.replace(model_weight_decay=1e-4, model_beta=0.5),
 }
 
 

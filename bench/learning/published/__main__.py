@@ -37,7 +37,7 @@ def main() -> int:
     jobs = [
         (name, seed, arguments.precision)
         for name in arguments.rows
-        for seed in arguments.seed or range(ROWS[name].seeds)
+        for seed in arguments.seed or ROWS[name].seeds
         if not result_path(name, seed).exists()
     ]
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -37,8 +37,8 @@ def figure_of(row: Row, seed: Seed) -> float:
 
 def verdict(name: str) -> str:
     row, seeds = ROWS[name], saved(name)
-    if len(seeds) < row.seeds:
-        return f"{len(seeds)} of {row.seeds} seeds have run" if seeds else "not run"
+    if len(seeds) < len(row.seeds):
+        return f"{len(seeds)} of {len(row.seeds)} seeds have run" if seeds else "not run"
     if row.reach is None:
         return ""
     return "reached" if np.mean([figure_of(row, x) for x in seeds]) >= row.reach else "MISSED"
@@ -78,7 +78,9 @@ def contests() -> str:
         return f"{np.mean(a) - np.mean(b):.0f} [{low:.0f}, {high:.0f}]"
 
     rows = []
-    for pair in (pair for pair in CONTESTS if all(len(saved(x)) == ROWS[x].seeds for x in pair)):
+    for pair in (
+        pair for pair in CONTESTS if all(len(saved(x)) == len(ROWS[x].seeds) for x in pair)
+    ):
         finals = ([seed["score"] for seed in saved(name)] for name in pair)
         areas = ([np.mean([*x["evaluation"].values()]) for x in saved(name)] for name in pair)
         rows.append(

@@ -23,7 +23,7 @@ class Row(NamedTuple):
     preset: str
     env: str
     steps: int
-    seeds: int
+    seeds: range
     eval_every: int
     published: Published
     reach: float | None
@@ -44,13 +44,16 @@ MBPO = Published(
     3034, None, curve={20_000: 530, 40_000: 897, 50_000: 1702, 60_000: 2632, 75_000: 3034}
 )
 CHEETAH, HOPPER = "HalfCheetah-v5", "Hopper-v5"
+LATER = range(10, 13)  # the presets for Hopper were chosen on lower seeds
 ROWS = {
-    "sac-halfcheetah": Row("sac", CHEETAH, 100_000, 5, 10_000, SAC, 5100),
-    "td3-halfcheetah": Row("td3", CHEETAH, 1_000_000, 2, 50_000, TD3, 8600, True),
-    "ddpg-halfcheetah": Row("ddpg", CHEETAH, 1_000_000, 2, 50_000, DDPG, 9000, True),
-    "xqc-walker-run": Row("xqc", "envpool:WalkerRun-v1", 100_000, 2, 20_000, XQC, 620),
-    "flashsac-halfcheetah": Row("flashsac-half", CHEETAH, 100_000, 2, 10_000, FLASHSAC, 7600),
-    "mbpo-hopper": Row("mbpo", HOPPER, 75_000, 3, 2_500, MBPO, 2300),
-    "tom-hopper": Row("tom", HOPPER, 75_000, 3, 2_500, MBPO, 2300),
-    "sac-hopper": Row("mbpo", HOPPER, 75_000, 3, 2_500, MBPO, None, without_model=True),
+    "sac-halfcheetah": Row("sac", CHEETAH, 100_000, range(5), 10_000, SAC, 5100),
+    "td3-halfcheetah": Row("td3", CHEETAH, 1_000_000, range(2), 50_000, TD3, 8600, True),
+    "ddpg-halfcheetah": Row("ddpg", CHEETAH, 1_000_000, range(2), 50_000, DDPG, 9000, True),
+    "xqc-walker-run": Row("xqc", "envpool:WalkerRun-v1", 100_000, range(2), 20_000, XQC, 620),
+    "flashsac-halfcheetah": Row(
+        "flashsac-half", CHEETAH, 100_000, range(2), 10_000, FLASHSAC, 7600
+    ),
+    "mbpo-hopper": Row("mbpo", HOPPER, 75_000, LATER, 2_500, MBPO, 2300),
+    "tom-hopper": Row("tom", HOPPER, 75_000, LATER, 2_500, MBPO, 2300),
+    "sac-hopper": Row("mbpo", HOPPER, 75_000, LATER, 2_500, MBPO, None, without_model=True),
 }

@@ -22,7 +22,7 @@ def result_path(name: str, seed: int) -> Path:
 
 def saved(name: str) -> list[dict[str, Any]]:
     """The row's seeds that have ended."""
-    paths = (result_path(name, seed) for seed in range(ROWS[name].seeds))
+    paths = (result_path(name, seed) for seed in ROWS[name].seeds)
     return [json.loads(path.read_text()) for path in paths if path.exists()]
 
 
@@ -64,6 +64,11 @@ def curves(run: fnrl.Run, steps: int) -> dict[str, dict[int, float]]:
     episodes, width = run.episodes(), steps // TRAINING_POINTS
     ends = (-(-episodes["step"] // width) * width).clip(upper=steps)
     return {
-        "evaluation": run.dataframe().set_index("step")["eval_return"].dropna().round(1).to_dict(),
+        "evaluation": run.dataframe()
+        .set_index("step")["eval_return"]
+        .dropna()
+        .astype(float)
+        .round(1)
+        .to_dict(),
         "training": episodes["return"].groupby(ends).mean().astype(float).round(1).to_dict(),
     }
