@@ -48,13 +48,16 @@ TASKS = {
 }
 
 
+def without_model(mbpo: Algorithm) -> Algorithm:
+    """SAC with its settings, and so with as many updates."""
+    return fnrl.SAC(**{name: mbpo.settings()[name] for name in fnrl.SAC().settings()})
+
+
 def variants(task: Task) -> dict[str, Algorithm]:
     mbpo, tom = (
         fnrl.preset(name, task.env).replace(**task.changes or {}) for name in ("mbpo", "tom")
     )
-    shared = fnrl.SAC().settings().keys() & mbpo.settings().keys()
-    equal_updates = fnrl.SAC(**{name: mbpo.settings()[name] for name in shared})
-    compared = {"MBPO": mbpo, "TOM": tom, "SAC, MBPO settings": equal_updates}
+    compared = {"MBPO": mbpo, "TOM": tom, "SAC, MBPO settings": without_model(mbpo)}
     if not task.controls:
         return compared
     return compared | {

@@ -38,10 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _compared(arguments: argparse.Namespace) -> "Comparison":
     from fnrl.cli.table_files import are_final_scores, is_run, read_files, read_scores, read_tables
-    from fnrl.core.settings import count_rule
-    from fnrl.experiment.analysis.beside import Beside
     from fnrl.experiment.analysis.comparison import compare_scores
-    from fnrl.experiment.run import load, with_tables
 
     names, normalize = (arguments.a, arguments.b), parse_normalize(arguments.normalize)
     directories, files = list(filter(is_run, names)), read_files(names)
@@ -50,10 +47,16 @@ def _compared(arguments: argparse.Namespace) -> "Comparison":
         a, b = (read_scores(*file) for file in files)
         envs = arguments.env and [arguments.env]
         return compare_scores(a, b, names=names, envs=envs, normalize=normalize)
+    # Files of final scores never wait for torch.
+    from fnrl.core.settings import count_rule
+    from fnrl.experiment.analysis.beside import Beside
+    from fnrl.experiment.analysis.curve_tables import MOST_STEPS
+    from fnrl.experiment.run import load, with_tables
+
     tables, wanted = read_tables(files, arguments), arguments.variant
     how: dict[str, Any] = {"normalize": normalize, "env": arguments.env}
     if arguments.step is not None:
-        how["step"] = count_rule(2, 10**15).check("--step", arguments.step)
+        how["step"] = count_rule(2, MOST_STEPS).check("--step", arguments.step)
     if not tables:
         if "step" in how:
             raise FnrlError("--step is for tables; two runs are compared at their end")

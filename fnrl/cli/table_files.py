@@ -1,7 +1,7 @@
 """The CSV files that `compare` and `plot` are given: final scores, or curves."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +10,9 @@ from fnrl.core.errors import FnrlError
 from fnrl.experiment.analysis import csv_files
 from fnrl.experiment.analysis.contest import are_even
 from fnrl.experiment.analysis.csv_files import Table
-from fnrl.experiment.analysis.curve_columns import candidates, checked_columns
-from fnrl.experiment.analysis.curve_tables import (
-    Curves,
-    curve_table,
-    read_curves,
-    refuse_unknown_envs,
-    refuse_unused,
-)
+from fnrl.experiment.analysis.curve_columns import candidates
+from fnrl.experiment.analysis.curve_tables import Curves, Files, read_curves
 from fnrl.experiment.analysis.score_tables import folded, from_rows, score_column
-
-Files = Sequence[tuple[str, list[str]]]  # each one's name and lines
 
 
 def is_run(word: str) -> bool:
@@ -35,16 +27,10 @@ def read_files(words: Iterable[str]) -> Files:
 
 
 def read_tables(files: Files, arguments: argparse.Namespace) -> list[Curves]:
-    """Each option applies to the tables that have its column or environment."""
     columns, where, same = (_pairs(arguments, name) for name in ("column", "where", "same_env"))
     if (columns or where or same) and not files:
         raise FnrlError("--column, --where and --same-env are for tables; name a CSV file too")
-    columns = checked_columns(columns)
-    tables = [curve_table(*file, columns) for file in files]
-    refuse_unused(tables, [*columns.values(), *where])
-    curves = [read_curves(table, columns, where, same) for table in tables]
-    refuse_unknown_envs(curves, same)
-    return curves
+    return read_curves(files, columns, where, same)
 
 
 def are_final_scores(files: Files) -> bool:

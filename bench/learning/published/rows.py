@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import fnrl
+from bench.learning.model_based import without_model
 
 
 class Published(NamedTuple):
@@ -32,9 +33,7 @@ class Row(NamedTuple):
 
     def algorithm(self) -> Any:
         algo = fnrl.preset(self.preset, self.env)
-        if not self.without_model:
-            return algo
-        return fnrl.SAC(**{name: algo.settings()[name] for name in fnrl.SAC().settings()})
+        return without_model(algo) if self.without_model else algo
 
 
 SAC = Published(6156, 738, "sac.csv")

@@ -1,7 +1,7 @@
 """`load_curves`: other people's learning curves, from a table."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Rows = dict[str, dict[str, str]]  # each one's cells, by its place
+Files = Sequence[tuple[str, list[str]]]  # each one's name and lines
 MOST_STEPS = 10**15
 
 
@@ -72,12 +73,24 @@ def load_curves(
         source, lines = "table", table.to_csv(index=any(table.index.names)).splitlines(True)
     else:
         raise FnrlError(f"a table of curves is a CSV file or a DataFrame; got {table!r:.80}")
-    given = checked_columns(columns or {})
-    found = curve_table(source, lines, given)
-    refuse_unused([found], [*given.values(), *(where or ())])
-    curves = read_curves(found, given, where or {}, same_env or {})
-    refuse_unknown_envs([curves], same_env or {})
+    [curves] = read_curves([(source, lines)], columns or {}, where or {}, same_env or {})
     return curves
+
+
+def read_curves(
+    files: Files, columns: Mapping[str, str], where: Mapping[str, Any], same_env: Mapping[str, str]
+) -> list[Curves]:
+    """Each option applies to the tables that have its column or environment, and one must."""
+    given = checked_columns(columns)
+    tables = [_curve_table(*file, given) for file in files]
+    names = [name for table in tables for name in table.names if name]
+    for name in (name for name in (*given.values(), *where) if folded(name) not in names):
+        raise unknown("column", str(name), names)
+    found = [_curves_in(table, given, where, same_env) for table in tables]
+    envs = [env for curves in found for env in curves.table["env"].unique()]
+    for name in (name for name in same_env if folded(name) not in map(folded, envs)):
+        raise unknown("environment of a table", str(name), envs)
+    return found
 
 
 def as_tables(beside: Any) -> Sequence[Curves]:
@@ -87,7 +100,7 @@ def as_tables(beside: Any) -> Sequence[Curves]:
     return tables
 
 
-def curve_table(source: str, lines: list[str], given: Mapping[str, str]) -> Table:
+def _curve_table(source: str, lines: list[str], given: Mapping[str, str]) -> Table:
     def merit(names: list[str]) -> int:
         return sum(bool(candidates(role, names, given)) for role in ROLES) * (len(names) > 1)
 
@@ -100,22 +113,9 @@ def curve_table(source: str, lines: list[str], given: Mapping[str, str]) -> Tabl
     return table
 
 
-def refuse_unused(tables: Sequence[Table], columns: Collection[str]) -> None:
-    names = [name for table in tables for name in table.names if name]
-    for name in (name for name in columns if folded(name) not in names):
-        raise unknown("column", str(name), names)
-
-
-def refuse_unknown_envs(tables: Sequence[Curves], same_env: Collection[str]) -> None:
-    envs = [env for curves in tables for env in curves.table["env"].unique()]
-    for name in (name for name in same_env if folded(name) not in map(folded, envs)):
-        raise unknown("environment of a table", str(name), envs)
-
-
-def read_curves(
+def _curves_in(
     table: Table, given: Mapping[str, str], where: Mapping[str, Any], same_env: Mapping[str, str]
 ) -> Curves:
-    """Options for columns that it lacks are passed over, since they may be another table's."""
     import pandas as pd
 
     roles, rows = roles_in(table.source, table.names, given), dict(table.rows())

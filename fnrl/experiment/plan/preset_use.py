@@ -52,20 +52,13 @@ def _stored_use(
             left = tuned.keys() - held - set_by_command(command, configuration.variant)
             if not left:  # the preset decided nothing
                 return "own"
-            return "none" if _has_defaults(configuration, left) else "given"
+            defaults = ALGORITHMS[str(configuration.algorithm)]().settings()
+            began_before_it = all(settings.get(key) == defaults[key] for key in left)
+            return "none" if began_before_it else "given"
         if ":" not in source:  # no file of the user's
             return "none"
         held |= command.get("settings", {}).keys()
     return "own" if follows_preset(settings, env_id, held) else "none"
-
-
-def _has_defaults(configuration: ConfigurationRecord, keys: Collection[str]) -> bool:
-    """In all those that a preset changes. Then it began before there was that preset."""
-    settings, defaults = (
-        readable(configuration.settings),
-        ALGORITHMS[str(configuration.algorithm)](),
-    )
-    return all(settings.get(key) == defaults.settings()[key] for key in keys)
 
 
 def follows_preset(settings: Mapping[str, Any], env_id: Any, held: Collection[str] = ()) -> bool:

@@ -83,18 +83,20 @@ def unpacked(fixture, name):
     return json.loads(fixture.EXPECTED.read_text())[name]
 
 
+def assert_as_stored(fixture, name, way, tolerance):
+    expected = unpacked(fixture, name)[way]
+    run = fnrl.load(name) if way == "read" else fixture.train(name, name, fixture.RESUMED_STEPS)
+    for part, values in format_2.results(run).items():
+        assert values == pytest.approx(expected[part], rel=tolerance, abs=tolerance), part
+
+
 @pytest.mark.filterwarnings("ignore:this run began elsewhere")
 @pytest.mark.parametrize("name", format_2.RUNS)
 @pytest.mark.parametrize("way", ["read", pytest.param("resumed", marks=pytest.mark.slow)])
 def test_runs_of_format_2_still_give_their_results(name, way):
-    expected = unpacked(format_2, name)[way]
-
-    run = fnrl.load(name) if way == "read" else format_2.train(name, name, format_2.RESUMED_STEPS)
-
     # Format 2 drew a critic subset from another stream, which moves what the critics learn.
     tolerance = 2e-2 if (name, way) == ("ensemble", "resumed") else 2e-4
-    for part, values in format_2.results(run).items():
-        assert values == pytest.approx(expected[part], rel=tolerance, abs=tolerance), part
+    assert_as_stored(format_2, name, way, tolerance)
 
 
 @pytest.mark.slow
@@ -108,14 +110,9 @@ def test_a_study_of_format_2_still_opens():
 @pytest.mark.parametrize("name", format_3.RUNS)
 @pytest.mark.parametrize("way", ["read", pytest.param("resumed", marks=pytest.mark.slow)])
 def test_runs_of_format_3_still_give_their_results(name, way):
-    expected = unpacked(format_3, name)[way]
-
-    run = fnrl.load(name) if way == "read" else format_3.train(name, name, format_3.RESUMED_STEPS)
-
     # Where rounding differs, Adam moves XQC's first shift by whole steps.
     tolerance = 5e-2 if (name, way) == ("xqc", "resumed") else 2e-4
-    for part, values in format_2.results(run).items():
-        assert values == pytest.approx(expected[part], rel=tolerance, abs=tolerance), part
+    assert_as_stored(format_3, name, way, tolerance)
 
 
 @pytest.mark.slow
