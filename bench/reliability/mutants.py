@@ -104,8 +104,8 @@ PART_MISTAKES = {
         ("an optimiser that keeps its first settings", "state.settings | optimizer_settings(optimizer, settings)", "state.settings"),
     ],
     "algorithms/learning.py": [
-        ("a network that is not clipped or decayed", "if named_nets(learner.params):", "if False:"),
-        ("a temperature that is clipped and decayed", "if named_nets(learner.params):", "if True:"),
+        ("a network that is not clipped or decayed", "if nets_in(learner.params):", "if False:"),
+        ("a temperature that is clipped and decayed", "if nets_in(learner.params):", "if True:"),
         ("one Dropout mask for two steps that share a key", 'f"layers of {first}"', '"layers"'),
     ],
     "algorithms/ddpg.py": [

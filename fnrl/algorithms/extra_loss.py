@@ -14,7 +14,7 @@ from fnrl.core.tree import under
 from fnrl.nets.encoder import Encoded
 from fnrl.nets.heads import MaskAppended
 from fnrl.nets.modes import training
-from fnrl.nets.net import Net, Weights, layers_of, named_nets
+from fnrl.nets.net import Net, Weights, layers_of, nets_in
 from fnrl.nets.window import Windowed
 from fnrl.optim.learner import Learner, is_learner, named_learners
 
@@ -49,7 +49,7 @@ def networks_of(state: State) -> SimpleNamespace:
             nets[name] = tuple(map(network, part))
     nets["critic"] = nets.setdefault("critics", (nets["critic"],))[0]
     nets["encoder"] = encoder.params if encoder else _encoder_within(nets["critic"])
-    layers = (x for net in named_nets(state).values() for x in layers_of(net.architecture))
+    layers = (x for net in nets_in(state) for x in layers_of(net.architecture))
     if any(isinstance(layer, Windowed) and layer.encoder for layer in layers):
         nets["encoder"] = _no_shared_encoder
     return SimpleNamespace(**nets, extra=extra.params if extra else None)

@@ -14,7 +14,7 @@ from fnrl.core.ordinary.draws import drawing_from
 from fnrl.core.tree import flatten, named_leaves, tree_map
 from fnrl.nets.modes import training
 from fnrl.nets.module import moded_layer
-from fnrl.nets.net import named_nets
+from fnrl.nets.net import nets_in
 from fnrl.optim.learner import Learner, gradient, is_learner, map_learners, step_together
 
 OPTIONAL = ("encoder", "extra", "memory")  # fields that a state may lack
@@ -135,7 +135,7 @@ def _step(name: str, part: Any, grads: Any, rate: Any, settings: Settings) -> tu
         return structure.unflatten(moved), {f"{name}_grad_norm": norm}
     moved, norms = [], {}
     for path, learner, slope in zip(paths, learners, grads, strict=True):
-        if named_nets(learner.params):
+        if nets_in(learner.params):
             [learner], norms[path] = step_together([learner], [slope], [rate], settings)
         else:
             learner, _ = learner.step(slope, rate)

@@ -19,7 +19,7 @@ from fnrl.nets import module_trials as trials
 from fnrl.nets.module_calls import PREFIX, Template
 from fnrl.nets.module_modes import in_mode, set_mode
 from fnrl.nets.module_tensors import registered
-from fnrl.nets.net import Net, Weights, layers_of, named_nets
+from fnrl.nets.net import Net, Weights, layers_of, nets_in
 
 ModuleFactory = Callable[[int, int], nn.Module]
 NEEDS_FACTORY = "a network must be a function of (inputs, outputs) that builds an nn.Module"
@@ -177,7 +177,7 @@ def named_modules(architecture: Any, prefix: str = "") -> dict[str, FromModule]:
 
 def modules_in(tree: Any) -> Iterator[FromModule]:
     """The user's modules in all of the tree's networks."""
-    for net in named_nets(tree).values():
+    for net in nets_in(tree):
         yield from named_modules(net.architecture).values()
 
 
@@ -193,7 +193,7 @@ def impure_layer(tree: Any) -> str | None:
 
 def _layer_that_is(kind: str, tree: Any) -> str | None:
     """A module's template names it, and so does a built-in architecture that has one."""
-    built_in = (x for net in named_nets(tree).values() for x in layers_of(net.architecture))
+    built_in = (x for net in nets_in(tree) for x in layers_of(net.architecture))
     holders = (*(each.template for each in modules_in(tree)), *built_in)
     return next(filter(None, (getattr(each, kind, None) for each in holders)), None)
 

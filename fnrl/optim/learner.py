@@ -17,7 +17,7 @@ from fnrl.core.tree import flatten, leaves, named_leaves, node, tree_map
 from fnrl.core.user_code import is_fnrls
 from fnrl.nets.modes import training
 from fnrl.nets.module import fixed_names
-from fnrl.nets.net import Net, Weights, first_real, named_nets
+from fnrl.nets.net import Net, Weights, first_real, nets_in
 from fnrl.nets.unit_norm import projected
 from fnrl.optim.clipping import clip_by_norm
 from fnrl.optim.optimizers import DEFAULT, UPDATE_INPUTS, Optimizer, as_optimizer
@@ -174,7 +174,7 @@ def optimizer_settings(optimizer: Optimizer, settings: Mapping[str, Tensor]) -> 
 
 def learned(params: Any, tree: Any) -> Weights:
     """By name, the leaves of `tree` whose like in `params` are neither buffers nor frozen."""
-    nets = named_nets(params).values()
+    nets = nets_in(params)
     fixed = {net.weights[name] for net in nets for name in fixed_names(net.architecture)}
     triples = zip(weight_names(params), leaves(params), leaves(tree), strict=True)
     return {name: leaf for name, weight, leaf in triples if weight not in fixed}

@@ -47,7 +47,7 @@ LATER = range(10, 13)  # the presets for Hopper were chosen on lower seeds
 ROWS = {
     "sac-halfcheetah": Row("sac", CHEETAH, 100_000, range(5), 10_000, SAC, 5100),
     "td3-halfcheetah": Row("td3", CHEETAH, 1_000_000, range(2), 50_000, TD3, 8600, True),
-    "ddpg-halfcheetah": Row("ddpg", CHEETAH, 1_000_000, range(2), 50_000, DDPG, 9000, True),
+    "ddpg-halfcheetah": Row("ddpg", CHEETAH, 1_000_000, range(4), 50_000, DDPG, 9000, True),
     "xqc-walker-run": Row("xqc", "envpool:WalkerRun-v1", 100_000, range(2), 20_000, XQC, 620),
     "flashsac-halfcheetah": Row(
         "flashsac-half", CHEETAH, 100_000, range(2), 10_000, FLASHSAC, 7600
