@@ -53,18 +53,18 @@ def first_real(tree: Any) -> Tensor:
     return min(leaves(tree), key=lambda x: (not x.is_floating_point(), x.dtype != usual))
 
 
-def _is_net(part: Any) -> bool:
+def is_net(part: Any) -> bool:
     return isinstance(part, Net)
 
 
 def nets_in(state: Any) -> list[Net]:
     """Every network in `state`. Naming them is too slow for each eager update."""
-    return [part for part in flatten(state, _is_net)[0] if isinstance(part, Net)]
+    return [part for part in flatten(state, is_net)[0] if isinstance(part, Net)]
 
 
 def named_nets(state: Any) -> dict[str, Net]:
     """Every network in `state`, by its dotted path."""
-    return {path: part for path, part in named_leaves(state, _is_net).items() if _is_net(part)}
+    return {path: part for path, part in named_leaves(state, is_net).items() if is_net(part)}
 
 
 def named_weights(state: Any) -> Weights:

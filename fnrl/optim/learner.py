@@ -17,7 +17,7 @@ from fnrl.core.tree import flatten, leaves, named_leaves, node, tree_map
 from fnrl.core.user_code import is_fnrls
 from fnrl.nets.modes import training
 from fnrl.nets.module import fixed_names
-from fnrl.nets.net import Net, Weights, first_real, nets_in
+from fnrl.nets.net import Net, Weights, first_real, is_net, nets_in
 from fnrl.nets.unit_norm import projected
 from fnrl.optim.clipping import clip_by_norm
 from fnrl.optim.optimizers import DEFAULT, UPDATE_INPUTS, Optimizer, as_optimizer
@@ -163,7 +163,7 @@ def _stepped(
     moved = [weights[name] if name in weights else _less(p, g) for name, p, g in triples]
     state = replace(state, steps=state.steps + 1, inner=inner)
     params = flatten(params)[1].unflatten(moved)
-    return Learner(tree_map(projected, params, is_leaf=lambda x: isinstance(x, Net)), state)
+    return Learner(tree_map(projected, params, is_leaf=is_net), state)
 
 
 def optimizer_settings(optimizer: Optimizer, settings: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from fnrl.algorithms.shared_ppo import SharedPPOState
 from fnrl.core.tree import Static, leaves, node
 from fnrl.core.user_code import is_fnrls
 from fnrl.data.transition import Transition
-from fnrl.nets.net import Net, Weights, named_nets, named_weights
+from fnrl.nets.net import Net, Weights, named_nets, named_weights, nets_in
 from fnrl.nets.shared import Parts, apply_parts
 from fnrl.optim.learner import Learner, is_learner, named_learners
 
@@ -64,7 +64,7 @@ def _is_own_net(name: str, part: Any, state: Any) -> bool:
     """One that is built as a learner's is, is a target network, whatever it is called."""
     if not isinstance(part, Net) or "target" in name:
         return False
-    learned = named_nets([x.params for x in named_learners(state).values()]).values()
+    learned = nets_in([x.params for x in named_learners(state).values()])
     return name == "actor" or all(net.architecture != part.architecture for net in learned)
 
 

@@ -24,7 +24,7 @@ from fnrl.data.frames import with_flat_observations
 from fnrl.data.transition import Transition
 from fnrl.engine.faults import Ledger, is_error, problem_of
 from fnrl.engine.precision import current_precision, phases_in
-from fnrl.nets.net import named_nets
+from fnrl.nets.net import nets_in
 from fnrl.optim.learner import named_learners
 from fnrl.training.diagnosed_views import View, network_name, views
 from fnrl.training.gradient_norms import gradient_norms
@@ -153,7 +153,7 @@ class Diagnosis:
         for path, learner in named_learners(loop.state).items() if self._repeats else ():
             name, whole = (network_name(loop.state, x) for x in (path, path.partition(".")[0]))
             is_logged = self._logged & {f"{name}_grad_norm", f"{whole}_grad_norm"}
-            if named_nets(learner.params) and not is_logged:
+            if nets_in(learner.params) and not is_logged:
                 names[path] = f"{name}_grad_norm"
         if not names:
             return {}

@@ -26,7 +26,7 @@ from fnrl.envs.generators import generators_kept
 from fnrl.envs.source import EnvSource
 from fnrl.envs.tensor.env import EnvState
 from fnrl.nets.module import learned_weights
-from fnrl.nets.net import named_nets
+from fnrl.nets.net import nets_in
 from fnrl.optim.learner import Learner, named_learners
 from fnrl.optim.optimizers import DEFAULT
 from fnrl.training.choosers import Greedy
@@ -164,7 +164,7 @@ def _remedies(algo: Algorithm, state: Any, influence: Influence) -> dict[str, st
         name, remedy = SAMPLED[label]
         found |= dict.fromkeys((name, "sampler"), remedy)
     for name, part in NETWORKS.items():
-        weights = [learned_weights(net) for net in named_nets(getattr(state, part, ())).values()]
+        weights = [learned_weights(net) for net in nets_in(getattr(state, part, ()))]
         if any(weights) and _DATA not in influence.labels_of(weights):
             found[name] = f"use state.{part} in a loss and step it, or freeze its weights"
     if _unchosen(state):
@@ -177,7 +177,7 @@ def _remedies(algo: Algorithm, state: Any, influence: Influence) -> dict[str, st
 def _unchosen(state: Any) -> list[Learner]:
     """The learners of networks that were given no optimiser."""
     learners = named_learners(state).values()
-    return [x for x in learners if x.adam.optimizer is DEFAULT and named_nets(x.params)]
+    return [x for x in learners if x.adam.optimizer is DEFAULT and nets_in(x.params)]
 
 
 class _Blank(EnvSource):

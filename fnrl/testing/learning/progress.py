@@ -9,7 +9,7 @@ from fnrl.algorithms.base import Algorithm
 from fnrl.core.tree import leaves
 from fnrl.core.user_code import users_fields
 from fnrl.nets.module import learned_weights
-from fnrl.nets.net import named_nets
+from fnrl.nets.net import named_nets, nets_in
 from fnrl.optim.learner import named_learners
 from fnrl.testing.learning import roles
 from fnrl.testing.learning.mistake import Mistake
@@ -30,7 +30,7 @@ def learners(algo: Algorithm, first: Any, last: Any, targets: Any, is_discrete: 
         still = [name for name in new if torch.equal(old[name], new[name])]
         if is_discrete:
             still = [name for name in still if not roles.has_word(f"{path}.{name}", "std|sigma")]
-        if still and (named_nets(learner.params) or not _may_be_fixed(algo)):
+        if still and (nets_in(learner.params) or not _may_be_fixed(algo)):
             part = "" if len(still) == len(new) else f"the weight {still[0]} of "
             raise Mistake(
                 f"{part}{short(path)} never moves",
@@ -46,7 +46,7 @@ def learners(algo: Algorithm, first: Any, last: Any, targets: Any, is_discrete: 
     for (a, one), (b, other) in combinations(after.items(), 2):
         if (
             not is_named_target(f"{a}.{b}")
-            and named_nets(one.params)
+            and nets_in(one.params)
             and _is_same(one.params, other.params)
         ):
             raise Mistake(

@@ -11,7 +11,7 @@ from fnrl.core import random
 from fnrl.core.tree import flatten, from_named, named_leaves, tree_map
 from fnrl.data.normalizers import Experience
 from fnrl.nets.module import learned_weights
-from fnrl.nets.net import Net, Weights, named_nets
+from fnrl.nets.net import Net, Weights, is_net, named_nets, nets_in
 from fnrl.optim.learner import Learner, is_learner, learned, named_learners
 from fnrl.testing.learning.roles import has_word
 
@@ -19,7 +19,6 @@ LATE = 2**10 * 3**2 * 5**5 * 7 * 10  # any schedule has run out, and most period
 
 
 def map_nets(change: Callable[[str, Net], Net], state: Any) -> Any:
-    is_net = lambda part: isinstance(part, Net)  # noqa: E731
     parts = named_leaves(state, is_net).items()
     return flatten(state, is_net)[1].unflatten([change(p, x) if is_net(x) else x for p, x in parts])
 
@@ -49,7 +48,7 @@ def shaken(state: Any, key: Tensor, paths: Any = None, size: float = 0.05) -> An
 def raised(state: Any, paths: Any) -> Any:
     """With 0.4 added to the learners at `paths` that hold no network, such as a log-std."""
     parts = named_leaves(state, is_learner)
-    for path in (path for path in paths if path in parts and not named_nets(parts[path])):
+    for path in (path for path in paths if path in parts and not nets_in(parts[path])):
         parts[path] = parts[path]._replace(params=tree_map(lambda x: x + 0.4, parts[path].params))
     return flatten(state, is_learner)[1].unflatten(parts.values())
 
