@@ -64,10 +64,16 @@ def conditions() -> str:
         algo, seeds = row.algorithm(), saved(name)
         settings = ", ".join(f"{key}={x}" for key, x in changed_settings(algo).items())
         minutes = ", ".join(f"{seed['cpu_seconds'] / 60:.0f}" for seed in seeds)
-        places = {f"{x['precision']} on {x['machine'].split(';')[0]}": None for x in seeds}
+        places = dict.fromkeys(map(_place, seeds))
         cells = f"`{type(algo).__name__}({settings})`", minutes, "; ".join(places)
         rows.append((f"`{name}`", *cells))
     return table(("Row", "Settings", "Minutes of one core, by seed", "Run in"), rows)
+
+
+def _place(seed: Seed) -> str:
+    """A seed uses one core, however many its machine has."""
+    model, _, vectors = seed["machine"].split(";")[0].rsplit(", ", 2)
+    return f"{seed['precision']} on {model}, {vectors}"
 
 
 def contests() -> str:
