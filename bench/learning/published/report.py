@@ -67,11 +67,11 @@ def conditions() -> str:
         places = dict.fromkeys(map(_place, seeds))
         cells = f"`{type(algo).__name__}({settings})`", minutes, "; ".join(places)
         rows.append((f"`{name}`", *cells))
-    return table(("Row", "Settings", "Minutes of one core, by seed", "Run in"), rows)
+    return table(("Row", "Settings", "CPU minutes, by seed", "Run in"), rows)
 
 
 def _place(seed: Seed) -> str:
-    """A seed uses one core, however many its machine has."""
+    """Without the count of cores, since a seed need not use all that its machine has."""
     model, _, vectors = seed["machine"].split(";")[0].rsplit(", ", 2)
     return f"{seed['precision']} on {model}, {vectors}"
 
