@@ -21,6 +21,7 @@ from fnrl.core.tree import stack, take
 from fnrl.data.replay import Ring, append, empty_rings
 from fnrl.engine.calls import make_call
 from fnrl.engine.eager import Eager
+from fnrl.experiment.policy import Policy
 from fnrl.experiment.store.replay_files import read_rows
 from fnrl.training.model_based.fitting import fit_model
 
@@ -47,13 +48,14 @@ def empty_replay() -> Ring:
     return empty_rings(row, 1, ROWS, torch.device("cpu"))
 
 
-def collected() -> fnrl.Transition:
-    directory = ROOT / "runs" / "bench" / "model-fit"
-    fnrl.train(COLLECTOR, "Hopper-v5", steps=ROWS, dir=directory, workers=1)
+def collected(seed: int) -> tuple[fnrl.Transition, Policy]:
+    """A SAC agent's rows, oldest first, and its final policy."""
+    directory = ROOT / "runs" / "bench" / "model-fit" / f"seed-{seed}"
+    run = fnrl.train(COLLECTOR, "Hopper-v5", steps=ROWS, seeds=[seed], dir=directory, workers=1)
     replay = empty_replay()
     for path in directory.glob("shards/*/rows*.safetensors"):
         read_rows(path, replay)
-    return take(replay.rows, 0)
+    return take(replay.rows, 0), run.members[0].policy()
 
 
 def errors(model: Dynamics, rows: fnrl.Transition) -> torch.Tensor:
@@ -91,7 +93,8 @@ def main() -> None:
     )
     parser.add_argument("variants", nargs="*", metavar="VARIANT", help="; ".join(VARIANTS))
     torch.set_num_threads(1)
-    rows, results = collected(), json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    rows, _ = collected(seed=0)
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in parser.parse_args().variants or VARIANTS:
         results[name] = {key: float(f"{x:.3g}") for key, x in measure(name, rows).items()}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")

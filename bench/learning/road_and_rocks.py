@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from scipy.stats import ttest_rel
 
 import fnrl
 from fnrl.experiment.analysis.figures import COLORS
@@ -117,6 +118,8 @@ def main() -> None:
     for label in MODELS:
         wins = np.less(results["TOM"][label], results["uniform"][label]).sum()
         print(f"{label} model: TOM has the lower error on {wins} of {SEEDS} seeds")
+        lead = ttest_rel(results["uniform"][label], results["TOM"][label]).confidence_interval()
+        print(f"  Its lead has a paired 95% interval of {lead.low:.3f} to {lead.high:.3f}")
 
 
 if __name__ == "__main__":
